@@ -1,0 +1,1 @@
+//! Runs models: layers, paged cache and sampling.

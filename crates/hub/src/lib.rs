@@ -1,0 +1,1 @@
+//! Turns model names into local files.

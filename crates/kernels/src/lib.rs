@@ -1,0 +1,1 @@
+//! CPU kernels that compute on packed GGUF blocks.
