@@ -1,0 +1,53 @@
+//! How a command's outcome becomes a message and an exit code.
+
+use std::fmt;
+use std::io::{self, Write};
+
+/// Writes a line to stderr. A log that nobody reads is no reason to stop.
+macro_rules! note {
+    ($($arguments:tt)*) => {{
+        use std::io::Write as _;
+        let _ = writeln!(std::io::stderr(), $($arguments)*);
+    }};
+}
+
+/// Ends a command that has already said all it has to say with this exit code.
+#[derive(Debug)]
+pub(crate) struct Exit(pub u8);
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "exit code {}", self.0)
+    }
+}
+
+impl std::error::Error for Exit {}
+
+/// A mistake in the command line that the parser could not see. It exits with 2, as the parser's own do.
+pub(crate) fn usage(message: impl fmt::Display) -> anyhow::Error {
+    clap::Error::raw(clap::error::ErrorKind::ValueValidation, format!("{message}\n")).into()
+}
+
+pub(crate) fn report(outcome: anyhow::Result<()>) -> u8 {
+    // Inside Python, nothing flushes Rust's stdout at exit.
+    let Err(error) = outcome.and_then(|()| Ok(io::stdout().flush()?)) else { return 0 };
+    if let Some(usage) = error.downcast_ref::<clap::Error>() {
+        let _ = usage.print();
+        return if usage.use_stderr() { 2 } else { 0 };
+    }
+    if let Some(Exit(code)) = error.downcast_ref() {
+        return *code;
+    }
+    if reader_left(&error) {
+        return 0;
+    }
+    note!("error: {error:#}");
+    1
+}
+
+/// Only the outermost error counts: a broken pipe deep in a download is a real failure.
+fn reader_left(error: &anyhow::Error) -> bool {
+    let outermost: &(dyn std::error::Error + 'static) = error.as_ref();
+    let from_json = || outermost.downcast_ref::<serde_json::Error>()?.io_error_kind();
+    outermost.downcast_ref::<io::Error>().map(io::Error::kind).or_else(from_json) == Some(io::ErrorKind::BrokenPipe)
+}

@@ -1,0 +1,25 @@
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support import models, packwise
+
+
+@pytest.fixture(scope="session")
+def smollm2_checkpoint():
+    """The folder of the original safetensors checkpoint."""
+    return models.checkpoint(models.SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def smollm2_q4_1():
+    """A GGUF file that we did not write."""
+    return models.foreign_smollm2()
+
+
+@pytest.fixture(scope="session")
+def smollm2_q8_0(smollm2_checkpoint, tmp_path_factory):
+    """Our conversion of the checkpoint."""
+    path = tmp_path_factory.mktemp("smollm2") / "SmolLM2-135M-Instruct-Q8_0.gguf"
+    packwise("convert", smollm2_checkpoint, "-o", path, "--type", "Q8_0")
+    return path

@@ -1,0 +1,51 @@
+"""llama.cpp's programs, as oracles. This build has no vector kernels, so never time it."""
+
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from support.paths import TOOLS
+
+FLOAT32 = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
+"""With float32 weights, these flags make all of its arithmetic float32."""
+
+QUANTIZED_ACTIVATIONS = ("-ub", "8")
+"""Large batches run in float; small ones go through the quantized kernels."""
+
+
+def run(program, *arguments):
+    path = TOOLS / "llama" / "bin" / program
+    assert path.exists(), f"{path} is missing: run scripts/test setup"
+    done = subprocess.run([path, *map(str, arguments)], stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    assert done.returncode == 0, f"{program} failed:\n{done.stderr.decode(errors='replace')[-3000:]}"
+    return done.stdout
+
+
+def logits(model, text, *flags):
+    """The ids that it makes of `text` (special tokens are not parsed) and their logits, [tokens, vocabulary]."""
+    room = len(text.encode()) + 8
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder) / "results.gguf"
+        sizes = ("-c", room, "-b", max(room, 32), "-t", 2)
+        run("llama-results", "-m", model, "-p", text, "-o", output, "--no-escape", "-fit", "off", *sizes, *flags)
+        tensors = {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(output).tensors}
+    ids = tensors["tokens"].tolist()
+    # Some builds label the dimensions the other way round; the rows are always tokens.
+    return ids, tensors["logits"].reshape(len(ids), -1)
+
+
+def tokenize(model, text):
+    """The ids of `text`, with special tokens parsed and BOS added as the file says."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder) / "text"
+        source.write_bytes(text.encode())
+        return json.loads(run("llama-tokenize", "-m", model, "-f", source, "--ids", "--no-escape", "--log-disable"))
+
+
+def quantize(source, target, kind, *flags):
+    run("llama-quantize", *flags, source, target, kind, 2)
+    return target
