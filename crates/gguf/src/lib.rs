@@ -1,5 +1,30 @@
-//! Reads and writes the GGUF container.
+//! Reads and writes the GGUF container. This crate knows nothing of models.
+//!
+//! [`Gguf::open`] maps a file, or every shard of a split file, and checks the header once. After that a
+//! [`Tensor`] is a view of the mapping that is known to hold exactly the bytes its type and shape call for.
+//! [`Writer`] streams a new file, which appears under its name only when it is whole.
 
+mod cursor;
+mod error;
+mod file;
+mod header;
+pub mod limits;
+mod metadata;
+mod shard_name;
+mod sniff;
+mod staged;
+mod storage;
+mod tensor;
 mod tensor_type;
+mod value;
+mod writer;
 
+pub use error::{Error, FormatError, KeyError};
+pub use file::Gguf;
+pub use metadata::{FromValue, Metadata};
+pub use shard_name::ShardName;
+pub use staged::StagedFile;
+pub use tensor::{Tensor, TensorInfo};
 pub use tensor_type::TensorType;
+pub use value::{Array, Strings, Value};
+pub use writer::Writer;

@@ -1,0 +1,117 @@
+//! A file that appears under its name only when it is whole.
+//!
+//! On Linux it has no name at all until then, so even a killed process leaves nothing behind. Elsewhere, and on
+//! file systems that cannot do that, it is a hidden file that is removed on drop.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use tempfile::{Builder, TempPath};
+
+use crate::Error;
+
+/// A file being written. Dropping it without [`Self::commit`] leaves the target as it was.
+#[derive(Debug)]
+pub struct StagedFile {
+    file: File,
+    temporary: Option<TempPath>,
+    target: PathBuf,
+}
+
+impl StagedFile {
+    pub fn create(target: impl AsRef<Path>) -> Result<Self, Error> {
+        let target = target.as_ref();
+        Self::try_create(target).map_err(Error::io("write", target))
+    }
+
+    fn try_create(target: &Path) -> io::Result<Self> {
+        // Renaming would replace a device or a pipe, and would fail on a folder only after all the work.
+        if target.metadata().is_ok_and(|existing| !existing.is_file()) {
+            return Err(io::Error::other("it exists and is not a regular file"));
+        }
+        let (file, temporary) = match nameless::create(folder(target)) {
+            Some(file) => (file, None),
+            None => {
+                let (file, path) = hidden().make_in(folder(target), |path| File::create_new(path))?.into_parts();
+                (file, Some(path))
+            }
+        };
+        Ok(Self { file, temporary, target: target.to_owned() })
+    }
+
+    pub(crate) fn target(&self) -> &Path {
+        &self.target
+    }
+
+    /// Flushes the file to disk, and puts it in the target's place.
+    pub fn commit(self) -> Result<(), Error> {
+        let Self { file, temporary, target } = self;
+        let publish = || {
+            file.sync_all()?;
+            let temporary = match temporary {
+                Some(path) => path,
+                None => hidden().make_in(folder(&target), |path| nameless::link(&file, path))?.into_temp_path(),
+            };
+            drop(file);
+            temporary.persist(&target).map_err(|failure| failure.error)
+        };
+        publish().map_err(Error::io("write", &target))
+    }
+}
+
+impl Write for StagedFile {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.file.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+fn folder(target: &Path) -> &Path {
+    target.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+fn hidden() -> Builder<'static, 'static> {
+    let mut builder = Builder::new();
+    builder.prefix(".packwise-").suffix(".partial");
+    builder
+}
+
+#[cfg(target_os = "linux")]
+mod nameless {
+    use std::os::fd::AsRawFd;
+
+    use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+
+    use super::{File, Path, io};
+
+    fn handle(file: &File) -> String {
+        format!("/proc/self/fd/{}", file.as_raw_fd())
+    }
+
+    pub(super) fn create(folder: &Path) -> Option<File> {
+        let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+        let file = File::from(rustix::fs::open(folder, flags, Mode::from_raw_mode(0o666)).ok()?);
+        Path::new(&handle(&file)).exists().then_some(file)
+    }
+
+    pub(super) fn link(file: &File, path: &Path) -> io::Result<()> {
+        Ok(rustix::fs::linkat(CWD, handle(file), CWD, path, AtFlags::SYMLINK_FOLLOW)?)
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod nameless {
+    use super::{File, Path, io};
+
+    pub(super) fn create(_folder: &Path) -> Option<File> {
+        None
+    }
+
+    pub(super) fn link(_file: &File, _path: &Path) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
