@@ -10,6 +10,7 @@
 mod exit;
 mod commands;
 mod runtime;
+mod source;
 
 use std::ffi::OsString;
 
