@@ -1,0 +1,172 @@
+//! Requests to the Hub about one repository.
+//!
+//! Redirects are followed here and not by the HTTP library, so that one rule decides where the token goes: to the
+//! endpoint's own scheme, host and port, and nowhere else.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use serde_json::Value;
+use ureq::http::{Response, Uri};
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, Body};
+
+use crate::listing::{Listing, is_hex};
+use crate::name::Repo;
+use crate::settings::Settings;
+use crate::{Error, Result};
+
+const MAX_REDIRECTS: usize = 10;
+const MAX_PAGES: usize = 1000;
+const MAX_JSON_BYTES: u64 = 32 << 20;
+
+pub(crate) struct Client<'a> {
+    agent: Agent,
+    endpoint: &'a str,
+    token: Option<String>,
+    pub(crate) repo: Repo<'a>,
+}
+
+impl<'a> Client<'a> {
+    pub(crate) fn new(settings: &'a Settings, repo: Repo<'a>) -> Result<Self> {
+        if origin(&settings.endpoint).is_none() {
+            return Err(Error::Setting { name: "HF_ENDPOINT", problem: "it must be an http:// or https:// URL" });
+        }
+        let timeout = Some(settings.timeout);
+        let config = Agent::config_builder()
+            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+            .user_agent(concat!("packwise/", env!("CARGO_PKG_VERSION")))
+            .accept_encoding("identity")
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .timeout_resolve(timeout)
+            .timeout_connect(timeout)
+            .timeout_per_read(timeout);
+        Ok(Self { agent: config.build().into(), endpoint: &settings.endpoint, token: settings.token()?, repo })
+    }
+
+    /// The files on the main branch.
+    pub(crate) fn list(&self) -> Result<Listing> {
+        let api = format!("{}/api/models/{}", self.endpoint, self.repo);
+        let about = match self.json(&format!("{api}/revision/main")) {
+            Err(Error::Status { status: 404, .. }) => {
+                return Err(Error::NoSuchRepo { repo: self.repo.to_string(), endpoint: self.endpoint.into() });
+            }
+            outcome => outcome?.0,
+        };
+        let commit = about["sha"].as_str().filter(|commit| is_hex(commit, 40));
+        let commit = commit.ok_or_else(|| protocol(&api, "it names no commit"))?;
+        let mut listing = Listing { commit: commit.to_owned(), files: BTreeMap::new() };
+        let mut url = format!("{api}/tree/{commit}?recursive=true&expand=false");
+        for _ in 0..MAX_PAGES {
+            let (page, next) = self.json(&url)?;
+            listing.add_page(&page).ok_or_else(|| protocol(&url, "it is not a list of files"))?;
+            let Some(next) = next else { return Ok(listing) };
+            url = join(&url, &next);
+        }
+        Err(protocol(&api, "its list of files has no end"))
+    }
+
+    /// A file from byte `start` on. The server may send the whole file instead, with status 200.
+    pub(crate) fn file(&self, commit: &str, path: &str, start: u64) -> Result<Response<Body>> {
+        self.get(&format!("{}/{}/resolve/{commit}/{}", self.endpoint, self.repo, escape(path)), start)
+    }
+
+    pub(crate) fn denied(&self, status: u16) -> Error {
+        let (repo, endpoint) = (self.repo.to_string(), self.endpoint.into());
+        Error::Denied { repo, endpoint, status, with_token: self.token.is_some() }
+    }
+
+    /// The document, and the address of its next page.
+    fn json(&self, url: &str) -> Result<(Value, Option<String>)> {
+        let mut response = self.get(url, 0)?;
+        let next = header(&response, "link").and_then(next_page);
+        let bytes = response.body_mut().with_config().limit(MAX_JSON_BYTES).read_to_vec();
+        let bytes = bytes.map_err(|cause| unreachable(url, cause))?;
+        Ok((serde_json::from_slice(&bytes).map_err(|_| protocol(url, "it is not JSON"))?, next))
+    }
+
+    fn get(&self, first: &str, start: u64) -> Result<Response<Body>> {
+        let mut url = first.to_owned();
+        for _ in 0..=MAX_REDIRECTS {
+            let at_endpoint = origin(&url) == origin(self.endpoint);
+            if self.endpoint.starts_with("https:") && !url.starts_with("https:") {
+                return Err(protocol(first, "it leads from HTTPS to plain HTTP"));
+            }
+            let mut request = self.agent.get(&url);
+            if let Some(token) = self.token.as_ref().filter(|_| at_endpoint) {
+                request = request.header("authorization", format!("Bearer {token}"));
+            }
+            if start > 0 {
+                request = request.header("range", format!("bytes={start}-"));
+            }
+            let response = request.call().map_err(|cause| unreachable(&url, cause))?;
+            match (response.status().as_u16(), header(&response, "location")) {
+                (200 | 206, _) => return Ok(response),
+                (301..=303 | 307 | 308, Some(location)) => url = join(&url, location),
+                (status @ (401 | 403), _) if at_endpoint => return Err(self.denied(status)),
+                (status, _) => return Err(Error::Status { url: shown(&url), status }),
+            }
+        }
+        Err(protocol(first, "it redirects without end"))
+    }
+}
+
+pub(crate) fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// A URL for messages. The query of a download link holds its signature.
+fn shown(url: &str) -> String {
+    url.split('?').next().unwrap_or(url).to_owned()
+}
+
+fn protocol(url: &str, problem: &'static str) -> Error {
+    Error::Protocol { url: shown(url), problem }
+}
+
+fn unreachable(url: &str, cause: ureq::Error) -> Error {
+    Error::Unreachable { url: shown(url), cause: cause.to_string() }
+}
+
+/// The scheme, host and port of an HTTP URL.
+fn origin(url: &str) -> Option<String> {
+    let uri: Uri = url.parse().ok()?;
+    let default_port = match uri.scheme_str()? {
+        "http" => 80,
+        "https" => 443,
+        _ => return None,
+    };
+    Some(format!("{}://{}:{}", uri.scheme()?, uri.host()?.to_ascii_lowercase(), uri.port_u16().unwrap_or(default_port)))
+}
+
+/// Where `reference`, found at `base`, leads.
+fn join(base: &str, reference: &str) -> String {
+    let base = shown(base);
+    if origin(reference).is_some() {
+        reference.to_owned()
+    } else if reference.starts_with("//") {
+        format!("{}:{reference}", base.split(':').next().unwrap_or_default())
+    } else if reference.starts_with('/') {
+        format!("{}{reference}", origin(&base).unwrap_or_default())
+    } else {
+        format!("{}/{reference}", base.rsplit_once('/').map_or("", |(folder, _)| folder))
+    }
+}
+
+/// The target marked `rel="next"` in a `Link` header.
+fn next_page(links: &str) -> Option<String> {
+    let mut links = links.split('<').filter_map(|link| link.split_once('>'));
+    links.find(|(_, about)| about.replace('"', "").contains("rel=next")).map(|(target, _)| target.to_owned())
+}
+
+fn escape(path: &str) -> String {
+    path.bytes().fold(String::new(), |mut url, byte| {
+        if byte.is_ascii_alphanumeric() || b"/-._~".contains(&byte) {
+            url.push(byte.into());
+        } else {
+            let _ = write!(url, "%{byte:02X}");
+        }
+        url
+    })
+}
