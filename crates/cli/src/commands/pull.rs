@@ -1,0 +1,15 @@
+//! `packwise pull`: gets a model ready to run offline.
+
+use std::io::{self, Write};
+
+use crate::source;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// owner/repo, owner/repo:Q4_K_M or owner/repo:file.gguf
+    model: String,
+}
+
+pub(crate) fn run(args: Args) -> anyhow::Result<()> {
+    Ok(writeln!(io::stdout(), "{}", source::pull(&args.model)?.display())?)
+}
