@@ -1,1 +1,29 @@
 //! Model architectures, each described once.
+//!
+//! A family is one function that names every setting and tensor twice, as GGUF spells it and as transformers does.
+//! The function runs against either a GGUF file or a checkpoint, and records both spellings as it goes. The one
+//! resulting [`Description`] therefore serves three readers:
+//!
+//! - the engine takes its [`Blueprint`];
+//! - the converter takes its metadata, and a [`Recipe`] for each tensor, through [`Conversion`];
+//! - the transformers loader takes its config and [`Link`]s, through [`Description::for_transformers`].
+//!
+//! Whatever the source holds that the function did not ask for is refused by name.
+
+#![forbid(unsafe_code)]
+
+pub mod blueprint;
+mod checkpoint;
+mod conversion;
+mod describer;
+mod description;
+mod error;
+mod families;
+mod link;
+
+pub use blueprint::Blueprint;
+pub use conversion::{Conversion, POOLING_SETTINGS, Recipe};
+pub use description::Description;
+pub use error::{Error, Result};
+pub use families::architectures;
+pub use link::{Link, Order, Role, Transform, Values};

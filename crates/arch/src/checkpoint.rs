@@ -1,0 +1,70 @@
+//! A checkpoint's config and tensor names, as the text model's class would see them once loaded.
+
+use std::collections::HashMap;
+
+use serde_json::{Map, Value as Json};
+
+use crate::families::{self, Class, Family};
+use crate::{Error, POOLING_SETTINGS, Result};
+
+/// Parts of names on disk, and what they are in a loaded text model.
+const RENAMED: &[(&str, &str)] = &[
+    ("model.language_model.", "model."),
+    ("language_model.model.", "model."),
+    ("language_model.lm_head.", "lm_head."),
+    (".block_sparse_moe.", ".mlp."),
+    ("LayerNorm.gamma", "LayerNorm.weight"),
+    ("LayerNorm.beta", "LayerNorm.bias"),
+];
+
+/// Parts of the names of tensors that text never passes through, or that only cache what the config implies.
+const IDLE: &[&str] = &[
+    "visual.",
+    "vision_tower.",
+    "audio_tower.",
+    "multi_modal_projector.",
+    "embed_vision.",
+    "embed_audio.",
+    "mtp.",
+    "rotary_emb.inv_freq",
+];
+
+pub(crate) struct Checkpoint<'a> {
+    pub family: &'static Family,
+    pub class: &'static Class,
+    /// The text model's settings, with the class's defaults filled in.
+    pub config: Map<String, Json>,
+    /// The name on disk and the shape, by the name in a loaded model.
+    pub tensors: HashMap<String, (&'a str, &'a [usize])>,
+}
+
+impl<'a> Checkpoint<'a> {
+    pub fn new(config: &Json, tensors: impl IntoIterator<Item = (&'a str, &'a [usize])>) -> Result<Self> {
+        let model_type = config["model_type"].as_str();
+        let model_type = model_type.ok_or_else(|| Error::MissingSetting("config.json's model_type".into()))?;
+        let (family, class) = families::by_model_type(model_type)?;
+
+        let mut settings: Map<String, Json> = serde_json::from_str(class.defaults).expect("defaults are valid JSON");
+        let text = if config["text_config"].is_object() { &config["text_config"] } else { config };
+        let given = text.as_object().into_iter().flatten();
+        let given = given.filter(|(name, value)| !(*name == "rope_parameters" && value.is_null()));
+        settings.extend(given.map(|(name, value)| (name.clone(), value.clone())));
+        for name in ["tie_word_embeddings", POOLING_SETTINGS] {
+            settings.extend(config.get(name).map(|value| (name.to_owned(), value.clone())));
+        }
+
+        let tensors = tensors.into_iter().filter(|(name, _)| !IDLE.iter().any(|part| name.contains(part)));
+        let tensors = tensors.map(|(name, shape)| (loaded_name(name, class), (name, shape))).collect();
+        Ok(Self { family, class, config: settings, tensors })
+    }
+}
+
+fn loaded_name(on_disk: &str, class: &Class) -> String {
+    let name = RENAMED.iter().fold(on_disk.to_owned(), |name, (old, new)| name.replacen(old, new, 1));
+    // A checkpoint of the bare body lacks the prefix that the body has in a model with a head, and the reverse.
+    match name.strip_prefix(class.body) {
+        Some(bare) if !class.has_head => bare.to_owned(),
+        None if class.has_head && !name.starts_with("lm_head.") => format!("{}{name}", class.body),
+        _ => name,
+    }
+}

@@ -1,0 +1,95 @@
+//! What to write to turn a checkpoint into a GGUF file.
+
+use std::collections::HashSet;
+
+use packwise_gguf::Metadata;
+use serde_json::Value as Json;
+
+use crate::checkpoint::Checkpoint;
+use crate::describer::{Describer, Source};
+use crate::description::check_shape;
+use crate::{Description, Error, Link, Order, Result, Transform};
+
+/// Where a sentence-transformers model has `1_Pooling/config.json`, add its contents to the config under this name.
+pub const POOLING_SETTINGS: &str = "sentence_transformers_pooling";
+
+/// The model's part of a GGUF file: all but the tokenizer and the choice of types.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Conversion {
+    pub description: Description,
+    /// `general.architecture` and the architecture's own keys.
+    pub metadata: Metadata,
+    pub recipes: Vec<Recipe>,
+    /// F32 vectors to write as well, such as `rope_freqs.weight`, with their names.
+    pub generated: Vec<(String, Vec<f32>)>,
+}
+
+/// How to make one GGUF tensor: [`apply`](Self::apply) to each source in turn, and join the results.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Recipe {
+    /// The tensor's name, shape and role.
+    pub link: Link,
+    /// Names in the checkpoint: one, or one for each expert.
+    pub sources: Vec<String>,
+    stacked: bool,
+}
+
+impl Recipe {
+    /// Turns one source's values into its share of the tensor's.
+    pub fn apply(&self, source: Vec<f32>) -> Vec<f32> {
+        if self.stacked { source } else { self.link.apply(source) }
+    }
+
+    /// Whether [`apply`](Self::apply) changes nothing, so that a source can be streamed or copied as it is.
+    pub fn is_copy(&self) -> bool {
+        self.stacked || self.link.transform == Transform::NONE
+    }
+}
+
+impl Conversion {
+    /// Plans a conversion from `config.json` and the name and shape of every tensor in the checkpoint.
+    pub fn new<'a>(config: &Json, tensors: impl IntoIterator<Item = (&'a str, &'a [usize])>) -> Result<Self> {
+        let checkpoint = Checkpoint::new(config, tensors)?;
+        let description = Describer::run(checkpoint.family, checkpoint.class, Source::Checkpoint(&checkpoint))?;
+        let recipes = description.links.iter().map(|link| recipe(link, &checkpoint)).collect::<Result<Vec<_>>>()?;
+
+        let used: HashSet<&str> = recipes.iter().flat_map(|recipe| &recipe.sources).map(String::as_str).collect();
+        let idle = |name: &str| description.idle.iter().any(|prefix| name.starts_with(prefix));
+        let unused = checkpoint.tensors.iter().filter(|(name, (on_disk, _))| !used.contains(on_disk) && !idle(name));
+        let unused: Vec<&str> = unused.map(|(_, &(on_disk, _))| on_disk).collect();
+        if !unused.is_empty() {
+            return Err(Error::unused(unused));
+        }
+        let (metadata, generated) = (description.metadata.clone(), description.generated.clone());
+        Ok(Self { description, metadata, recipes, generated })
+    }
+}
+
+fn recipe(link: &Link, checkpoint: &Checkpoint) -> Result<Recipe> {
+    let source = |name: &str, expected: &[usize]| {
+        let (on_disk, shape) = checkpoint.tensors.get(name).ok_or_else(|| Error::MissingTensor(name.into()))?;
+        check_shape(on_disk, shape, expected).map(|()| (*on_disk).to_owned())
+    };
+    if let Some((experts, names)) = names_within_an_expert(link)
+        && let Some(name) = names.iter().find(|name| checkpoint.tensors.contains_key(&format!("{experts}.0.{name}")))
+    {
+        let sources = (0..link.shape[0]).map(|expert| source(&format!("{experts}.{expert}.{name}"), &link.shape[1..]));
+        return Ok(Recipe { link: link.clone(), sources: sources.collect::<Result<_>>()?, stacked: true });
+    }
+    Ok(Recipe { link: link.clone(), sources: vec![source(&link.parameter, &link.parameter_shape)?], stacked: false })
+}
+
+/// A loaded model stacks its experts, but most checkpoints store each by itself, under one of these names.
+fn names_within_an_expert(link: &Link) -> Option<(&str, [&'static str; 2])> {
+    let (experts, name) = link.parameter.rsplit_once('.').filter(|_| link.shape.len() == 3)?;
+    let names = match (name, link.transform.rows) {
+        _ if link.transform.transposed => return None,
+        ("gate_up_proj", Some(Order::Half { second: false, .. })) => ["gate_proj.weight", "w1.weight"],
+        ("gate_up_proj", Some(Order::Half { second: true, .. })) => ["up_proj.weight", "w3.weight"],
+        ("down_proj", None) => ["down_proj.weight", "w2.weight"],
+        _ => return None,
+    };
+    Some((experts, names))
+}

@@ -1,0 +1,219 @@
+//! Attention and feed-forward parts under the names that most families give them.
+
+use super::{Describer, Setting};
+use crate::blueprint::{Activation, Attention, Dense, Experts, FeedForward, Linear, Memory};
+use crate::{Order, Result, Role, Transform};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Heads {
+    pub query: usize,
+    pub kv: usize,
+    pub dim: usize,
+}
+
+/// The ways in which families' attention modules differ.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct AttentionStyle {
+    pub rope: Option<usize>,
+    pub window: Option<usize>,
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    /// Whether each head's query and key are normalized.
+    pub qk_norm: bool,
+    pub gated: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct ExpertSizes {
+    pub count: usize,
+    pub used: usize,
+    pub width: usize,
+    pub renormalize: bool,
+}
+
+impl Heads {
+    /// Causal attention over everything before, with the usual scale.
+    pub fn attention(self, [query, key, value]: [Linear; 3], output: Linear) -> Attention {
+        self.attention_to(query, Memory::Own { key, value: Some(value), key_norm: None, value_norm: None }, output)
+    }
+
+    pub fn attention_to(self, query: Linear, memory: Memory, output: Linear) -> Attention {
+        Attention {
+            heads: self.query,
+            kv_heads: self.kv,
+            head_dim: self.dim,
+            query,
+            gated: false,
+            query_norm: None,
+            memory,
+            output,
+            rope: None,
+            scale: (self.dim as f64).powf(-0.5) as f32,
+            score_cap: None,
+            window: None,
+            sinks: None,
+            causal: true,
+        }
+    }
+
+    /// The numbers of outputs of the query, key and value projections.
+    pub fn widths(self) -> [usize; 3] {
+        [self.query * self.dim, self.kv * self.dim, self.kv * self.dim]
+    }
+
+    pub fn check_groups(self, setting: &Setting) -> Result<Self> {
+        let divides = self.query.is_multiple_of(self.kv);
+        if divides { Ok(self) } else { Err(setting.bad(format!("a divisor of the number of heads, {}", self.query))) }
+    }
+}
+
+impl Describer<'_> {
+    pub fn heads(&mut self) -> Result<Heads> {
+        let query = self.count("attention.head_count", "num_attention_heads")?;
+        let kv = self.count_or("attention.head_count_kv", "num_key_value_heads", query)?;
+        let dim = self.count_or("attention.key_length", "head_dim", self.hidden / query)?;
+        self.stored("attention.value_length").absent_or(dim)?;
+        self.store_count("attention.value_length", dim);
+        Heads { query, kv, dim }.check_groups(&self.either("attention.head_count_kv", "num_key_value_heads"))
+    }
+
+    /// Heads that split the residual stream between them, each with keys and values of its own.
+    pub fn plain_heads(&mut self, name: &str) -> Result<Heads> {
+        let query = self.count("attention.head_count", name)?;
+        if !self.hidden.is_multiple_of(query) {
+            return Err(self.either("attention.head_count", name).bad("a divisor of the hidden size"));
+        }
+        let dim = self.hidden / query;
+        for (key, size) in [("head_count_kv", query), ("key_length", dim), ("value_length", dim)] {
+            self.stored(&format!("attention.{key}")).absent_or(size)?;
+        }
+        Ok(Heads { query, kv: query, dim })
+    }
+
+    /// A sliding window, where zero or no value means none.
+    pub fn window(&mut self) -> Result<Option<usize>> {
+        let setting = self.either("attention.sliding_window", "sliding_window");
+        let window = if setting.value == 0 { None } else { setting.optional(Setting::length)? };
+        if let Some(window) = window {
+            self.store_count("attention.sliding_window", window);
+        }
+        self.configure("sliding_window", window);
+        Ok(window)
+    }
+
+    /// Each layer's window. Unless the source says otherwise, the last layer of each `period` has none.
+    pub fn windows(&mut self, period: usize) -> Result<Vec<Option<usize>>> {
+        const KEY: &str = "attention.sliding_window_pattern";
+        let (window, pattern) = (self.window()?, self.either(KEY, "sliding_window_pattern").or_value(period));
+        let sliding = match self.configured_layer_types("sliding_attention")? {
+            _ if window.is_none() => vec![false; self.layers],
+            Some(sliding) => sliding,
+            None if pattern.value.is_array() => pattern.list(self.layers, Setting::flag)?,
+            None => self.periodic(pattern.count()?),
+        };
+        match self.period_of(&sliding) {
+            _ if sliding == self.periodic(period) => {}
+            Some(period) => self.store_count(KEY, period),
+            None => self.store(KEY, sliding.clone()),
+        }
+        self.configure_layer_types("sliding_attention", &sliding);
+        Ok(sliding.into_iter().map(|slides| window.filter(|_| slides)).collect())
+    }
+
+    /// The `self_attn` module.
+    pub fn attention(&mut self, heads: Heads, style: AttentionStyle) -> Attention {
+        let (hidden, [queries, keys, values], bias) = (self.hidden, heads.widths(), style.qkv_bias);
+        let interleaved = style.rope.is_some_and(|rope| self.ropes[rope].interleaved);
+        let pairs =
+            |count| Transform { rows: interleaved.then(|| Order::rotary_pairs(count, heads.dim)), ..Transform::NONE };
+        let query_rows = if style.gated { 2 * queries } else { queries };
+        let query = self.linear_as("attn_q", "self_attn.q_proj", [query_rows, hidden], bias, pairs(heads.query));
+        let key = self.linear_as("attn_k", "self_attn.k_proj", [keys, hidden], bias, pairs(heads.kv));
+        let value = Some(self.linear("attn_v", "self_attn.v_proj", [values, hidden], bias));
+        let output = self.linear("attn_output", "self_attn.o_proj", [hidden, queries], style.output_bias);
+        let query_norm = style.qk_norm.then(|| self.norm_of("attn_q_norm", "self_attn.q_norm", heads.dim));
+        let key_norm = style.qk_norm.then(|| self.norm_of("attn_k_norm", "self_attn.k_norm", heads.dim));
+        let attention = heads.attention_to(query, Memory::Own { key, value, key_norm, value_norm: None }, output);
+        Attention { query_norm, gated: style.gated, rope: style.rope, window: style.window, ..attention }
+    }
+
+    /// The `mlp` module.
+    pub fn mlp(&mut self, width: usize, activation: Activation, bias: bool) -> Dense {
+        self.gated_mlp("", ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"], width, activation, bias)
+    }
+
+    pub fn gated_mlp(
+        &mut self,
+        suffix: &str,
+        modules: [&str; 3],
+        width: usize,
+        activation: Activation,
+        bias: bool,
+    ) -> Dense {
+        let [gate, up, down] = modules;
+        Dense {
+            gate: Some(self.linear(&format!("ffn_gate{suffix}"), gate, [width, self.hidden], bias)),
+            up: self.linear(&format!("ffn_up{suffix}"), up, [width, self.hidden], bias),
+            down: self.linear(&format!("ffn_down{suffix}"), down, [self.hidden, width], bias),
+            activation,
+        }
+    }
+
+    /// Reads the number of experts, how many a token uses, and their width, from settings of these names.
+    pub fn expert_sizes(&mut self, [count, used, width]: [&str; 3], renormalize: bool) -> Result<ExpertSizes> {
+        // transformers takes two names for the number of experts, and checkpoints use both.
+        let alias = self.configured("num_experts").or(self.configured("num_local_experts")).optional(Setting::count)?;
+        let count = self.count_or("expert_count", count, alias)?;
+        self.either("expert_used_count", used).within(1, count)?;
+        let used = self.count("expert_used_count", used)?;
+        let width =
+            self.count_or("expert_feed_forward_length", width, self.file_columns("blk.0.ffn_down_exps.weight"))?;
+        self.stored("expert_weights_norm").absent_or(renormalize)?;
+        self.stored("expert_gating_func").absent_or(1)?; // softmax
+        Ok(ExpertSizes { count, used, width, renormalize })
+    }
+
+    /// The length of a tensor's rows, for sizes that older files do not store.
+    pub fn file_columns(&self, tensor: &str) -> Option<usize> {
+        self.file_shape(tensor)?.pop()
+    }
+
+    /// A stack of experts whose parameters are `gate_up_proj` and `down_proj` in `module`.
+    pub fn experts(&mut self, module: &str, sizes: ExpertSizes, router: Linear, activation: Activation) -> Experts {
+        let (ExpertSizes { count, used, width, renormalize }, hidden) = (sizes, self.hidden);
+        let fused = self.file_has("ffn_gate_up_exps.weight");
+        let mut stack = |tensor: &str, parameter: &str, [outputs, inputs]: [usize; 2], how| {
+            let parameter = format!("{module}.{parameter}");
+            let weight =
+                self.link(&format!("{tensor}.weight"), &parameter, &[count, outputs, inputs], Role::Matrix, how);
+            Linear { weight, bias: None, first_row: 0, outputs, inputs }
+        };
+        let [gate, up] = if fused {
+            stack("ffn_gate_up_exps", "gate_up_proj", [2 * width, hidden], Transform::NONE).split([width; 2])
+        } else {
+            [("ffn_gate_exps", false), ("ffn_up_exps", true)].map(|(tensor, second)| {
+                stack(tensor, "gate_up_proj", [width, hidden], Transform::rows(Order::Half { second, length: width }))
+            })
+        };
+        let down = stack("ffn_down_exps", "down_proj", [hidden, width], Transform::NONE);
+        Experts { count, used, router, router_scale: 1.0, renormalize, scales: None, gate, up, down, activation }
+    }
+
+    /// The `mlp` module of a mixture, with a gated shared expert if one has a width.
+    pub fn mixture(&mut self, sizes: ExpertSizes, shared_width: Option<usize>) -> FeedForward {
+        let router = self.router("ffn_gate_inp", "mlp.gate", sizes.count, false);
+        let routed = self.experts("mlp.experts", sizes, router, Activation::Silu);
+        let shared = shared_width.map(|width| {
+            let modules = ["mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj", "mlp.shared_expert.down_proj"];
+            let gate = self.router("ffn_gate_inp_shexp", "mlp.shared_expert_gate", 1, false);
+            (gate, self.gated_mlp("_shexp", modules, width, Activation::Silu, false))
+        });
+        FeedForward::Experts { routed, shared }
+    }
+
+    /// The width of the shared expert.
+    pub fn shared_width(&mut self) -> Result<usize> {
+        let shown = self.file_columns("blk.0.ffn_down_shexp.weight");
+        self.count_or("expert_shared_feed_forward_length", "shared_expert_intermediate_size", shown)
+    }
+}

@@ -1,0 +1,339 @@
+//! Rotary embeddings and their scalings.
+//!
+//! Both formats are read into [`Rotary`] and written from it. They differ most over per-frequency scalings, which
+//! transformers computes from a few numbers and GGUF stores as a tensor of divisors.
+
+use std::f64::consts::TAU;
+
+use packwise_gguf::TensorType;
+use serde_json::{Value as Json, json};
+
+use super::setting::decimal;
+use super::{Describer, Setting, Source};
+use crate::blueprint::Rope;
+use crate::description::{check_shape, shape_of};
+use crate::{Error, Result};
+
+const FACTORS: &str = "rope_freqs.weight";
+const SHORT_FACTORS: &str = "rope_factors_short.weight";
+const LONG_FACTORS: &str = "rope_factors_long.weight";
+/// The divisor that stands for a pair that does not turn.
+const STILL: f32 = 1e30;
+
+#[derive(Clone, Copy)]
+pub(crate) struct RopeStyle {
+    pub head_dim: usize,
+    pub interleaved: bool,
+    /// Whether the class can rotate only the first part of each head.
+    pub partial: bool,
+    /// Whether YaRN rounds the ends of its ramp to whole pairs, which a file does not say.
+    pub round_ramp: bool,
+    /// The kind of layer, where the config has settings for each kind.
+    pub layer_type: Option<&'static str>,
+    /// The base, for a file that has none.
+    pub base: f64,
+}
+
+impl RopeStyle {
+    /// Pairs made of one value from each half of the head, as in transformers.
+    pub fn halves(head_dim: usize) -> Self {
+        Self { head_dim, interleaved: false, partial: false, round_ramp: true, layer_type: None, base: 10_000.0 }
+    }
+
+    /// Sliding layers with a base of their own are never scaled, and their keys end in `_swa`.
+    fn is_local(self) -> bool {
+        self.layer_type == Some("sliding_attention")
+    }
+
+    fn key(self, name: &str) -> String {
+        format!("rope.{name}{}", if self.is_local() { "_swa" } else { "" })
+    }
+}
+
+#[derive(Default)]
+struct Rotary {
+    base: f64,
+    dims: usize,
+    /// How many times the context is stretched.
+    stretch: f64,
+    /// YaRN's `beta_fast` and `beta_slow`: pairs that turn more often than the first over the original context are
+    /// left alone, and those that turn less often than the second are stretched in full.
+    ramp: Option<(f64, f64)>,
+    original_context: usize,
+    magnitude: f64,
+    /// A divisor for each frequency, and others for a context longer than the original.
+    factors: Option<Vec<f32>>,
+    long_factors: Option<Vec<f32>>,
+}
+
+impl Describer<'_> {
+    /// Adds a rotary embedding, and returns the index by which layers refer to it.
+    pub fn rope(&mut self, style: RopeStyle) -> Result<Option<usize>> {
+        let rotary = if self.reads_gguf() { self.stored_rotary(style)? } else { self.configured_rotary(style)? };
+        self.store_rotary(&rotary, style);
+        let parameters = rotary.parameters(style, self.context);
+        match style.layer_type {
+            Some(kind) => self.config.entry("rope_parameters").or_insert(json!({}))[kind] = parameters,
+            None => self.configure("rope_parameters", parameters),
+        }
+        let frequencies = |factors: &Option<_>| rotary.frequencies(factors.as_deref(), style);
+        let beyond =
+            rotary.long_factors.is_some().then(|| (rotary.original_context, frequencies(&rotary.long_factors)));
+        let (interleaved, magnitude) = (style.interleaved, rotary.magnitude as f32);
+        self.ropes.push(Rope { interleaved, frequencies: frequencies(&rotary.factors), beyond, magnitude });
+        Ok(Some(self.ropes.len() - 1))
+    }
+
+    /// Adds to the `rope_parameters` that [`Self::rope`] wrote.
+    pub fn configure_rope(&mut self, name: &str, value: impl Into<Json>) {
+        self.config["rope_parameters"][name] = value.into();
+    }
+
+    /// The context that LongRoPE's short factors are for.
+    pub fn original_context(&self) -> usize {
+        self.ropes.iter().find_map(|rope| rope.beyond.as_ref()).map_or(self.context, |(length, _)| *length)
+    }
+
+    fn stored_rotary(&mut self, style: RopeStyle) -> Result<Rotary> {
+        let base = self.stored(&style.key("freq_base")).or_value(style.base).positive()?;
+        let dims = self.stored(&style.key("dimension_count")).or_value(style.head_dim);
+        let mut rotary = Rotary::plain(base, checked_dims(dims.count()?, &dims, style)?, self.context);
+        if style.is_local() {
+            return Ok(rotary);
+        }
+        let legacy_factor = self.stored("rope.scale_linear");
+        let mut scaling = |key: &str| self.stored(&format!("rope.scaling.{key}"));
+        let (kind, factor) = (scaling("type").or_value("linear"), scaling("factor").or(legacy_factor).or_value(1));
+        let original = scaling("original_context_length");
+        if original.is_set() && original.value != 0 {
+            rotary.original_context = original.length()?;
+        }
+        rotary.magnitude = scaling("attn_factor").or_value(1).positive()?;
+        match kind.text()? {
+            "none" => {}
+            "linear" | "longrope" | "yarn" if factor.value.as_f64() == Some(0.0) => {}
+            "linear" | "longrope" => rotary.stretch = factor.positive()?,
+            "yarn" => {
+                rotary.stretch = factor.positive()?;
+                let (fast, slow) = (scaling("yarn_beta_fast").or_value(32), scaling("yarn_beta_slow").or_value(1));
+                rotary.ramp = Some((fast.positive()?, slow.positive()?));
+                rotary.magnitude *=
+                    scaling("yarn_attn_factor").or_value(yarn_magnitude(rotary.stretch, 1.0)).positive()?;
+                scaling("yarn_ext_factor").absent_or(1)?;
+            }
+            _ => return Err(kind.unsupported()),
+        }
+        let pairs = rotary.dims / 2;
+        rotary.long_factors = self.file_factors(LONG_FACTORS, pairs)?;
+        let name = if rotary.long_factors.is_some() { SHORT_FACTORS } else { FACTORS };
+        rotary.factors = self.file_factors(name, pairs)?;
+        if rotary.long_factors.is_some() && rotary.factors.is_none() {
+            return Err(Error::MissingTensor(name.into()));
+        }
+        Ok(rotary)
+    }
+
+    fn file_factors(&self, name: &str, pairs: usize) -> Result<Option<Vec<f32>>> {
+        let Source::Gguf(file) = self.source else { return Ok(None) };
+        let Some(tensor) = file.tensor(name) else { return Ok(None) };
+        check_shape(name, &shape_of(tensor), &[pairs])?;
+        let factors: Vec<f32> = tensor.data().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect();
+        if tensor.kind() != TensorType::F32 || !factors.iter().all(|&factor| factor > 0.0 && factor.is_normal()) {
+            return Err(Error::BadTensor { name: name.into(), problem: "must hold positive F32 numbers".into() });
+        }
+        Ok(Some(factors))
+    }
+
+    /// Reads `rope_parameters`, or the older `rope_scaling` with `rope_theta` beside it.
+    fn configured_rotary(&self, style: RopeStyle) -> Result<Rotary> {
+        let modern = self.configured("rope_parameters");
+        let modern = style.layer_type.map_or(modern.clone(), |kind| modern.field(kind));
+        let (settings, outer_base) = match style.is_local() {
+            true => (modern, self.configured("rope_local_base_freq")),
+            false => (self.configured("rope_scaling").or(modern), self.configured("rope_theta")),
+        };
+        let base = settings.field("rope_theta").or(outer_base).or_value(style.base).positive()?;
+        let share = settings.field("partial_rotary_factor").or(self.configured("partial_rotary_factor")).or_value(1);
+        let rotated = (style.head_dim as f64 * share.positive()?) as usize;
+        let kind = settings.field("rope_type").or(settings.field("type")).or_value("default");
+        let dims = if kind.value == "proportional" { style.head_dim } else { rotated };
+        let mut rotary = Rotary::plain(base, checked_dims(dims, &share, style)?, self.context);
+
+        let original = "original_max_position_embeddings";
+        let original = self.configured(original).or(settings.field(original)).or_value(self.context).length()?;
+        rotary.original_context = original;
+        let number = |name| settings.field(name).positive();
+        let implied_stretch = || settings.field("factor").or_value(self.context as f64 / original as f64).positive();
+        let attention_factor = |default: f64| settings.field("attention_factor").or_value(default).positive();
+        match kind.text()? {
+            "default" => {}
+            _ if style.is_local() => return Err(kind.unsupported()),
+            "linear" => rotary.stretch = number("factor")?,
+            "llama3" => {
+                let band = (number("low_freq_factor")?, number("high_freq_factor")?);
+                rotary.factors = Some(rotary.llama3_factors(number("factor")?, band, original));
+            }
+            "proportional" => {
+                rotary.stretch = settings.field("factor").or_value(1).positive()?;
+                rotary.factors = Some((0..dims / 2).map(|pair| if pair < rotated / 2 { 1.0 } else { STILL }).collect());
+            }
+            "longrope" | "su" | "yarn" if settings.field("long_factor").is_set() => {
+                let factors = |name| settings.field(name).list(dims / 2, |item| Ok(item.positive()? as f32));
+                (rotary.factors, rotary.long_factors) = (Some(factors("short_factor")?), Some(factors("long_factor")?));
+                let growth = implied_stretch()?.max(1.0).ln() / (original as f64).ln();
+                rotary.magnitude = attention_factor((1.0 + growth).sqrt())?;
+            }
+            "yarn" => {
+                settings.field("truncate").or_value(true).absent_or(style.round_ramp)?;
+                rotary.stretch = implied_stretch()?;
+                let beta = |name, default| settings.field(name).or_value(default).positive();
+                rotary.ramp = Some((beta("beta_fast", 32)?, beta("beta_slow", 1)?));
+                let grown = |weight| yarn_magnitude(rotary.stretch, weight);
+                let weights = number("mscale").ok().zip(number("mscale_all_dim").ok());
+                rotary.magnitude = attention_factor(weights.map_or(grown(1.0), |(own, all)| grown(own) / grown(all)))?;
+            }
+            _ => return Err(kind.unsupported()),
+        }
+        Ok(rotary)
+    }
+
+    fn store_rotary(&mut self, rotary: &Rotary, style: RopeStyle) {
+        self.store(&style.key("freq_base"), rotary.base as f32);
+        self.store_count(&style.key("dimension_count"), rotary.dims);
+        let mut magnitude = rotary.magnitude;
+        if rotary.stretch != 1.0 || rotary.ramp.is_some() {
+            self.store("rope.scaling.type", if rotary.ramp.is_some() { "yarn" } else { "linear" });
+            self.store("rope.scaling.factor", rotary.stretch as f32);
+        }
+        if let Some((fast, slow)) = rotary.ramp {
+            magnitude /= yarn_magnitude(rotary.stretch, 1.0);
+            self.store("rope.scaling.yarn_beta_fast", fast as f32);
+            self.store("rope.scaling.yarn_beta_slow", slow as f32);
+        }
+        if magnitude as f32 != 1.0 {
+            self.store("rope.scaling.attn_factor", magnitude as f32);
+        }
+        if rotary.ramp.is_some() || rotary.long_factors.is_some() {
+            self.store_count("rope.scaling.original_context_length", rotary.original_context);
+        }
+        match (rotary.factors.clone(), rotary.long_factors.clone()) {
+            (Some(short), Some(long)) => {
+                self.store("rope.scaling.type", "longrope");
+                self.generated.extend([(LONG_FACTORS.into(), long), (SHORT_FACTORS.into(), short)]);
+            }
+            (factors, _) => self.generated.extend(factors.map(|factors| (FACTORS.into(), factors))),
+        }
+    }
+}
+
+impl Rotary {
+    fn plain(base: f64, dims: usize, context: usize) -> Self {
+        Self { base, dims, stretch: 1.0, original_context: context, magnitude: 1.0, ..Self::default() }
+    }
+
+    fn unscaled(&self) -> impl Iterator<Item = f64> {
+        (0..self.dims / 2).map(|pair| self.base.powf(-2.0 * pair as f64 / self.dims as f64))
+    }
+
+    /// What each frequency is divided by, through every scaling together.
+    fn divisors(&self, factors: Option<&[f32]>, style: RopeStyle) -> Vec<f64> {
+        let pair_that_turns = |turns: f64| {
+            self.dims as f64 * (self.original_context as f64 / (turns * TAU)).ln() / (2.0 * self.base.ln())
+        };
+        let ramp = self.ramp.map(|(fast, slow)| {
+            let (low, high) = (pair_that_turns(fast), pair_that_turns(slow));
+            let (low, high) = if style.round_ramp { (low.floor(), high.ceil()) } else { (low, high) };
+            (low.max(0.0), high.min(self.dims as f64 - 1.0))
+        });
+        let divisor = |pair: usize| {
+            let stretched =
+                ramp.map_or(1.0, |(low, high)| ((pair as f64 - low) / (high - low).max(0.001)).clamp(0.0, 1.0));
+            factors.map_or(1.0, |factors| factors[pair].into()) / (1.0 - stretched + stretched / self.stretch)
+        };
+        (0..self.dims / 2).map(divisor).collect()
+    }
+
+    fn frequencies(&self, factors: Option<&[f32]>, style: RopeStyle) -> Vec<f32> {
+        self.unscaled()
+            .zip(self.divisors(factors, style))
+            .map(|(frequency, divisor)| (frequency / divisor) as f32)
+            .collect()
+    }
+
+    /// Llama 3 stretches the pairs that turn less often than `low` over the original context, and none above `high`.
+    fn llama3_factors(&self, stretch: f64, (low, high): (f64, f64), original_context: usize) -> Vec<f32> {
+        let factor = |frequency: f64| {
+            let turns = original_context as f64 * frequency / TAU;
+            let kept = if turns >= high { 1.0 } else { ((turns - low) / (high - low)).max(0.0) };
+            (1.0 / (kept + (1.0 - kept) / stretch)) as f32
+        };
+        self.unscaled().map(factor).collect()
+    }
+
+    /// `rope_parameters`, in the simplest form that gives the same angles.
+    fn parameters(&self, style: RopeStyle, context: usize) -> Json {
+        let original = self.original_context;
+        let named = match (&self.factors, self.ramp) {
+            (None, Some((fast, slow))) => Some(json!({
+                "rope_type": "yarn", "factor": self.stretch, "original_max_position_embeddings": original,
+                "beta_fast": fast, "beta_slow": slow, "attention_factor": self.magnitude, "truncate": style.round_ramp,
+            })),
+            _ if self.magnitude != 1.0 || self.ramp.is_some() || self.long_factors.is_some() => None,
+            (None, _) if self.stretch == 1.0 => Some(json!({"rope_type": "default"})),
+            (None, _) => Some(json!({"rope_type": "linear", "factor": self.stretch})),
+            (Some(factors), _) => self.as_proportional(factors).or_else(|| self.as_llama3(factors)),
+        };
+        // LongRoPE takes a divisor for each frequency, so it can stand for any scaling.
+        let mut parameters = named.unwrap_or_else(|| {
+            let (short, long) = (self.factors.as_deref(), self.long_factors.as_deref());
+            json!({
+                "rope_type": "longrope", "factor": (context as f64 / original as f64).max(1.0),
+                "original_max_position_embeddings": original, "attention_factor": self.magnitude,
+                "short_factor": self.divisors(short, style), "long_factor": self.divisors(long.or(short), style),
+            })
+        });
+        parameters["rope_theta"] = self.base.into();
+        if style.partial {
+            parameters["partial_rotary_factor"] = share(self.dims, style.head_dim).into();
+        }
+        parameters
+    }
+
+    fn as_proportional(&self, factors: &[f32]) -> Option<Json> {
+        let turning = factors.iter().position(|&factor| factor != 1.0)?;
+        factors[turning..].iter().all(|&factor| factor >= STILL / 2.0).then(|| {
+            let share = share(2 * turning, self.dims);
+            json!({"rope_type": "proportional", "factor": self.stretch, "partial_rotary_factor": share})
+        })
+    }
+
+    /// Recognizes the band that all Llama 3 models use, over an original context that is a power of two.
+    fn as_llama3(&self, factors: &[f32]) -> Option<Json> {
+        let stretch = decimal(*factors.last().filter(|_| self.stretch == 1.0)?);
+        let original = (4..24).map(|power| 1 << power).find(|&original| {
+            let expected = self.llama3_factors(stretch, (1.0, 4.0), original);
+            expected.iter().zip(factors).all(|(expected, found)| (expected / found - 1.0).abs() < 1e-5)
+        })?;
+        Some(json!({
+            "rope_type": "llama3", "factor": stretch, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+            "original_max_position_embeddings": original,
+        }))
+    }
+}
+
+/// A fraction that gives `part` again when transformers multiplies by `whole` and rounds down.
+fn share(part: usize, whole: usize) -> f64 {
+    let share = part as f64 / whole as f64;
+    if ((share * whole as f64) as usize) < part { share.next_up() } else { share }
+}
+
+fn yarn_magnitude(stretch: f64, weight: f64) -> f64 {
+    1.0 + 0.1 * weight * stretch.max(1.0).ln()
+}
+
+fn checked_dims(dims: usize, setting: &Setting, style: RopeStyle) -> Result<usize> {
+    if dims == 0 || dims > style.head_dim || !dims.is_multiple_of(2) {
+        return Err(setting.bad(format!("such that an even number of a head's {} values rotate", style.head_dim)));
+    }
+    if dims == style.head_dim || style.partial { Ok(dims) } else { Err(setting.unsupported()) }
+}

@@ -1,0 +1,187 @@
+//! Naming tensors. These methods only record links; the source is checked against them all at the end.
+
+use super::{Describer, Source};
+use crate::blueprint::{Conv, Embedding, Layer, Linear, Norm, TensorId};
+use crate::description::shape_of;
+use crate::{Blueprint, Error, Link, Result, Role, Transform};
+
+impl Describer<'_> {
+    /// Links a tensor to a parameter. Both names are whole, but for the layer's prefix.
+    pub fn link(
+        &mut self,
+        tensor: &str,
+        parameter: &str,
+        shape: &[usize],
+        role: Role,
+        transform: Transform,
+    ) -> TensorId {
+        self.links.push(Link {
+            tensor: format!("{}{tensor}", self.scope.0),
+            shape: shape.to_vec(),
+            parameter: format!("{}{parameter}", self.scope.1),
+            parameter_shape: transform.parameter_shape(shape),
+            role,
+            transform,
+        });
+        TensorId(self.links.len() - 1)
+    }
+
+    /// Gives a link's parameter axes of length one that the tensor lacks.
+    pub fn reshape_parameter(&mut self, tensor: TensorId, shape: &[usize]) {
+        self.links[tensor.0].parameter_shape = shape.to_vec();
+    }
+
+    pub fn vector(&mut self, tensor: &str, parameter: &str, length: usize) -> TensorId {
+        self.link(tensor, parameter, &[length], Role::Vector, Transform::NONE)
+    }
+
+    /// Links two modules' `weight`.
+    pub fn weight(
+        &mut self,
+        tensor: &str,
+        module: &str,
+        shape: &[usize],
+        role: Role,
+        transform: Transform,
+    ) -> TensorId {
+        self.link(&format!("{tensor}.weight"), &format!("{module}.weight"), shape, role, transform)
+    }
+
+    /// A plain linear module, of the shape `[outputs, inputs]`.
+    pub fn linear(&mut self, tensor: &str, module: &str, shape: [usize; 2], bias: bool) -> Linear {
+        self.linear_as(tensor, module, shape, bias, Transform::NONE)
+    }
+
+    pub fn linear_as(&mut self, tensor: &str, module: &str, shape: [usize; 2], bias: bool, how: Transform) -> Linear {
+        let [outputs, inputs] = shape;
+        let weight = self.weight(tensor, module, &shape, Role::Matrix, how);
+        let rows = Transform { rows: how.rows, ..Transform::NONE };
+        let bias = bias
+            .then(|| self.link(&format!("{tensor}.bias"), &format!("{module}.bias"), &[outputs], Role::Vector, rows));
+        Linear { weight, bias, first_row: 0, outputs, inputs }
+    }
+
+    /// A linear module that decides a route, and so is never quantized.
+    pub fn router(&mut self, tensor: &str, module: &str, outputs: usize, bias: bool) -> Linear {
+        let router = self.linear(tensor, module, [outputs, self.hidden], bias);
+        self.links[router.weight.0].role = Role::Precise;
+        if outputs == 1 {
+            self.links[router.weight.0].shape = vec![self.hidden];
+        }
+        router
+    }
+
+    /// A small table of rows to add to the residual stream.
+    pub fn precise_table(&mut self, tensor: &str, module: &str, rows: usize) -> TensorId {
+        self.weight(tensor, module, &[rows, self.hidden], Role::Precise, Transform::NONE)
+    }
+
+    pub fn conv(&mut self, tensor: &str, module: &str, [channels, taps]: [usize; 2], how: Transform) -> Conv {
+        let weight = self.weight(tensor, module, &[channels, taps], Role::Vector, how);
+        self.reshape_parameter(weight, &[channels, 1, taps]);
+        Conv { weight, channels, taps }
+    }
+
+    /// An RMS norm of the residual stream.
+    pub fn norm(&mut self, tensor: &str, module: &str) -> Norm {
+        self.norm_of(tensor, module, self.hidden)
+    }
+
+    pub fn norm_of(&mut self, tensor: &str, module: &str, width: usize) -> Norm {
+        let how = Transform { values: self.norm_values, ..Transform::NONE };
+        Norm { weight: Some(self.weight(tensor, module, &[width], Role::Vector, how)), ..self.bare_norm(width) }
+    }
+
+    /// An RMS norm with no weight.
+    pub fn bare_norm(&self, width: usize) -> Norm {
+        Norm { centered: false, width, epsilon: self.epsilon, weight: None, bias: None }
+    }
+
+    pub fn layer_norm(&mut self, tensor: &str, module: &str) -> Norm {
+        let norm = self.norm(tensor, module);
+        let bias = self.vector(&format!("{tensor}.bias"), &format!("{module}.bias"), self.hidden);
+        Norm { centered: true, bias: Some(bias), ..norm }
+    }
+
+    /// Allows tensors, or parameters, whose names start like this although nothing reads them.
+    pub fn ignore(&mut self, tensor: Option<&str>, parameter: &str) {
+        let (tensors, parameters) = &self.scope;
+        let name = if self.reads_gguf() {
+            tensor.map(|name| format!("{tensors}{name}"))
+        } else {
+            Some(format!("{parameters}{parameter}"))
+        };
+        self.idle.extend(name);
+    }
+
+    /// Whether the source is a file that holds this tensor in the present layer.
+    pub fn file_has(&self, tensor: &str) -> bool {
+        self.file_shape(&format!("{}{tensor}", self.scope.0)).is_some()
+    }
+
+    /// A tensor's shape, by its full name, if the source is a file that holds it.
+    pub fn file_shape(&self, tensor: &str) -> Option<Vec<usize>> {
+        let Source::Gguf(file) = self.source else { return None };
+        file.tensor(tensor).map(shape_of)
+    }
+
+    pub(super) fn file_rows(&self, tensor: &str) -> Result<usize> {
+        match self.file_shape(tensor).as_deref() {
+            Some(&[rows, _]) if rows > 0 => Ok(rows),
+            Some(_) => Err(Error::BadTensor { name: tensor.into(), problem: "is not a matrix".into() }),
+            None => Err(Error::MissingTensor(tensor.into())),
+        }
+    }
+
+    /// Describes each layer, with names relative to `blk.N.` and to item N of the module list `list`.
+    pub fn each_layer(&mut self, list: &str, mut layer: impl FnMut(&mut Self, usize) -> Layer) -> Vec<Layer> {
+        let layers = (0..self.layers).map(|index| {
+            self.scope = (format!("blk.{index}."), format!("{list}.{index}."));
+            layer(self, index)
+        });
+        let layers = layers.collect();
+        self.scope = Default::default();
+        layers
+    }
+
+    pub fn embedding(&mut self, module: &str) -> Embedding {
+        let tokens = self.weight("token_embd", module, &[self.vocabulary, self.hidden], Role::Table, Transform::NONE);
+        Embedding { tokens, scale: 1.0, positions: None, segments: None, norm: None, side: None }
+    }
+
+    /// A model with no final norm and no head.
+    pub fn encoder(&self, embedding: Embedding, layers: Vec<Layer>) -> Blueprint {
+        let Self { hidden, vocabulary, context, .. } = *self;
+        let (final_norm, head, logit_cap, pooling) = (None, None, None, None);
+        Blueprint {
+            hidden,
+            vocabulary,
+            context,
+            embedding,
+            ropes: Vec::new(),
+            layers,
+            final_norm,
+            head,
+            logit_cap,
+            pooling,
+        }
+    }
+
+    /// A language model. Its head is the embedding table unless the source holds another.
+    pub fn decoder(&mut self, embedding: Embedding, layers: Vec<Layer>, final_norm: Norm) -> Result<Blueprint> {
+        let tied = match self.source {
+            Source::Gguf(_) => !self.file_has("output.weight"),
+            Source::Checkpoint(checkpoint) => {
+                let tied = self.configured("tie_word_embeddings").or_value(false).flag()?;
+                tied && !checkpoint.tensors.contains_key("lm_head.weight")
+            }
+        };
+        self.configure("tie_word_embeddings", tied);
+        let (outputs, inputs) = (self.vocabulary, self.hidden);
+        let head = match tied {
+            true => Linear { weight: embedding.tokens, bias: None, first_row: 0, outputs, inputs },
+            false => self.linear("output", "lm_head", [outputs, inputs], false),
+        };
+        Ok(Blueprint { final_norm: Some(final_norm), head: Some(head), ..self.encoder(embedding, layers) })
+    }
+}

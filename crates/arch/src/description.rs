@@ -1,0 +1,103 @@
+//! A model as all its readers see it, and the checks that a GGUF file is that model.
+
+use std::collections::HashSet;
+
+use packwise_gguf::{Gguf, Metadata, Tensor};
+use serde_json::{Map, Value as Json, json};
+
+use crate::describer::{Describer, Source};
+use crate::families::{self, Class};
+use crate::{Blueprint, Error, Link, Result};
+
+/// Prefixes of tensors that text never passes through: bundled vision and audio towers, and a draft block.
+const BESIDE_THE_TEXT_MODEL: &[&str] = &["v.", "a.", "mm.", "mtp.", "model.vision_tower."];
+
+/// One model in both spellings.
+#[derive(Clone, Debug)]
+pub struct Description {
+    pub(crate) architecture: &'static str,
+    pub(crate) class: &'static Class,
+    pub(crate) blueprint: Blueprint,
+    pub(crate) links: Vec<Link>,
+    pub(crate) config: Map<String, Json>,
+    pub(crate) metadata: Metadata,
+    /// Vectors that are settings to transformers and tensors to GGUF.
+    pub(crate) generated: Vec<(String, Vec<f32>)>,
+    /// Names, or prefixes of names, of tensors that the source may hold and the result does not depend on.
+    pub(crate) idle: Vec<String>,
+}
+
+impl Description {
+    /// Describes a file, and checks that it holds the tensors its settings call for and no others.
+    pub fn from_gguf(file: &Gguf) -> Result<Self> {
+        let family = families::by_architecture(architecture(file)?)?;
+        let mut description = Describer::run(family, &family.classes[0], Source::Gguf(file))?;
+        description.check_tensors(file)?;
+        for (name, key) in [("bos_token_id", "bos"), ("eos_token_id", "eos"), ("pad_token_id", "padding")] {
+            let id = file.metadata().optional::<usize>(&format!("tokenizer.ggml.{key}_token_id")).unwrap_or(None);
+            description.config.insert(name.into(), id.filter(|&id| id < description.blueprint.vocabulary).into());
+        }
+        Ok(description)
+    }
+
+    /// The value of `general.architecture`.
+    pub fn architecture(&self) -> &'static str {
+        self.architecture
+    }
+
+    pub fn blueprint(&self) -> &Blueprint {
+        &self.blueprint
+    }
+
+    /// Every tensor that the model computes with.
+    pub fn links(&self) -> &[Link] {
+        &self.links
+    }
+
+    /// What the transformers loader needs: `architecture`, the model's `class`, its `config` and the `links`.
+    ///
+    /// A tied head has no link of its own; the config then has `tie_word_embeddings`.
+    pub fn for_transformers(&self) -> Json {
+        let mut config = self.config.clone();
+        config.insert("model_type".into(), self.class.model_type.into());
+        config.insert("architectures".into(), json!([self.class.name]));
+        json!({"architecture": self.architecture, "class": self.class.name, "config": config, "links": self.links})
+    }
+
+    fn check_tensors(&self, file: &Gguf) -> Result<()> {
+        for link in &self.links {
+            let tensor = file.tensor(&link.tensor).ok_or_else(|| Error::MissingTensor(link.tensor.clone()))?;
+            check_shape(&link.tensor, &shape_of(tensor), &link.shape)?;
+        }
+        let linked = self.links.iter().map(|link| &link.tensor);
+        let used: HashSet<&str> = linked.chain(self.generated.iter().map(|(name, _)| name)).map(|n| &n[..]).collect();
+        let idle = || BESIDE_THE_TEXT_MODEL.iter().copied().chain(self.idle.iter().map(String::as_str));
+        let names = file.tensors().iter().map(|tensor| tensor.name());
+        let unused: Vec<&str> =
+            names.filter(|name| !used.contains(name) && !idle().any(|prefix| name.starts_with(prefix))).collect();
+        if unused.is_empty() { Ok(()) } else { Err(Error::unused(unused)) }
+    }
+}
+
+fn architecture(file: &Gguf) -> Result<&str> {
+    let text = |key| file.metadata().optional::<&str>(key).unwrap_or(None);
+    match (text("general.architecture"), text("general.type")) {
+        (Some("clip"), _) | (_, Some("mmproj" | "projector")) => Err(Error::Projector),
+        (_, Some("adapter")) => Err(Error::NotAModel("LoRA adapter".into())),
+        (_, Some("imatrix")) => Err(Error::NotAModel("table of importances (imatrix)".into())),
+        (name, _) => name.ok_or_else(|| Error::MissingSetting("general.architecture".into())),
+    }
+}
+
+/// Outermost axis first, the reverse of the file's order.
+pub(crate) fn shape_of(tensor: &Tensor) -> Vec<usize> {
+    tensor.dims().iter().rev().copied().collect()
+}
+
+/// Writers differ on whether they keep axes of length one, which change nothing.
+pub(crate) fn check_shape(name: &str, found: &[usize], expected: &[usize]) -> Result<()> {
+    if found.iter().filter(|&&length| length != 1).eq(expected.iter().filter(|&&length| length != 1)) {
+        return Ok(());
+    }
+    Err(Error::Shape { name: name.into(), found: found.to_vec(), expected: expected.to_vec() })
+}

@@ -1,0 +1,38 @@
+//! Why a file or checkpoint cannot be described.
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("the architecture {name:?} is not supported; packwise knows {known}")]
+    UnknownArchitecture { name: String, known: String },
+    #[error("this file is a multimodal projector (mmproj), not a language model; use the model's main GGUF file")]
+    Projector,
+    #[error("this file is a {0}, not a model; use the model's own GGUF file")]
+    NotAModel(String),
+    #[error("{0} is missing; the model is incomplete, so download or convert it again")]
+    MissingSetting(String),
+    #[error("{name} is {value}, but it must be {expected}")]
+    BadSetting { name: String, value: String, expected: String },
+    #[error("{name} = {value} may change the result, and packwise does not implement it for this architecture")]
+    UnsupportedSetting { name: String, value: String },
+    #[error("the tensor {0} is missing; the model is incomplete, so download or convert it again")]
+    MissingTensor(String),
+    #[error("the tensor {name} has the shape {found:?}, but the model's settings call for {expected:?}")]
+    Shape { name: String, found: Vec<usize>, expected: Vec<usize> },
+    #[error("the tensor {name} {problem}")]
+    BadTensor { name: String, problem: String },
+    #[error("packwise has no use for these tensors in this architecture, and the result may be wrong without: {0}")]
+    UnusedTensors(String),
+}
+
+impl Error {
+    pub(crate) fn unused(mut names: Vec<&str>) -> Self {
+        const SHOWN: usize = 8;
+        names.sort_unstable();
+        let more = names.len().saturating_sub(SHOWN);
+        let listed = names[..names.len() - more].join(", ");
+        Self::UnusedTensors(if more > 0 { format!("{listed} and {more} more") } else { listed })
+    }
+}

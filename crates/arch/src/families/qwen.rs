@@ -1,0 +1,79 @@
+//! Qwen2 and Qwen3, dense and as mixtures of experts.
+
+use super::{Class, Family};
+use crate::blueprint::{Activation, Block, FeedForward, Layer, Mixer};
+use crate::describer::{AttentionStyle, Describer, RopeStyle};
+use crate::{Blueprint, Result};
+
+pub(super) const FAMILIES: &[Family] = &[
+    Family {
+        architecture: "qwen2",
+        classes: &[Class::new("qwen2", "Qwen2ForCausalLM", r#"{"rms_norm_eps": 1e-6}"#)],
+        describe: |d| describe(d, Version::Two, false),
+    },
+    Family {
+        architecture: "qwen2moe",
+        classes: &[Class::new("qwen2_moe", "Qwen2MoeForCausalLM", r#"{"rms_norm_eps": 1e-6, "qkv_bias": true}"#)],
+        describe: |d| describe(d, Version::Two, true),
+    },
+    Family {
+        architecture: "qwen3",
+        classes: &[Class::new("qwen3", "Qwen3ForCausalLM", r#"{"rms_norm_eps": 1e-6, "head_dim": 128}"#)],
+        describe: |d| describe(d, Version::Three, false),
+    },
+    Family {
+        architecture: "qwen3moe",
+        classes: &[Class::new(
+            "qwen3_moe",
+            "Qwen3MoeForCausalLM",
+            r#"{"rms_norm_eps": 1e-6, "norm_topk_prob": false}"#,
+        )],
+        describe: |d| describe(d, Version::Three, true),
+    },
+];
+
+#[derive(PartialEq)]
+enum Version {
+    /// Biased projections. A mixture has a shared expert, and leaves its routing weights as the softmax gave them.
+    Two,
+    /// Normalized queries and keys. A mixture renormalizes its routing weights.
+    Three,
+}
+
+fn describe(d: &mut Describer, version: Version, is_mixture: bool) -> Result<Blueprint> {
+    let third = version == Version::Three;
+    d.sizes()?;
+    d.fixed("hidden_act", "silu")?;
+    d.fixed("use_sliding_window", false)?;
+    let heads = d.heads()?;
+    let rope = d.rope(RopeStyle::halves(heads.dim))?;
+    let qkv_bias = match (third, is_mixture) {
+        (true, _) => d.switch("blk.0.attn_q.bias", "attention_bias")?,
+        (false, true) => d.switch("blk.0.attn_q.bias", "qkv_bias")?,
+        (false, false) => true,
+    };
+    let style = AttentionStyle { rope, qkv_bias, output_bias: third && qkv_bias, qk_norm: third, ..Default::default() };
+
+    let mut mixture = None;
+    if is_mixture {
+        d.fixed("norm_topk_prob", third)?;
+        d.fixed("decoder_sparse_step", 1)?;
+        d.fixed("mlp_only_layers", Vec::<usize>::new())?;
+        let sizes = d.expert_sizes(["num_experts", "num_experts_per_tok", "moe_intermediate_size"], third)?;
+        mixture = Some((sizes, (!third).then(|| d.shared_width()).transpose()?));
+    }
+    let width = d.count_or("feed_forward_length", "intermediate_size", mixture.map(|(sizes, _)| sizes.width))?;
+
+    let embedding = d.embedding("model.embed_tokens");
+    let layers = d.each_layer("model.layers", |d, _| {
+        let mixer = Block::new(d.norm("attn_norm", "input_layernorm"), Mixer::Attention(d.attention(heads, style)));
+        let norm = d.norm("ffn_norm", "post_attention_layernorm");
+        let feed_forward = match mixture {
+            Some((sizes, shared_width)) => d.mixture(sizes, shared_width),
+            None => FeedForward::Dense(d.mlp(width, Activation::Silu, false)),
+        };
+        Layer::new(mixer, Block::new(norm, feed_forward))
+    });
+    let norm = d.norm("output_norm", "model.norm");
+    d.decoder(embedding, layers, norm)
+}

@@ -1,0 +1,161 @@
+//! Qwen3.5, dense and as a mixture: gated delta nets, with gated attention in every few layers.
+
+use super::{Class, Family};
+use crate::blueprint::{Activation, Block, DeltaNet, FeedForward, Layer, Mixer, Norm};
+use crate::describer::{AttentionStyle, Describer, RopeStyle, Setting};
+use crate::{Blueprint, Order, Result, Role, Transform, Values};
+
+pub(super) const FAMILIES: &[Family] = &[
+    Family {
+        architecture: "qwen35",
+        classes: &[Class::new("qwen3_5_text", "Qwen3_5ForCausalLM", DEFAULTS)],
+        describe: |d| describe(d, false),
+    },
+    Family {
+        architecture: "qwen35moe",
+        classes: &[Class::new("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", DEFAULTS)],
+        describe: |d| describe(d, true),
+    },
+];
+
+const DEFAULTS: &str = r#"{"rms_norm_eps": 1e-6, "head_dim": 256, "partial_rotary_factor": 0.25}"#;
+
+#[derive(Clone, Copy)]
+struct DeltaSizes {
+    key_heads: usize,
+    value_heads: usize,
+    key_dim: usize,
+    value_dim: usize,
+    taps: usize,
+}
+
+fn describe(d: &mut Describer, is_mixture: bool) -> Result<Blueprint> {
+    d.sizes()?;
+    d.norm_values = Values::PlusOne;
+    d.fixed("hidden_act", "silu")?;
+    let heads = d.heads()?;
+    let rope = d.rope(RopeStyle { partial: true, ..RopeStyle::halves(heads.dim) })?;
+    rope_sections(d)?;
+    let (recurrent, delta) = (recurrent_layers(d)?, delta_sizes(d)?);
+    let bias = d.switch("blk.3.attn_q.bias", "attention_bias")?;
+    let style = AttentionStyle { rope, qkv_bias: bias, output_bias: bias, qk_norm: true, gated: true, window: None };
+
+    let names = ["num_experts", "num_experts_per_tok", "moe_intermediate_size"];
+    let experts = is_mixture.then(|| d.expert_sizes(names, true)).transpose()?;
+    let width = if is_mixture { d.shared_width()? } else { d.count("feed_forward_length", "intermediate_size")? };
+    d.stored("feed_forward_length"); // A mixture may have it, though no layer does.
+
+    let embedding = d.embedding("model.embed_tokens");
+    let layers = d.each_layer("model.layers", |d, layer| {
+        let norm = d.norm("attn_norm", "input_layernorm");
+        let mixer = match recurrent[layer] {
+            true => Mixer::DeltaNet(delta_net(d, delta)),
+            false => Mixer::Attention(d.attention(heads, style)),
+        };
+        let second_norm = d.norm("post_attention_norm", "post_attention_layernorm");
+        let feed_forward = match experts {
+            Some(sizes) => d.mixture(sizes, Some(width)),
+            None => FeedForward::Dense(d.mlp(width, Activation::Silu, false)),
+        };
+        Layer::new(Block::new(norm, mixer), Block::new(second_norm, feed_forward))
+    });
+    let norm = d.norm("output_norm", "model.norm");
+    d.decoder(embedding, layers, norm)
+}
+
+/// The sections share the rotating pairs among an image's three axes. Text has the same position on all three, so
+/// they change nothing here and are only carried along. Ollama's files repeat them under other keys.
+fn rope_sections(d: &mut Describer) -> Result<()> {
+    for key in ["mrope_sections", "rope.mrope_section", "rope.mrope_interleaved"] {
+        d.stored(key);
+    }
+    let configured = d.configured("rope_scaling").or(d.configured("rope_parameters")).field("mrope_section");
+    let sections = d.stored("rope.dimension_sections").or(configured).or_value(vec![11, 11, 10]);
+    let length = if sections.value.get(3).is_some() { 4 } else { 3 };
+    let mut sections = sections.list(length, |item| Ok(item.count_or_zero()? as i32))?;
+    d.configure_rope("mrope_section", &sections[..3]);
+    d.configure_rope("mrope_interleaved", true);
+    sections.resize(4, 0);
+    d.store("rope.dimension_sections", sections);
+    Ok(())
+}
+
+fn recurrent_layers(d: &mut Describer) -> Result<Vec<bool>> {
+    let interval = d.either("full_attention_interval", "full_attention_interval").or_value(4).count()?;
+    let (listed, kv_heads) = (d.stored("attention.recurrent_layers"), d.stored("attention.head_count_kv"));
+    let first_of = |list: &Setting, read: fn(&Setting) -> Result<bool>| {
+        // The list may go on to the draft block.
+        let length = list.value.as_array().map_or(0, Vec::len).max(d.layers);
+        list.list(length, read).map(|flags| flags[..d.layers].to_vec())
+    };
+    let recurrent = match d.configured_layer_types("linear_attention")? {
+        Some(recurrent) => recurrent,
+        None if listed.is_set() => first_of(&listed, Setting::flag)?,
+        None if kv_heads.value.as_array().is_some_and(|counts| counts.contains(&0.into())) => {
+            first_of(&kv_heads, |count| Ok(count.value == 0))?
+        }
+        None => d.periodic(interval),
+    };
+    match d.period_of(&recurrent) {
+        Some(period) => d.store_count("full_attention_interval", period),
+        None => d.store("attention.recurrent_layers", recurrent.clone()),
+    }
+    d.configure_layer_types("linear_attention", &recurrent);
+    Ok(recurrent)
+}
+
+fn delta_sizes(d: &mut Describer) -> Result<DeltaSizes> {
+    let key_heads = d.count("ssm.group_count", "linear_num_key_heads")?;
+    let value_heads = d.count("ssm.time_step_rank", "linear_num_value_heads")?;
+    if !value_heads.is_multiple_of(key_heads) {
+        return Err(d.either("ssm.time_step_rank", "linear_num_value_heads").bad("a multiple of the key heads"));
+    }
+    let key_dim = d.count("ssm.state_size", "linear_key_head_dim")?;
+    let value_dim = match d.stored("ssm.inner_size") {
+        _ if !d.reads_gguf() => d.configured("linear_value_head_dim").count()?,
+        total if total.count()?.is_multiple_of(value_heads) => total.count()? / value_heads,
+        total => return Err(total.bad("a multiple of the value heads")),
+    };
+    d.store_count("ssm.inner_size", value_heads * value_dim);
+    d.configure("linear_value_head_dim", value_dim);
+    let reordered = d.stored("ssm.v_head_reordered");
+    if value_heads != key_heads {
+        reordered.absent_or(true)?;
+    }
+    Ok(DeltaSizes {
+        key_heads,
+        value_heads,
+        key_dim,
+        value_dim,
+        taps: d.count("ssm.conv_kernel", "linear_conv_kernel_dim")?,
+    })
+}
+
+fn delta_net(d: &mut Describer, sizes: DeltaSizes) -> DeltaNet {
+    let DeltaSizes { key_heads, value_heads, key_dim, value_dim, taps } = sizes;
+    let (hidden, keys, values) = (d.hidden, key_heads * key_dim, value_heads * value_dim);
+    // transformers keeps the value heads of one key head together. A file deals them out to the key heads in turn.
+    let inner = value_heads / key_heads;
+    let tiled = |skip, run| (inner > 1).then_some(Order::Swapped { skip, groups: 1, outer: key_heads, inner, run });
+    let rows = |skip, run| Transform { rows: tiled(skip, run), ..Transform::NONE };
+    let (channels, by_channel, by_head) = (2 * keys + values, rows(2 * keys, value_dim), rows(0, 1));
+    let columns = Transform { columns: tiled(0, value_dim), ..Transform::NONE };
+    let rate = Transform { values: Values::NegativeExp, ..by_head };
+    let decay_bias = if d.file_has("ssm_dt") { "ssm_dt" } else { "ssm_dt.bias" };
+    let norm_weight = d.vector("ssm_norm.weight", "linear_attn.norm.weight", value_dim);
+    DeltaNet {
+        key_heads,
+        value_heads,
+        key_dim,
+        value_dim,
+        qkv: d.linear_as("attn_qkv", "linear_attn.in_proj_qkv", [channels, hidden], false, by_channel),
+        gate: d.linear_as("attn_gate", "linear_attn.in_proj_z", [values, hidden], false, rows(0, value_dim)),
+        decay: d.linear_as("ssm_alpha", "linear_attn.in_proj_a", [value_heads, hidden], false, by_head),
+        strength: d.linear_as("ssm_beta", "linear_attn.in_proj_b", [value_heads, hidden], false, by_head),
+        conv: d.conv("ssm_conv1d", "linear_attn.conv1d", [channels, taps], by_channel),
+        decay_bias: d.link(decay_bias, "linear_attn.dt_bias", &[value_heads], Role::Vector, by_head),
+        decay_rate: d.link("ssm_a", "linear_attn.A_log", &[value_heads], Role::Vector, rate),
+        norm: Norm { weight: Some(norm_weight), ..d.bare_norm(value_dim) },
+        output: d.linear_as("ssm_out", "linear_attn.out_proj", [hidden, values], false, columns),
+    }
+}
