@@ -1,1 +1,14 @@
-//! Tokenizers and chat templates.
+//! Everything between text and token ids: tokenizers, chat templates, and the reading of replies.
+
+#![forbid(unsafe_code)]
+
+mod chat;
+mod error;
+mod import;
+mod keys;
+mod tokenizer;
+
+pub use chat::{ChatTemplate, Conversation, Prompt};
+pub use error::Error;
+pub use import::import_tokenizer;
+pub use tokenizer::{Decoder, Tokenizer};

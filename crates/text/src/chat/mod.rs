@@ -1,0 +1,109 @@
+//! Conversations to prompts, through the Jinja template in the model's file.
+
+pub(crate) mod dialect;
+mod jinja;
+mod messages;
+
+use minijinja::Environment;
+use packwise_gguf::Metadata;
+use serde_json::{Map, Value, json};
+
+use crate::tokenizer::unguard;
+use crate::{Error, Tokenizer, keys};
+use dialect::Dialect;
+use messages::Abilities;
+
+const DEFAULT: &str = "default";
+const FOR_TOOLS: &str = "tool_use";
+
+/// Messages and tools in the form of OpenAI's chat completions.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Conversation {
+    pub messages: Vec<Value>,
+    pub tools: Vec<Value>,
+    /// Further variables for the template, such as `enable_thinking`.
+    pub variables: Map<String, Value>,
+}
+
+/// A conversation as the model reads it.
+#[non_exhaustive]
+pub struct Prompt {
+    pub text: String,
+    pub ids: Vec<u32>,
+    /// How many of `ids` come up to the end of each message. The next prompt most likely differs from one of these
+    /// places on, so they are where a model's state is worth saving.
+    pub boundaries: Vec<usize>,
+}
+
+/// A model's chat template.
+pub struct ChatTemplate {
+    environment: Environment<'static>,
+    dialect: Dialect,
+    abilities: Abilities,
+}
+
+impl ChatTemplate {
+    /// The file's template, or `None` if it has none, as with models that were not trained to chat.
+    pub fn from_metadata(metadata: &Metadata, tokenizer: &Tokenizer) -> Result<Option<Self>, Error> {
+        let Some(source) = metadata.optional::<&str>(keys::TEMPLATE)? else { return Ok(None) };
+        let for_tools = metadata.optional::<&str>(&format!("{}.{FOR_TOOLS}", keys::TEMPLATE))?.unwrap_or(source);
+        let mut environment = jinja::environment();
+        for (name, source) in [(DEFAULT, source), (FOR_TOOLS, for_tools)] {
+            // Jinja reads every kind of line break in a template as "\n".
+            let source = jinja::without_generation_tags(&source.replace("\r\n", "\n"));
+            environment.add_template_owned(name, source).map_err(failure)?;
+        }
+        for (name, id) in [("bos_token", tokenizer.bos()), ("eos_token", tokenizer.eos())] {
+            environment.add_global(name, id.and_then(|id| tokenizer.token(id)).unwrap_or_default());
+        }
+        let keeps = |roles: &[&str]| keeps_every_message(&environment, roles);
+        let abilities = Abilities {
+            system_first: keeps(&["system", "user"]),
+            system_later: keeps(&["user", "assistant", "system", "user"]),
+            repeated_roles: keeps(&["user", "user"]),
+        };
+        Ok(Some(Self { environment, dialect: Dialect::of(for_tools), abilities }))
+    }
+
+    /// The prompt that asks the model for the conversation's next message.
+    pub fn prompt(&self, tokenizer: &Tokenizer, conversation: &Conversation) -> Result<Prompt, Error> {
+        let messages = messages::parse(&conversation.messages, tokenizer)?;
+        let messages = messages::adapt(messages, &conversation.tools, self.dialect, self.abilities);
+        let tools = if self.dialect.native_tools { &conversation.tools[..] } else { &[] };
+        let text = render(&self.environment, &messages, tools, &conversation.variables)?;
+        let ids = tokenizer.encode_conversation(&text);
+        let end_of_message = tokenizer.special_id("<|end|>");
+        let ends_a_message = |id: u32| tokenizer.end_ids().contains(&id) || Some(id) == end_of_message;
+        let boundaries = (1..=ids.len()).filter(|&count| ends_a_message(ids[count - 1])).collect();
+        Ok(Prompt { text: unguard(&text), ids, boundaries })
+    }
+}
+
+fn render(
+    jinja: &Environment,
+    messages: &[Value],
+    tools: &[Value],
+    more: &Map<String, Value>,
+) -> Result<String, Error> {
+    let mut variables = json!({"add_generation_prompt": true, "documents": null});
+    for (name, value) in more {
+        variables[name] = value.clone();
+    }
+    variables["messages"] = messages.into();
+    variables["tools"] = if tools.is_empty() { Value::Null } else { tools.into() };
+    let template = jinja.get_template(if tools.is_empty() { DEFAULT } else { FOR_TOOLS });
+    template.and_then(|template| template.render(&variables)).map_err(failure)
+}
+
+fn keeps_every_message(jinja: &Environment, roles: &[&str]) -> bool {
+    let marks: Vec<String> = (0..roles.len()).map(|position| format!("probe{position}")).collect();
+    let messages: Vec<_> =
+        roles.iter().zip(&marks).map(|(role, mark)| json!({"role": role, "content": mark})).collect();
+    render(jinja, &messages, &[], &Map::new()).is_ok_and(|text| marks.iter().all(|mark| text.contains(mark)))
+}
+
+fn failure(error: minijinja::Error) -> Error {
+    let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
+    Error::Template(error.line().map_or(cause.clone(), |line| format!("{cause} (line {line})")))
+}

@@ -1,0 +1,144 @@
+//! The tokenizer in the `tokenizer.json` format of Hugging Face's `tokenizers`, giving the same ids as ours.
+
+use std::cmp::Reverse;
+
+use serde_json::{Map, Value, json};
+
+use super::spelling::SPACE_MARK;
+use super::wordpiece::{LONGEST_WORD, WordPiece};
+use super::{Algorithm, Pairs, Tokenizer};
+
+/// The four parts that differ between algorithms.
+struct Pipeline {
+    normalizer: Value,
+    pre_tokenizer: Value,
+    model: Value,
+    decoder: Value,
+}
+
+impl Tokenizer {
+    /// The text of a `tokenizer.json` that encodes as [`encode`](Self::encode) does.
+    pub fn to_tokenizer_json(&self) -> String {
+        let pipeline = match &self.algorithm {
+            Algorithm::Pairs(pairs) => self.pairs_pipeline(pairs),
+            Algorithm::Scored { ranks, space_prefix } => {
+                self.characters_pipeline(self.merges_by_rank(ranks), *space_prefix)
+            }
+            Algorithm::WordPiece(wordpiece) => self.wordpiece_pipeline(wordpiece),
+        };
+        let added_tokens = self.specials.iter().map(|special| {
+            json!({
+                "id": special.id, "content": self.tokens.get(special.id), "special": self.is_control(special.id),
+                "lstrip": special.strips_left, "rstrip": special.strips_right,
+                "single_word": false, "normalized": false,
+            })
+        });
+        let mut whole = json!({"version": "1.0", "truncation": null, "padding": null});
+        whole["added_tokens"] = added_tokens.collect();
+        whole["normalizer"] = pipeline.normalizer;
+        whole["pre_tokenizer"] = pipeline.pre_tokenizer;
+        whole["post_processor"] = self.post_processor();
+        whole["decoder"] = pipeline.decoder;
+        whole["model"] = pipeline.model;
+        whole.to_string()
+    }
+
+    fn pairs_pipeline(&self, pairs: &Pairs) -> Pipeline {
+        let known = |piece: &str| self.tokens.find(piece).is_some();
+        let merges = pairs.merges.iter().filter(|&(rank, merge)| pairs.merges.find(merge) == Some(rank));
+        let merges = merges.filter_map(|(_, merge)| merge.split_once(' '));
+        let merges = merges.filter(|&(left, right)| known(left) && known(right) && known(&[left, right].concat()));
+        let split =
+            |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+        let mut steps: Vec<Value> = pairs.patterns.iter().map(split).collect();
+        let mut pipeline = self.characters_pipeline(merges.collect(), false);
+        if pairs.byte_level {
+            let bytes =
+                json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
+            steps.push(bytes.clone());
+            (pipeline.normalizer, pipeline.decoder) = (Value::Null, bytes);
+            pipeline.model["byte_fallback"] = false.into();
+            pipeline.model["unk_token"] = Value::Null;
+            pipeline.model["ignore_merges"] = pairs.whole_words.into();
+        }
+        pipeline.pre_tokenizer = json!({"type": "Sequence", "pretokenizers": steps});
+        pipeline
+    }
+
+    /// Merges over characters, with marks for spaces and bytes as a fallback.
+    fn characters_pipeline(&self, merges: Vec<(&str, &str)>, space_prefix: bool) -> Pipeline {
+        let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
+        let mut normalizers = vec![replace(" ", SPACE_MARK)];
+        let mut decoders = vec![replace(SPACE_MARK, " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
+        if space_prefix {
+            normalizers.insert(0, json!({"type": "Prepend", "prepend": SPACE_MARK}));
+            decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
+        }
+        let unknown = self.unknown.map(|id| self.tokens.get(id));
+        let mut model = json!({"type": "BPE", "byte_fallback": true, "fuse_unk": false, "unk_token": unknown});
+        model["vocab"] = self.vocabulary(|_, token| token.to_owned());
+        model["merges"] = merges.into_iter().map(|(left, right)| json!([left, right])).collect();
+        Pipeline {
+            normalizer: json!({"type": "Sequence", "normalizers": normalizers}),
+            pre_tokenizer: Value::Null,
+            model,
+            decoder: json!({"type": "Sequence", "decoders": decoders}),
+        }
+    }
+
+    /// Every way to make a token from two others. Runs of spaces share one score, and SentencePiece then grows the
+    /// leftmost run; putting longer left halves first has the same effect.
+    fn merges_by_rank(&self, ranks: &[u32]) -> Vec<(&str, &str)> {
+        let mut merges = Vec::new();
+        for (id, token) in self.tokens.iter() {
+            let halves = token.char_indices().skip(1).map(|(middle, _)| token.split_at(middle));
+            let known = halves.filter(|(left, right)| self.tokens.find(left).and(self.tokens.find(right)).is_some());
+            merges.extend(known.map(|(left, right)| (ranks[id as usize], left, right)));
+        }
+        merges.sort_by_key(|&(rank, left, right)| (rank, Reverse(left.len()), Reverse(right.len())));
+        merges.into_iter().map(|(_, left, right)| (left, right)).collect()
+    }
+
+    fn wordpiece_pipeline(&self, wordpiece: &WordPiece) -> Pipeline {
+        let respell = |id: u32, token: &str| match token.strip_prefix(SPACE_MARK) {
+            Some(word_start) => word_start.to_owned(),
+            None if self.kinds[id as usize] == super::Kind::Normal => format!("##{token}"),
+            None => token.to_owned(),
+        };
+        let mut model = json!({
+            "type": "WordPiece", "continuing_subword_prefix": "##", "max_input_chars_per_word": LONGEST_WORD,
+            "unk_token": respell(wordpiece.unknown, self.tokens.get(wordpiece.unknown)),
+        });
+        model["vocab"] = self.vocabulary(respell);
+        Pipeline {
+            normalizer: json!({
+                "type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true,
+                "lowercase": wordpiece.lowercase, "strip_accents": wordpiece.strip_accents,
+            }),
+            pre_tokenizer: json!({"type": "BertPreTokenizer"}),
+            model,
+            decoder: json!({"type": "WordPiece", "prefix": "##", "cleanup": true}),
+        }
+    }
+
+    fn vocabulary(&self, spell: impl Fn(u32, &str) -> String) -> Value {
+        let distinct = self.tokens.iter().filter(|&(id, token)| self.tokens.find(token) == Some(id));
+        distinct.map(|(id, token)| (spell(id, token), id)).collect()
+    }
+
+    fn post_processor(&self) -> Value {
+        let special = |id: u32, part: u32| json!({"SpecialToken": {"id": self.tokens.get(id), "type_id": part}});
+        let framed = |name: &str, first: Option<u32>, part: u32| -> Vec<Value> {
+            let text = json!({"Sequence": {"id": name, "type_id": part}});
+            let (first, last) = (first.map(|id| special(id, part)), self.last.map(|id| special(id, part)));
+            first.into_iter().chain([text]).chain(last).collect()
+        };
+        let tokens: Map<_, _> = (self.first.into_iter().chain(self.last))
+            .map(|id| (id, self.tokens.get(id)))
+            .map(|(id, token)| (token.to_owned(), json!({"id": token, "ids": [id], "tokens": [token]})))
+            .collect();
+        // A separator after the first text is all that stands between the two.
+        let pair = [framed("A", self.first, 0), framed("B", self.first.filter(|_| self.last.is_none()), 1)].concat();
+        json!({"type": "TemplateProcessing", "single": framed("A", self.first, 0), "pair": pair, "special_tokens": tokens})
+    }
+}

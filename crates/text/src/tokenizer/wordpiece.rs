@@ -1,0 +1,71 @@
+//! BERT's tokenizer: clean the text, cut it at spaces and punctuation, then take each word's longest known pieces.
+
+use regex_automata::meta::Regex;
+use unicode_normalization::UnicodeNormalization;
+
+use super::indexed::Indexed;
+use super::spelling::SPACE_MARK;
+
+/// A longer word is unknown, which also bounds the quadratic search for its pieces.
+pub(super) const LONGEST_WORD: usize = 100;
+
+/// Punctuation and Chinese characters are words by themselves.
+const ALONE: &str = concat!(
+    r"\p{P}[:punct:]\x{4E00}-\x{9FFF}\x{3400}-\x{4DBF}\x{F900}-\x{FAFF}",
+    r"\x{20000}-\x{2A6DF}\x{2A700}-\x{2B81F}\x{2B920}-\x{2CEAF}\x{2F800}-\x{2FA1F}"
+);
+
+pub(super) struct WordPiece {
+    pub lowercase: bool,
+    pub strip_accents: bool,
+    pub unknown: u32,
+    invisible: Regex,
+    accents: Regex,
+    words: Regex,
+}
+
+impl WordPiece {
+    pub fn new(lowercase: bool, strip_accents: bool, unknown: u32) -> Self {
+        let compile = |pattern: &str| Regex::new(pattern).expect("the built-in patterns are valid");
+        Self {
+            lowercase,
+            strip_accents,
+            unknown,
+            invisible: compile(r"[\p{Cc}\p{Cf}\p{Co}\x{FFFD}--\t\n\r]+"),
+            accents: compile(r"\p{Mn}+"),
+            words: compile(&format!(r"[{ALONE}]|[^\s{ALONE}]+")),
+        }
+    }
+
+    pub fn encode(&self, tokens: &Indexed, text: &str, ids: &mut Vec<u32>) {
+        let mut text = without(&self.invisible, text);
+        if self.strip_accents {
+            text = without(&self.accents, &text.nfd().collect::<String>());
+        }
+        if self.lowercase {
+            text = text.chars().flat_map(char::to_lowercase).collect();
+        }
+        for word in self.words.find_iter(&text) {
+            ids.extend(pieces(tokens, &text[word.range()]).unwrap_or_else(|| vec![self.unknown]));
+        }
+    }
+}
+
+fn without(pattern: &Regex, text: &str) -> String {
+    pattern.split(text).map(|kept| &text[kept]).collect()
+}
+
+fn pieces(tokens: &Indexed, word: &str) -> Option<Vec<u32>> {
+    if word.chars().nth(LONGEST_WORD).is_some() {
+        return None;
+    }
+    let marked = format!("{SPACE_MARK}{word}");
+    let (mut rest, mut ids) = (marked.as_str(), Vec::new());
+    while !rest.is_empty() {
+        let mut ends = rest.char_indices().rev().map(|(start, character)| start + character.len_utf8());
+        let (id, end) = ends.find_map(|end| Some((tokens.find(&rest[..end])?, end)))?;
+        ids.push(id);
+        rest = &rest[end..];
+    }
+    Some(ids)
+}
