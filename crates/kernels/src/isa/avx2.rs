@@ -1,0 +1,310 @@
+//! AVX2 with FMA and F16C: x86-64 processors since 2013.
+
+use std::arch::x86_64::*;
+use std::ops::{Shl, Shr};
+
+use super::{Floats, Ints, Isa, Rows, operators};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx2(());
+
+#[derive(Clone, Copy)]
+pub(crate) struct I32x8(__m256i);
+
+#[derive(Clone, Copy)]
+pub(crate) struct F32x8(__m256);
+
+/// Runs intrinsics that touch no memory.
+macro_rules! avx2 {
+    ($($code:tt)*) => {
+        // SAFETY: the token or vector at hand exists only where AVX2, FMA and F16C were detected.
+        unsafe { $($code)* }
+    };
+}
+
+impl Avx2 {
+    pub(super) fn detect() -> Option<Self> {
+        let found =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        found.then_some(Self(()))
+    }
+}
+
+#[inline(always)]
+fn load_16(bytes: &[u8]) -> __m128i {
+    bytemuck::pod_read_unaligned(&bytes[..16])
+}
+
+impl Isa for Avx2 {
+    const LANES: usize = 8;
+    // A running sum is two 16-bit halves, each with two of a lane's four products.
+    const DOT_LIMIT: usize = 2 * i16::MAX as usize;
+
+    type Ints = I32x8;
+    type Floats = F32x8;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        #[inline(never)]
+        fn with_features<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        avx2!(with_features(kernel))
+    }
+
+    #[inline(always)]
+    fn ints(self, value: u32) -> I32x8 {
+        I32x8(avx2!(_mm256_set1_epi32(value as i32)))
+    }
+
+    #[inline(always)]
+    fn load_f32(self, bytes: &[u8]) -> F32x8 {
+        F32x8(bytemuck::pod_read_unaligned(&bytes[..32]))
+    }
+
+    #[inline(always)]
+    fn load_f16(self, bytes: &[u8]) -> F32x8 {
+        F32x8(avx2!(_mm256_cvtph_ps(load_16(bytes))))
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, bytes: &[u8]) -> F32x8 {
+        (I32x8(avx2!(_mm256_cvtepu16_epi32(load_16(bytes)))) << 16).as_floats()
+    }
+
+    #[inline(always)]
+    fn load_across(self, rows: Rows, offset: usize) -> [I32x8; 4] {
+        let rows = rows.columns(offset, 16);
+        avx2! {
+            let a = _mm256_set_m128i(load_16(rows.row(4)), load_16(rows.row(0)));
+            let b = _mm256_set_m128i(load_16(rows.row(5)), load_16(rows.row(1)));
+            let c = _mm256_set_m128i(load_16(rows.row(6)), load_16(rows.row(2)));
+            let d = _mm256_set_m128i(load_16(rows.row(7)), load_16(rows.row(3)));
+            let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+            let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+            [
+                I32x8(_mm256_unpacklo_epi64(ab_low, cd_low)),
+                I32x8(_mm256_unpackhi_epi64(ab_low, cd_low)),
+                I32x8(_mm256_unpacklo_epi64(ab_high, cd_high)),
+                I32x8(_mm256_unpackhi_epi64(ab_high, cd_high)),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        avx2!(_mm_prefetch::<_MM_HINT_T1>(address.cast()))
+    }
+}
+
+operators!(I32x8: Add add _mm256_add_epi32, BitAnd bitand _mm256_and_si256, BitOr bitor _mm256_or_si256);
+operators!(I32x8: BitXor bitxor _mm256_xor_si256);
+operators!(F32x8: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
+
+impl Shl<usize> for I32x8 {
+    type Output = Self;
+
+    #[inline(always)]
+    fn shl(self, count: usize) -> Self {
+        Self(avx2!(_mm256_sllv_epi32(self.0, self.splat(count as u32).0)))
+    }
+}
+
+impl Shr<usize> for I32x8 {
+    type Output = Self;
+
+    #[inline(always)]
+    fn shr(self, count: usize) -> Self {
+        Self(avx2!(_mm256_srlv_epi32(self.0, self.splat(count as u32).0)))
+    }
+}
+
+impl I32x8 {
+    /// Rearranges each lane: every byte of `pattern` is the index of the byte to put there, or 0x80 for a zero.
+    #[inline(always)]
+    fn shuffle(self, pattern: u32) -> Self {
+        const STEP: i32 = 0x0404_0404;
+        avx2! {
+            let starts = _mm256_setr_epi32(0, STEP, 2 * STEP, 3 * STEP, 0, STEP, 2 * STEP, 3 * STEP);
+            Self(_mm256_shuffle_epi8(self.0, _mm256_add_epi32(starts, self.splat(pattern).0)))
+        }
+    }
+
+    /// Hides the value's origin from the optimizer, at no cost. Without this it regroups long integer sums into
+    /// trees, whose intermediate results do not fit the sixteen registers.
+    #[target_feature(enable = "avx2")]
+    #[inline]
+    fn pinned(mut self) -> Self {
+        // SAFETY: the assembly is empty.
+        unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) self.0, options(nomem, nostack, preserves_flags)) };
+        self
+    }
+}
+
+impl Ints for I32x8 {
+    type Floats = F32x8;
+
+    #[inline(always)]
+    fn splat(self, value: u32) -> Self {
+        Avx2(()).ints(value)
+    }
+
+    #[inline(always)]
+    fn to_floats(self) -> F32x8 {
+        F32x8(avx2!(_mm256_cvtepi32_ps(self.0)))
+    }
+
+    #[inline(always)]
+    fn as_floats(self) -> F32x8 {
+        F32x8(avx2!(_mm256_castsi256_ps(self.0)))
+    }
+
+    #[inline(always)]
+    fn halves(self) -> [F32x8; 2] {
+        avx2! {
+            let order = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+            let sorted = _mm256_shuffle_epi8(self.0, order);
+            let (first, second) = (_mm256_castsi256_si128(sorted), _mm256_extracti128_si256::<1>(sorted));
+            [
+                F32x8(_mm256_cvtph_ps(_mm_unpacklo_epi64(first, second))),
+                F32x8(_mm256_cvtph_ps(_mm_unpackhi_epi64(first, second))),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn add_bytes(self, other: Self) -> Self {
+        Self(avx2!(_mm256_add_epi8(self.0, other.0)))
+    }
+
+    #[inline(always)]
+    fn equal_bytes(self, other: Self) -> Self {
+        Self(avx2!(_mm256_cmpeq_epi8(self.0, other.0)))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: [u8; 16]) -> Self {
+        Self(avx2!(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16(&table)), self.0)))
+    }
+
+    #[inline(always)]
+    fn spread(self, index: usize) -> Self {
+        self.shuffle(index as u32 * 0x0101_0101)
+    }
+
+    // Eight loads beat the gather instruction on AMD processors, and on Intel's with current microcode.
+    #[inline(always)]
+    fn gather<const N: usize>(self, table: &[u32; N]) -> Self {
+        const { assert!(N.is_power_of_two()) };
+        let indices: [u32; 8] = bytemuck::cast(self.mask(N as u32 - 1).0);
+        macro_rules! entry {
+            ($lane:literal) => {
+                _mm256_set1_epi32(*table.get_unchecked(std::ptr::read_volatile(&indices[$lane]) as usize) as i32)
+            };
+        }
+        // SAFETY: AVX2 was detected, and the mask keeps every index under `N`. The volatile reads make the indices
+        // go through memory, which is cheaper than extracting them from the register.
+        unsafe {
+            let a = _mm256_blend_epi32::<0x02>(entry!(0), entry!(1));
+            let b = _mm256_blend_epi32::<0x08>(entry!(2), entry!(3));
+            let c = _mm256_blend_epi32::<0x20>(entry!(4), entry!(5));
+            let d = _mm256_blend_epi32::<0x80>(entry!(6), entry!(7));
+            Self(_mm256_blend_epi32::<0xF0>(_mm256_blend_epi32::<0x0C>(a, b), _mm256_blend_epi32::<0xC0>(c, d)))
+        }
+    }
+
+    #[inline(always)]
+    fn to_pairs(self, factor: i16) -> [Self; 2] {
+        avx2! {
+            let factor = _mm256_set1_epi16(factor);
+            let even = _mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(self.0));
+            [Self(_mm256_mullo_epi16(even, factor)), Self(_mm256_mullo_epi16(_mm256_srai_epi16::<8>(self.0), factor))]
+        }
+    }
+
+    #[inline(always)]
+    fn add_pair_products(self, a: Self, b: Self) -> Self {
+        self + Self(avx2!(_mm256_madd_epi16(a.0, b.0)))
+    }
+
+    #[inline(always)]
+    fn dot(self, codes: Self, inputs: Self, signed: bool) -> Self {
+        avx2! {
+            // The instruction takes one unsigned operand, so a signed code lends its sign to the input.
+            let products = if signed {
+                _mm256_maddubs_epi16(_mm256_abs_epi8(codes.0), _mm256_sign_epi8(inputs.0, codes.0))
+            } else {
+                _mm256_maddubs_epi16(codes.0, inputs.0)
+            };
+            Self(_mm256_add_epi16(self.0, products)).pinned()
+        }
+    }
+
+    #[inline(always)]
+    fn to_scale(self, index: usize, signed: bool) -> Self {
+        if signed {
+            Self(avx2!(_mm256_srai_epi16::<8>(self.spread(index).0)))
+        } else {
+            self.shuffle(0x8000_8000 + index as u32 * 0x0001_0001)
+        }
+    }
+
+    #[inline(always)]
+    fn add_scaled(self, sum: Self, scale: Self) -> Self {
+        avx2!(self.add_pair_products(sum, scale).pinned())
+    }
+}
+
+impl Floats for F32x8 {
+    type Ints = I32x8;
+
+    #[inline(always)]
+    fn as_ints(self) -> I32x8 {
+        I32x8(avx2!(_mm256_castps_si256(self.0)))
+    }
+
+    #[inline(always)]
+    fn store(self, out: &mut [f32]) {
+        out[..8].copy_from_slice(&bytemuck::cast::<_, [f32; 8]>(self.0));
+    }
+
+    #[inline(always)]
+    fn store_f16(self, out: &mut [u8]) {
+        let halves = avx2!(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0));
+        out[..16].copy_from_slice(bytemuck::bytes_of(&halves));
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        Self(avx2!(_mm256_fmadd_ps(self.0, factor.0, addend.0)))
+    }
+
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        Self(avx2!(_mm256_max_ps(self.0, other.0)))
+    }
+
+    #[inline(always)]
+    fn if_less(self, limit: Self, then: Self, otherwise: Self) -> Self {
+        Self(avx2!(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, limit.0))))
+    }
+
+    #[inline(always)]
+    fn sum_lanes(self) -> f32 {
+        avx2! {
+            let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+
+    #[inline(always)]
+    fn max_lane(self) -> f32 {
+        avx2! {
+            let four = _mm_max_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! NEON with the dot-product extension: Apple Silicon, Graviton 2 and most phones since 2018.
+
+use std::arch::aarch64::*;
+use std::arch::asm;
+use std::ops::{Shl, Shr};
+
+use super::{Floats, Ints, Isa, Rows, operators};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Neon(());
+
+#[derive(Clone, Copy)]
+pub(crate) struct I32x4(uint32x4_t);
+
+#[derive(Clone, Copy)]
+pub(crate) struct F32x4(float32x4_t);
+
+/// Runs instructions that touch no memory.
+macro_rules! neon {
+    ($($code:tt)*) => {
+        // SAFETY: the token or vector at hand exists only where NEON and its dot products were detected.
+        unsafe { $($code)* }
+    };
+}
+
+impl Neon {
+    pub(super) fn detect() -> Option<Self> {
+        std::arch::is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+    }
+}
+
+/// The intrinsic for this instruction is not stable.
+#[target_feature(enable = "dotprod")]
+#[inline]
+fn sdot(mut sum: uint32x4_t, a: uint32x4_t, b: uint32x4_t) -> uint32x4_t {
+    neon!(
+        asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sum, in(vreg) a, in(vreg) b, options(pure, nomem, nostack))
+    );
+    sum
+}
+
+#[inline(always)]
+fn widen_halves(halves: uint16x4_t) -> F32x4 {
+    let floats;
+    neon!(asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) floats, in(vreg) halves, options(pure, nomem, nostack)));
+    F32x4(floats)
+}
+
+#[inline(always)]
+fn load_16(bytes: &[u8]) -> uint32x4_t {
+    bytemuck::pod_read_unaligned(&bytes[..16])
+}
+
+impl Isa for Neon {
+    const LANES: usize = 4;
+    const DOT_LIMIT: usize = i32::MAX as usize;
+
+    type Ints = I32x4;
+    type Floats = F32x4;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "dotprod")]
+        #[inline(never)]
+        fn with_features<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        neon!(with_features(kernel))
+    }
+
+    #[inline(always)]
+    fn ints(self, value: u32) -> I32x4 {
+        I32x4(neon!(vdupq_n_u32(value)))
+    }
+
+    #[inline(always)]
+    fn load_f32(self, bytes: &[u8]) -> F32x4 {
+        I32x4(load_16(bytes)).as_floats()
+    }
+
+    #[inline(always)]
+    fn load_f16(self, bytes: &[u8]) -> F32x4 {
+        widen_halves(bytemuck::pod_read_unaligned(&bytes[..8]))
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, bytes: &[u8]) -> F32x4 {
+        I32x4(neon!(vshll_n_u16::<16>(bytemuck::pod_read_unaligned(&bytes[..8])))).as_floats()
+    }
+
+    #[inline(always)]
+    fn load_across(self, rows: Rows, offset: usize) -> [I32x4; 4] {
+        let rows = rows.columns(offset, 16);
+        neon! {
+            let ac = vzipq_u32(load_16(rows.row(0)), load_16(rows.row(2)));
+            let bd = vzipq_u32(load_16(rows.row(1)), load_16(rows.row(3)));
+            let (low, high) = (vzipq_u32(ac.0, bd.0), vzipq_u32(ac.1, bd.1));
+            [I32x4(low.0), I32x4(low.1), I32x4(high.0), I32x4(high.1)]
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        neon!(asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)))
+    }
+}
+
+operators!(I32x4: Add add vaddq_u32, BitAnd bitand vandq_u32, BitOr bitor vorrq_u32, BitXor bitxor veorq_u32);
+operators!(F32x4: Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32, Div div vdivq_f32);
+
+impl Shl<usize> for I32x4 {
+    type Output = Self;
+
+    #[inline(always)]
+    fn shl(self, count: usize) -> Self {
+        Self(neon!(vshlq_u32(self.0, vdupq_n_s32(count as i32))))
+    }
+}
+
+impl Shr<usize> for I32x4 {
+    type Output = Self;
+
+    #[inline(always)]
+    fn shr(self, count: usize) -> Self {
+        Self(neon!(vshlq_u32(self.0, vdupq_n_s32(-(count as i32)))))
+    }
+}
+
+impl I32x4 {
+    /// The same bits as another vector type.
+    #[inline(always)]
+    fn view<T: bytemuck::Pod>(self) -> T {
+        bytemuck::cast(self.0)
+    }
+
+    #[inline(always)]
+    fn of(vector: impl bytemuck::Pod) -> Self {
+        Self(bytemuck::cast(vector))
+    }
+}
+
+impl Ints for I32x4 {
+    type Floats = F32x4;
+
+    #[inline(always)]
+    fn splat(self, value: u32) -> Self {
+        Neon(()).ints(value)
+    }
+
+    #[inline(always)]
+    fn to_floats(self) -> F32x4 {
+        F32x4(neon!(vcvtq_f32_s32(self.view())))
+    }
+
+    #[inline(always)]
+    fn as_floats(self) -> F32x4 {
+        F32x4(self.view())
+    }
+
+    #[inline(always)]
+    fn halves(self) -> [F32x4; 2] {
+        neon!([widen_halves(vmovn_u32(self.0)), widen_halves(vshrn_n_u32::<16>(self.0))])
+    }
+
+    #[inline(always)]
+    fn add_bytes(self, other: Self) -> Self {
+        Self::of(neon!(vaddq_u8(self.view(), other.view())))
+    }
+
+    #[inline(always)]
+    fn equal_bytes(self, other: Self) -> Self {
+        Self::of(neon!(vceqq_u8(self.view(), other.view())))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: [u8; 16]) -> Self {
+        Self::of(neon!(vqtbl1q_u8(bytemuck::cast(table), self.view())))
+    }
+
+    #[inline(always)]
+    fn spread(self, index: usize) -> Self {
+        let starts = Self::of([0, 0x0404_0404, 0x0808_0808, 0x0C0C_0C0C_u32]);
+        (starts + self.splat(index as u32 * 0x0101_0101)).look_up(self.view())
+    }
+
+    #[inline(always)]
+    fn gather<const N: usize>(self, table: &[u32; N]) -> Self {
+        let [a, b, c, d]: [u32; 4] = self.view();
+        Self::of([table[a as usize % N], table[b as usize % N], table[c as usize % N], table[d as usize % N]])
+    }
+
+    #[inline(always)]
+    fn to_pairs(self, factor: i16) -> [Self; 2] {
+        neon! {
+            let (even, odd) = (vshrq_n_s16::<8>(vshlq_n_s16::<8>(self.view())), vshrq_n_s16::<8>(self.view()));
+            [Self::of(vmulq_n_s16(even, factor)), Self::of(vmulq_n_s16(odd, factor))]
+        }
+    }
+
+    #[inline(always)]
+    fn add_pair_products(self, a: Self, b: Self) -> Self {
+        neon! {
+            let low = vmull_s16(vget_low_s16(a.view()), vget_low_s16(b.view()));
+            self + Self::of(vpaddq_s32(low, vmull_high_s16(a.view(), b.view())))
+        }
+    }
+
+    #[inline(always)]
+    fn dot(self, codes: Self, inputs: Self, _: bool) -> Self {
+        Self(neon!(sdot(self.0, codes.0, inputs.0)))
+    }
+
+    #[inline(always)]
+    fn to_scale(self, index: usize, _: bool) -> Self {
+        Self::of(neon!(vshrq_n_s32::<24>((self << (24 - 8 * index)).view())))
+    }
+
+    #[inline(always)]
+    fn add_scaled(self, sum: Self, scale: Self) -> Self {
+        Self(neon!(vmlaq_u32(self.0, sum.0, scale.0)))
+    }
+}
+
+impl Floats for F32x4 {
+    type Ints = I32x4;
+
+    #[inline(always)]
+    fn as_ints(self) -> I32x4 {
+        I32x4::of(self.0)
+    }
+
+    #[inline(always)]
+    fn store(self, out: &mut [f32]) {
+        out[..4].copy_from_slice(&bytemuck::cast::<_, [f32; 4]>(self.0));
+    }
+
+    #[inline(always)]
+    fn store_f16(self, out: &mut [u8]) {
+        let halves: uint16x4_t;
+        neon!(asm!("fcvtn {:v}.4h, {:v}.4s", lateout(vreg) halves, in(vreg) self.0, options(pure, nomem, nostack)));
+        out[..8].copy_from_slice(bytemuck::bytes_of(&halves));
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        Self(neon!(vfmaq_f32(addend.0, self.0, factor.0)))
+    }
+
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        Self(neon!(vmaxq_f32(self.0, other.0)))
+    }
+
+    #[inline(always)]
+    fn if_less(self, limit: Self, then: Self, otherwise: Self) -> Self {
+        Self(neon!(vbslq_f32(vcltq_f32(self.0, limit.0), then.0, otherwise.0)))
+    }
+
+    #[inline(always)]
+    fn sum_lanes(self) -> f32 {
+        neon!(vaddvq_f32(self.0))
+    }
+
+    #[inline(always)]
+    fn max_lane(self) -> f32 {
+        neon!(vmaxvq_f32(self.0))
+    }
+}

@@ -1,0 +1,176 @@
+//! The product with many tokens, which is bound by arithmetic.
+//!
+//! 256 columns of two vectors of rows are unpacked into a panel of a few kilobytes that stays in the first-level
+//! cache. Tiles of four tokens then stream past it, four inputs at a time broadcast across the rows.
+
+use std::marker::PhantomData;
+
+use super::inputs::{CHUNK, Chunk};
+use super::{Task, close_span, run_length, second_term, sum_weights};
+use crate::formats::{Format, Sink};
+use crate::isa::{Floats, Ints, Isa, MAX_LANES};
+
+/// Tokens are taken this many at a time, which bounds the totals kept on the stack.
+const TOKEN_BLOCK: usize = 256;
+
+/// One vector of rows, unpacked.
+#[derive(Clone, Copy)]
+struct Half<I: Isa> {
+    codes: [I::Ints; 64],
+    scales: [I::Ints; 16],
+    sum_weights: [I::Ints; 8],
+    steps: [[I::Floats; 2]; 16],
+}
+
+/// Stores one block in a [`Half`].
+struct Filler<'a, F, I: Isa> {
+    half: &'a mut Half<I>,
+    /// The block's place in the panel.
+    block: usize,
+    format: PhantomData<F>,
+}
+
+impl<F: Format, I: Isa> Sink<I> for Filler<'_, F, I> {
+    #[inline(always)]
+    fn scales(&mut self, quad: usize, scales: I::Ints) {
+        for index in 0..4 {
+            self.half.scales[4 * quad + index] = scales.to_scale(index, F::SIGNED_SCALES);
+        }
+        if !F::HAS_MINS {
+            self.mins(quad, scales);
+        }
+    }
+
+    #[inline(always)]
+    fn mins(&mut self, quad: usize, mins: I::Ints) {
+        [self.half.sum_weights[2 * quad], self.half.sum_weights[2 * quad + 1]] = sum_weights::<F, _>(mins);
+    }
+
+    #[inline(always)]
+    fn codes(&mut self, slice: usize, codes: [I::Ints; 4]) {
+        self.half.codes.as_chunks_mut().0[(self.block * F::VALUES / 16 + slice) % 16] = codes;
+    }
+
+    #[inline(always)]
+    fn steps(&mut self, span: usize, steps: [I::Floats; 2]) {
+        self.half.steps[(self.block * F::VALUES / F::SPAN + span) % 16] = steps;
+    }
+}
+
+/// The cache lines of the next rows that are due to be prefetched. Asking for a few at a time, from inside the tiles,
+/// lets memory and arithmetic overlap when there are too few tokens for either to dominate.
+struct Ahead {
+    next: *const u8,
+    end: *const u8,
+}
+
+impl Ahead {
+    #[inline(always)]
+    fn fetch(&mut self, isa: impl Isa, lines: usize) {
+        if self.next < self.end {
+            for line in 0..lines {
+                isa.prefetch(self.next.wrapping_add(64 * line));
+            }
+            self.next = self.next.wrapping_add(64 * lines);
+        }
+    }
+}
+
+/// Adds the first `spans` spans of the panel to the totals of `T` tokens.
+#[inline(always)]
+fn tile<F: Format, I: Isa, const T: usize>(
+    isa: I,
+    panel: &[Half<I>; 2],
+    spans: usize,
+    chunks: &[Chunk],
+    totals: &mut [[I::Floats; 2]],
+    ahead: &mut Ahead,
+) {
+    let (chunks, totals, zero) = (&chunks[..T], &mut totals[..T], isa.ints(0));
+    let (run, groups) = (const { run_length::<F, I>(F::GROUP / 4) }, F::SPAN / F::GROUP);
+    for span in 0..spans.min(CHUNK / F::SPAN) {
+        let mut sums = [[zero; 2]; T];
+        for group in span * groups..(span + 1) * groups {
+            ahead.fetch(isa, (2 * I::LANES * F::BYTES * F::GROUP / F::VALUES).div_ceil(64));
+            for part in 0..F::GROUP / 4 / run {
+                let start = group * F::GROUP / 4 + part * run;
+                let mut running = [[zero; 2]; T];
+                for word in start..start + run {
+                    for token in 0..T {
+                        let inputs = isa.ints(chunks[token].codes[word]);
+                        for side in 0..2 {
+                            running[token][side] = running[token][side].dot(panel[side].codes[word], inputs, F::SIGNED);
+                        }
+                        if word + 1 == start + run {
+                            for side in 0..2 {
+                                let scale =
+                                    if F::WIDE { panel[side].scales[group] } else { isa.ints(1).to_scale(0, false) };
+                                sums[token][side] = sums[token][side].add_scaled(running[token][side], scale);
+                            }
+                        }
+                    }
+                }
+            }
+        }
+        for (token, chunk) in chunks.iter().enumerate() {
+            for (side, half) in panel.iter().enumerate() {
+                let terms = [sums[token][side], second_term::<F, I>(isa, chunk, span, &half.sum_weights)];
+                totals[token][side] =
+                    close_span::<F, I>(isa, totals[token][side], terms, half.steps[span], chunk, span);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) fn run<F: Format, I: Isa>(isa: I, task: &Task, data: &[u8], inputs: &[Chunk]) {
+    // Clearing the totals of a whole token block would be a large part of a small product's time.
+    const FEW: usize = 16;
+    let zero = [isa.floats(0.0); 2];
+    let (mut few, mut many);
+    let totals: &mut [_] = if task.tokens.len() <= FEW {
+        few = [zero; FEW];
+        &mut few
+    } else {
+        many = [zero; TOKEN_BLOCK];
+        &mut many
+    };
+    let ints = isa.ints(0);
+    let mut panel = [Half::<I> { codes: [ints; 64], scales: [ints; 16], sum_weights: [ints; 8], steps: [zero; 16] }; 2];
+    let (blocks, per_chunk) = (task.matrix.columns / F::VALUES, CHUNK / F::VALUES);
+    for first in (0..task.tokens.len()).step_by(TOKEN_BLOCK) {
+        let totals = &mut totals[..TOKEN_BLOCK.min(task.tokens.len() - first)];
+        for row in (0..task.matrix.rows).step_by(2 * I::LANES) {
+            let next = data.as_ptr().wrapping_add((row + 2 * I::LANES) * task.matrix.row_bytes);
+            let mut ahead = Ahead { next, end: next };
+            for chunk in 0..blocks.div_ceil(per_chunk) {
+                let count = per_chunk.min(blocks - chunk * per_chunk);
+                for (side, half) in panel.iter_mut().enumerate() {
+                    let rows = task.lanes::<I>(data, row + side * I::LANES);
+                    for block in 0..count {
+                        let mut filler = Filler::<F, I> { half, block: block % per_chunk, format: PhantomData };
+                        F::unpack(isa, rows.columns((chunk * per_chunk + block) * F::BYTES, F::BYTES), &mut filler);
+                    }
+                }
+                ahead.end = ahead.end.wrapping_add(2 * I::LANES * count * F::BYTES);
+                let spans = count * F::VALUES / F::SPAN;
+                let chunks = &inputs[chunk * task.all_tokens + task.tokens.start + first..][..totals.len()];
+                for (chunks, totals) in chunks.chunks(4).zip(totals.chunks_mut(4)) {
+                    match chunks.len() {
+                        4 => tile::<F, I, 4>(isa, &panel, spans, chunks, totals, &mut ahead),
+                        3 => tile::<F, I, 3>(isa, &panel, spans, chunks, totals, &mut ahead),
+                        2 => tile::<F, I, 2>(isa, &panel, spans, chunks, totals, &mut ahead),
+                        _ => tile::<F, I, 1>(isa, &panel, spans, chunks, totals, &mut ahead),
+                    }
+                }
+            }
+            for (token, total) in (first..).zip(totals.iter_mut()) {
+                let mut values = [0.0; 2 * MAX_LANES];
+                total[0].store(&mut values);
+                total[1].store(&mut values[I::LANES..]);
+                task.write(token, row, &values[..2 * I::LANES]);
+                *total = zero;
+            }
+        }
+    }
+}

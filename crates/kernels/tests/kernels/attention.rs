@@ -1,0 +1,113 @@
+use fastrand::Rng;
+use packwise_gguf::TensorType::{self, *};
+use packwise_kernels::{Attention, Cpu, KV_TILE, KvCache, KvTile, Queries};
+
+use crate::support::*;
+
+/// Keys and values as `[position][kv_head][head_dim]`, which every sequence shares.
+struct Cache {
+    keys: Vec<u8>,
+    values: Vec<u8>,
+    row_bytes: usize,
+    kv_heads: usize,
+}
+
+impl KvCache for Cache {
+    fn tile(&self, _: usize, kv_head: usize, tile: usize) -> KvTile<'_> {
+        let start = (tile * KV_TILE * self.kv_heads + kv_head) * self.row_bytes;
+        KvTile { keys: &self.keys[start..], values: &self.values[start..], stride: self.kv_heads * self.row_bytes }
+    }
+}
+
+fn cache(rng: &mut Rng, shape: &Attention, length: usize) -> Cache {
+    let [keys, values] = [(); 2].map(|()| pack(shape.kv_type, &noise(rng, length * shape.kv_heads * shape.head_dim)));
+    Cache { keys, values, row_bytes: shape.kv_type.row_bytes(shape.head_dim).unwrap(), kv_heads: shape.kv_heads }
+}
+
+fn attend(cpu: &mut Cpu, shape: &Attention, cache: &Cache, queries: &[f32], sequences: &[Queries]) -> Vec<f32> {
+    let mut out = vec![f32::NAN; queries.len()];
+    cpu.attention(shape, queries, sequences, cache, &mut out);
+    out
+}
+
+fn reference(shape: &Attention, cache: &Cache, queries: &[f32], Queries { tokens, length }: Queries) -> Vec<f64> {
+    let (keys, values, dim) =
+        (unpack(shape.kv_type, &cache.keys), unpack(shape.kv_type, &cache.values), shape.head_dim);
+    let mut out = Vec::new();
+    for (index, query) in queries.chunks(dim).enumerate() {
+        let (head, position) = (index % shape.heads, length - tokens + index / shape.heads);
+        let start = |at: usize| (at * shape.kv_heads + head * shape.kv_heads / shape.heads) * dim;
+        let seen =
+            |&at: &usize| !shape.causal || at <= position && shape.window.is_none_or(|window| position - at < window);
+        let weigh = |at: usize| {
+            let score = dot(query, &keys[start(at)..]) * f64::from(shape.scale);
+            (at, shape.soft_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh()).exp())
+        };
+        let weights: Vec<(usize, f64)> = (0..length).filter(seen).map(weigh).collect();
+        let total = weights.iter().map(|(_, weight)| weight).sum::<f64>()
+            + shape.sinks.map_or(0.0, |sinks| f64::from(sinks[head]).exp());
+        out.extend((0..dim).map(|i| {
+            weights.iter().map(|&(at, weight)| weight * f64::from(values[start(at) + i])).sum::<f64>() / total
+        }));
+    }
+    out
+}
+
+fn shapes() -> Vec<Attention<'static>> {
+    let shape = |heads, kv_heads, dim, kind: TensorType, edit: fn(&mut Attention)| {
+        let mut shape = Attention::new(heads, kv_heads, dim, kind);
+        shape.scale *= 6.0;
+        edit(&mut shape);
+        shape
+    };
+    vec![
+        shape(8, 2, 64, F16, |_| ()),
+        shape(3, 1, 32, F16, |shape| shape.window = Some(45)),
+        shape(2, 2, 10, F32, |shape| shape.soft_cap = Some(2.0)),
+        shape(5, 1, 40, F16, |shape| shape.sinks = Some(&[0.5, -1.0, 3.0, 0.0, 6.0])),
+        shape(2, 1, 12, BF16, |shape| shape.causal = false),
+        shape(2, 1, 64, Q8_0, |shape| shape.window = Some(1)),
+        shape(2, 2, 32, Q4_0, |_| ()),
+    ]
+}
+
+#[test]
+fn attention_matches_a_plain_softmax() {
+    let mut rng = Rng::with_seed(1);
+    for shape in shapes() {
+        for (tokens, length) in [(1, 1), (37, 37), (3, 64), (2, 1025)] {
+            let (cache, queries) =
+                (cache(&mut rng, &shape, length), noise(&mut rng, tokens * shape.heads * shape.head_dim));
+            let expected = reference(&shape, &cache, &queries, Queries { tokens, length });
+            for cpu in &mut cpus(2) {
+                let out = attend(cpu, &shape, &cache, &queries, &[Queries { tokens, length }]);
+                assert_close(&out, &expected, 5e-6, (cpu.isa(), shape, tokens, length));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_token_does_not_depend_on_chunks_batches_or_threads() {
+    let mut rng = Rng::with_seed(2);
+    for shape in shapes().into_iter().filter(|shape| shape.causal).take(4) {
+        let (first, tokens, width) = (500, 60, shape.heads * shape.head_dim);
+        let (cache, queries) = (cache(&mut rng, &shape, first + tokens), noise(&mut rng, tokens * width));
+        for (one, many) in cpus(1).iter_mut().zip(&mut cpus(4)) {
+            let whole = bits(&attend(one, &shape, &cache, &queries, &[Queries { tokens, length: first + tokens }]));
+            for step in [1, 5] {
+                let parts: Vec<Queries> =
+                    (1..=tokens / step).map(|n| Queries { tokens: step, length: first + n * step }).collect();
+                let apart = parts.iter().zip(queries.chunks(step * width));
+                let apart: Vec<f32> =
+                    apart.flat_map(|(&part, queries)| attend(many, &shape, &cache, queries, &[part])).collect();
+                assert!(bits(&apart) == whole, "{} {shape:?} in chunks of {step}", one.isa());
+                assert!(
+                    bits(&attend(many, &shape, &cache, &queries, &parts)) == whole,
+                    "{} {shape:?} batched",
+                    one.isa()
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! Every kernel, on every instruction set at hand, against a plain computation in double precision.
+
+mod attention;
+mod elementwise;
+mod matmul;
+mod pool;
+mod recurrent;
+mod support;

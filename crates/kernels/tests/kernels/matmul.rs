@@ -1,0 +1,172 @@
+use fastrand::Rng;
+use packwise_gguf::TensorType;
+use packwise_kernels::{Activation, Cpu, Experts, Matrix, Projection, Route};
+
+use crate::support::*;
+
+fn multiply(cpu: &mut Cpu, matrix: Matrix, x: &[f32]) -> Vec<f32> {
+    let mut out = vec![f32::NAN; x.len() / matrix.columns() * matrix.rows()];
+    cpu.matmul(x, &mut [(matrix, &mut out)]);
+    out
+}
+
+/// Inputs that quantization leaves as they are: in each span, a power of two times integers that reach 127.
+fn representable(rng: &mut Rng, kind: TensorType, len: usize) -> Vec<f32> {
+    let span = if kind.block_values() == 256 { 256 } else { 32 };
+    let mut x = Vec::new();
+    while x.len() < len {
+        let (step, peak) = (0.5f32.powi(rng.i32(6..9)), rng.usize(..span));
+        x.extend((0..span).map(|at| step * f32::from(if at == peak { -127 } else { rng.i8(-127..) })));
+    }
+    x.truncate(len);
+    x
+}
+
+fn check(cpu: &mut Cpu, kind: TensorType, bytes: &[u8], columns: usize, x: &[f32], tolerance: f64) {
+    let weights = unpack(kind, bytes);
+    let matrix = Matrix::new(kind, weights.len() / columns, columns, bytes).unwrap();
+    let expected: Vec<f64> = x.chunks(columns).flat_map(|x| weights.chunks(columns).map(|row| dot(row, x))).collect();
+    let size = |values: &[f32]| f64::from(values.iter().fold(0.0, |size, value| value.abs().max(size)));
+    let tolerance = tolerance * size(&weights) * size(x) * (columns as f64).sqrt();
+    let context = (cpu.isa(), kind, matrix.rows(), columns, x.len() / columns);
+    assert_close(&multiply(cpu, matrix, x), &expected, tolerance, context);
+}
+
+#[test]
+fn the_vector_instruction_set_is_detected() {
+    let expected = if cfg!(target_arch = "aarch64") { "neon" } else { "avx2" };
+    assert!(cpus(1).iter().any(|cpu| cpu.isa() == expected), "these tests would not cover {expected}");
+}
+
+#[test]
+fn every_format_matches_its_reference_at_ragged_sizes() {
+    let mut rng = Rng::with_seed(1);
+    for cpu in &mut cpus(2) {
+        for kind in kinds() {
+            for tokens in [1, 2, 3, 5, 6, 19] {
+                let (rows, columns) =
+                    (rng.usize(1..40), kind.block_values() * rng.usize(1..=800 / kind.block_values()));
+                let (bytes, x) =
+                    (blocks(&mut rng, kind, rows * columns, None), representable(&mut rng, kind, tokens * columns));
+                check(cpu, kind, &bytes, columns, &x, 2e-6);
+            }
+        }
+    }
+}
+
+#[test]
+fn extreme_codes_and_inputs_do_not_overflow() {
+    let mut rng = Rng::with_seed(2);
+    for cpu in &mut cpus(1) {
+        for kind in kinds() {
+            for fill in [0x00, 0x77, 0x7F, 0x80, 0x88, 0xFF] {
+                let bytes = blocks(&mut rng, kind, 512, Some(fill));
+                for tokens in [1, 2, 4] {
+                    let x: Vec<f32> =
+                        (0..tokens * 256).map(|at| if (at / 256 + tokens) % 2 == 0 { 127.0 } else { -127.0 }).collect();
+                    check(cpu, kind, &bytes, 256, &x, 2e-4);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn every_mxfp4_exponent_gives_its_step() {
+    for cpu in &mut cpus(1) {
+        let bytes: Vec<u8> = (0..=255).flat_map(|exponent| [&[exponent, 1][..], &[0; 15]].concat()).collect();
+        let x: Vec<f32> = (0..32).map(|at| [1.0, 127.0].get(at).copied().unwrap_or(0.0)).collect();
+        let steps: Vec<f32> = (0..=255).map(|exponent| 2f64.powi(exponent - 128) as f32).collect();
+        assert_eq!(multiply(cpu, Matrix::new(TensorType::MXFP4, 256, 32, &bytes).unwrap(), &x), steps);
+    }
+}
+
+#[test]
+fn ordinary_inputs_are_rounded_to_eight_bits_and_exact_mode_leaves_them_alone() {
+    let mut rng = Rng::with_seed(3);
+    for cpu in &mut cpus(2) {
+        for kind in kinds() {
+            let (bytes, x) = (blocks(&mut rng, kind, 5 * 512, None), noise(&mut rng, 4 * 512));
+            for (exact, tolerance) in [(false, 8e-3), (true, 2e-6)] {
+                cpu.set_exact(exact);
+                check(cpu, kind, &bytes, 512, &x, tolerance);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_row_does_not_depend_on_its_batch_or_the_threads() {
+    let mut rng = Rng::with_seed(4);
+    for (alone, together) in cpus(1).iter_mut().zip(&mut cpus(3)) {
+        for kind in kinds() {
+            let (rows, columns, tokens) = if kind == TensorType::Q4_K { (300, 256, 263) } else { (21, 512, 9) };
+            let (bytes, x) = (blocks(&mut rng, kind, rows * columns, None), noise(&mut rng, tokens * columns));
+            let matrix = Matrix::new(kind, rows, columns, &bytes).unwrap();
+            let whole = bits(&multiply(together, matrix, &x));
+            for batch in [1, 2, 7] {
+                let parts: Vec<f32> = x.chunks(batch * columns).flat_map(|x| multiply(alone, matrix, x)).collect();
+                assert!(bits(&parts) == whole, "{} {kind} in batches of {batch}", alone.isa());
+            }
+        }
+    }
+}
+
+#[test]
+fn an_input_that_is_not_finite_spoils_its_own_row_only() {
+    let mut rng = Rng::with_seed(5);
+    for cpu in &mut cpus(1) {
+        for (kind, bad) in kinds().flat_map(|kind| [(kind, f32::NAN), (kind, f32::INFINITY)]) {
+            let (bytes, mut x) = (blocks(&mut rng, kind, 256, None), noise(&mut rng, 3 * 256));
+            x[300] = bad;
+            x[512..].fill(0.0);
+            let out = multiply(cpu, Matrix::new(kind, 1, 256, &bytes).unwrap(), &x);
+            assert!(out[0].is_finite() && !out[1].is_finite() && out[2] == 0.0, "{kind}: {out:?}");
+        }
+    }
+}
+
+#[test]
+fn wrong_sizes_and_types_are_errors() {
+    let message = |kind, rows, columns| Matrix::new(kind, rows, columns, &[0; 144]).err().unwrap().to_string();
+    assert!(message(TensorType::Q4_K, 1, 250).contains("blocks of 256"));
+    assert!(message(TensorType::Q4_K, 2, 256).contains("144 bytes"));
+    assert!(message(TensorType::Q4_K, usize::MAX, 256).contains("144 bytes"));
+    assert!(message(TensorType::I32, 1, 36).contains("I32"));
+}
+
+#[test]
+fn experts_equal_their_matrices_applied_token_by_token() {
+    let (mut rng, count, hidden, inner, tokens) = (Rng::with_seed(6), 5, 256, 96, 11);
+    let shapes =
+        [(TensorType::Q4_K, inner, hidden), (TensorType::Q5_0, inner, hidden), (TensorType::Q8_0, hidden, inner)];
+    let bytes = shapes.map(|(kind, rows, columns)| blocks(&mut rng, kind, count * rows * columns, None));
+    let biases = shapes.map(|(_, rows, _)| noise(&mut rng, count * rows));
+    let [gate, up, down] = [0, 1, 2].map(|i| {
+        let (kind, rows, columns) = shapes[i];
+        Projection { matrix: Matrix::new(kind, count * rows, columns, &bytes[i]).unwrap(), bias: Some(&biases[i][..]) }
+    });
+    let x = noise(&mut rng, tokens * hidden);
+    let routes: Vec<Route> =
+        (0..2 * tokens).map(|_| Route { expert: rng.usize(1..count), weight: rng.f32() }).collect();
+    for cpu in &mut cpus(2) {
+        let (mut out, mut expected) = (vec![f32::NAN; x.len()], vec![0.0; x.len()]);
+        cpu.experts(&Experts { count, gate, up, down, activation: Activation::Silu }, &x, &routes, &mut out);
+        for (index, route) in routes.iter().enumerate() {
+            let apply = |cpu: &mut Cpu, part: Projection, x: &[f32]| {
+                let height = part.matrix.rows() / count;
+                let rows = route.expert * height..(route.expert + 1) * height;
+                let mut out = multiply(cpu, part.matrix.slice(rows.clone()), x);
+                cpu.add(&mut out, &part.bias.unwrap()[rows]);
+                out
+            };
+            let x = &x[index / 2 * hidden..][..hidden];
+            let (mut gated, ups) = (apply(cpu, gate, x), apply(cpu, up, x));
+            cpu.gate(Activation::Silu, &mut gated, &ups);
+            for (sum, value) in expected[index / 2 * hidden..].iter_mut().zip(apply(cpu, down, &gated)) {
+                *sum += route.weight * value;
+            }
+        }
+        assert_eq!(out, expected);
+    }
+}

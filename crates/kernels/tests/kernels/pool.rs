@@ -1,0 +1,61 @@
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread;
+
+use packwise_kernels::Pool;
+
+#[test]
+fn every_task_runs_once_whatever_the_thread_count() {
+    let hosted = Pool::hosted(
+        3,
+        Box::new(|count, job| thread::scope(|s| (0..count).for_each(|i| drop(s.spawn(move || job(i)))))),
+    );
+    for pool in [Pool::new(1), Pool::new(2), Pool::new(9), hosted] {
+        let pool = pool.unwrap();
+        for len in 0..200 {
+            let mut items = vec![0; len];
+            pool.for_chunks(&mut items, 3, |index, chunk| chunk.iter_mut().for_each(|item| *item += index + 1));
+            assert!(items.iter().enumerate().all(|(at, &item)| item == at / 3 + 1));
+        }
+    }
+}
+
+#[test]
+fn a_job_inside_a_job_runs_on_its_caller() {
+    let (pool, total) = (Pool::new(2).unwrap(), AtomicUsize::new(0));
+    pool.for_each(5, |_| pool.for_each(7, |index| _ = total.fetch_add(index, Relaxed)));
+    assert_eq!(total.into_inner(), 5 * 21);
+}
+
+#[test]
+fn a_panic_reaches_the_caller_and_leaves_the_pool_usable() {
+    let pool = Pool::new(3).unwrap();
+    assert!(panic::catch_unwind(AssertUnwindSafe(|| pool.for_each(50, |index| assert_ne!(index, 40)))).is_err());
+    let total = AtomicUsize::new(0);
+    pool.for_each(50, |_| _ = total.fetch_add(1, Relaxed));
+    assert_eq!(total.into_inner(), 50);
+}
+
+#[test]
+fn impossible_sizes_are_refused() {
+    assert!(Pool::new(0).is_err() && Pool::new(Pool::MAX_THREADS + 1).is_err());
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn an_idle_worker_falls_asleep() {
+    let (pool, worker) = (Pool::new(2).unwrap(), std::sync::Mutex::new(None));
+    let (caller, both) = (thread::current().id(), std::sync::Barrier::new(2));
+    pool.for_each(2, |_| {
+        both.wait();
+        if thread::current().id() != caller {
+            *worker.lock().unwrap() = Some(std::fs::canonicalize("/proc/thread-self").unwrap());
+        }
+    });
+    let status = worker.into_inner().unwrap().unwrap().join("status");
+    let asleep = (0..10_000).any(|_| {
+        thread::sleep(std::time::Duration::from_millis(2));
+        std::fs::read_to_string(&status).unwrap().contains("State:\tS")
+    });
+    assert!(asleep);
+}
