@@ -2,6 +2,10 @@
 
 use std::num::NonZeroUsize;
 
+use anyhow::Context;
+use packwise_engine::{KvType, Model, Options};
+use packwise_gguf::Gguf;
+
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Running the model")]
 pub(crate) struct RuntimeArgs {
@@ -12,4 +16,46 @@ pub(crate) struct RuntimeArgs {
     /// Compute in float32 throughout, instead of quantizing activations (slower)
     #[arg(long)]
     pub exact: bool,
+
+    /// How cached keys and values are stored [default: f16, or f32 with --exact]
+    #[arg(long, value_name = "TYPE", ignore_case = true)]
+    kv_type: Option<KvTypeArg>,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy)]
+#[value(rename_all = "lower")]
+enum KvTypeArg {
+    F32,
+    F16,
+    #[value(name = "q8_0")]
+    Q8_0,
+    #[value(name = "q4_0")]
+    Q4_0,
+}
+
+impl RuntimeArgs {
+    /// `context` is the most tokens in one sequence; by default, the model's own.
+    pub(crate) fn options(&self, context: Option<usize>) -> Options {
+        let mut options = Options::default();
+        options.threads = self.threads.map(NonZeroUsize::get);
+        options.exact = self.exact;
+        options.context = context;
+        options.kv_type = self.kv_type.map(|kind| match kind {
+            KvTypeArg::F32 => KvType::F32,
+            KvTypeArg::F16 => KvType::F16,
+            KvTypeArg::Q8_0 => KvType::Q8_0,
+            KvTypeArg::Q4_0 => KvType::Q4_0,
+        });
+        options
+    }
+
+    pub(crate) fn load(&self, file: &Gguf, context: Option<usize>) -> anyhow::Result<Model> {
+        let model = Model::load(file, &self.options(context))
+            .with_context(|| format!("cannot run {}", file.path().display()))?;
+        let (asked, own) = (model.context(), model.description().blueprint().context);
+        if asked > own {
+            note!("warning: this model was made for a context of {own} tokens, and may write nonsense before {asked}");
+        }
+        Ok(model)
+    }
 }

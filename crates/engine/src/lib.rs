@@ -1,1 +1,31 @@
 //! Runs models: layers, paged cache and sampling.
+//!
+//! ```no_run
+//! use packwise_engine::{Feed, Model, Options};
+//!
+//! let file = packwise_gguf::Gguf::open("model.gguf")?;
+//! let mut model = Model::load(&file, &Options::default())?;
+//! let mut sequence = model.sequence();
+//! let logits = model.forward(&mut [Feed::last(&mut sequence, &[1, 2, 3])])?;
+//! assert_eq!(logits.len(), model.vocabulary());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! A token's logits are the same to the bit whatever else is in the batch, however its sequence was split between
+//! calls, and on any number of threads.
+
+#![forbid(unsafe_code)]
+
+mod backend;
+mod cache;
+mod error;
+mod model;
+mod observer;
+mod options;
+mod pass;
+
+pub use cache::{PAGE_TOKENS, Sequence, Usage};
+pub use error::{Error, Result};
+pub use model::{Feed, Model, Want};
+pub use observer::Observer;
+pub use options::{KvType, Options};

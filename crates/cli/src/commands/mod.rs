@@ -1,12 +1,18 @@
 //! One file per command, each with its `Args` and a `run`.
 
+mod bench;
 mod inspect;
+mod logits;
 mod pull;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Show a model's metadata and tensors
     Inspect(inspect::Args),
+    /// Save a model's logits for some token ids
+    Logits(logits::Args),
+    /// Measure a model's speed and memory
+    Bench(bench::Args),
     /// Download a model, or update it, and print its path
     Pull(pull::Args),
 }
@@ -15,6 +21,8 @@ impl Command {
     pub(crate) fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Inspect(args) => inspect::run(args),
+            Self::Logits(args) => logits::run(args),
+            Self::Bench(args) => bench::run(args),
             Self::Pull(args) => pull::run(args),
         }
     }

@@ -1,0 +1,180 @@
+//! `packwise bench`: measures speed as llama-bench does, with random tokens and no sampling.
+
+use std::io::{self, Write};
+use std::time::Instant;
+
+use anyhow::ensure;
+use packwise_arch::blueprint::FeedForward;
+use packwise_arch::{Description, Role};
+use packwise_engine::{Feed, Model, Sequence};
+use packwise_gguf::Gguf;
+use packwise_kernels::{Cpu, Pool};
+use serde_json::{Map, Value};
+
+use crate::runtime::RuntimeArgs;
+use crate::source;
+
+/// The length of the prompt whose first token is timed.
+const SHORT_PROMPT: usize = 12;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A file, a folder, owner/repo, owner/repo:Q4_K_M or owner/repo:file.gguf
+    model: String,
+
+    /// Tokens to prefill; 0 skips the phase
+    #[arg(short = 'p', long, value_name = "N", default_value_t = 512)]
+    prompt: u32,
+
+    /// Tokens to decode; 0 skips the phase
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 128)]
+    tokens: u32,
+
+    /// Tokens already in the cache when each run starts
+    #[arg(short, long, value_name = "N", default_value_t = 0)]
+    depth: u32,
+
+    /// Runs of each phase; the median is reported
+    #[arg(short, long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    runs: u32,
+
+    /// Sequences to run together; rates are their total
+    #[arg(long, value_name = "B", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1024))]
+    batch: u32,
+
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    runtime: RuntimeArgs,
+}
+
+struct Bench {
+    model: Model,
+    random: fastrand::Rng,
+}
+
+pub(crate) fn run(args: Args) -> anyhow::Result<()> {
+    let [prompt, tokens, depth, runs, batch] =
+        [args.prompt, args.tokens, args.depth, args.runs, args.batch].map(|n| n as usize);
+    let path = source::open(&args.model)?.path().to_owned();
+
+    // The time to the first token counts opening the file, but not downloading or converting it.
+    let start = Instant::now();
+    let file = Gguf::open(path)?;
+    let mut bench = Bench { model: args.runtime.load(&file, None)?, random: fastrand::Rng::with_seed(0) };
+    let (needed, context) = (depth + prompt.max(tokens), bench.model.context());
+    ensure!(
+        needed <= context,
+        "this needs a context of {needed} tokens, but the model's is {context}; lower -p, -n or -d"
+    );
+    bench.feed(&mut [bench.model.sequence()], SHORT_PROMPT.min(context))?;
+    let first_token = start.elapsed().as_secs_f64();
+
+    bench.feed(&mut [bench.model.sequence()], 1)?;
+    let mut starts = vec![bench.model.sequence(); batch];
+    if depth > 0 {
+        bench.feed(&mut starts, depth)?;
+    }
+    let prefill = (prompt > 0).then(|| bench.rate(&starts, runs, 1, prompt)).transpose()?;
+    let decode = (tokens > 0).then(|| bench.rate(&starts, runs, tokens, 1)).transpose()?;
+
+    let mut report = Map::new();
+    report.extend(prefill.map(|(rate, _)| ("prefill_tok_s".into(), rate.into())));
+    report.extend(decode.map(|(rate, _)| ("decode_tok_s".into(), rate.into())));
+    report.insert("peak_rss_bytes".into(), peak_rss().into());
+    report.insert("kv_bytes".into(), prefill.iter().chain(&decode).map(|&(_, bytes)| bytes).max().into());
+    report.insert("first_token_s".into(), first_token.into());
+    report.insert("threads".into(), bench.model.threads().into());
+    if let Some((rate, last_bytes)) = decode {
+        let cache_bytes = (starts.iter().map(Sequence::bytes).sum::<usize>() + last_bytes) / 2;
+        let (weight_bytes, always_read) = weights_per_step(&file, bench.model.description(), batch);
+        let cpu = Cpu::new(Pool::new(bench.model.threads())?)?;
+        let bandwidth = (0..5).map(|_| cpu.read_bandwidth(&always_read)).fold(0.0, f64::max);
+        let in_use = (weight_bytes + cache_bytes as f64) * rate / batch as f64;
+        report.insert("bandwidth_bytes_s".into(), bandwidth.into());
+        report.insert("bandwidth_share".into(), (in_use / bandwidth).into());
+    }
+    if args.json {
+        writeln!(io::stdout(), "{}", Value::Object(report))?
+    } else {
+        print_table(&report)?
+    }
+    Ok(())
+}
+
+impl Bench {
+    fn feed(&mut self, sequences: &mut [Sequence], count: usize) -> anyhow::Result<()> {
+        let vocabulary = self.model.vocabulary() as u32;
+        let tokens: Vec<u32> = (0..count * sequences.len()).map(|_| self.random.u32(..vocabulary)).collect();
+        let feeds =
+            sequences.iter_mut().zip(tokens.chunks(count)).map(|(sequence, tokens)| Feed::last(sequence, tokens));
+        std::hint::black_box(self.model.forward(&mut feeds.collect::<Vec<_>>())?);
+        Ok(())
+    }
+
+    /// The median rate of runs that each go on from `starts`, and the cache's size at the end of one.
+    fn rate(&mut self, starts: &[Sequence], runs: usize, steps: usize, width: usize) -> anyhow::Result<(f64, usize)> {
+        let (mut rates, mut bytes) = (Vec::new(), 0);
+        for _ in 0..runs {
+            let mut sequences = starts.to_vec();
+            let start = Instant::now();
+            (0..steps).try_for_each(|_| self.feed(&mut sequences, width))?;
+            rates.push((steps * width * starts.len()) as f64 / start.elapsed().as_secs_f64());
+            bytes = self.model.usage().bytes;
+        }
+        rates.sort_by(f64::total_cmp);
+        Ok(((rates[(runs - 1) / 2] + rates[runs / 2]) / 2.0, bytes))
+    }
+}
+
+/// The bytes of weights that one step reads, if tokens choose their experts at random, and those it always reads.
+fn weights_per_step<'a>(file: &'a Gguf, description: &Description, batch: usize) -> (f64, Vec<&'a [u8]>) {
+    let blueprint = description.blueprint();
+    let experts = blueprint.layers.iter().find_map(|layer| match &layer.feed_forward.body {
+        FeedForward::Dense(_) => None,
+        FeedForward::Experts { routed, .. } => Some(routed),
+        FeedForward::Branches { routed, .. } => Some(&routed.body),
+    });
+    let share =
+        experts.map_or(1.0, |experts| 1.0 - (1.0 - experts.used as f64 / experts.count as f64).powi(batch as i32));
+    let (mut bytes, mut always_read) = (0.0, Vec::new());
+    for (index, link) in description.links().iter().enumerate() {
+        let is_head = blueprint.head.is_some_and(|head| head.weight.0 == index);
+        let Some(tensor) = file.tensor(&link.tensor).filter(|_| link.role != Role::Table || is_head) else { continue };
+        if link.shape.len() == 3 {
+            bytes += share * tensor.byte_len() as f64;
+        } else {
+            bytes += tensor.byte_len() as f64;
+            always_read.push(tensor.data());
+        }
+    }
+    (bytes, always_read)
+}
+
+/// Only Linux tells.
+fn peak_rss() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.split_whitespace().next()?;
+    Some(kibibytes.parse::<u64>().ok()? * 1024)
+}
+
+fn print_table(report: &Map<String, Value>) -> io::Result<()> {
+    let rows = [
+        ("prefill", "prefill_tok_s", 1.0, 1, "tokens/s"),
+        ("decode", "decode_tok_s", 1.0, 1, "tokens/s"),
+        ("first token", "first_token_s", 1e3, 0, "ms from opening the file, for a short prompt"),
+        ("memory bandwidth", "bandwidth_bytes_s", 1e-9, 1, "GB/s"),
+        ("  used by decode", "bandwidth_share", 100.0, 0, "%"),
+        ("peak memory", "peak_rss_bytes", 1e-6, 0, "MB, the mapped file included"),
+        ("  of it cache", "kv_bytes", 1e-6, 0, "MB"),
+        ("threads", "threads", 1.0, 0, ""),
+    ];
+    for (label, key, scale, digits, unit) in rows {
+        if let Some(value) = report.get(key).and_then(Value::as_f64) {
+            writeln!(io::stdout(), "{}", format!("{label:<17}{:>9.digits$} {unit}", value * scale).trim_end())?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,279 @@
+//! The back end that computes on the processor, with weights read from the mapping.
+
+mod angles;
+mod buffers;
+mod experts;
+mod memory;
+mod weights;
+
+use std::ops::Range;
+
+use packwise_arch::Description;
+use packwise_arch::blueprint::{Activation, Attention, Conv, DeltaNet, Experts, Linear, Norm, TensorId};
+use packwise_gguf::{Gguf, TensorType};
+use packwise_kernels::{self as kernels, Cpu, Pool, Queries, Route};
+
+use self::angles::Angles;
+use self::buffers::{Buffers, Rows};
+use self::experts::Mixture;
+use self::memory::Blocks;
+use self::weights::Weights;
+use super::{Backend, Buffer, Combine, Index, Plan, Rescale};
+use crate::cache::{Layout, PagePlace, StatePlace};
+use crate::{Observer, Options, Result};
+
+pub(crate) struct CpuBackend {
+    cpu: Cpu,
+    weights: Weights,
+    buffers: Buffers,
+    kv_type: TensorType,
+    pages: Vec<Blocks>,
+    states: Blocks,
+    angles: Vec<Angles>,
+    queries: Vec<Queries>,
+    routes: Vec<Route>,
+    /// The weight of norms that have none.
+    ones: Vec<f32>,
+}
+
+impl CpuBackend {
+    pub fn new(
+        file: &Gguf,
+        description: &Description,
+        layout: &Layout,
+        context: usize,
+        options: &Options,
+    ) -> Result<Self> {
+        let weights = Weights::new(file, description)?;
+        let mut cpu = Cpu::new(Pool::new(options.threads.unwrap_or_else(Pool::default_threads))?)?;
+        cpu.set_exact(options.exact);
+        Ok(Self {
+            cpu,
+            weights,
+            buffers: Buffers::default(),
+            kv_type: layout.kind,
+            pages: layout.pages.iter().map(|kind| Blocks::new(kind.bytes)).collect(),
+            states: Blocks::new(layout.state_bytes()),
+            angles: description.blueprint().ropes.iter().map(|rope| Angles::new(rope, context)).collect(),
+            queries: Vec::new(),
+            routes: Vec::new(),
+            ones: Vec::new(),
+        })
+    }
+
+    fn project_all<const N: usize>(&mut self, input: Buffer, outputs: [(&Linear, Buffer); N]) {
+        let rows = std::mem::take(&mut self.buffers[input]);
+        let parts = outputs.map(|(linear, _)| self.weights.linear(linear, 0, 1));
+        let mut matrices = parts.iter().map(|(matrix, _)| *matrix);
+        let mut products = self.buffers.several(outputs.map(|(_, output)| output)).map(|output| {
+            let matrix = matrices.next().expect("one matrix for each output");
+            (matrix, output.shaped(rows.count, matrix.rows()))
+        });
+        self.cpu.matmul(&rows, &mut products);
+        for ((_, output), (_, bias)) in products.iter_mut().zip(parts) {
+            if let Some(bias) = bias {
+                self.cpu.add(output, bias);
+            }
+        }
+        self.buffers[input] = rows;
+    }
+}
+
+impl Backend for CpuBackend {
+    fn threads(&self) -> usize {
+        self.cpu.pool().threads()
+    }
+
+    fn prepare_page(&mut self, pool: usize, page: usize, copy_of: Option<usize>) {
+        self.pages[pool].prepare(page, copy_of, false);
+    }
+
+    fn prepare_state(&mut self, state: usize, copy_of: Option<usize>) {
+        self.states.prepare(state, copy_of, true);
+    }
+
+    fn begin(&mut self, plan: &Plan) {
+        self.angles.iter_mut().for_each(|angles| angles.set(&plan.positions));
+        let queries =
+            plan.spans.iter().map(|span| Queries { tokens: span.rows.len(), length: span.start + span.rows.len() });
+        self.queries.clear();
+        self.queries.extend(queries);
+    }
+
+    fn look_up(&mut self, plan: &Plan, table: TensorId, width: usize, index: Index, output: Buffer) {
+        let table = self.weights.matrix(table, width);
+        for (token, row) in self.buffers[output].shaped(plan.tokens.len(), width).chunks_exact_mut(width).enumerate() {
+            let index = match index {
+                Index::Token => plan.tokens[token] as usize,
+                Index::Position => plan.positions[token],
+                Index::First => 0,
+            };
+            table.slice(index..index + 1).dequantize(row);
+        }
+    }
+
+    fn project(&mut self, input: Buffer, outputs: &[(&Linear, Buffer)]) {
+        match *outputs {
+            [a] => self.project_all(input, [a]),
+            [a, b] => self.project_all(input, [a, b]),
+            [a, b, c] => self.project_all(input, [a, b, c]),
+            [a, b, c, d] => self.project_all(input, [a, b, c, d]),
+            _ => outputs.chunks(4).for_each(|some| self.project(input, some)),
+        }
+    }
+
+    fn normalize(&mut self, norm: &Norm, input: Buffer, output: Buffer) {
+        if norm.weight.is_none() && self.ones.len() < norm.width {
+            self.ones.resize(norm.width, 1.0);
+        }
+        let weight = norm.weight.map_or_else(|| &self.ones[..norm.width], |weight| self.weights.vector(weight));
+        let (input, output): (Option<&[f32]>, &mut [f32]) = if input == output {
+            (None, &mut self.buffers[output])
+        } else {
+            let [input, output] = self.buffers.several([input, output]);
+            (Some(input), output.shaped_like(input))
+        };
+        if norm.centered {
+            self.cpu.layer_norm(input, weight, norm.bias.map(|bias| self.weights.vector(bias)), norm.epsilon, output);
+        } else {
+            self.cpu.rms_norm(input, weight, norm.epsilon, output);
+        }
+    }
+
+    fn activate(&mut self, activation: Activation, gate: Buffer, up: Option<Buffer>) {
+        match up {
+            Some(up) => {
+                let [gate, up] = self.buffers.several([gate, up]);
+                self.cpu.gate(kernel_activation(activation), gate, up);
+            }
+            None => self.cpu.activate(kernel_activation(activation), &mut self.buffers[gate]),
+        }
+    }
+
+    fn combine(&mut self, how: Combine, target: Buffer, other: Buffer) {
+        let [target, other] = self.buffers.several([target, other]);
+        match how {
+            Combine::Add => self.cpu.add(target, other),
+            Combine::Multiply => target.iter_mut().zip(other.iter()).for_each(|(value, factor)| *value *= factor),
+            Combine::SigmoidGate if other.width == target.width => {
+                self.cpu.gate(kernels::Activation::Sigmoid, other, target);
+                std::mem::swap(target, other);
+            }
+            Combine::SigmoidGate => {
+                let width = target.width;
+                for (row, gate) in target.chunks_exact_mut(width).zip(other.iter().map(|&gate| sigmoid(gate))) {
+                    row.iter_mut().for_each(|value| *value *= gate);
+                }
+            }
+        }
+    }
+
+    fn rescale(&mut self, how: Rescale, target: Buffer) {
+        let target = &mut self.buffers[target];
+        let factor = match how {
+            Rescale::By(factor) => factor,
+            Rescale::ByTensor(tensor) => self.weights.vector(tensor)[0],
+            Rescale::SoftCap(cap) => return self.cpu.soft_cap(cap, target),
+        };
+        target.iter_mut().for_each(|value| *value *= factor);
+    }
+
+    fn pick_columns(&mut self, input: Buffer, columns: Range<usize>, period: usize, output: Buffer) {
+        let [input, output] = self.buffers.several([input, output]);
+        let output = output.shaped(input.count, input.width / period * columns.len());
+        for (picked, run) in output.chunks_exact_mut(columns.len()).zip(input.chunks_exact(period)) {
+            picked.copy_from_slice(&run[columns.clone()]);
+        }
+    }
+
+    fn copy_rows(&mut self, input: Buffer, rows: Range<usize>, output: Buffer) {
+        let [input, output] = self.buffers.several([input, output]);
+        output
+            .shaped(rows.len(), input.width)
+            .copy_from_slice(&input[rows.start * input.width..rows.end * input.width]);
+    }
+
+    fn keep_wanted(&mut self, plan: &Plan, target: Buffer) {
+        let target = &mut self.buffers[target];
+        let width = target.width;
+        for (to, &from) in plan.wanted.iter().enumerate() {
+            target.copy_within(from * width..(from + 1) * width, to * width);
+        }
+        target.count = plan.wanted.len();
+    }
+
+    fn rotate(&mut self, rope: usize, head_dim: usize, target: Buffer) {
+        let (angles, target) = (&self.angles[rope], &mut self.buffers[target]);
+        let heads = target.width / head_dim;
+        self.cpu.rope(target, heads, head_dim, angles.pairing, &angles.cos, &angles.sin);
+    }
+
+    fn remember(&mut self, plan: &Plan, attention: &Attention, place: PagePlace, keys: Buffer, values: Buffer) {
+        for (rows, are_values) in [(&self.buffers[keys], false), (&self.buffers[values], true)] {
+            self.pages[place.pool].write(plan, place, self.kv_type, attention.head_dim, rows, are_values);
+        }
+    }
+
+    fn attend(&mut self, plan: &Plan, attention: &Attention, place: PagePlace, queries: Buffer, output: Buffer) {
+        let mut shape = kernels::Attention::new(attention.heads, attention.kv_heads, attention.head_dim, self.kv_type);
+        (shape.scale, shape.soft_cap) = (attention.scale, attention.score_cap);
+        (shape.causal, shape.window) = (attention.causal, attention.window);
+        shape.sinks = attention.sinks.map(|sinks| self.weights.vector(sinks));
+        let [queries, output] = self.buffers.several([queries, output]);
+        let pages = self.pages[place.pool].pages(plan, place);
+        self.cpu.attention(&shape, queries, &self.queries, &pages, output.shaped_like(queries));
+    }
+
+    fn convolve(&mut self, plan: &Plan, conv: Conv, place: &StatePlace, silu: bool, input: Buffer, output: Buffer) {
+        let [input, output] = self.buffers.several([input, output]);
+        let (taps, activation) = (self.weights.vector(conv.weight), silu.then_some(kernels::Activation::Silu));
+        self.states.with_states(plan, &place.history, |histories| {
+            self.cpu.causal_conv(input, taps, conv.channels, activation, histories, output.shaped_like(input));
+        });
+    }
+
+    fn delta_net(&mut self, plan: &Plan, net: &DeltaNet, place: &StatePlace, inputs: [Buffer; 3], output: Buffer) {
+        let DeltaNet { key_heads, value_heads, key_dim, value_dim, .. } = *net;
+        let [qkv, decay, strength, output] = self.buffers.several([inputs[0], inputs[1], inputs[2], output]);
+        let heads = self.weights.vector(net.decay_rate).iter().zip(self.weights.vector(net.decay_bias));
+        decay.iter_mut().zip(heads.cycle()).for_each(|(decay, (rate, bias))| *decay = rate * softplus(*decay + bias));
+        strength.iter_mut().for_each(|strength| *strength = sigmoid(*strength));
+        let shape = kernels::DeltaNet { key_heads, value_heads, key_dim, value_dim, tiled: true };
+        let output = output.shaped(qkv.count, value_heads * value_dim);
+        self.states.with_states(plan, &place.matrices, |states| {
+            self.cpu.delta_net(&shape, qkv, decay, strength, states, output)
+        });
+    }
+
+    fn experts(&mut self, experts: &Experts, buffers: [Buffer; 3], observer: Option<&mut (dyn Observer + '_)>) {
+        let [scores, input, output]: [&mut Rows; 3] = self.buffers.several(buffers);
+        let scales = experts.scales.map(|scales| self.weights.vector(scales));
+        self.routes.clear();
+        for scores in scores.chunks_exact(experts.count) {
+            experts::route(experts, scales, scores, &mut self.routes);
+        }
+        let mixture = Mixture { cpu: &mut self.cpu, weights: &self.weights, experts, routes: &self.routes };
+        mixture.run(input, output.shaped_like(input), observer);
+    }
+
+    fn read(&mut self, buffer: Buffer) -> &[f32] {
+        &self.buffers[buffer]
+    }
+}
+
+fn kernel_activation(activation: Activation) -> kernels::Activation {
+    match activation {
+        Activation::Silu => kernels::Activation::Silu,
+        Activation::GeluTanh => kernels::Activation::GeluTanh,
+        Activation::GeluErf => kernels::Activation::Gelu,
+        Activation::ClampedSwiglu { alpha, limit } => kernels::Activation::ClampedSilu { alpha, limit },
+    }
+}
+
+fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+fn softplus(x: f32) -> f32 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
+}

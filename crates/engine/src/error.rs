@@ -1,0 +1,32 @@
+//! Why a model cannot be loaded, or tokens cannot be run.
+
+use packwise_gguf::TensorType;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error(transparent)]
+    Architecture(#[from] packwise_arch::Error),
+    #[error(transparent)]
+    Kernels(#[from] packwise_kernels::Error),
+    #[error("the tensor {name} has the type {kind}, which packwise cannot compute with; use another quantization")]
+    TensorType { name: String, kind: TensorType },
+    #[error("a {kind} cache needs heads whose size is a multiple of 32, and this model's is {head_dim}; use f16")]
+    KvType { kind: TensorType, head_dim: usize },
+    #[error("this model has learned only {learned} positions, so it cannot take a context of {asked}")]
+    Positions { asked: usize, learned: usize },
+    #[error("the input has {tokens} tokens, but the context holds {context}; shorten it or raise the context")]
+    Context { tokens: usize, context: usize },
+    #[error("the token id {token} is outside the model's vocabulary of {vocabulary}")]
+    Token { token: u32, vocabulary: usize },
+    #[error("the input has no tokens")]
+    NoTokens,
+    #[error("this is an embedding model: it gives no logits and cannot generate text")]
+    NoLogits,
+    #[error("this sequence belongs to another model")]
+    ForeignSequence,
+    #[error("a sequence of {length} tokens no longer holds what it needs to go back to {target}")]
+    Truncation { length: usize, target: usize },
+}

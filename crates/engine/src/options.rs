@@ -1,0 +1,37 @@
+//! How a model is to be run.
+
+use packwise_gguf::TensorType;
+
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// By default, the physical cores that the process may use.
+    pub threads: Option<usize>,
+    /// Compute in float32 throughout, instead of quantizing activations.
+    pub exact: bool,
+    /// By default float16, or float32 when `exact`.
+    pub kv_type: Option<KvType>,
+    /// The most tokens in one sequence. By default, the model's own. It reserves no memory.
+    pub context: Option<usize>,
+}
+
+/// How cached keys and values are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KvType {
+    F32,
+    F16,
+    Q8_0,
+    Q4_0,
+}
+
+impl Options {
+    pub(crate) fn cache_type(&self) -> TensorType {
+        match self.kv_type.unwrap_or(if self.exact { KvType::F32 } else { KvType::F16 }) {
+            KvType::F32 => TensorType::F32,
+            KvType::F16 => TensorType::F16,
+            KvType::Q8_0 => TensorType::Q8_0,
+            KvType::Q4_0 => TensorType::Q4_0,
+        }
+    }
+}
