@@ -9,6 +9,7 @@
 #[macro_use]
 mod exit;
 mod commands;
+mod input;
 mod runtime;
 mod source;
 

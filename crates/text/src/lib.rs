@@ -6,9 +6,11 @@ mod chat;
 mod error;
 mod import;
 mod keys;
+mod reply;
 mod tokenizer;
 
 pub use chat::{ChatTemplate, Conversation, Prompt};
 pub use error::Error;
 pub use import::import_tokenizer;
-pub use tokenizer::{Decoder, Tokenizer};
+pub use reply::{Part, Reply, ToolCall};
+pub use tokenizer::Tokenizer;

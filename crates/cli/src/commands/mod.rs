@@ -4,6 +4,7 @@ mod bench;
 mod inspect;
 mod logits;
 mod pull;
+mod tokenize;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -15,6 +16,8 @@ pub(crate) enum Command {
     Bench(bench::Args),
     /// Download a model, or update it, and print its path
     Pull(pull::Args),
+    /// Show the tokens of a text or a conversation
+    Tokenize(tokenize::Args),
 }
 
 impl Command {
@@ -24,6 +27,7 @@ impl Command {
             Self::Logits(args) => logits::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Pull(args) => pull::run(args),
+            Self::Tokenize(args) => tokenize::run(args),
         }
     }
 }

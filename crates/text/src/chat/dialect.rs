@@ -21,6 +21,8 @@ pub(crate) struct Dialect {
     pub calls: CallForm,
     /// Whether the template itself writes tools and calls in that form. If not, they are put into the messages.
     pub native_tools: bool,
+    /// Whether the template shows any sign of thinking.
+    pub thinks: bool,
     /// What opens and closes a thought.
     pub thought: (&'static str, &'static str),
 }
@@ -39,6 +41,7 @@ impl Dialect {
         };
         let thoughts = [("<|channel>thought", "<channel|>"), ("[THINK]", "[/THINK]")];
         let thought = thoughts.into_iter().find(|&(_, close)| has(&[close])).unwrap_or(("<think>", "</think>"));
-        Self { calls: native.unwrap_or(CallForm::Hermes), native_tools: native.is_some(), thought }
+        let thinks = has(&[thought.1]) || native == Some(CallForm::Harmony);
+        Self { calls: native.unwrap_or(CallForm::Hermes), native_tools: native.is_some(), thinks, thought }
     }
 }

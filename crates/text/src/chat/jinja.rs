@@ -6,8 +6,8 @@ use std::fmt::Write;
 use minijinja::value::{Kwargs, Value, ValueKind};
 use minijinja::{Environment, Error, ErrorKind};
 
-/// Instructions that one rendering may run: a few seconds' worth. A real template takes hundreds per message.
-const FUEL: u64 = 50_000_000;
+/// Instructions that one rendering may run: about a second's worth. A real template takes hundreds per message.
+const FUEL: u64 = 20_000_000;
 /// The deepest value that may be printed, which stops one that contains itself.
 const DEEPEST: usize = 128;
 

@@ -26,6 +26,41 @@ pub struct Conversation {
     pub variables: Map<String, Value>,
 }
 
+impl Conversation {
+    /// Reads `messages`, `tools`, `reasoning_effort` and `chat_template_kwargs` from a chat completion request.
+    pub fn from_request(request: &Value) -> Result<Self, Error> {
+        let refusal = |message: &str| Error::Conversation(message.into());
+        let mut conversation = Self::default();
+        conversation.messages.clone_from(request["messages"].as_array().ok_or(refusal("messages must be a list"))?);
+        match &request["tools"] {
+            Value::Null => {}
+            Value::Array(tools) if tools.iter().all(|tool| tool["function"]["name"].is_string()) => {
+                conversation.tools.clone_from(tools);
+            }
+            _ => return Err(refusal("tools must be a list of functions, each with function.name")),
+        }
+        match &request["reasoning_effort"] {
+            Value::Null => {}
+            Value::String(effort) => conversation.set_reasoning_effort(effort),
+            _ => return Err(refusal("reasoning_effort must be a string such as none, low, medium or high")),
+        }
+        match &request["chat_template_kwargs"] {
+            Value::Null => {}
+            Value::Object(variables) => conversation.variables.extend(variables.clone()),
+            _ => return Err(refusal("chat_template_kwargs must be an object")),
+        }
+        Ok(conversation)
+    }
+
+    /// Sets both of the variables by which templates control thinking: a switch and a level. Models that have
+    /// levels cannot be switched off, so `none` gives them the lowest.
+    pub fn set_reasoning_effort(&mut self, effort: &str) {
+        let level = if matches!(effort, "none" | "minimal") { "low" } else { effort };
+        self.variables.insert("enable_thinking".into(), (effort != "none").into());
+        self.variables.insert("reasoning_effort".into(), level.into());
+    }
+}
+
 /// A conversation as the model reads it.
 #[non_exhaustive]
 pub struct Prompt {
@@ -39,7 +74,7 @@ pub struct Prompt {
 /// A model's chat template.
 pub struct ChatTemplate {
     environment: Environment<'static>,
-    dialect: Dialect,
+    pub(crate) dialect: Dialect,
     abilities: Abilities,
 }
 
@@ -60,7 +95,7 @@ impl ChatTemplate {
         let keeps = |roles: &[&str]| keeps_every_message(&environment, roles);
         let abilities = Abilities {
             system_first: keeps(&["system", "user"]),
-            system_later: keeps(&["user", "assistant", "system", "user"]),
+            system_later: keeps(&["system", "user", "assistant", "system", "user"]),
             repeated_roles: keeps(&["user", "user"]),
         };
         Ok(Some(Self { environment, dialect: Dialect::of(for_tools), abilities }))
@@ -71,7 +106,17 @@ impl ChatTemplate {
         let messages = messages::parse(&conversation.messages, tokenizer)?;
         let messages = messages::adapt(messages, &conversation.tools, self.dialect, self.abilities);
         let tools = if self.dialect.native_tools { &conversation.tools[..] } else { &[] };
-        let text = render(&self.environment, &messages, tools, &conversation.variables)?;
+        let render = |variables: &Map<String, Value>| render(&self.environment, &messages, tools, variables);
+        let text = render(&conversation.variables).or_else(|refusal| {
+            // Clients and templates do not agree on the name of the highest effort.
+            let mut variables = conversation.variables.clone();
+            match variables.get_mut("reasoning_effort") {
+                Some(effort) if effort == "high" || effort == "max" => *effort = "xhigh".into(),
+                Some(effort) if effort == "xhigh" => *effort = "high".into(),
+                _ => return Err(refusal),
+            }
+            render(&variables).or(Err(refusal))
+        })?;
         let ids = tokenizer.encode_conversation(&text);
         let end_of_message = tokenizer.special_id("<|end|>");
         let ends_a_message = |id: u32| tokenizer.end_ids().contains(&id) || Some(id) == end_of_message;

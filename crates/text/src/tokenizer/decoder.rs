@@ -5,7 +5,7 @@ use super::Tokenizer;
 /// Turns a stream of tokens into text that never ends inside a character. Bytes that can be no part of a character
 /// become U+FFFD, and control tokens are left out.
 #[derive(Clone, Default)]
-pub struct Decoder {
+pub(crate) struct Decoder {
     /// The first bytes of a character whose last have not come.
     pending: Vec<u8>,
     shown: Vec<u32>,
@@ -25,7 +25,7 @@ impl Decoder {
         self.push_bytes(&tokenizer.bytes(id))
     }
 
-    pub(crate) fn push_bytes(&mut self, bytes: &[u8]) -> String {
+    pub fn push_bytes(&mut self, bytes: &[u8]) -> String {
         self.pending.extend(bytes);
         let tail = self.pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let may_complete = std::str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());

@@ -13,7 +13,7 @@ mod wordpiece;
 
 use aho_corasick::AhoCorasick;
 
-pub use decoder::Decoder;
+pub(crate) use decoder::Decoder;
 use indexed::Indexed;
 use merge::Merger;
 use spelling::SPACE_MARK;

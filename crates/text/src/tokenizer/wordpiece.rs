@@ -56,7 +56,8 @@ fn without(pattern: &Regex, text: &str) -> String {
 }
 
 fn pieces(tokens: &Indexed, word: &str) -> Option<Vec<u32>> {
-    if word.chars().nth(LONGEST_WORD).is_some() {
+    // The mark itself is in no WordPiece vocabulary, and must not pass for the start of a word.
+    if word.chars().nth(LONGEST_WORD).is_some() || word.contains(SPACE_MARK) {
         return None;
     }
     let marked = format!("{SPACE_MARK}{word}");
