@@ -1,0 +1,182 @@
+"""A tiny random transformers checkpoint for each family and variant.
+
+Settings differ from the classes' defaults, norms are random, and the text runs past every window and original
+context, because defaults hide mapping bugs.
+"""
+
+import json
+from dataclasses import dataclass, field
+
+TEXT = "The quick brown fox jumps over the lazy dog, and 12345 more words follow to fill a fourth page of tokens."
+VOCABULARY = 288
+
+DECODER = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 3e-4,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 700.0},
+    "bos_token_id": 256,
+    "eos_token_id": 256,
+    "pad_token_id": None,
+}
+
+
+@dataclass
+class Case:
+    model_type: str
+    settings: dict = field(default_factory=dict)
+    peer: float | None = 1e-8
+    """The KL within which llama.cpp must agree with transformers, or None where it computes another model."""
+    on_disk: dict = field(default_factory=dict)
+    """Changes to the saved config.json, for the spellings of older checkpoints. None removes a setting."""
+    base: dict = field(default_factory=lambda: DECODER)
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 700.0, **settings}}
+
+
+def legacy_rope(**scaling):
+    return {"rope_parameters": None, "rope_theta": 700.0, "rope_scaling": scaling}
+
+
+def longrope(pairs, original):
+    short, long = ([1 + step * pair for pair in range(pairs)] for step in (0.03, 0.4))
+    settings = rope("longrope", short_factor=short, long_factor=long, partial_rotary_factor=pairs / 16)
+    return settings | {"original_max_position_embeddings": original}
+
+
+GELU_TABLE = 1e-5
+"""llama.cpp looks GELU up in a table of float16."""
+
+ORIGINAL = {"original_max_position_embeddings": 64}
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 64}
+QWEN35 = rope("default", partial_rotary_factor=0.5, mrope_section=[3, 3, 2], mrope_interleaved=True) | {
+    "rms_norm_eps": 1e-6,  # llama.cpp takes this for the delta net's unit vectors too.
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 3,
+}
+GEMMA = {"query_pre_attn_scalar": 32, "sliding_window": 24, "final_logit_softcapping": 4.0}
+GEMMA3 = GEMMA | {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 700.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 90.0},
+    },
+}
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 24,
+    "global_head_dim": 64,
+    "final_logit_softcapping": 4.0,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 700.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 90.0},
+    },
+}
+GEMMA4_SHARING = {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32}
+GEMMA4_HEADS = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+GPT_OSS = {"num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": 24}
+PHI3 = {"hidden_size": 128}
+LFM2 = {"num_hidden_layers": 3, "full_attn_idxs": [1], "conv_L_cache": 4, "block_multiple_of": 32, "norm_eps": 3e-4}
+GPT2 = {"n_embd": 64, "n_layer": 2, "n_head": 2, "n_inner": 96, "n_positions": 160, "layer_norm_epsilon": 3e-4}
+BERT = {key: DECODER[key] for key in ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]}
+TOKENS = {key: DECODER[key] for key in ["vocab_size", "bos_token_id", "eos_token_id"]}
+
+CASES = {
+    "llama": Case("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama-linear": Case("llama", rope("linear", factor=3.0), on_disk=legacy_rope(type="linear", factor=3.0)),
+    "llama-yarn": Case("llama", rope("yarn", factor=4.0, attention_factor=1.3, **ORIGINAL)),
+    "llama-factors": Case(
+        "llama",
+        rope("llama3", **LLAMA3) | {"tie_word_embeddings": True},
+        on_disk=legacy_rope(rope_type="llama3", **LLAMA3),
+    ),
+    "mistral": Case("mistral", {"sliding_window": None}),
+    # llama.cpp ignores the window in this architecture and in phi3.
+    "mistral-window": Case("mistral", {"sliding_window": 24}, peer=None),
+    "mixtral": Case("mixtral", {"num_local_experts": 6, "num_experts_per_tok": 3}),
+    "qwen2": Case("qwen2", rope("yarn", factor=4.0, **ORIGINAL) | {"head_dim": 16}),
+    "qwen2moe": Case("qwen2_moe", SHARED | {"head_dim": 16}),
+    "qwen3": Case("qwen3", {"tie_word_embeddings": True}),
+    "qwen3moe": Case("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
+    "qwen35": Case("qwen3_5_text", QWEN35),
+    "qwen35moe": Case("qwen3_5_moe_text", QWEN35 | SHARED),
+    "gemma2": Case("gemma2", GEMMA | {"attn_logit_softcapping": 2.0}, peer=GELU_TABLE),
+    "gemma3": Case(
+        "gemma3_text",
+        GEMMA3,
+        peer=GELU_TABLE,
+        on_disk=legacy_rope(rope_type="linear", factor=4.0)
+        | {"rope_local_base_freq": 90.0, "layer_types": None, "sliding_window_pattern": 3},
+    ),
+    "gemma4": Case("gemma4_text", GEMMA4 | GEMMA4_SHARING, peer=GELU_TABLE),
+    "gemma4-experts": Case("gemma4_text", GEMMA4 | GEMMA4_EXPERTS | GEMMA4_HEADS, peer=GELU_TABLE),
+    "phi3-short": Case("phi3", PHI3 | longrope(16, 192) | {"sliding_window": 24}, peer=None),
+    "phi3-long": Case("phi3", PHI3 | longrope(12, 64)),
+    "gpt-oss": Case("gpt_oss", GPT_OSS),
+    # llama.cpp rounds the ends of YaRN's ramp, and the original model does not.
+    "gpt-oss-yarn": Case("gpt_oss", GPT_OSS | rope("yarn", factor=4.0, truncate=False, **ORIGINAL), peer=None),
+    "lfm2": Case("lfm2", LFM2 | {"hidden_size": 128}),
+    "gpt2": Case("gpt2", GPT2, peer=GELU_TABLE, base=TOKENS),
+}
+ENCODER = Case("bert", BERT | {"max_position_embeddings": 160, "layer_norm_eps": 3e-4}, base=TOKENS)
+
+
+def build(case, folder):
+    """Save the case's checkpoint in `folder`, and return the float32 model."""
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model(case.model_type, **json.loads(json.dumps(case.base | case.settings)))
+    auto = transformers.AutoModel if case is ENCODER else transformers.AutoModelForCausalLM
+    model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+    generator = torch.Generator().manual_seed(0)
+    for name, values in model.state_dict().items():
+        noise = torch.randn(values.shape, generator=generator)
+        if values.ndim == 1 or name.endswith("bias"):
+            values.copy_((-2 if name.endswith("A_log") else values) + 0.2 * noise)
+        else:
+            values.copy_(noise * values.shape[-1] ** -0.5)
+    model.save_pretrained(folder)
+    saved = json.loads((folder / "config.json").read_text()) | case.on_disk
+    kept = {name: value for name, value in saved.items() if value is not None or name not in case.on_disk}
+    (folder / "config.json").write_text(json.dumps(kept))
+    save_tokenizer(folder)
+    return model
+
+
+def save_tokenizer(folder):
+    """Bytes, one special token and one merge."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>", "he"]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [("h", "e")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|endoftext|>"}))
+
+
+def encode(folder, text):
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
