@@ -28,7 +28,7 @@ pub use experts::{Experts, Projection, Route};
 pub use formats::{dequantize, supports};
 pub use matrix::Matrix;
 pub use pool::{Launcher, Pool};
-pub use quantize::quantize;
+pub use quantize::{quantize, quantize_weights};
 pub use rope::Pairing;
 
 #[derive(Debug, thiserror::Error)]

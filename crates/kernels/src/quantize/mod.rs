@@ -1,10 +1,16 @@
 //! Packs floats into blocks.
 
+mod lanes;
+mod pack;
+mod search;
+mod weights;
+
 use half::{bf16, f16};
 use packwise_gguf::TensorType;
 
 use crate::isa::{Floats, Isa, Level, dispatch};
 use crate::{Error, formats};
+pub use weights::quantize_weights;
 
 /// Packs `values`, which must fill whole blocks, into `out`.
 pub fn quantize(kind: TensorType, values: &[f32], out: &mut [u8]) -> Result<(), Error> {

@@ -1,0 +1,134 @@
+//! Quantizes weights, which unlike a cache's rows are worth a search.
+
+use packwise_gguf::TensorType::{self, *};
+
+use super::lanes::{LANES, Lanes, lanes};
+use super::pack::{Block, pack};
+use super::quantize;
+use super::search::{Quantized, Search, Starts, Tile};
+use crate::isa::{Level, dispatch};
+use crate::{Error, formats};
+
+/// Packs finite `values` into `out` with the least squared error that a quick search finds.
+///
+/// `importance` says how much the error in each column counts; `values` are then whole rows of that length.
+/// Types of eight bits or more are simply rounded. The result is the same on every processor.
+pub fn quantize_weights(
+    kind: TensorType,
+    values: &[f32],
+    importance: Option<&[f32]>,
+    out: &mut [u8],
+) -> Result<(), Error> {
+    let Some(search) = search_for(kind, importance.is_some()) else { return quantize(kind, values, out) };
+    let columns = importance.map_or(values.len(), <[f32]>::len);
+    formats::check_size(kind, values.len() / columns.max(1), columns, out.len())?;
+    formats::check_size(kind, 1, values.len(), out.len())?;
+    let job = Job { kind, search, values, importance };
+    match kind {
+        IQ4_NL | IQ4_XS => dispatch!(Level::best(), |_isa| job.run::<32, true>(out)),
+        Q2_K | Q3_K | Q6_K => dispatch!(Level::best(), |_isa| job.run::<16, false>(out)),
+        _ => dispatch!(Level::best(), |_isa| job.run::<32, false>(out)),
+    }
+    Ok(())
+}
+
+/// The starts were chosen on trained weights, as the fewest that come close to an exhaustive search.
+fn search_for(kind: TensorType, has_importance: bool) -> Option<Search> {
+    macro_rules! starts {
+        ($($count:literal from $first:literal to $last:literal at $side:literal),*) => {
+            &[$(Starts { overshoot: ($first, $last), count: $count, side: $side }),*][..]
+        };
+    }
+    let levels = match kind {
+        Q2_K => (0.0, 3.0),
+        Q3_K => (-4.0, 3.0),
+        Q4_0 => (-8.0, 7.0),
+        Q4_1 | Q4_K => (0.0, 15.0),
+        Q5_0 => (-16.0, 15.0),
+        Q5_1 | Q5_K => (0.0, 31.0),
+        Q6_K => (-32.0, 31.0),
+        IQ4_NL | IQ4_XS => (-127.0, 113.0),
+        _ => return None,
+    };
+    let multipliers = match kind {
+        Q2_K => Some((0.0, 15.0)),
+        Q4_K | Q5_K => Some((0.0, 63.0)),
+        Q3_K | IQ4_XS => Some((-32.0, 31.0)),
+        Q6_K => Some((-128.0, 127.0)),
+        _ => None,
+    };
+    let (starts, polish) = match kind {
+        // People choose these four for speed, unless they bring an importance matrix.
+        Q4_0 | Q4_1 | Q5_0 | Q5_1 if !has_importance => (starts![], 1),
+        Q2_K => (starts![4 from -0.3 to 1.2 at 0.0, 4 from -0.3 to 1.2 at 0.5, 4 from -0.3 to 1.2 at 1.0], 2),
+        Q4_1 | Q5_1 | Q4_K | Q5_K => {
+            (starts![7 from -1.2 to 1.2 at 0.0, 7 from -1.0 to 1.4 at 0.5, 7 from -1.2 to 1.2 at 1.0], 2)
+        }
+        Q3_K | Q4_0 => (starts![11 from -1.0 to 1.0 at 0.0, 3 from -0.2 to 0.6 at 1.0], 1),
+        Q5_0 => (starts![16 from -2.0 to 1.0 at 0.0], 1),
+        Q6_K => (starts![20 from -5.0 to 0.7 at 0.0], 1),
+        _ => (starts![9 from -16.0 to 24.0 at 0.0, 7 from -10.0 to 20.0 at 1.0], 1),
+    };
+    Some(Search { levels, has_min: levels.0 == 0.0, multipliers, starts, polish })
+}
+
+struct Job<'a> {
+    kind: TensorType,
+    search: Search,
+    values: &'a [f32],
+    importance: Option<&'a [f32]>,
+}
+
+impl Job<'_> {
+    /// Works through the values a tile at a time, in groups of `N`.
+    #[inline(always)]
+    fn run<const N: usize, const UNEVEN: bool>(&self, out: &mut [u8]) {
+        let (block_bytes, groups) = (self.kind.block_bytes(), self.kind.block_values() / N);
+        let mut tile = Tile::<N, UNEVEN> { values: [Lanes::ZERO; N], weights: [Lanes::all(1.0); N] };
+        let mut importance = self.importance.map(|columns| columns.as_chunks::<N>().0.iter().cycle());
+        let tiles = self.values.as_chunks::<N>().0.chunks(LANES);
+        for (values, out) in tiles.zip(out.chunks_mut(LANES / groups * block_bytes)) {
+            transpose(&mut values.iter(), &mut tile.values);
+            if let Some(importance) = &mut importance {
+                transpose(importance, &mut tile.weights);
+                condition(&mut tile.weights);
+            }
+            let Quantized { steps, multipliers, codes } = tile.quantize(&self.search);
+            out.fill(0);
+            for (first, out) in (0..).step_by(groups).zip(out.chunks_exact_mut(block_bytes)) {
+                let block = Block {
+                    step: steps.scale.0[first],
+                    min_step: steps.min.0[first],
+                    scales: &multipliers.scale.0[first..][..groups],
+                    mins: &multipliers.min.0[first..][..groups],
+                    codes: codes[first..][..groups].as_flattened(),
+                };
+                pack(self.kind, block, out);
+            }
+        }
+    }
+}
+
+/// Puts the next groups in the lanes, and zeros once there are no more.
+#[inline(always)]
+fn transpose<'a, const N: usize>(groups: &mut impl Iterator<Item = &'a [f32; N]>, out: &mut [Lanes; N]) {
+    let mut taken = [const { &[0.0; N] }; LANES];
+    for (place, group) in taken.iter_mut().zip(groups) {
+        *place = group;
+    }
+    for (i, out) in out.iter_mut().enumerate() {
+        *out = lanes!(|lane| taken[lane][i]);
+    }
+}
+
+/// Keeps the weights within a group close enough for single-precision sums to notice them all, and above zero.
+#[inline(always)]
+fn condition<const N: usize>(weights: &mut [Lanes; N]) {
+    let mut largest = Lanes::ZERO;
+    for &weight in &*weights {
+        largest = largest.max(weight);
+    }
+    for weight in weights {
+        *weight = weight.clamp(0.0, 1e12) + largest.clamp(1e-8, 1e12) * 1e-4;
+    }
+}
