@@ -1,28 +1,73 @@
 //! Turns the MODEL argument into an open file.
 
-use std::path::PathBuf;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
 
+use indicatif::{ProgressBar, ProgressStyle};
+use packwise_convert::{Encoder, Mix, Plan, REVISION, Source};
 use packwise_gguf::Gguf;
 use packwise_hub::{Hub, Located};
+use packwise_kernels::Pool;
 
 /// What `run` uses when it is given no model.
 pub(crate) const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
-/// Opens MODEL, downloading it first if the cache lacks it.
+/// Opens MODEL. If the cache lacks it, it is downloaded first, and a checkpoint is converted to Q8_0.
 pub(crate) fn open(model: &str) -> anyhow::Result<Gguf> {
-    Ok(Gguf::open(prepare(&Hub::from_env(), model)?)?)
+    Ok(Gguf::open(runnable(&hub(), model)?)?)
 }
 
-/// Fetches the latest version of MODEL, and returns the path of its GGUF file.
+/// Fetches the latest version of MODEL, and returns the path of the file that [`open`] would open.
 pub(crate) fn pull(model: &str) -> anyhow::Result<PathBuf> {
-    let path = prepare(&Hub::from_env().refresh(), model)?;
+    let path = runnable(&hub().refresh(), model)?;
     Gguf::open(&path)?;
     Ok(path)
 }
 
-fn prepare(hub: &Hub, model: &str) -> anyhow::Result<PathBuf> {
-    match hub.locate(model)? {
-        Located::Gguf(path) => Ok(path),
-        Located::Checkpoint(folder) => anyhow::bail!("{} is a checkpoint, not a GGUF file", folder.display()),
+/// Opens MODEL to be converted.
+pub(crate) fn open_original(model: &str) -> anyhow::Result<Source> {
+    Ok(match hub().locate(model)? {
+        Located::Gguf(path) => Source::from_gguf(&Gguf::open(path)?)?,
+        Located::Checkpoint(folder) => Source::from_checkpoint(&folder, &packwise_hub::model_name(&folder))?,
+    })
+}
+
+/// Writes a planned file, with a progress bar, and returns the path of each shard.
+pub(crate) fn write(plan: &Plan, path: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    let bar = progress(plan.tensors().iter().map(|tensor| tensor.byte_len() as u64).sum());
+    Ok(plan.write(path, |bytes| bar.inc(bytes as u64))?)
+}
+
+/// A bar on stderr, if that is a terminal. It clears itself when it is dropped.
+pub(crate) fn progress(total: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{wide_bar} {percent:>3}% {eta:>4}").expect("a valid template");
+    ProgressBar::new(total).with_style(style)
+}
+
+pub(crate) fn default_threads() -> NonZeroUsize {
+    NonZeroUsize::new(Pool::default_threads()).unwrap_or(NonZeroUsize::MIN)
+}
+
+fn hub() -> Hub {
+    Hub::from_env().check_config(|folder| packwise_convert::check_config(folder).map_err(|error| error.to_string()))
+}
+
+fn runnable(hub: &Hub, model: &str) -> anyhow::Result<PathBuf> {
+    let folder = match hub.locate(model)? {
+        Located::Gguf(path) => return Ok(path),
+        Located::Checkpoint(folder) => folder,
+    };
+    let cached = hub.derived(&folder, &format!("{} {REVISION}", Mix::Q8_0))?;
+    if !cached.path().exists() {
+        let name = packwise_hub::model_name(&folder);
+        let source = Source::from_checkpoint(&folder, &name)?;
+        let _lock = cached.lock()?;
+        if !cached.path().exists() {
+            let format = source.quantization().unwrap_or("safetensors");
+            note!("converting {name} from {format} to Q8_0, once, into {}", cached.path().display());
+            write(&Plan::new(&source, Encoder::new(default_threads(), None), Mix::Q8_0)?, cached.path())?;
+            cached.remove_stale();
+        }
     }
+    Ok(cached.path().to_owned())
 }

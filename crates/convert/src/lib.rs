@@ -1,1 +1,29 @@
-//! Converts checkpoints to GGUF.
+//! Converts checkpoints and GGUF files to GGUF files of other types.
+//!
+//! A [`Source`] is a model under its GGUF names, whatever it is stored as. A [`Plan`] gives each of its tensors a type,
+//! and [`Plan::write`] streams them through all cores. This crate knows no architecture: names, shapes and transforms
+//! all come from `packwise-arch`.
+
+#![forbid(unsafe_code)]
+
+mod checkpoint;
+mod encode;
+mod error;
+mod importance;
+mod mix;
+mod pipeline;
+mod plan;
+mod source;
+
+pub use checkpoint::check_config;
+pub use encode::{Encoder, floats};
+pub use error::Error;
+pub use importance::Importance;
+pub use mix::Mix;
+pub use plan::Plan;
+pub use source::{Source, Weight};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Changes whenever the same source would convert to a different file, so that cached conversions are made again.
+pub const REVISION: &str = concat!(env!("CARGO_PKG_VERSION"), "-1");

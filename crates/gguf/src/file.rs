@@ -17,6 +17,7 @@ pub(crate) const TOTAL_TENSORS: &str = "split.tensors.count";
 #[derive(Clone)]
 pub struct Gguf(Arc<Contents>);
 
+#[derive(Clone)]
 struct Contents {
     version: u32,
     metadata: Metadata,
@@ -109,6 +110,14 @@ impl Gguf {
             }
             _ => Ok(Self(Arc::new(file))),
         }
+    }
+
+    /// The same file with `tensor` in place of the one that has its name, or `None` if there is none.
+    pub fn with_tensor(&self, tensor: Tensor) -> Option<Self> {
+        let position = *self.0.positions.get(tensor.name())?;
+        let mut contents = Contents::clone(&self.0);
+        contents.tensors[position] = tensor;
+        Some(Self(Arc::new(contents)))
     }
 
     pub fn version(&self) -> u32 {

@@ -9,6 +9,7 @@ mod error;
 mod file;
 mod header;
 pub mod limits;
+mod mapped;
 mod metadata;
 mod shard_name;
 mod sniff;
@@ -21,6 +22,7 @@ mod writer;
 
 pub use error::{Error, FormatError, KeyError};
 pub use file::Gguf;
+pub use mapped::MappedFile;
 pub use metadata::{FromValue, Metadata};
 pub use shard_name::ShardName;
 pub use staged::StagedFile;

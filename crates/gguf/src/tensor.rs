@@ -1,7 +1,7 @@
 //! A tensor's description, and a view of its bytes.
 
 use std::fmt;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -116,6 +116,13 @@ impl Tensor {
     /// Where the data begins, in bytes from the start of its shard.
     pub fn offset(&self) -> usize {
         self.0.offset
+    }
+
+    /// Some of the rows, as a matrix that shares this tensor's data. Panics if they are out of range.
+    pub fn slice_rows(&self, rows: Range<usize>) -> Self {
+        assert!(rows.start <= rows.end && rows.end <= self.rows(), "{self:?} has no rows {rows:?}");
+        let info = TensorInfo { dims: vec![self.row_len(), rows.len()], ..self.info().clone() };
+        Self::view(info, self.0.storage.clone(), self.0.offset + rows.start * self.row_bytes())
     }
 
     /// Says that the data will not be needed soon, so that a pass over a large file keeps little of it resident.

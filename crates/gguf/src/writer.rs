@@ -60,19 +60,7 @@ impl Writer {
         let declared = tensors.iter().map(|info| info.byte_len() as u64).sum();
         let mut writer = Self { shards: Vec::new(), pending: VecDeque::new(), declared, given: 0 };
         for (shard, group) in groups.iter().enumerate() {
-            let mut placement = Metadata::new();
-            if groups.len() > 1 {
-                placement.set(SHARD_INDEX, shard as u16);
-                placement.set(SHARD_COUNT, groups.len() as u16);
-                placement.set(TOTAL_TENSORS, tensors.len() as i32);
-            }
-            // The first shard has the model's keys. Each needs its alignment, and none an earlier split's keys.
-            let inherited = metadata.iter().filter(|&(key, _)| match key {
-                SHARD_INDEX | SHARD_COUNT | TOTAL_TENSORS => false,
-                _ => shard == 0 || key == "general.alignment",
-            });
-            let header = encode_header(&inherited.chain(placement.iter()).collect::<Vec<_>>(), group, alignment);
-
+            let header = shard_header(metadata, &groups, shard, alignment);
             let mut file = StagedFile::create(shard_path(path, shard, groups.len()))?;
             append(&mut file, &header, padding(header.len(), alignment))?;
             writer.shards.push(file);
@@ -80,6 +68,15 @@ impl Writer {
             writer.pending.extend(sizes.map(|bytes| Pending { shard, bytes, padding: padding(bytes, alignment) }));
         }
         Ok(writer)
+    }
+
+    /// The size of what [`Self::create_split`] would write, over all the shards.
+    pub fn file_bytes(metadata: &Metadata, tensors: &[TensorInfo], shard_bytes: u64) -> Result<u64, FormatError> {
+        let groups = partition(tensors, shard_bytes);
+        let alignment = check(metadata, tensors, groups.len())?;
+        let headers = (0..groups.len()).map(|shard| shard_header(metadata, &groups, shard, alignment).len());
+        let parts = headers.chain(tensors.iter().map(TensorInfo::byte_len));
+        Ok(parts.map(|bytes| bytes.next_multiple_of(alignment) as u64).sum())
     }
 
     /// The paths that [`Self::finish`] will create or replace.
@@ -157,6 +154,21 @@ fn padding(bytes: usize, alignment: usize) -> usize {
 fn append(file: &mut StagedFile, bytes: &[u8], zeros: usize) -> Result<(), Error> {
     let written = file.write_all(bytes).and_then(|()| io::copy(&mut io::repeat(0).take(zeros as u64), file));
     written.map(drop).map_err(Error::io("write", file.target()))
+}
+
+fn shard_header(metadata: &Metadata, groups: &[&[TensorInfo]], shard: usize, alignment: usize) -> Vec<u8> {
+    let mut placement = Metadata::new();
+    if groups.len() > 1 {
+        placement.set(SHARD_INDEX, shard as u16);
+        placement.set(SHARD_COUNT, groups.len() as u16);
+        placement.set(TOTAL_TENSORS, groups.iter().map(|group| group.len()).sum::<usize>() as i32);
+    }
+    // The first shard has the model's keys. Each needs its alignment, and none an earlier split's keys.
+    let inherited = metadata.iter().filter(|&(key, _)| match key {
+        SHARD_INDEX | SHARD_COUNT | TOTAL_TENSORS => false,
+        _ => shard == 0 || key == "general.alignment",
+    });
+    encode_header(&inherited.chain(placement.iter()).collect::<Vec<_>>(), groups[shard], alignment)
 }
 
 fn encode_header(entries: &[(&str, &Value)], tensors: &[TensorInfo], alignment: usize) -> Vec<u8> {

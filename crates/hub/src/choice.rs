@@ -19,8 +19,7 @@ const COMPANIONS: &[&str] = &[
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
-    "modules.json",
-    "sentence_bert_config.json",
+    "additional_chat_templates/tool_use.jinja",
     "1_Pooling/config.json",
     "model.safetensors.index.json",
 ];

@@ -43,11 +43,6 @@ impl Derived {
         &self.path
     }
 
-    /// The name of the repository or the folder that the checkpoint is in.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
     /// Keeps other processes from making the file too, until the result is dropped.
     pub fn lock(&self) -> Result<File> {
         cache::lock(&self.folder.join("lock"), &format!("converting {}", self.name))
@@ -60,6 +55,11 @@ impl Derived {
             let _ = fs::remove_file(stale);
         }
     }
+}
+
+/// The name of the repository or the folder that a checkpoint is in.
+pub fn model_name(folder: &Path) -> String {
+    identify(&folder.canonicalize().unwrap_or_else(|_| folder.to_owned())).1
 }
 
 fn could_matter(file: &str) -> bool {

@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 use cache::RepoCache;
 use choice::{Choice, choose};
 use client::Client;
-pub use derived::Derived;
+pub use derived::{Derived, model_name};
 pub use error::Error;
 use name::{Name, Repo};
 use settings::Settings;

@@ -1,6 +1,7 @@
 //! One file per command, each with its `Args` and a `run`.
 
 mod bench;
+mod convert;
 mod inspect;
 mod logits;
 mod pull;
@@ -18,6 +19,8 @@ pub(crate) enum Command {
     Pull(pull::Args),
     /// Show the tokens of a text or a conversation
     Tokenize(tokenize::Args),
+    /// Convert a checkpoint or a GGUF file to a GGUF file of any type
+    Convert(convert::Args),
 }
 
 impl Command {
@@ -28,6 +31,7 @@ impl Command {
             Self::Bench(args) => bench::run(args),
             Self::Pull(args) => pull::run(args),
             Self::Tokenize(args) => tokenize::run(args),
+            Self::Convert(args) => convert::run(args),
         }
     }
 }

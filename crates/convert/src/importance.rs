@@ -1,0 +1,157 @@
+//! Importance matrices: the mean square of the activations that meet each column of each weight.
+//!
+//! The file is llama.cpp's. It is a GGUF file with two tensors for each weight: `NAME.in_sum2`, the sums of squares
+//! for each expert, and `NAME.counts`, the number of rows summed. The older `.dat` layout is read too.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use packwise_gguf::{Gguf, MappedFile, Metadata, TensorInfo, TensorType, Value, Writer};
+
+use crate::{Error, Result, Source, floats};
+
+#[derive(Clone, Debug, Default)]
+pub struct Importance {
+    entries: BTreeMap<String, Entry>,
+    dataset: String,
+    chunk_count: u32,
+    chunk_size: u32,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Entry {
+    /// `[experts, columns]`
+    means: Vec<f32>,
+    /// For each expert. A `.dat` file does not say how many there are, and has one count for all.
+    counts: Vec<f32>,
+    columns: usize,
+}
+
+impl Importance {
+    /// An empty matrix, which records the text that it is measured on.
+    pub fn new(dataset: &str, chunk_count: usize, chunk_size: usize) -> Self {
+        let (chunk_count, chunk_size) = (chunk_count as u32, chunk_size as u32);
+        Self { entries: BTreeMap::new(), dataset: dataset.to_owned(), chunk_count, chunk_size }
+    }
+
+    /// Sets a weight's entry from its sums of squares, `[experts, columns]`, and the rows that each expert saw.
+    pub fn insert(&mut self, name: &str, mut sums: Vec<f32>, counts: Vec<f32>) {
+        let columns = sums.len() / counts.len();
+        for (row, count) in sums.chunks_exact_mut(columns).zip(&counts) {
+            row.iter_mut().for_each(|sum| *sum /= count.max(1.0));
+        }
+        self.entries.insert(name.to_owned(), Entry { means: sums, counts, columns });
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.entries.contains_key(name)
+    }
+
+    /// The mean squares for one matrix of a weight, or `None` if the text never reached it.
+    pub fn columns(&self, name: &str, expert: usize) -> Option<&[f32]> {
+        let entry = self.entries.get(name)?;
+        entry.means.chunks_exact(entry.columns).nth(expert).filter(|means| means.iter().any(|&mean| mean > 0.0))
+    }
+
+    /// Reads a file that was made for `source`'s model.
+    pub fn read(path: &Path, source: &Source) -> Result<Self> {
+        let file = MappedFile::open(path)?;
+        let mut importance = match Self::from_dat(file.bytes()) {
+            Some(importance) => importance,
+            None => Self::from_gguf(&Gguf::open(path)?)?,
+        };
+        let is_bad = |entry: &Entry| entry.means.iter().any(|mean| !mean.is_finite() || *mean < 0.0);
+        if let Some((name, _)) = importance.entries.iter().find(|(_, entry)| is_bad(entry)) {
+            return Err(Error::file(path, format!("its entry for {name} holds a negative or non-finite number")));
+        }
+        importance.check(source)?;
+        for weight in &source.weights {
+            if let Some(entry) = importance.entries.get_mut(weight.info.name()) {
+                entry.columns = weight.info.row_len();
+                entry.counts.resize(weight.matrices(), entry.counts[0]);
+            }
+        }
+        Ok(importance)
+    }
+
+    fn from_gguf(file: &Gguf) -> Result<Self> {
+        let number = |key| file.metadata().require(key).unwrap_or(0);
+        let datasets: Vec<String> = file.metadata().require("imatrix.datasets").unwrap_or_default();
+        let mut importance =
+            Self::new(&datasets.join(", "), number("imatrix.chunk_count"), number("imatrix.chunk_size"));
+        for sums in file.tensors() {
+            let Some(name) = sums.name().strip_suffix(".in_sum2") else { continue };
+            let counts = file.tensor(&format!("{name}.counts"));
+            let counts = counts.filter(|counts| sums.values() > 0 && counts.values() == sums.rows());
+            let counts =
+                counts.ok_or_else(|| Error::file(file.path(), format!("its entry for {name} is incomplete")))?;
+            importance.insert(name, floats(sums)?, floats(counts)?);
+        }
+        if importance.entries.is_empty() {
+            return Err(Error::file(file.path(), "it is not an importance matrix; make one with `packwise imatrix`"));
+        }
+        Ok(importance)
+    }
+
+    /// A count of entries; each is a sized name, a count of calls, and a sized list of sums over the calls.
+    fn from_dat(mut bytes: &[u8]) -> Option<Self> {
+        fn number(bytes: &mut &[u8]) -> Option<usize> {
+            Some(u32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?) as usize)
+        }
+        fn list<'a>(bytes: &mut &'a [u8], width: usize) -> Option<&'a [u8]> {
+            let length = number(bytes)?.checked_mul(width)?;
+            bytes.split_off(..length).filter(|list| !list.is_empty())
+        }
+        let mut importance = Self::default();
+        for _ in 0..number(&mut bytes).filter(|count| (1..1 << 20).contains(count))? {
+            let (name, calls) = (str::from_utf8(list(&mut bytes, 1)?).ok()?, number(&mut bytes)?);
+            let sums = list(&mut bytes, 4)?.as_chunks().0.iter().copied().map(f32::from_le_bytes);
+            importance.insert(name, sums.collect(), vec![calls as f32]);
+        }
+        Some(importance)
+    }
+
+    pub fn write(&self, path: &Path) -> Result<()> {
+        let metadata = Metadata::from_iter([
+            ("general.type", Value::from("imatrix")),
+            ("imatrix.datasets", vec![self.dataset.clone()].into()),
+            ("imatrix.chunk_count", self.chunk_count.into()),
+            ("imatrix.chunk_size", self.chunk_size.into()),
+        ]);
+        let (mut tensors, mut values) = (Vec::new(), Vec::<f32>::new());
+        for (name, Entry { means, counts, columns }) in &self.entries {
+            tensors.push(TensorInfo::new(format!("{name}.in_sum2"), TensorType::F32, &[*columns, counts.len()])?);
+            tensors.push(TensorInfo::new(format!("{name}.counts"), TensorType::F32, &[1, counts.len()])?);
+            values.extend(means.iter().enumerate().map(|(index, mean)| mean * counts[index / columns]));
+            values.extend(counts);
+        }
+        let mut writer = Writer::create(path, &metadata, &tensors)?;
+        writer.write(bytemuck::cast_slice(&values))?;
+        writer.finish()?;
+        Ok(())
+    }
+
+    /// Fails unless the entries fit the source's weights.
+    pub(crate) fn check(&self, source: &Source) -> Result<()> {
+        let mut matched = false;
+        for weight in &source.weights {
+            let (name, needed) = (weight.info.name(), weight.info.row_len() * weight.matrices());
+            match self.entries.get(name).map(|entry| entry.means.len()) {
+                Some(found) if found != needed => {
+                    return Err(Error::Importance(format!("it has {found} values for {name}, which needs {needed}")));
+                }
+                found => matched |= found.is_some(),
+            }
+        }
+        if matched { Ok(()) } else { Err(Error::Importance("it names none of this model's tensors".into())) }
+    }
+
+    /// The keys with which a quantized file records its importance matrix.
+    pub(crate) fn provenance(&self) -> [(&'static str, Value); 3] {
+        [
+            ("quantize.imatrix.dataset", self.dataset.as_str().into()),
+            ("quantize.imatrix.entries_count", (self.entries.len() as u32).into()),
+            ("quantize.imatrix.chunks_count", self.chunk_count.into()),
+        ]
+    }
+}

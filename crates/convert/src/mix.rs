@@ -1,0 +1,192 @@
+//! The named mixes. A name means what it means in llama.cpp, so that files of one name have the same size and types.
+
+use std::fmt;
+use std::str::FromStr;
+
+use packwise_arch::Blueprint;
+use packwise_arch::blueprint::{FeedForward, Mixer};
+use packwise_gguf::TensorType::{self, *};
+
+use crate::{Source, Weight};
+
+/// A type for most matrices, with more bits for those that usually need them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mix {
+    name: &'static str,
+    base: TensorType,
+    /// The value of `general.file_type`.
+    pub(crate) file_type: u32,
+}
+
+const fn mix(name: &'static str, base: TensorType, file_type: u32) -> Mix {
+    Mix { name, base, file_type }
+}
+
+const MIXES: &[Mix] = &[
+    mix("F32", F32, 0),
+    mix("F16", F16, 1),
+    mix("BF16", BF16, 32),
+    Mix::Q8_0,
+    mix("Q6_K", Q6_K, 18),
+    mix("Q5_K_M", Q5_K, 17),
+    mix("Q5_K_S", Q5_K, 16),
+    mix("Q5_1", Q5_1, 9),
+    mix("Q5_0", Q5_0, 8),
+    mix("Q4_K_M", Q4_K, 15),
+    mix("Q4_K_S", Q4_K, 14),
+    mix("Q4_1", Q4_1, 3),
+    mix("Q4_0", Q4_0, 2),
+    mix("IQ4_NL", IQ4_NL, 25),
+    mix("IQ4_XS", IQ4_XS, 30),
+    mix("Q3_K_L", Q3_K, 13),
+    mix("Q3_K_M", Q3_K, 12),
+    mix("Q3_K_S", Q3_K, 11),
+    mix("Q2_K", Q2_K, 10),
+    mix("Q2_K_S", Q2_K, 21),
+];
+
+/// What the choice of types depends on, apart from the tensor.
+struct Traits {
+    layers: usize,
+    /// Query heads for each key and value head. The more there are, the cheaper it is to be generous with values.
+    sharing: usize,
+    /// Mixtral's attention is a small share of the model.
+    eight_experts: bool,
+    has_importance: bool,
+}
+
+impl Mix {
+    pub const Q8_0: Self = mix("Q8_0", Q8_0, 7);
+
+    /// The mix that is named for `kind`.
+    pub(crate) fn mostly(kind: TensorType) -> Option<Self> {
+        kind.name().parse().ok()
+    }
+
+    /// A type for each of the source's weights.
+    pub(crate) fn kinds(self, source: &Source, has_importance: bool) -> Vec<TensorType> {
+        let blueprint = source.description.blueprint();
+        let traits = Traits::new(blueprint, has_importance);
+        let head = blueprint.head.map_or("token_embd.weight", |head| &source.description.links()[head.weight.0].tensor);
+        let places = source.weights.iter().filter_map(|weight| place(weight.info.name()));
+        let mut value_layers: Vec<usize> = places.filter(|(_, part)| holds_values(part)).map(|(at, _)| at).collect();
+        value_layers.sort_unstable();
+
+        let kind = |weight: &Weight| match place(weight.info.name()) {
+            _ if weight.role.is_none() => weight.info.kind(),
+            _ if !weight.is_quantizable() => F32,
+            _ if self.base.block_values() == 1 => self.base,
+            // These weights were trained in this type, so no other holds them as well.
+            _ if weight.info.kind() == MXFP4 => MXFP4,
+            _ if self.base == Q8_0 => Q8_0,
+            _ if weight.info.name() == head => Q6_K,
+            Some((layer, part)) if holds_values(part) => {
+                self.for_values(&traits, value_layers.partition_point(|&other| other < layer), value_layers.len())
+            }
+            Some((_, "attn_k")) if traits.eight_experts => Q8_0,
+            Some((_, "attn_output")) => self.for_attention_output(&traits),
+            Some((layer, part)) if part.starts_with("ffn_down") => self.for_down(&traits, layer),
+            _ => self.base,
+        };
+        source.weights.iter().map(|weight| fitting(kind(weight), weight.info.row_len())).collect()
+    }
+
+    fn for_values(self, traits: &Traits, index: usize, count: usize) -> TensorType {
+        let kind = match self.name {
+            _ if traits.eight_experts => Q8_0,
+            "Q2_K" | "Q2_K_S" if traits.sharing >= 4 => Q4_K,
+            "Q2_K" => Q3_K,
+            "Q3_K_M" if index >= 2 => Q4_K,
+            "Q3_K_M" | "Q3_K_L" => Q5_K,
+            "IQ4_NL" | "IQ4_XS" if traits.sharing >= 4 => Q5_K,
+            "Q4_K_S" if index < 4 => Q5_K,
+            "Q4_K_M" | "Q5_K_M" if is_favoured(index, count) => Q6_K,
+            _ => self.base,
+        };
+        let like_llama_70b = traits.layers == 80 && traits.sharing > 1;
+        if like_llama_70b && matches!(kind, Q3_K | Q4_K) { Q5_K } else { kind }
+    }
+
+    fn for_attention_output(self, traits: &Traits) -> TensorType {
+        match (self.name, traits.eight_experts) {
+            ("Q2_K" | "Q3_K_S" | "Q3_K_M" | "Q4_K_S" | "Q4_K_M" | "IQ4_NL" | "IQ4_XS", true) => Q5_K,
+            ("Q2_K", false) => Q3_K,
+            ("Q3_K_M", false) => Q4_K,
+            ("Q3_K_L", false) => Q5_K,
+            _ => self.base,
+        }
+    }
+
+    fn for_down(self, traits: &Traits, layer: usize) -> TensorType {
+        let early = layer < traits.layers / 8;
+        match self.name {
+            "Q2_K" => Q3_K,
+            "Q2_K_S" if early => Q4_K,
+            "Q3_K_M" if layer >= traits.layers / 16 => Q4_K,
+            "Q3_K_M" | "Q3_K_L" => Q5_K,
+            "IQ4_NL" | "IQ4_XS" if early && !traits.has_importance => Q5_K,
+            "Q4_0" if early && traits.has_importance => Q4_1,
+            "Q5_0" if early && traits.has_importance => Q5_1,
+            "Q4_K_S" if early => Q5_K,
+            "Q4_K_M" | "Q5_K_M" if is_favoured(layer, traits.layers) => Q6_K,
+            _ => self.base,
+        }
+    }
+}
+
+impl Traits {
+    fn new(blueprint: &Blueprint, has_importance: bool) -> Self {
+        let sharing = blueprint.layers.iter().find_map(|layer| match &layer.mixer.body {
+            Mixer::Attention(attention) => Some(attention.heads / attention.kv_heads),
+            _ => None,
+        });
+        let mut feed_forwards = blueprint.layers.iter().map(|layer| &layer.feed_forward.body);
+        let eight_experts =
+            feed_forwards.any(|body| matches!(body, FeedForward::Experts { routed, .. } if routed.count == 8));
+        Self { layers: blueprint.layers.len(), sharing: sharing.unwrap_or(1), eight_experts, has_importance }
+    }
+}
+
+/// The layer and the part in `blk.LAYER.PART.weight`.
+fn place(name: &str) -> Option<(usize, &str)> {
+    let (layer, part) = name.strip_prefix("blk.")?.strip_suffix(".weight")?.split_once('.')?;
+    Some((layer.parse().ok()?, part))
+}
+
+fn holds_values(part: &str) -> bool {
+    matches!(part, "attn_v" | "attn_qkv")
+}
+
+/// The first and the last eighth of the layers, and every third one between.
+fn is_favoured(index: usize, count: usize) -> bool {
+    !(count / 8..7 * count / 8).contains(&index) || (index - count / 8) % 3 == 2
+}
+
+/// `kind`, or a type at least as good whose blocks fill rows of this length.
+fn fitting(kind: TensorType, row_len: usize) -> TensorType {
+    let narrow = match kind {
+        Q2_K | Q3_K => Q4_0,
+        IQ4_XS => IQ4_NL,
+        Q4_K => Q5_0,
+        Q5_K => Q5_1,
+        _ => Q8_0,
+    };
+    [kind, narrow].into_iter().find(|kind| row_len.is_multiple_of(kind.block_values())).unwrap_or(F16)
+}
+
+impl FromStr for Mix {
+    type Err = String;
+
+    /// `Q3_K`, `Q4_K` and `Q5_K` stand for their medium mixes.
+    fn from_str(name: &str) -> Result<Self, String> {
+        let find = |name: &str| MIXES.iter().copied().find(|mix| mix.name.eq_ignore_ascii_case(name));
+        let names = || MIXES.iter().map(|mix| mix.name).collect::<Vec<_>>().join(", ");
+        find(name).or_else(|| find(&format!("{name}_M"))).ok_or_else(|| format!("the types are {}", names()))
+    }
+}
+
+impl fmt::Display for Mix {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name)
+    }
+}

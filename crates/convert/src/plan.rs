@@ -1,0 +1,95 @@
+//! A type for every tensor, and the writing of the file.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use packwise_gguf::{Metadata, TensorInfo, TensorType, Writer};
+
+use crate::{Encoder, Error, Mix, Result, Source};
+
+/// A file that is ready to be written.
+pub struct Plan<'a> {
+    source: &'a Source,
+    encoder: Encoder<'a>,
+    metadata: Metadata,
+    tensors: Vec<TensorInfo>,
+    shard_bytes: u64,
+}
+
+impl<'a> Plan<'a> {
+    /// One of the named mixes.
+    pub fn new(source: &'a Source, encoder: Encoder<'a>, mix: Mix) -> Result<Self> {
+        Self::build(source, encoder, &mix.kinds(source, encoder.importance.is_some()), Some(mix))
+    }
+
+    /// Every value exactly as the source has it.
+    pub fn lossless(source: &'a Source, encoder: Encoder<'a>) -> Result<Self> {
+        Self::with_kinds(source, encoder, &source.weights.iter().map(|weight| weight.info.kind()).collect::<Vec<_>>())
+    }
+
+    /// The given type for each of the source's weights. The file is labelled by the type that most values have.
+    pub fn with_kinds(source: &'a Source, encoder: Encoder<'a>, kinds: &[TensorType]) -> Result<Self> {
+        assert_eq!(kinds.len(), source.weights.len(), "one type for each weight");
+        let mut shares = BTreeMap::<TensorType, usize>::new();
+        for (weight, &kind) in source.weights.iter().zip(kinds) {
+            *shares.entry(kind).or_default() += weight.info.values();
+        }
+        let commonest = shares.into_iter().max_by_key(|&(_, values)| values);
+        Self::build(source, encoder, kinds, commonest.and_then(|(kind, _)| Mix::mostly(kind)))
+    }
+
+    fn build(source: &'a Source, encoder: Encoder<'a>, kinds: &[TensorType], label: Option<Mix>) -> Result<Self> {
+        let describes_old_types = |key: &str| key == "general.file_type" || key.starts_with("quantize.");
+        let kept = source.metadata.iter().filter(|(key, _)| !describes_old_types(key));
+        let mut metadata: Metadata = kept.map(|(key, value)| (key, value.clone())).collect();
+        metadata.set("general.quantization_version", 2_u32);
+        metadata.extend(label.map(|mix| ("general.file_type", mix.file_type.into())));
+        if let Some(importance) = encoder.importance {
+            importance.check(source)?;
+            metadata.extend(importance.provenance());
+        }
+        let retyped = source.weights.iter().zip(kinds);
+        let tensors = retyped.map(|(weight, &kind)| TensorInfo::new(weight.info.name(), kind, weight.info.dims()));
+        let tensors = tensors.collect::<std::result::Result<_, _>>()?;
+        Ok(Self { source, encoder, metadata, tensors, shard_bytes: u64::MAX })
+    }
+
+    /// Splits the file into shards that each hold at most this many bytes of tensors, or else one tensor.
+    pub fn split(self, shard_bytes: u64) -> Self {
+        Self { shard_bytes, ..self }
+    }
+
+    pub fn tensors(&self) -> &[TensorInfo] {
+        &self.tensors
+    }
+
+    /// The size that the file will have, over all its shards.
+    pub fn file_bytes(&self) -> Result<u64> {
+        Ok(Writer::file_bytes(&self.metadata, &self.tensors, self.shard_bytes)?)
+    }
+
+    /// Writes the file and returns the path of each shard. `progress` is told of each piece's size in bytes.
+    ///
+    /// On failure nothing is left behind, and a file that was at `path` is still there.
+    pub fn write(&self, path: &Path, mut progress: impl FnMut(usize)) -> Result<Vec<PathBuf>> {
+        let mut writer = Writer::create_split(path, &self.metadata, &self.tensors, self.shard_bytes)?;
+        writer.paths().try_for_each(|path| self.source.refuse_to_overwrite(path))?;
+        let weights = self.source.weights.iter().zip(self.tensors.iter().map(TensorInfo::kind));
+        self.encoder.stream(weights, |bytes| {
+            progress(bytes.len());
+            Ok(writer.write(bytes)?)
+        })?;
+        Ok(writer.finish()?)
+    }
+}
+
+impl Source {
+    /// Fails if `path` is one of the source's files, by any name.
+    pub fn refuse_to_overwrite(&self, path: &Path) -> Result<()> {
+        let Ok(target) = path.canonicalize() else { return Ok(()) };
+        if self.files.iter().any(|file| file.canonicalize().is_ok_and(|file| file == target)) {
+            return Err(Error::Overwrite(path.to_owned()));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,92 @@
+//! A model under its GGUF names, read a matrix at a time.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use packwise_arch::{Description, Role};
+use packwise_gguf::{Gguf, Metadata, Tensor, TensorInfo};
+
+use crate::{Result, checkpoint};
+
+/// What a conversion reads. Opening one maps its files and checks their names and shapes, but reads no weights.
+pub struct Source {
+    pub(crate) metadata: Metadata,
+    pub(crate) description: Description,
+    pub(crate) weights: Vec<Weight>,
+    pub(crate) files: Vec<PathBuf>,
+    pub(crate) quantization: Option<String>,
+}
+
+type ReadMatrix = dyn Fn(usize) -> Result<Tensor> + Send + Sync;
+
+/// One tensor of a source, seen as a stack of matrices.
+pub struct Weight {
+    /// The type is the smallest that holds the values exactly.
+    pub(crate) info: TensorInfo,
+    /// `None` for a tensor that the text model does not use, which is passed on as it is.
+    pub(crate) role: Option<Role>,
+    pub(crate) read: Box<ReadMatrix>,
+}
+
+impl Source {
+    pub fn from_gguf(file: &Gguf) -> Result<Self> {
+        let description = Description::from_gguf(file)?;
+        let roles: HashMap<&str, Role> = description.links().iter().map(|link| (&*link.tensor, link.role)).collect();
+        let weight = |tensor: &Tensor| Weight::stored(tensor.clone(), roles.get(tensor.name()).copied());
+        let weights: Vec<Weight> = file.tensors().iter().map(weight).collect();
+        let packed = weights.iter().map(Weight::info).filter(|info| info.kind().block_values() > 1);
+        let quantization = packed.min_by_key(|info| 256 / info.kind().block_values() * info.kind().block_bytes());
+        Ok(Self {
+            metadata: file.metadata().clone(),
+            quantization: quantization.map(|info| info.kind().to_string()),
+            files: file.paths().map(Path::to_owned).collect(),
+            description,
+            weights,
+        })
+    }
+
+    /// Opens a folder with `config.json`, a tokenizer and safetensors weights, which may be EXL2's or MXFP4.
+    pub fn from_checkpoint(folder: &Path, name: &str) -> Result<Self> {
+        checkpoint::open(folder, name)
+    }
+
+    pub fn weights(&self) -> &[Weight] {
+        &self.weights
+    }
+
+    /// How the source is quantized already, if it is: the name of its coarsest type, or of its format.
+    pub fn quantization(&self) -> Option<&str> {
+        self.quantization.as_deref()
+    }
+}
+
+impl Weight {
+    pub(crate) fn stored(tensor: Tensor, role: Option<Role>) -> Self {
+        let (info, rows) = (tensor.info().clone(), matrix_rows(&tensor));
+        Self { info, role, read: Box::new(move |index| Ok(tensor.slice_rows(index * rows..(index + 1) * rows))) }
+    }
+
+    /// The name, the shape, and the type that the source has it in.
+    pub fn info(&self) -> &TensorInfo {
+        &self.info
+    }
+
+    /// Whether a quantized file packs it. Norms, biases and routers stay in F32.
+    pub fn is_quantizable(&self) -> bool {
+        matches!(self.role, Some(Role::Matrix | Role::Table))
+    }
+
+    /// The number of matrices: one, or one for each expert.
+    pub(crate) fn matrices(&self) -> usize {
+        self.info.dims().iter().skip(2).product()
+    }
+
+    /// One matrix, in any type that can be dequantized. It is a view of the file wherever no transform applies.
+    pub(crate) fn matrix(&self, index: usize) -> Result<Tensor> {
+        (self.read)(index)
+    }
+}
+
+pub(crate) fn matrix_rows(info: &TensorInfo) -> usize {
+    info.dims().get(1).copied().unwrap_or(1)
+}
