@@ -23,9 +23,13 @@ mod model;
 mod observer;
 mod options;
 mod pass;
+mod sampler;
+mod scheduler;
 
 pub use cache::{PAGE_TOKENS, Sequence, Usage};
 pub use error::{Error, Result};
 pub use model::{Feed, Model, Want};
 pub use observer::Observer;
 pub use options::{KvType, Options};
+pub use sampler::{Sampler, Sampling, log_probabilities};
+pub use scheduler::{Client, Job, Limits, Outcome, Scheduler, Statistics};

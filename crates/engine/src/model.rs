@@ -174,7 +174,7 @@ impl Model {
         Ok(pooled)
     }
 
-    fn check(&self, fed: usize, tokens: &[u32], want: Want) -> Result<()> {
+    pub(crate) fn check(&self, fed: usize, tokens: &[u32], want: Want) -> Result<()> {
         let vocabulary = self.vocabulary();
         if tokens.is_empty() && want == Want::Last {
             return Err(Error::NoTokens);

@@ -5,10 +5,13 @@ mod convert;
 mod inspect;
 mod logits;
 mod pull;
+mod run;
 mod tokenize;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
+    /// Answer a prompt, or chat
+    Run(run::Args),
     /// Show a model's metadata and tensors
     Inspect(inspect::Args),
     /// Save a model's logits for some token ids
@@ -26,6 +29,7 @@ pub(crate) enum Command {
 impl Command {
     pub(crate) fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Run(args) => run::run(args),
             Self::Inspect(args) => inspect::run(args),
             Self::Logits(args) => logits::run(args),
             Self::Bench(args) => bench::run(args),

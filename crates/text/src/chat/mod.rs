@@ -66,8 +66,8 @@ impl Conversation {
 pub struct Prompt {
     pub text: String,
     pub ids: Vec<u32>,
-    /// How many of `ids` come up to the end of each message. The next prompt most likely differs from one of these
-    /// places on, so they are where a model's state is worth saving.
+    /// The places in `ids`, each at the end of a message, from which a later prompt is most likely to differ: after
+    /// the first message, the last question and the last two messages. A model's state is worth saving there.
     pub boundaries: Vec<usize>,
 }
 
@@ -106,23 +106,40 @@ impl ChatTemplate {
         let messages = messages::parse(&conversation.messages, tokenizer)?;
         let messages = messages::adapt(messages, &conversation.tools, self.dialect, self.abilities);
         let tools = if self.dialect.native_tools { &conversation.tools[..] } else { &[] };
-        let render = |variables: &Map<String, Value>| render(&self.environment, &messages, tools, variables);
-        let text = render(&conversation.variables).or_else(|refusal| {
+        let text = self.render(&messages, tools, &conversation.variables)?;
+        let ids = tokenizer.encode_conversation(&text);
+
+        let ends = message_ends(tokenizer, &ids);
+        let mut boundaries: Vec<usize> = ends.iter().take(1).chain(ends.iter().rev().take(2)).copied().collect();
+        // A new question makes templates drop the thinking since the last one, however many calls ago that was.
+        if let Some(question) = messages.iter().rposition(|message| message["role"] == "user")
+            && question + 1 < messages.len()
+            && let Ok(so_far) = self.render(&messages[..=question], tools, &conversation.variables)
+        {
+            boundaries.extend(message_ends(tokenizer, &tokenizer.encode_conversation(&so_far)).last());
+        }
+        Ok(Prompt { text: unguard(&text), ids, boundaries })
+    }
+
+    fn render(&self, messages: &[Value], tools: &[Value], variables: &Map<String, Value>) -> Result<String, Error> {
+        render(&self.environment, messages, tools, variables).or_else(|refusal| {
             // Clients and templates do not agree on the name of the highest effort.
-            let mut variables = conversation.variables.clone();
+            let mut variables = variables.clone();
             match variables.get_mut("reasoning_effort") {
                 Some(effort) if effort == "high" || effort == "max" => *effort = "xhigh".into(),
                 Some(effort) if effort == "xhigh" => *effort = "high".into(),
                 _ => return Err(refusal),
             }
-            render(&variables).or(Err(refusal))
-        })?;
-        let ids = tokenizer.encode_conversation(&text);
-        let end_of_message = tokenizer.special_id("<|end|>");
-        let ends_a_message = |id: u32| tokenizer.end_ids().contains(&id) || Some(id) == end_of_message;
-        let boundaries = (1..=ids.len()).filter(|&count| ends_a_message(ids[count - 1])).collect();
-        Ok(Prompt { text: unguard(&text), ids, boundaries })
+            render(&self.environment, messages, tools, &variables).or(Err(refusal))
+        })
     }
+}
+
+/// How many ids come up to the end of each message.
+fn message_ends(tokenizer: &Tokenizer, ids: &[u32]) -> Vec<usize> {
+    let within_a_turn = tokenizer.special_id("<|end|>");
+    let ends_a_message = |id: u32| tokenizer.end_ids().contains(&id) || Some(id) == within_a_turn;
+    (1..=ids.len()).filter(|&count| ends_a_message(ids[count - 1])).collect()
 }
 
 fn render(

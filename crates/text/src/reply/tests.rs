@@ -86,7 +86,7 @@ fn hermes() {
 
 #[test]
 fn xml_keeps_indentation_and_follows_the_schema() {
-    let code = "    if a:\n\t</parameter> </function>\n</tool_call>\n";
+    let code = "    if a:\n\t</parameter> b </function>\n</tool_call>\n";
     for (key, text, value) in [
         ("code", code, json!(code)),
         ("code", "12", json!("12")),

@@ -1,0 +1,174 @@
+//! `packwise run`: one answer, or a chat.
+
+mod chat;
+mod screen;
+mod session;
+
+use std::io::{self, IsTerminal};
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use packwise_engine::Sampling;
+use packwise_text::{ChatTemplate, Conversation};
+use serde_json::json;
+
+use super::tokenize::load_tokenizer;
+use crate::runtime::RuntimeArgs;
+use crate::{exit, input, source};
+use session::Session;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A GGUF file, a folder or a Hub repository [default: HuggingFaceTB/SmolLM2-135M-Instruct]
+    ///
+    /// A lone argument is the prompt instead if it holds whitespace and names no file.
+    model: Option<String>,
+
+    /// What to answer. Piped input is added after it. With neither, a chat begins
+    prompt: Option<String>,
+
+    /// Continue the prompt as it is, without the model's chat template
+    #[arg(long)]
+    raw: bool,
+
+    /// A system message
+    #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
+    system: Option<String>,
+
+    /// How much a thinking model thinks: none, low, medium or high
+    #[arg(long, value_name = "LEVEL", conflicts_with = "raw")]
+    reasoning_effort: Option<String>,
+
+    /// The most tokens in an answer [default: until the model ends it]
+    #[arg(short = 'n', long, value_name = "N")]
+    max_tokens: Option<NonZeroUsize>,
+
+    /// End the answer before this text. May be given more than once
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+
+    /// The most tokens in the prompt and answer together [default: the model's own]
+    #[arg(long, value_name = "N")]
+    ctx: Option<NonZeroUsize>,
+
+    /// Report token counts and speeds, as is always done in a terminal
+    #[arg(short, long)]
+    verbose: bool,
+
+    #[command(flatten)]
+    sampling: SamplingArgs,
+
+    #[command(flatten)]
+    runtime: RuntimeArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling (a model's file may recommend other defaults)")]
+struct SamplingArgs {
+    /// Temperature; 0 always takes the likeliest token [default: 0.6]
+    #[arg(long, value_name = "T", alias = "temperature", allow_negative_numbers = true)]
+    temp: Option<f32>,
+
+    /// Choose among this many tokens; 0 for all [default: 40]
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+
+    /// Choose among the fewest tokens that together have this probability [default: 0.95]
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
+
+    /// Drop tokens less likely than this share of the likeliest [default: 0.05]
+    #[arg(long, value_name = "P")]
+    min_p: Option<f32>,
+
+    /// Divide the logits of the last 64 tokens by this [default: 1]
+    #[arg(long, value_name = "X")]
+    repeat_penalty: Option<f32>,
+
+    /// Subtract this from a token's logit for each time that it was generated
+    #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true)]
+    frequency_penalty: f32,
+
+    /// Subtract this from the logit of each token that was generated
+    #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true)]
+    presence_penalty: f32,
+
+    /// Make the answer repeatable
+    #[arg(long, value_name = "S")]
+    seed: Option<u64>,
+}
+
+impl SamplingArgs {
+    fn over(&self, mut sampling: Sampling) -> Result<Sampling> {
+        sampling.temperature = self.temp.unwrap_or(sampling.temperature);
+        sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
+        sampling.top_p = self.top_p.unwrap_or(sampling.top_p);
+        sampling.min_p = self.min_p.unwrap_or(sampling.min_p);
+        sampling.repetition_penalty = self.repeat_penalty.unwrap_or(sampling.repetition_penalty);
+        sampling.frequency_penalty = self.frequency_penalty;
+        sampling.presence_penalty = self.presence_penalty;
+        sampling.seed = self.seed;
+        sampling.check().map_err(exit::usage)?;
+        Ok(sampling)
+    }
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    args.sampling.over(Sampling::default())?; // A slip in a flag should not wait for a download.
+    let (model, prompt) = match (args.model.as_deref(), args.prompt.as_deref()) {
+        (Some(lone), None) if lone.contains(char::is_whitespace) && !Path::new(lone).exists() => (None, Some(lone)),
+        both => both,
+    };
+    let prompt = with_piped_input(prompt)?;
+    let file = source::open(model.unwrap_or(source::DEFAULT_MODEL))?;
+    let model = args.runtime.load(&file, args.ctx.map(NonZeroUsize::get))?;
+    if !model.has_logits() {
+        bail!(packwise_engine::Error::NoLogits);
+    }
+    let tokenizer = load_tokenizer(&file)?;
+    let template = if args.raw { None } else { ChatTemplate::from_metadata(file.metadata(), &tokenizer)? };
+    if template.is_none() && !args.raw {
+        if args.system.is_some() {
+            bail!("this model has no chat template, so it takes no system message; put that text in the prompt");
+        }
+        note!("This model has no chat template, so it will continue your text, as with --raw.");
+    }
+
+    let mut conversation = Conversation::default();
+    conversation.messages.extend(args.system.as_ref().map(|text| json!({"role": "system", "content": text})));
+    if let Some(effort) = &args.reasoning_effort {
+        conversation.set_reasoning_effort(effort);
+    }
+    let sampling = args.sampling.over(Sampling::recommended(file.metadata()))?;
+    let mut session = Session::new(model, &tokenizer, template, sampling, &args, prompt.is_none());
+    match prompt {
+        Some(prompt) => session.answer(&mut conversation, &prompt),
+        None => chat::run(&mut session, conversation),
+    }
+}
+
+/// The whole prompt, or `None` for a chat.
+fn with_piped_input(prompt: Option<&str>) -> Result<Option<String>> {
+    if io::stdin().is_terminal() {
+        return Ok(prompt.map(str::to_owned));
+    }
+    // A script may have left its own input open, and would seem to hang.
+    let (done, waiting) = mpsc::channel::<()>();
+    std::thread::spawn(move || {
+        if waiting.recv_timeout(Duration::from_secs(3)) == Err(mpsc::RecvTimeoutError::Timeout) {
+            note!("Waiting for standard input to end. If there is none to come, add </dev/null.");
+        }
+    });
+    let piped = input::read_text(Path::new("-"))?;
+    drop(done);
+    match (prompt, piped.trim_start_matches('\u{FEFF}')) {
+        (None, "") => {
+            Err(exit::usage("there is no prompt: give one as an argument or through a pipe, or chat in a terminal"))
+        }
+        (None, text) | (Some(text), "") => Ok(Some(text.to_owned())),
+        (Some(prompt), piped) => Ok(Some(format!("{prompt}\n\n{piped}"))),
+    }
+}

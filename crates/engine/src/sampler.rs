@@ -1,0 +1,311 @@
+//! Chooses the next token from a row of logits.
+//!
+//! The steps come in transformers' order: bias and penalties, temperature, top-k, top-p, min-p. With a quarter of
+//! a million logits, sorting them would cost as much as a small model's forward pass, so one scan keeps only those
+//! that can matter and everything else works on those few.
+
+use std::collections::{HashMap, VecDeque};
+
+use packwise_gguf::Metadata;
+
+/// How many of the latest tokens, the prompt's among them, the repetition penalty looks at.
+const REPETITION_WINDOW: usize = 64;
+/// The logarithm of a ratio to the likeliest token below which a million tokens together have no real chance.
+const NEGLIGIBLE: f32 = -30.0;
+
+/// How tokens are chosen.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Sampling {
+    /// 0 always takes the likeliest token.
+    pub temperature: f32,
+    /// Keeps only this many tokens; 0 keeps all.
+    pub top_k: usize,
+    /// Keeps the fewest tokens that together have this probability.
+    pub top_p: f32,
+    /// Drops tokens less likely than this share of the likeliest.
+    pub min_p: f32,
+    /// Divides the logit of each of the last 64 tokens, or multiplies it if it is negative.
+    pub repetition_penalty: f32,
+    /// Subtracted from a token's logit for each time that it was generated.
+    pub frequency_penalty: f32,
+    /// Subtracted from the logit of each token that was generated.
+    pub presence_penalty: f32,
+    /// Added to tokens' logits.
+    pub bias: Vec<(u32, f32)>,
+    /// With none, every run differs.
+    pub seed: Option<u64>,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 0.6,
+            top_k: 40,
+            top_p: 0.95,
+            min_p: 0.05,
+            repetition_penalty: 1.0,
+            frequency_penalty: 0.0,
+            presence_penalty: 0.0,
+            bias: Vec::new(),
+            seed: None,
+        }
+    }
+}
+
+impl Sampling {
+    /// The defaults, but for those that the model's makers put into its file.
+    pub fn recommended(metadata: &Metadata) -> Self {
+        let setting = |name: &str| metadata.get(&format!("general.sampling.{name}"))?.as_float().map(|x| x as f32);
+        let default = Self::default();
+        let recommended = Self {
+            temperature: setting("temp").unwrap_or(default.temperature),
+            top_k: setting("top_k").map_or(default.top_k, |count| count as usize),
+            top_p: setting("top_p").unwrap_or(default.top_p),
+            min_p: setting("min_p").unwrap_or(default.min_p),
+            repetition_penalty: setting("penalty_repeat").unwrap_or(default.repetition_penalty),
+            ..Self::default()
+        };
+        if recommended.check().is_ok() { recommended } else { default }
+    }
+
+    /// Says which setting is out of its range, if one is.
+    pub fn check(&self) -> Result<(), String> {
+        let settings = [
+            ("temperature", self.temperature, 0.0, 100.0),
+            ("top_p", self.top_p, 0.0, 1.0),
+            ("min_p", self.min_p, 0.0, 1.0),
+            ("repetition_penalty", self.repetition_penalty, 0.01, 100.0),
+            ("frequency_penalty", self.frequency_penalty, -2.0, 2.0),
+            ("presence_penalty", self.presence_penalty, -2.0, 2.0),
+        ];
+        let biases = self.bias.iter().map(|&(_, bias)| ("logit_bias", bias, -100.0, 100.0));
+        match settings.into_iter().chain(biases).find(|(_, value, least, most)| !(least..=most).contains(&value)) {
+            Some((name, value, least, most)) => Err(format!("{name} must be from {least} to {most}, not {value}")),
+            None => Ok(()),
+        }
+    }
+}
+
+/// The sampling state of one sequence.
+pub struct Sampler {
+    settings: Sampling,
+    rng: fastrand::Rng,
+    recent: VecDeque<u32>,
+    generated: HashMap<u32, u32>,
+    adjusted: Vec<f32>,
+    /// Ids with their logits, and later their weights.
+    candidates: Vec<(u32, f32)>,
+}
+
+impl Sampler {
+    pub fn new(settings: Sampling, prompt: &[u32]) -> Self {
+        Self {
+            rng: settings.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
+            recent: prompt[prompt.len().saturating_sub(REPETITION_WINDOW)..].iter().copied().collect(),
+            generated: HashMap::new(),
+            adjusted: Vec::new(),
+            candidates: Vec::new(),
+            settings,
+        }
+    }
+
+    /// The next token, which the penalties then count as generated. `None` if no logit is finite.
+    pub fn sample(&mut self, logits: &[f32]) -> Option<u32> {
+        let mut adjusted = std::mem::take(&mut self.adjusted);
+        let logits = self.adjust(logits, &mut adjusted);
+        let top_k = if self.settings.temperature == 0.0 { 1 } else { self.settings.top_k };
+        likeliest(logits, if top_k == 0 { logits.len() } else { top_k }, &mut self.candidates);
+        self.adjusted = adjusted;
+        let token = self.draw()?;
+        if self.recent.len() == REPETITION_WINDOW {
+            self.recent.pop_front();
+        }
+        self.recent.push_back(token);
+        *self.generated.entry(token).or_default() += 1;
+        Some(token)
+    }
+
+    fn adjust<'a>(&self, logits: &'a [f32], adjusted: &'a mut Vec<f32>) -> &'a [f32] {
+        let Sampling { repetition_penalty, frequency_penalty, presence_penalty, ref bias, .. } = self.settings;
+        if (repetition_penalty, frequency_penalty, presence_penalty) == (1.0, 0.0, 0.0) && bias.is_empty() {
+            return logits;
+        }
+        logits.clone_into(adjusted);
+        for &token in &self.recent {
+            if let Some(&logit) = logits.get(token as usize) {
+                adjusted[token as usize] =
+                    if logit > 0.0 { logit / repetition_penalty } else { logit * repetition_penalty };
+            }
+        }
+        let penalty = |(&token, &count): (&u32, &u32)| (token, -(count as f32 * frequency_penalty + presence_penalty));
+        for (token, change) in self.generated.iter().map(penalty).chain(bias.iter().copied()) {
+            if let Some(logit) = adjusted.get_mut(token as usize) {
+                *logit += change;
+            }
+        }
+        adjusted
+    }
+
+    fn draw(&mut self) -> Option<u32> {
+        let Sampling { temperature, top_p, min_p, .. } = self.settings;
+        let candidates = &mut self.candidates;
+        let &(best, top) = candidates.iter().min_by(|a, b| by_falling_value(a, b))?;
+        if candidates.len() == 1 || top == f32::INFINITY {
+            return top.is_finite().then_some(best);
+        }
+        // Weights are relative to the likeliest token, whose weight is 1.
+        candidates.retain(|&(_, logit)| (logit - top) / temperature > NEGLIGIBLE);
+        candidates.iter_mut().for_each(|(_, value)| *value = ((*value - top) / temperature).exp());
+        let sum = |candidates: &[(u32, f32)]| candidates.iter().map(|&(_, weight)| f64::from(weight)).sum::<f64>();
+        let total = sum(candidates);
+        // Tokens this unlikely cannot add up to what top-p leaves out, so they can go without being sorted.
+        let outside_top_p = ((1.0 - f64::from(top_p)) * total / candidates.len() as f64).min(1.0) as f32;
+        candidates.retain(|&(_, weight)| weight >= min_p.max(outside_top_p));
+        if top_p < 1.0 {
+            candidates.sort_unstable_by(by_falling_value);
+            candidates.truncate(position_reaching(candidates, f64::from(top_p) * total) + 1);
+        }
+        Some(candidates[position_reaching(candidates, self.rng.f64() * sum(candidates))].0)
+    }
+}
+
+/// The first position by which the weights add up to `mass`, or else the last.
+fn position_reaching(candidates: &[(u32, f32)], mut mass: f64) -> usize {
+    let reaches = |&(_, weight): &(u32, f32)| {
+        mass -= f64::from(weight);
+        mass <= 0.0
+    };
+    candidates.iter().position(reaches).unwrap_or(candidates.len() - 1)
+}
+
+/// Of equal values, the lower id comes first.
+fn by_falling_value(a: &(u32, f32), b: &(u32, f32)) -> std::cmp::Ordering {
+    b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
+}
+
+/// Fills `kept` with the ids and values of the `count` largest logits, leaving out NaN and minus infinity.
+fn likeliest(logits: &[f32], count: usize, kept: &mut Vec<(u32, f32)>) {
+    const STRIDE: usize = 32;
+    kept.clear();
+    let mut floor = f32::NEG_INFINITY;
+    for (first, stretch) in (0..).step_by(STRIDE).zip(logits.chunks(STRIDE)) {
+        // With no early exit, this test compiles to vector compares, and nearly every stretch fails it.
+        if !stretch.iter().fold(false, |any, &logit| any | (logit > floor)) {
+            continue;
+        }
+        kept.extend((first..).zip(stretch.iter().copied()).filter(|&(_, logit)| logit > floor));
+        if kept.len() / 2 > count {
+            floor = kept.select_nth_unstable_by(count - 1, by_falling_value).1.1;
+            kept.truncate(count);
+        }
+    }
+    if count < logits.len() {
+        kept.sort_unstable_by(by_falling_value);
+        kept.truncate(count);
+    }
+}
+
+/// The natural logarithms of the model's own probabilities, before any sampling: that of `token`, and those of the
+/// `alternatives` likeliest tokens in falling order.
+pub fn log_probabilities(logits: &[f32], token: u32, alternatives: usize) -> (f32, Vec<(u32, f32)>) {
+    let mut top = Vec::new();
+    likeliest(logits, alternatives.max(1), &mut top);
+    top.sort_unstable_by(by_falling_value);
+    let largest = top.first().map_or(0.0, |&(_, logit)| logit);
+    let log_sum = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum::<f64>().ln() as f32;
+    top.truncate(alternatives);
+    top.iter_mut().for_each(|(_, logit)| *logit = *logit - largest - log_sum);
+    (logits[token as usize] - largest - log_sum, top)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn unfiltered() -> Sampling {
+        Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: Some(1), ..Sampling::default() }
+    }
+
+    /// Each token's probability by the definitions, with a full sort.
+    fn expected(logits: &[f32], settings: &Sampling) -> Vec<f64> {
+        let mut order: Vec<usize> = (0..logits.len()).collect();
+        order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+        order.truncate(if settings.top_k == 0 { logits.len() } else { settings.top_k });
+        let weight = |id: usize| f64::from((logits[id] - logits[order[0]]) / settings.temperature).exp();
+        let total: f64 = order.iter().map(|&id| weight(id)).sum();
+        let (mut weights, mut before) = (vec![0.0; logits.len()], 0.0);
+        for &id in &order {
+            if id == order[0] || (before < f64::from(settings.top_p) * total && weight(id) >= settings.min_p.into()) {
+                weights[id] = weight(id);
+            }
+            before += weight(id);
+        }
+        let kept: f64 = weights.iter().sum();
+        weights.iter().map(|weight| weight / kept).collect()
+    }
+
+    #[test]
+    fn draws_follow_the_filtered_distribution() {
+        const DRAWS: usize = 3000;
+        let mut rng = fastrand::Rng::with_seed(5);
+        for _ in 0..60 {
+            let logits: Vec<f32> = (0..rng.usize(1..150)).map(|_| (rng.f32() * 6.0).powi(2) / 5.0).collect();
+            let settings = Sampling {
+                temperature: [0.3, 1.0, 2.0][rng.usize(..3)],
+                top_k: [0, 1, 5, 1000][rng.usize(..4)],
+                top_p: [0.0, 0.5, 0.9, 1.0][rng.usize(..4)],
+                min_p: [0.0, 0.1, 1.0][rng.usize(..3)],
+                ..unfiltered()
+            };
+            let (mut sampler, mut counts) = (Sampler::new(settings.clone(), &[]), vec![0.0; logits.len()]);
+            (0..DRAWS).for_each(|_| counts[sampler.sample(&logits).unwrap() as usize] += 1.0);
+            for (count, probability) in counts.into_iter().zip(expected(&logits, &settings)) {
+                let mean = probability * DRAWS as f64;
+                let tolerance = if probability == 0.0 { 0.0 } else { 5.0 * mean.sqrt() + 2.0 };
+                assert!((count - mean).abs() <= tolerance, "{count} draws for {mean} under {settings:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_seed_repeats_and_another_differs() {
+        let draws = |seed| {
+            let mut sampler = Sampler::new(Sampling { seed: Some(seed), ..unfiltered() }, &[]);
+            [(); 20].map(|()| sampler.sample(&[0.0; 100]))
+        };
+        assert_eq!(draws(7), draws(7));
+        assert_ne!(draws(7), draws(8));
+    }
+
+    #[test]
+    fn penalties_and_bias_move_the_greedy_choice() {
+        let greedy = Sampling { temperature: 0.0, ..unfiltered() };
+        let draws = |settings: Sampling, logits: [f32; 3]| {
+            let mut sampler = Sampler::new(settings, &[0]);
+            [(); 4].map(|()| sampler.sample(&logits).unwrap())
+        };
+        assert_eq!(draws(greedy.clone(), [1.0, 2.0, 2.0]), [1; 4]);
+        assert_eq!(draws(Sampling { presence_penalty: 1.5, ..greedy.clone() }, [3.0, 2.0, 0.0]), [0, 1, 0, 0]);
+        assert_eq!(draws(Sampling { frequency_penalty: 0.6, ..greedy.clone() }, [3.0, 2.0, 0.0]), [0, 0, 1, 0]);
+        assert_eq!(draws(Sampling { repetition_penalty: 2.0, ..greedy.clone() }, [3.0, 2.0, 0.0]), [1, 0, 0, 0]);
+        assert_eq!(draws(Sampling { repetition_penalty: 2.0, ..greedy.clone() }, [-2.0, -3.0, -9.0]), [1, 0, 0, 0]);
+        assert_eq!(draws(Sampling { bias: vec![(2, 4.0), (9, 1.0)], ..greedy }, [3.0, 2.0, 0.0]), [2; 4]);
+    }
+
+    #[test]
+    fn only_finite_logits_are_chosen() {
+        let mut sampler = Sampler::new(unfiltered(), &[]);
+        assert_eq!(sampler.sample(&[f32::NAN, -5.0, f32::NEG_INFINITY]), Some(1));
+        assert_eq!(sampler.sample(&[f32::NAN, f32::NEG_INFINITY]), None);
+    }
+
+    #[test]
+    fn log_probabilities_are_normalized() {
+        let (own, top) = log_probabilities(&[1.0_f32, 5.0, 2.0].map(f32::ln), 0, 2);
+        assert_eq!([top[0].0, top[1].0], [1, 2]);
+        for (value, eighths) in [(own, 1.0), (top[0].1, 5.0), (top[1].1, 2.0)] {
+            assert!((value.exp() - eighths / 8.0).abs() < 1e-6);
+        }
+    }
+}
