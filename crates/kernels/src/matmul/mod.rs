@@ -123,10 +123,16 @@ fn packed(level: Level, task: &Task, inputs: &[Chunk]) {
 }
 
 impl Task<'_> {
+    /// Where a result goes in the output.
+    #[inline(always)]
+    fn offset(&self, token: usize, row: usize) -> usize {
+        token * self.out_stride + self.out_offset + row
+    }
+
     /// Stores the results of one of the task's tokens for the rows from `row` on, less any that are padding.
     #[inline(always)]
     fn write(&self, token: usize, row: usize, values: &[f32]) {
-        let offset = token * self.out_stride + self.out_offset + row;
+        let offset = self.offset(token, row);
         if row + values.len() <= self.matrix.rows {
             self.out.write(offset, values);
         } else if row < self.matrix.rows {

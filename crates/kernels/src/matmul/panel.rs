@@ -4,10 +4,11 @@
 //! cache. Tiles of four tokens then stream past it, four inputs at a time broadcast across the rows.
 
 use std::marker::PhantomData;
+use std::slice::{from_mut, from_ref};
 
 use super::inputs::{CHUNK, Chunk};
 use super::{Task, close_span, run_length, second_term, sum_weights};
-use crate::formats::{Format, Sink};
+use crate::formats::{Format, Sink, unroll};
 use crate::isa::{Floats, Ints, Isa, MAX_LANES};
 
 /// Tokens are taken this many at a time, which bounds the totals kept on the stack.
@@ -76,6 +77,31 @@ impl Ahead {
     }
 }
 
+/// Sums as many words from `start` on as cannot overflow, and adds them, scaled, to `sums`.
+#[inline(always)]
+fn add_run<F: Format, I: Isa, const T: usize>(
+    isa: I,
+    panel: &[Half<I>; 2],
+    chunks: &[Chunk],
+    start: usize,
+    scales: [I::Ints; 2],
+    sums: &mut [[I::Ints; 2]],
+) {
+    let mut running = [[isa.ints(0); 2]; T];
+    unroll!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
+        if const { run_length::<F, I>(F::GROUP / 4) } > step {
+            let codes = [panel[0].codes[start + step], panel[1].codes[start + step]];
+            for (running, chunk) in running.iter_mut().zip(chunks) {
+                let inputs = isa.ints(chunk.codes[start + step]);
+                *running = [running[0].dot(codes[0], inputs, F::SIGNED), running[1].dot(codes[1], inputs, F::SIGNED)];
+            }
+        }
+    });
+    for (sums, running) in sums.iter_mut().zip(running) {
+        *sums = [sums[0].add_scaled(running[0], scales[0]), sums[1].add_scaled(running[1], scales[1])];
+    }
+}
+
 /// Adds the first `spans` spans of the panel to the totals of `T` tokens.
 #[inline(always)]
 fn tile<F: Format, I: Isa, const T: usize>(
@@ -88,29 +114,24 @@ fn tile<F: Format, I: Isa, const T: usize>(
 ) {
     let (chunks, totals, zero) = (&chunks[..T], &mut totals[..T], isa.ints(0));
     let (run, groups) = (const { run_length::<F, I>(F::GROUP / 4) }, F::SPAN / F::GROUP);
+    let unit = isa.ints(1).to_scale(0, false);
     for span in 0..spans.min(CHUNK / F::SPAN) {
         let mut sums = [[zero; 2]; T];
         for group in span * groups..(span + 1) * groups {
             ahead.fetch(isa, (2 * I::LANES * F::BYTES * F::GROUP / F::VALUES).div_ceil(64));
-            for part in 0..F::GROUP / 4 / run {
+            let scales = if F::WIDE { [panel[0].scales[group], panel[1].scales[group]] } else { [unit; 2] };
+            // Registers hold either the running sums of all tokens or their scaled sums. Long runs choose the first.
+            unroll!(part in [0, 1, 2, 3, 4, 5, 6, 7] {
                 let start = group * F::GROUP / 4 + part * run;
-                let mut running = [[zero; 2]; T];
-                for word in start..start + run {
-                    for token in 0..T {
-                        let inputs = isa.ints(chunks[token].codes[word]);
-                        for side in 0..2 {
-                            running[token][side] = running[token][side].dot(panel[side].codes[word], inputs, F::SIGNED);
-                        }
-                        if word + 1 == start + run {
-                            for side in 0..2 {
-                                let scale =
-                                    if F::WIDE { panel[side].scales[group] } else { isa.ints(1).to_scale(0, false) };
-                                sums[token][side] = sums[token][side].add_scaled(running[token][side], scale);
-                            }
-                        }
+                if part < F::GROUP / 4 / run && run > 2 {
+                    add_run::<F, I, T>(isa, panel, chunks, start, scales, &mut sums);
+                    std::hint::black_box(&mut sums);
+                } else if part < F::GROUP / 4 / run {
+                    for (chunk, sums) in chunks.iter().zip(&mut sums) {
+                        add_run::<F, I, 1>(isa, panel, from_ref(chunk), start, scales, from_mut(sums));
                     }
                 }
-            }
+            });
         }
         for (token, chunk) in chunks.iter().enumerate() {
             for (side, half) in panel.iter().enumerate() {
@@ -155,7 +176,12 @@ pub(super) fn run<F: Format, I: Isa>(isa: I, task: &Task, data: &[u8], inputs: &
                 ahead.end = ahead.end.wrapping_add(2 * I::LANES * count * F::BYTES);
                 let spans = count * F::VALUES / F::SPAN;
                 let chunks = &inputs[chunk * task.all_tokens + task.tokens.start + first..][..totals.len()];
-                for (chunks, totals) in chunks.chunks(4).zip(totals.chunks_mut(4)) {
+                for (index, (chunks, totals)) in chunks.chunks(4).zip(totals.chunks_mut(4)).enumerate() {
+                    if (chunk + 1) * per_chunk >= blocks {
+                        for token in 0..4 {
+                            isa.prefetch(task.out.address(task.offset(first + 4 * index + token, row + 2 * I::LANES - 1)));
+                        }
+                    }
                     match chunks.len() {
                         4 => tile::<F, I, 4>(isa, &panel, spans, chunks, totals, &mut ahead),
                         3 => tile::<F, I, 3>(isa, &panel, spans, chunks, totals, &mut ahead),
@@ -168,7 +194,7 @@ pub(super) fn run<F: Format, I: Isa>(isa: I, task: &Task, data: &[u8], inputs: &
                 let mut values = [0.0; 2 * MAX_LANES];
                 total[0].store(&mut values);
                 total[1].store(&mut values[I::LANES..]);
-                task.write(token, row, &values[..2 * I::LANES]);
+                task.write(token, row, &std::hint::black_box(&values)[..2 * I::LANES]);
                 *total = zero;
             }
         }

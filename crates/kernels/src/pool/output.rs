@@ -14,6 +14,12 @@ impl<'a> Output<'a> {
         Self(unsafe { std::slice::from_raw_parts(values.as_mut_ptr().cast(), values.len()) })
     }
 
+    /// The address of a value, for prefetching.
+    #[inline(always)]
+    pub(crate) fn address(self, offset: usize) -> *const u8 {
+        self.0.as_ptr().wrapping_add(offset).cast()
+    }
+
     #[inline(always)]
     pub(crate) fn write(self, offset: usize, values: &[f32]) {
         for (cell, value) in self.0[offset..][..values.len()].iter().zip(values) {
