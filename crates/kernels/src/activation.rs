@@ -155,7 +155,7 @@ impl Cpu {
     /// `values = cap * tanh(values / cap)`.
     pub fn soft_cap(&self, cap: f32, values: &mut [f32]) {
         self.pool.for_chunks(values, TASK_VALUES, |_, values| {
-            dispatch!(self.level, |isa| for values in values.chunks_mut(isa_lanes(isa)) {
+            dispatch!(self.level, |isa| for values in values.chunks_mut(isa.lanes()) {
                 let mut padded = [0.0; MAX_LANES];
                 padded[..values.len()].copy_from_slice(values);
                 (tanh(isa.load(&padded) / isa.floats(cap)) * isa.floats(cap)).store(&mut padded);
@@ -175,9 +175,4 @@ impl Cpu {
             self.for_rows(values, addend.len(), |_, row| add(row, addend));
         }
     }
-}
-
-#[inline(always)]
-fn isa_lanes<I: Isa>(_: I) -> usize {
-    I::LANES
 }

@@ -7,8 +7,10 @@ use crate::{Activation, Cpu, Matrix, grown};
 /// One projection of every expert.
 #[derive(Clone, Copy)]
 pub struct Projection<'a> {
-    /// The experts' matrices, one below the other.
+    /// An equal number of rows for each expert, one expert below the other.
     pub matrix: Matrix<'a>,
+    /// Where this projection starts among an expert's rows: not 0 if another is stored with it.
+    pub first_row: usize,
     /// One value for each row of `matrix`.
     pub bias: Option<&'a [f32]>,
 }
@@ -36,8 +38,13 @@ impl Cpu {
     pub fn experts(&mut self, experts: &Experts, x: &[f32], routes: &[Route], out: &mut [f32]) {
         let (hidden, inner) = (experts.gate.matrix.columns, experts.down.matrix.columns);
         assert!(x.len().is_multiple_of(hidden) && out.len() == x.len(), "the input or output has the wrong size");
-        assert!([experts.gate, experts.up].iter().all(|part| part.matrix.rows == experts.count * inner));
-        assert_eq!(experts.down.matrix.rows, experts.count * hidden);
+        for (part, rows) in [(experts.gate, inner), (experts.up, inner), (experts.down, hidden)] {
+            assert!(
+                part.matrix.rows.is_multiple_of(experts.count)
+                    && part.first_row + rows <= part.matrix.rows / experts.count
+            );
+            assert!(part.bias.is_none_or(|bias| bias.len() == part.matrix.rows), "the bias has the wrong size");
+        }
         assert!(routes.iter().all(|route| route.expert < experts.count), "a route names no expert");
         let Some(used) = routes.len().checked_div(x.len() / hidden) else { return };
         assert!(used > 0 && routes.len() == x.len() / hidden * used, "tokens differ in their number of routes");
@@ -71,23 +78,22 @@ impl Cpu {
 
     /// Applies to each row of `x` the expert that `sorted` names for it.
     fn project(&mut self, count: usize, sorted: &[usize], x: &[f32], parts: &mut [(Projection, &mut [f32])]) {
+        let start_of = |part: &Projection, expert: usize| expert * (part.matrix.rows / count) + part.first_row;
         let mut products = Vec::new();
-        for (Projection { matrix, .. }, out) in parts.iter_mut() {
-            let (rows, mut start, mut rest) = (matrix.rows / count, 0, &mut **out);
+        for (part, out) in parts.iter_mut() {
+            let (rows, mut start, mut rest) = (out.len() / sorted.len(), 0, &mut **out);
             for run in sorted.chunk_by(|a, b| a == b) {
                 let (out, after) = rest.split_at_mut(run.len() * rows);
-                let matrix = matrix.slice(run[0] * rows..(run[0] + 1) * rows);
+                let matrix = part.matrix.slice(start_of(part, run[0])..start_of(part, run[0]) + rows);
                 products.push(Product { matrix, tokens: start..start + run.len(), out: Output::new(out) });
                 (start, rest) = (start + run.len(), after);
             }
         }
         self.multiply(x, x.len() / sorted.len(), &products);
-        for (Projection { matrix, bias }, out) in parts {
-            let Some(bias) = bias else { continue };
-            assert_eq!(bias.len(), matrix.rows, "the bias has the wrong size");
-            self.for_rows(out, matrix.rows / count, |at, row| {
-                let bias = &bias[sorted[at] * row.len()..];
-                row.iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
+        for (part, out) in parts {
+            let Some(bias) = part.bias else { continue };
+            self.for_rows(out, out.len() / sorted.len(), |at, row| {
+                row.iter_mut().zip(&bias[start_of(part, sorted[at])..]).for_each(|(value, bias)| *value += bias);
             });
         }
     }

@@ -94,7 +94,7 @@ impl Isa for Avx2 {
 
     #[inline(always)]
     fn prefetch(self, address: *const u8) {
-        avx2!(_mm_prefetch::<_MM_HINT_T1>(address.cast()))
+        avx2!(_mm_prefetch::<_MM_HINT_T0>(address.cast()))
     }
 }
 

@@ -47,6 +47,11 @@ pub(crate) trait Isa: Copy + Send + Sync {
     fn prefetch(self, address: *const u8);
 
     #[inline(always)]
+    fn lanes(self) -> usize {
+        Self::LANES
+    }
+
+    #[inline(always)]
     fn floats(self, value: f32) -> Self::Floats {
         self.ints(value.to_bits()).as_floats()
     }
@@ -213,6 +218,10 @@ impl Level {
             name: name.to_string_lossy().into_owned(),
             available: levels.iter().map(|level| level.name()).collect::<Vec<_>>().join(", "),
         })
+    }
+
+    pub(crate) fn lanes(self) -> usize {
+        dispatch!(self, |isa| isa.lanes())
     }
 
     pub(crate) fn name(self) -> &'static str {

@@ -101,7 +101,7 @@ impl Isa for Neon {
 
     #[inline(always)]
     fn prefetch(self, address: *const u8) {
-        neon!(asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)))
+        neon!(asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)))
     }
 }
 

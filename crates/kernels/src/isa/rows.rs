@@ -37,6 +37,11 @@ impl<'a> Rows<'a> {
     }
 
     #[inline(always)]
+    pub(crate) fn stride(self) -> usize {
+        self.stride
+    }
+
+    #[inline(always)]
     pub(crate) fn row(self, index: usize) -> &'a [u8] {
         assert!(index < self.count);
         // SAFETY: `new` checked that every row lies in the borrowed slice, and `columns` only narrows rows.

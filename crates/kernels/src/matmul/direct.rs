@@ -1,14 +1,38 @@
 //! The product with one token or a few, which is bound by how fast the weights arrive from memory.
-//!
-//! A vector of rows is as many separate streams, and memory serves one long stream best. So while these rows are
-//! multiplied, the next ones are prefetched in address order, a line or two after every 16 values.
 
 use std::marker::PhantomData;
 
 use super::inputs::{CHUNK, Chunk};
-use super::{Task, close_span, run_length, second_term, sum_weights};
+use super::task::{Set, Task};
+use super::{close_span, run_length, second_term, sum_weights};
 use crate::formats::{Format, Sink};
-use crate::isa::{Floats, Ints, Isa, MAX_LANES};
+use crate::isa::{Floats, Ints, Isa, MAX_LANES, Rows};
+
+/// Prefetches a later chunk of a vector of rows, a little with each 16 values of this one, and each row in turn.
+#[derive(Clone, Copy)]
+struct Ahead {
+    start: *const u8,
+    stride: usize,
+}
+
+impl Ahead {
+    #[inline(always)]
+    fn new<F: Format>(rows: Rows, set: Set, chunk: usize) -> Self {
+        let start = rows.row(0).as_ptr().wrapping_add(chunk * (CHUNK / F::VALUES) * F::BYTES + set.distance);
+        Self { start, stride: rows.stride() }
+    }
+
+    #[inline(always)]
+    fn fetch<F: Format, I: Isa>(self, isa: I, block: usize, slice: usize) {
+        let (blocks, slices) = (CHUNK / F::VALUES, F::VALUES / 16);
+        let lines = (blocks * F::BYTES).div_ceil(64);
+        let per_block = (I::LANES * lines).div_ceil(blocks);
+        for index in slice * per_block / slices..(slice + 1) * per_block / slices {
+            let (line, lane) = ((block * per_block + index) / I::LANES, (block * per_block + index) % I::LANES);
+            isa.prefetch(self.start.wrapping_add(lane * self.stride + line * (blocks * F::BYTES).div_ceil(lines)));
+        }
+    }
+}
 
 /// Multiplies one block by `T` tokens.
 struct Multiplier<'a, F, I: Isa, const T: usize> {
@@ -16,7 +40,7 @@ struct Multiplier<'a, F, I: Isa, const T: usize> {
     chunks: &'a [Chunk; T],
     /// The block's place in the chunks.
     block: usize,
-    ahead: *const u8,
+    ahead: Ahead,
     scales: [I::Ints; 4],
     sum_weights: [I::Ints; 8],
     sums: [I::Ints; T],
@@ -41,10 +65,7 @@ impl<F: Format, I: Isa, const T: usize> Sink<I> for Multiplier<'_, F, I, T> {
     #[inline(always)]
     fn codes(&mut self, slice: usize, codes: [I::Ints; 4]) {
         let (isa, slices) = (self.isa, F::VALUES / 16);
-        let lines = (I::LANES * F::BYTES).div_ceil(64);
-        for line in slice * lines / slices..(slice + 1) * lines / slices {
-            isa.prefetch(self.ahead.wrapping_add(64 * line));
-        }
+        self.ahead.fetch::<F, I>(isa, self.block, slice);
         let group = slice * 16 / F::GROUP;
         let scale = if F::WIDE {
             self.scales[group / 4].to_scale(group % 4, F::SIGNED_SCALES)
@@ -76,15 +97,16 @@ impl<F: Format, I: Isa, const T: usize> Sink<I> for Multiplier<'_, F, I, T> {
 }
 
 #[inline(always)]
-pub(super) fn run<F: Format, I: Isa, const T: usize>(isa: I, task: &Task, data: &[u8], inputs: &[Chunk]) {
+pub(super) fn run<F: Format, I: Isa, const T: usize>(isa: I, task: &Task, inputs: &[Chunk]) {
     let (zero, per_chunk) = (isa.ints(0), CHUNK / F::VALUES);
-    let blocks = task.matrix.columns / F::VALUES;
-    for row in (0..task.matrix.rows).step_by(I::LANES) {
-        let rows = task.lanes::<I>(data, row);
-        let mut ahead = data.as_ptr().wrapping_add((row + I::LANES) * task.matrix.row_bytes);
+    let product = task.product;
+    let blocks = product.matrix.columns / F::VALUES;
+    for set in task.sets.clone() {
+        let set = product.set(set, I::LANES);
+        let rows = product.rows(set, 0..I::LANES);
         let mut totals = [isa.floats(0.0); T];
         for chunk in 0..blocks.div_ceil(per_chunk) {
-            let Some(chunks) = inputs[chunk * task.all_tokens + task.tokens.start..].first_chunk() else {
+            let Some(chunks) = inputs[chunk * task.all_tokens + product.tokens.start..].first_chunk() else {
                 unreachable!("the inputs hold every token");
             };
             for block in 0..per_chunk.min(blocks - chunk * per_chunk) {
@@ -92,7 +114,7 @@ pub(super) fn run<F: Format, I: Isa, const T: usize>(isa: I, task: &Task, data: 
                     isa,
                     chunks,
                     block: block % per_chunk,
-                    ahead,
+                    ahead: Ahead::new::<F>(rows, set, chunk),
                     scales: [zero; 4],
                     sum_weights: [zero; 8],
                     sums: [zero; T],
@@ -101,13 +123,12 @@ pub(super) fn run<F: Format, I: Isa, const T: usize>(isa: I, task: &Task, data: 
                 };
                 F::unpack(isa, rows.columns((chunk * per_chunk + block) * F::BYTES, F::BYTES), &mut multiplier);
                 totals = multiplier.totals;
-                ahead = ahead.wrapping_add(I::LANES * F::BYTES);
             }
         }
         for (token, total) in totals.into_iter().enumerate() {
             let mut values = [0.0; MAX_LANES];
             total.store(&mut values);
-            task.write(token, row, &values[..I::LANES]);
+            product.write(token, set, &values[..I::LANES]);
         }
     }
 }

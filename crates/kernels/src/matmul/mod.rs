@@ -12,41 +12,23 @@ mod direct;
 mod float;
 mod inputs;
 mod panel;
-
-use std::ops::Range;
+mod task;
 
 use packwise_gguf::TensorType;
 
 use crate::formats::{Format, with_format};
-use crate::isa::{Floats, Ints, Isa, Level, MAX_LANES, Rows, dispatch};
+use crate::isa::{Floats, Ints, Isa, Level, dispatch};
 use crate::pool::Output;
 use crate::{Cpu, Matrix};
 use inputs::Chunk;
 pub(crate) use inputs::Inputs;
+pub(crate) use task::Product;
+use task::Task;
 
-/// Tasks are a multiple of this many rows, which is a whole number of panels on every instruction set.
-const TASK_ROWS: usize = 2 * MAX_LANES;
 /// Tasks hold at least this many weights: enough to hide the cost of claiming one.
 const TASK_WEIGHTS: usize = 64 * 1024;
-
-/// One matrix applied to some of a job's tokens.
-pub(crate) struct Product<'a> {
-    pub matrix: Matrix<'a>,
-    pub tokens: Range<usize>,
-    /// One row for each of `tokens`.
-    pub out: Output<'a>,
-}
-
-/// Some rows of a [`Product`].
-struct Task<'a> {
-    matrix: Matrix<'a>,
-    tokens: Range<usize>,
-    /// The number of tokens in the job.
-    all_tokens: usize,
-    out: Output<'a>,
-    out_offset: usize,
-    out_stride: usize,
-}
+/// Up to this many tokens take the direct path.
+const DIRECT_TOKENS: usize = 2;
 
 impl Cpu {
     /// Multiplies the rows of `x` by each matrix, in one job. Each output has a row of `matrix.rows()` values for
@@ -70,27 +52,29 @@ impl Cpu {
                 self.inputs.fill(&self.pool, level, wide, x, columns);
             }
         }
-        let task_rows = TASK_WEIGHTS.div_ceil(columns).next_multiple_of(TASK_ROWS);
+        let inputs =
+            |product: &Product| is_wide(product.matrix.kind).filter(|_| !exact).map(|wide| self.inputs.get(wide));
+        // How many sets a product has, and how many of them make a task.
+        let plan = |product: &Product| {
+            let size = match inputs(product) {
+                None => float::ROWS,
+                Some(_) if product.tokens.len() <= DIRECT_TOKENS => level.lanes(),
+                Some(_) => 2 * level.lanes(),
+            };
+            (if product.tokens.is_empty() { 0 } else { product.sets(size) }, TASK_WEIGHTS.div_ceil(size * columns))
+        };
         let mut starts = vec![0; products.len() + 1];
-        for (index, product) in products.iter().enumerate() {
-            let tasks = if product.tokens.is_empty() { 0 } else { product.matrix.rows.div_ceil(task_rows) };
-            starts[index + 1] = starts[index] + tasks;
+        for (index, (sets, per_task)) in products.iter().map(plan).enumerate() {
+            starts[index + 1] = starts[index] + sets.div_ceil(per_task);
         }
         self.pool.for_each(starts[products.len()], |task| {
             let index = starts.partition_point(|&start| start <= task) - 1;
-            let Product { matrix, ref tokens, out } = products[index];
-            let first = (task - starts[index]) * task_rows;
-            let task = Task {
-                matrix: matrix.slice(first..matrix.rows.min(first + task_rows)),
-                tokens: tokens.clone(),
-                all_tokens,
-                out,
-                out_offset: first,
-                out_stride: matrix.rows,
-            };
-            match is_wide(matrix.kind) {
-                Some(wide) if !exact => packed(level, &task, self.inputs.get(wide)),
-                _ => float::run(level, &task, x),
+            let (product, (sets, per_task)) = (&products[index], plan(&products[index]));
+            let first = (task - starts[index]) * per_task;
+            let task = Task { product, sets: first..sets.min(first + per_task), all_tokens };
+            match inputs(product) {
+                Some(inputs) => packed(level, &task, inputs),
+                None => float::run(level, &task, x),
             }
         });
     }
@@ -102,50 +86,15 @@ fn is_wide(kind: TensorType) -> Option<bool> {
 }
 
 fn packed(level: Level, task: &Task, inputs: &[Chunk]) {
-    // The kernels read whole vectors of rows, so a matrix's last few are copied and padded with zeros.
-    let Matrix { rows, row_bytes, data, .. } = task.matrix;
-    let padded;
-    let data = if rows.is_multiple_of(TASK_ROWS) {
-        data
-    } else {
-        padded = [data, &vec![0; (TASK_ROWS - rows % TASK_ROWS) * row_bytes]].concat();
-        &padded
-    };
     with_format!(
-        task.matrix.kind,
-        F => match task.tokens.len() {
-            1 => dispatch!(level, |isa| direct::run::<F, _, 1>(isa, task, data, inputs)),
-            2 => dispatch!(level, |isa| direct::run::<F, _, 2>(isa, task, data, inputs)),
-            _ => dispatch!(level, |isa| panel::run::<F, _>(isa, task, data, inputs)),
+        task.product.matrix.kind,
+        F => match task.product.tokens.len() {
+            1 => dispatch!(level, |isa| direct::run::<F, _, 1>(isa, task, inputs)),
+            DIRECT_TOKENS => dispatch!(level, |isa| direct::run::<F, _, DIRECT_TOKENS>(isa, task, inputs)),
+            _ => dispatch!(level, |isa| panel::run::<F, _>(isa, task, inputs)),
         },
         other => unreachable!("{other} is not a packed type"),
     )
-}
-
-impl Task<'_> {
-    /// Where a result goes in the output.
-    #[inline(always)]
-    fn offset(&self, token: usize, row: usize) -> usize {
-        token * self.out_stride + self.out_offset + row
-    }
-
-    /// Stores the results of one of the task's tokens for the rows from `row` on, less any that are padding.
-    #[inline(always)]
-    fn write(&self, token: usize, row: usize, values: &[f32]) {
-        let offset = self.offset(token, row);
-        if row + values.len() <= self.matrix.rows {
-            self.out.write(offset, values);
-        } else if row < self.matrix.rows {
-            self.out.write(offset, &values[..self.matrix.rows - row]);
-        }
-    }
-
-    /// One vector's worth of rows of `data`, from `row` on.
-    #[inline(always)]
-    fn lanes<'a, I: Isa>(&self, data: &'a [u8], row: usize) -> Rows<'a> {
-        let row_bytes = self.matrix.row_bytes;
-        Rows::new(&data[row * row_bytes..], row_bytes, I::LANES, row_bytes)
-    }
 }
 
 /// How many vectors of codes, at most `limit`, can go into one running sum without overflow. A power of two.

@@ -7,7 +7,8 @@ use std::marker::PhantomData;
 use std::slice::{from_mut, from_ref};
 
 use super::inputs::{CHUNK, Chunk};
-use super::{Task, close_span, run_length, second_term, sum_weights};
+use super::task::Task;
+use super::{close_span, run_length, second_term, sum_weights};
 use crate::formats::{Format, Sink, unroll};
 use crate::isa::{Floats, Ints, Isa, MAX_LANES};
 
@@ -58,7 +59,7 @@ impl<F: Format, I: Isa> Sink<I> for Filler<'_, F, I> {
     }
 }
 
-/// The cache lines of the next rows that are due to be prefetched. Asking for a few at a time, from inside the tiles,
+/// The cache lines of the next set that are due to be prefetched. Asking for a few at a time, from inside the tiles,
 /// lets memory and arithmetic overlap when there are too few tokens for either to dominate.
 struct Ahead {
     next: *const u8,
@@ -144,12 +145,12 @@ fn tile<F: Format, I: Isa, const T: usize>(
 }
 
 #[inline(always)]
-pub(super) fn run<F: Format, I: Isa>(isa: I, task: &Task, data: &[u8], inputs: &[Chunk]) {
+pub(super) fn run<F: Format, I: Isa>(isa: I, task: &Task, inputs: &[Chunk]) {
     // Clearing the totals of a whole token block would be a large part of a small product's time.
     const FEW: usize = 16;
-    let zero = [isa.floats(0.0); 2];
+    let (product, zero) = (task.product, [isa.floats(0.0); 2]);
     let (mut few, mut many);
-    let totals: &mut [_] = if task.tokens.len() <= FEW {
+    let totals: &mut [_] = if product.tokens.len() <= FEW {
         few = [zero; FEW];
         &mut few
     } else {
@@ -158,16 +159,17 @@ pub(super) fn run<F: Format, I: Isa>(isa: I, task: &Task, data: &[u8], inputs: &
     };
     let ints = isa.ints(0);
     let mut panel = [Half::<I> { codes: [ints; 64], scales: [ints; 16], sum_weights: [ints; 8], steps: [zero; 16] }; 2];
-    let (blocks, per_chunk) = (task.matrix.columns / F::VALUES, CHUNK / F::VALUES);
-    for first in (0..task.tokens.len()).step_by(TOKEN_BLOCK) {
-        let totals = &mut totals[..TOKEN_BLOCK.min(task.tokens.len() - first)];
-        for row in (0..task.matrix.rows).step_by(2 * I::LANES) {
-            let next = data.as_ptr().wrapping_add((row + 2 * I::LANES) * task.matrix.row_bytes);
+    let (blocks, per_chunk) = (product.matrix.columns / F::VALUES, CHUNK / F::VALUES);
+    for first in (0..product.tokens.len()).step_by(TOKEN_BLOCK) {
+        let totals = &mut totals[..TOKEN_BLOCK.min(product.tokens.len() - first)];
+        for set in task.sets.clone() {
+            let set = product.set(set, 2 * I::LANES);
+            let next = product.rows(set, 0..1).row(0).as_ptr().wrapping_add(set.distance);
             let mut ahead = Ahead { next, end: next };
             for chunk in 0..blocks.div_ceil(per_chunk) {
                 let count = per_chunk.min(blocks - chunk * per_chunk);
                 for (side, half) in panel.iter_mut().enumerate() {
-                    let rows = task.lanes::<I>(data, row + side * I::LANES);
+                    let rows = product.rows(set, side * I::LANES..(side + 1) * I::LANES);
                     for block in 0..count {
                         let mut filler = Filler::<F, I> { half, block: block % per_chunk, format: PhantomData };
                         F::unpack(isa, rows.columns((chunk * per_chunk + block) * F::BYTES, F::BYTES), &mut filler);
@@ -175,11 +177,11 @@ pub(super) fn run<F: Format, I: Isa>(isa: I, task: &Task, data: &[u8], inputs: &
                 }
                 ahead.end = ahead.end.wrapping_add(2 * I::LANES * count * F::BYTES);
                 let spans = count * F::VALUES / F::SPAN;
-                let chunks = &inputs[chunk * task.all_tokens + task.tokens.start + first..][..totals.len()];
+                let chunks = &inputs[chunk * task.all_tokens + product.tokens.start + first..][..totals.len()];
                 for (index, (chunks, totals)) in chunks.chunks(4).zip(totals.chunks_mut(4)).enumerate() {
                     if (chunk + 1) * per_chunk >= blocks {
                         for token in 0..4 {
-                            isa.prefetch(task.out.address(task.offset(first + 4 * index + token, row + 2 * I::LANES - 1)));
+                            product.prefetch_output(isa, first + 4 * index + token, set, 2 * I::LANES);
                         }
                     }
                     match chunks.len() {
@@ -194,7 +196,7 @@ pub(super) fn run<F: Format, I: Isa>(isa: I, task: &Task, data: &[u8], inputs: &
                 let mut values = [0.0; 2 * MAX_LANES];
                 total[0].store(&mut values);
                 total[1].store(&mut values[I::LANES..]);
-                task.write(token, row, &std::hint::black_box(&values)[..2 * I::LANES]);
+                product.write(token, set, &std::hint::black_box(&values)[..2 * I::LANES]);
                 *total = zero;
             }
         }

@@ -26,4 +26,15 @@ impl<'a> Output<'a> {
             cell.store(value.to_bits(), Relaxed);
         }
     }
+
+    /// Writes the values `step` apart.
+    #[inline(always)]
+    pub(crate) fn scatter(self, offset: usize, step: usize, values: &[f32]) {
+        if step == 1 {
+            return self.write(offset, values);
+        }
+        for (index, value) in values.iter().enumerate() {
+            self.0[offset + index * step].store(value.to_bits(), Relaxed);
+        }
+    }
 }

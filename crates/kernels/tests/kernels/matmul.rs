@@ -144,7 +144,11 @@ fn experts_equal_their_matrices_applied_token_by_token() {
     let biases = shapes.map(|(_, rows, _)| noise(&mut rng, count * rows));
     let [gate, up, down] = [0, 1, 2].map(|i| {
         let (kind, rows, columns) = shapes[i];
-        Projection { matrix: Matrix::new(kind, count * rows, columns, &bytes[i]).unwrap(), bias: Some(&biases[i][..]) }
+        Projection {
+            matrix: Matrix::new(kind, count * rows, columns, &bytes[i]).unwrap(),
+            first_row: 0,
+            bias: Some(&biases[i][..]),
+        }
     });
     let x = noise(&mut rng, tokens * hidden);
     let routes: Vec<Route> =
