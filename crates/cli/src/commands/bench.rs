@@ -46,6 +46,10 @@ pub(crate) struct Args {
     #[arg(long)]
     json: bool,
 
+    /// Print a line when ready, wait for a line before each run, and print each run's rate
+    #[arg(long, hide = true)]
+    paced: bool,
+
     #[command(flatten)]
     runtime: RuntimeArgs,
 }
@@ -53,6 +57,7 @@ pub(crate) struct Args {
 struct Bench {
     model: Model,
     random: fastrand::Rng,
+    paced: bool,
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
@@ -63,7 +68,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     // The time to the first token counts opening the file, but not downloading or converting it.
     let start = Instant::now();
     let file = Gguf::open(path)?;
-    let mut bench = Bench { model: args.runtime.load(&file, None)?, random: fastrand::Rng::with_seed(0) };
+    let mut bench =
+        Bench { model: args.runtime.load(&file, None)?, random: fastrand::Rng::with_seed(0), paced: args.paced };
     let (needed, context) = (depth + prompt.max(tokens), bench.model.context());
     ensure!(
         needed <= context,
@@ -77,9 +83,14 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     if depth > 0 {
         bench.feed(&mut starts, depth)?;
     }
+    bench.announce("ready")?;
     let prefill = (prompt > 0).then(|| bench.rate(&starts, runs, 1, prompt)).transpose()?;
     let decode = (tokens > 0).then(|| bench.rate(&starts, runs, tokens, 1)).transpose()?;
 
+    if args.paced {
+        // The bandwidth is measured below, and must not disturb the other engine's last run.
+        io::stdin().read_line(&mut String::new())?;
+    }
     let mut report = Map::new();
     report.extend(prefill.map(|(rate, _)| ("prefill_tok_s".into(), rate.into())));
     report.extend(decode.map(|(rate, _)| ("decode_tok_s".into(), rate.into())));
@@ -105,6 +116,10 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
 }
 
 impl Bench {
+    fn announce(&self, line: impl std::fmt::Display) -> io::Result<()> {
+        if self.paced { writeln!(io::stdout(), "{line}") } else { Ok(()) }
+    }
+
     fn feed(&mut self, sequences: &mut [Sequence], count: usize) -> anyhow::Result<()> {
         let vocabulary = self.model.vocabulary() as u32;
         let tokens: Vec<u32> = (0..count * sequences.len()).map(|_| self.random.u32(..vocabulary)).collect();
@@ -119,9 +134,13 @@ impl Bench {
         let (mut rates, mut bytes) = (Vec::new(), 0);
         for _ in 0..runs {
             let mut sequences = starts.to_vec();
+            if self.paced {
+                io::stdin().read_line(&mut String::new())?;
+            }
             let start = Instant::now();
             (0..steps).try_for_each(|_| self.feed(&mut sequences, width))?;
             rates.push((steps * width * starts.len()) as f64 / start.elapsed().as_secs_f64());
+            self.announce(rates[rates.len() - 1])?;
             bytes = self.model.usage().bytes;
         }
         rates.sort_by(f64::total_cmp);

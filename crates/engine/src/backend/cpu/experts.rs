@@ -41,11 +41,12 @@ pub(super) struct Mixture<'a> {
 impl Mixture<'_> {
     pub fn run(self, input: &Rows, output: &mut [f32], observer: Option<&mut (dyn Observer + '_)>) {
         let Experts { count, gate, up, down, activation, .. } = self.experts;
-        if observer.is_some() || gate.weight == up.weight {
+        if observer.is_some() {
             return self.run_one_by_one(input, output, observer);
         }
         let [gate, up, down] = [gate, up, down].map(|linear| Projection {
             matrix: self.weights.matrix(linear.weight, linear.inputs),
+            first_row: linear.first_row,
             bias: linear.bias.map(|bias| self.weights.vector(bias)),
         });
         let experts = kernels::Experts { count: *count, gate, up, down, activation: kernel_activation(*activation) };
