@@ -3,12 +3,12 @@
 import json
 import re
 
-import awkward_files
 import gguf
 import numpy as np
 import pytest
-import shaped_model
 
+import awkward_files
+import shaped_model
 from support import families, llama_cpp, logits, mean_kl, packwise, refusal
 
 PROSE = (
