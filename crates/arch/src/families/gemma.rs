@@ -46,7 +46,11 @@ fn describe(d: &mut Describer, third: bool) -> Result<Blueprint> {
         local = d.rope(RopeStyle { layer_type: Some("sliding_attention"), ..plain })?;
         score_cap = None;
     } else {
+        // Other readers take these to be on even where a file leaves them out.
         d.either("attention.sliding_window", "sliding_window").length()?;
+        for cap in ["attn_logit_softcapping", "final_logit_softcapping"] {
+            d.either(cap, cap).positive()?;
+        }
         windows = d.windows(2)?;
         global = d.rope(plain)?;
         local = global;

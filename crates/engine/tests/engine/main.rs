@@ -1,0 +1,6 @@
+//! Properties that hold for every family. Agreement with other engines is tested from Python.
+
+mod hostile;
+mod sequences;
+mod settings;
+mod tiny;
