@@ -139,6 +139,12 @@ CASES = {
 }
 ENCODER = Case("bert", BERT | {"max_position_embeddings": 160, "layer_norm_eps": 3e-4}, base=TOKENS)
 
+GAINS = {
+    "gemma4_text": {"k_norm.weight": 0.2},  # Its attention has no scale but this norm's.
+    "gpt_oss": {"gate_up_proj": 8, "down_proj": 0.1},  # Far enough to reach the activation's limit.
+}
+"""Factors for the random parameters whose names end like this."""
+
 
 def build(case, folder):
     """Save the case's checkpoint in `folder`, and return the float32 model."""
@@ -155,6 +161,7 @@ def build(case, folder):
             values.copy_((-2 if name.endswith("A_log") else values) + 0.2 * noise)
         else:
             values.copy_(noise * values.shape[-1] ** -0.5)
+        values *= next((gain for part, gain in GAINS.get(case.model_type, {}).items() if name.endswith(part)), 1)
     model.save_pretrained(folder)
     saved = json.loads((folder / "config.json").read_text()) | case.on_disk
     kept = {name: value for name, value in saved.items() if value is not None or name not in case.on_disk}

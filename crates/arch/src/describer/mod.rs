@@ -26,7 +26,7 @@ const MAX_LAYERS: usize = 1024;
 
 /// Starts of keys that do not change what a text model computes.
 const HARMLESS_KEYS: &[&str] =
-    &["vocab_size", "vision.", "vision_", "audio.", "mm.", "image_", "rope.scaling.finetuned"];
+    &["vocab_size", "vision.", "vision_", "audio.", "mm.", "image_", "attention.layer_norm_", "rope.scaling.finetuned"];
 /// Keys that change nothing at 1. Any other key that no family asked for is taken to change nothing at 0.
 const NEUTRAL_AT_ONE: &[&str] = &["expert_weights_scale", "expert_group_count", "expert_group_used_count"];
 
@@ -84,6 +84,8 @@ impl<'a> Describer<'a> {
         let blueprint = (family.describe)(&mut describer)?;
         let pooling = describer.pooling(&blueprint)?;
         describer.stored("attention.causal").absent_or(blueprint.is_causal())?;
+        describer.configured("is_causal").absent_or(blueprint.is_causal())?;
+        describer.refuse_unequal_layers()?;
         describer.refuse_other_keys()?;
         let Self { class, links, config, metadata, generated, idle, ropes, .. } = describer;
         let blueprint = Blueprint { ropes, pooling, ..blueprint };
@@ -278,6 +280,19 @@ impl<'a> Describer<'a> {
             self.store("pooling_type", id);
         }
         Ok(mode.map(|(pooling, ..)| pooling))
+    }
+
+    /// Any config can make its layers differ, and only some families look for that.
+    fn refuse_unequal_layers(&self) -> Result<()> {
+        let (overrides, types) = (self.configured("per_layer_config"), self.configured("layer_types"));
+        if !self.config.contains_key("per_layer_config") {
+            overrides.absent_or(Map::new())?;
+        }
+        if !self.config.contains_key("layer_types") {
+            let slides = self.config.get("sliding_window").is_some_and(|window| !window.is_null());
+            types.absent_or(vec![if slides { "sliding_attention" } else { "full_attention" }; self.layers])?;
+        }
+        Ok(())
     }
 
     fn refuse_other_keys(&self) -> Result<()> {

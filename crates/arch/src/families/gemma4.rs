@@ -81,6 +81,11 @@ fn heads(d: &mut Describer, sliding: &[bool], first_full: usize, keys_are_values
     // Newer configs list what differs in each layer; older ones have two settings for all the full layers.
     let listed = d.configured("per_layer_config");
     let (dim, global_kv) = if listed.is_set() {
+        let layers = listed.value.as_object().into_iter().flatten();
+        let mut names = layers.flat_map(|(_, layer)| layer.as_object().into_iter().flat_map(|layer| layer.keys()));
+        if names.any(|name| name != "head_dim" && name != "num_key_value_heads") {
+            return Err(listed.unsupported());
+        }
         let key = |width| format!("{first_full:0width$}");
         let layer = (1..=4).map(|width| listed.field(&key(width))).reduce(Setting::or).unwrap_or(listed);
         (layer.field("head_dim").or_value(local_dim), layer.field("num_key_value_heads"))

@@ -37,7 +37,8 @@ fn describe(d: &mut Describer, is_mixture: bool) -> Result<Blueprint> {
     let rope = d.rope(RopeStyle { partial: true, ..RopeStyle::halves(heads.dim) })?;
     rope_sections(d)?;
     let (recurrent, delta) = (recurrent_layers(d)?, delta_sizes(d)?);
-    let bias = d.switch("blk.3.attn_q.bias", "attention_bias")?;
+    let first_attention = recurrent.iter().take_while(|&&recurrent| recurrent).count();
+    let bias = d.switch(&format!("blk.{first_attention}.attn_q.bias"), "attention_bias")?;
     let style = AttentionStyle { rope, qkv_bias: bias, output_bias: bias, qk_norm: true, gated: true, window: None };
 
     let names = ["num_experts", "num_experts_per_tok", "moe_intermediate_size"];

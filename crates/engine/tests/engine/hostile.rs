@@ -13,7 +13,8 @@ fn no_value_of_any_key_causes_a_panic() {
     let (mut refused, mut ran) = (0, 0);
     for name in tiny::DECODERS.into_iter().chain(["bert"]) {
         let file = tiny::file(name);
-        for ((key, _), value) in file.metadata().iter().flat_map(|key| odd_values.iter().map(move |value| (key, value))) {
+        for ((key, _), value) in file.metadata().iter().flat_map(|key| odd_values.iter().map(move |value| (key, value)))
+        {
             println!("{key} = {value:?}");
             let mut metadata = file.metadata().clone();
             match value {

@@ -29,7 +29,7 @@ fn any_history_gives_the_logits_of_one_fresh_pass() {
                 let count = random.choice([1, 1, 3, 32, 45, 130]).unwrap();
                 (tiny::tokens(&mut random, count), random.choice([Want::Nothing, Want::Last, Want::All]).unwrap())
             });
-            let (mut expected, mut most_bytes) = (Vec::new(), model.usage().bytes);
+            let (mut expected, mut most_bytes) = (Vec::<f32>::new(), model.usage().bytes);
             for ((sequence, history), (tokens, want)) in live.iter_mut().zip(&steps) {
                 most_bytes += sequence.bytes_to_extend(tokens.len());
                 history.extend(tokens);
@@ -41,7 +41,8 @@ fn any_history_gives_the_logits_of_one_fresh_pass() {
                 let mut alone = fresh.sequence();
                 expected.extend(&all_logits(&mut fresh, &mut alone, history)[(history.len() - rows) * ROW..]);
             }
-            let feeds = live.iter_mut().zip(&steps).map(|((sequence, _), (tokens, want))| Feed::new(sequence, tokens, *want));
+            let feeds =
+                live.iter_mut().zip(&steps).map(|((sequence, _), (tokens, want))| Feed::new(sequence, tokens, *want));
             assert!(model.forward(&mut feeds.collect::<Vec<_>>()).unwrap() == expected, "{name}");
             assert!(expected.iter().all(|logit| logit.is_finite()), "{name}");
             assert!(model.usage().bytes <= most_bytes, "{name}");
@@ -131,7 +132,12 @@ fn an_observer_sees_every_matrix_once_and_changes_nothing() {
         assert!(counts.layers.into_iter().eq(0..=model.description().blueprint().layers.len()));
         for link in model.description().links().iter().filter(|link| link.role == packwise_arch::Role::Matrix) {
             let routes = if link.shape.len() == 3 { 2 } else { 1 };
-            assert_eq!(counts.values[&link.tensor], routes * tokens.len() * link.shape.last().unwrap(), "{}", link.tensor);
+            assert_eq!(
+                counts.values[&link.tensor],
+                routes * tokens.len() * link.shape.last().unwrap(),
+                "{}",
+                link.tensor
+            );
         }
     }
 }

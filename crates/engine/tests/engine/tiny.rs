@@ -62,7 +62,8 @@ pub fn converted(conversion: &Conversion) -> Gguf {
         let kind = if link.role == Role::Matrix { TensorType::Q8_0 } else { TensorType::F32 };
         (&link.tensor, kind, link.shape.iter().rev().copied().collect(), values)
     });
-    let generated = conversion.generated.iter().map(|(name, values)| (name, TensorType::F32, vec![values.len()], values.clone()));
+    let generated =
+        conversion.generated.iter().map(|(name, values)| (name, TensorType::F32, vec![values.len()], values.clone()));
     let tensors = learned.chain(generated).map(|(name, kind, dims, values): (_, _, Vec<_>, Vec<_>)| {
         let info = TensorInfo::new(name, kind, &dims).unwrap();
         let mut bytes = vec![0; info.byte_len()];
