@@ -66,6 +66,11 @@ impl Reply {
         self.parse(text, stopped)
     }
 
+    /// Whether a token's bytes would reach the reply. Most control tokens' do not.
+    pub fn shows(&self, tokenizer: &Tokenizer, id: u32) -> bool {
+        self.decoder.shows(tokenizer, id)
+    }
+
     /// Whether an end-of-turn token or a stop string has come, or [`finish`](Self::finish) was called.
     pub fn has_ended(&self) -> bool {
         self.has_ended

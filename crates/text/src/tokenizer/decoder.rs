@@ -19,10 +19,11 @@ impl Decoder {
 
     /// The text that this token completes.
     pub fn push(&mut self, tokenizer: &Tokenizer, id: u32) -> String {
-        if tokenizer.is_control(id) && !self.shown.contains(&id) {
-            return String::new();
-        }
-        self.push_bytes(&tokenizer.bytes(id))
+        if self.shows(tokenizer, id) { self.push_bytes(&tokenizer.bytes(id)) } else { String::new() }
+    }
+
+    pub fn shows(&self, tokenizer: &Tokenizer, id: u32) -> bool {
+        !tokenizer.is_control(id) || self.shown.contains(&id)
     }
 
     pub fn push_bytes(&mut self, bytes: &[u8]) -> String {

@@ -100,10 +100,14 @@ impl Tokenizer {
         self.encode_with(text, |fragment, merger, ids| self.encode_fragment(fragment, merger, ids))
     }
 
+    /// As [`encode`](Self::encode), but control tokens that the text spells out stay ordinary text.
+    pub fn encode_plain(&self, text: &str) -> Vec<u32> {
+        self.first.into_iter().chain(self.encode_guarded(&self.guard(text))).chain(self.last).collect()
+    }
+
     /// The ids of a rendered conversation, which begin with one BOS whether or not the template wrote it.
     pub(crate) fn encode_conversation(&self, text: &str) -> Vec<u32> {
-        let mut ids =
-            self.encode_with(text, |fragment, merger, ids| self.encode_fragment(&unguard(fragment), merger, ids));
+        let mut ids = self.encode_guarded(text);
         if let Some(first) = self.first.filter(|first| ids.first() != Some(first)) {
             ids.insert(0, first);
         }
@@ -121,6 +125,10 @@ impl Tokenizer {
             }
         }
         guarded + &text[done..]
+    }
+
+    fn encode_guarded(&self, text: &str) -> Vec<u32> {
+        self.encode_with(text, |fragment, merger, ids| self.encode_fragment(&unguard(fragment), merger, ids))
     }
 
     fn encode_with(&self, text: &str, encode_fragment: impl Fn(&str, &mut Merger, &mut Vec<u32>)) -> Vec<u32> {
