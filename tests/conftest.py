@@ -23,3 +23,27 @@ def smollm2_q8_0(smollm2_checkpoint, tmp_path_factory):
     path = tmp_path_factory.mktemp("smollm2") / "SmolLM2-135M-Instruct-Q8_0.gguf"
     packwise("convert", smollm2_checkpoint, "-o", path, "--type", "Q8_0")
     return path
+
+
+@pytest.fixture(scope="session")
+def shaped(tmp_path_factory):
+    """Gives the path of a Q4_K_M file of random weights, by the name of its shape."""
+    import shaped_model
+
+    folder = tmp_path_factory.mktemp("shaped")
+
+    def write(name):
+        if not (path := folder / f"{name}.gguf").exists():
+            shaped_model.write(name, str(path), "Q4_K_M", 0)
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def awkward(tmp_path_factory):
+    """A folder of odd and damaged files, and what should come of each."""
+    import awkward_files
+
+    folder = tmp_path_factory.mktemp("awkward")
+    return folder, awkward_files.write_cases(folder)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from support import door as python_door
 from support import families, llama_cpp, logits, mean_kl, packwise
 
 
@@ -14,7 +15,15 @@ def binary(path, ids, *, exact, stepwise):
     return logits(path, ids, *["--exact"] * exact, *["--step", 1] * stepwise)
 
 
-DOORS = {"binary": binary}
+def in_transformers(path, ids, *, exact, stepwise):
+    model = python_door.load(path, exact=exact)
+    assert all(value.dtype == torch.uint8 for value in model.parameters() if value.ndim > 1 and value.numel() > 12_000)
+    # transformers changes to LongRoPE's long factors only once a call passes the original context.
+    original = getattr(model.config, "original_max_position_embeddings", len(ids))
+    return python_door.run(model, ids, stepwise=stepwise, first=original + 1 if original < len(ids) else 1)
+
+
+DOORS = {"binary": binary, "transformers": in_transformers}
 """Each takes a file and ids, and gives [tokens, vocabulary] logits: from one prefill, or token by token."""
 
 each_door = pytest.mark.parametrize("door", DOORS.values(), ids=DOORS)

@@ -1,0 +1,59 @@
+//! `packwise._native`: the kernels, the GGUF reader and the command, for Python.
+//!
+//! It does not link libtorch. Tensors arrive as Python objects, [`tensor`] checks them and reads their memory in
+//! place, and callers allocate the results. Every kernel runs without the GIL.
+
+/// Returns a `ValueError` unless a condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)*) => {
+        if !$condition {
+            return Err(crate::refusal(format!($($message)*)));
+        }
+    };
+}
+
+mod attention;
+mod buffer;
+mod experts;
+mod file;
+mod fused;
+mod linear;
+mod mask;
+mod ops;
+mod tensor;
+mod watch;
+mod worker;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+fn refusal(reason: impl ToString) -> PyErr {
+    PyValueError::new_err(reason.to_string())
+}
+
+#[pymodule(name = "_native")]
+mod native {
+    use std::ffi::OsString;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::file::{File, architectures, shard_names};
+    #[pymodule_export]
+    use crate::fused::Fused;
+    #[pymodule_export]
+    use crate::ops::{attention, block_size, dequantize, experts, gather, matmul, quantize};
+    #[pymodule_export]
+    use crate::watch::fingerprint;
+    #[pymodule_export]
+    use crate::worker::borrow_threads;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// Runs the `packwise` command and returns its exit code.
+    #[pyfunction]
+    fn main(py: Python, arguments: Vec<OsString>) -> u8 {
+        py.detach(|| packwise_cli::main(arguments))
+    }
+}

@@ -1,0 +1,78 @@
+"""Every use of transformers' private API: here what running models need, and in `loader` what loading them does."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import transformers
+
+SUPPORTED = (5, 27)
+if tuple(int(part) for part in transformers.__version__.split(".")[:2]) != SUPPORTED:
+    raise ImportError(
+        f"packwise works with transformers {SUPPORTED[0]}.{SUPPORTED[1]}, but {transformers.__version__} is installed."
+        f" Run `pip install 'transformers=={SUPPORTED[0]}.{SUPPORTED[1]}.*'`, or upgrade packwise."
+    )
+
+
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.generation.continuous_batching.continuous_api import ContinuousBatchingManager
+from transformers.integrations.sdpa_attention import sdpa_attention_forward as sdpa  # noqa: F401
+from transformers.masking_utils import sdpa_mask
+from transformers.utils import output_capturing
+
+ATTENTION = "packwise"
+
+
+def uses_our_attention(config: Any) -> bool:
+    return config._attn_implementation == ATTENTION
+
+
+def recorded_outputs() -> Any:
+    """The names of what transformers is collecting in this call, such as `attentions`."""
+    return output_capturing._active_collector.get() or ()
+
+
+def records_inside_layers() -> bool:
+    return any("hidden_states" not in name for name in recorded_outputs())
+
+
+def is_recorder(hook: object) -> bool:
+    return getattr(hook, "__module__", None) == output_capturing.__name__
+
+
+def is_usual_experts(module: Any) -> bool:
+    """Whether a module is `down_proj(act_fn(gate) * up)` over stacks, with the gate's rows before the others."""
+    is_gated = getattr(getattr(module, "_apply_gate", None), "__name__", None) == "_default_apply_gate"
+    return is_gated and module.is_concatenated and not (module.is_transposed or module.has_post_expert_norm)
+
+
+def run_transformers_command() -> None:
+    from transformers.cli.transformers import app
+
+    app(prog_name="python -m packwise.transformers")
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """Route a function or class method through `wrapper(stock, ...)`; return how to undo that."""
+    original = vars(owner)[name]
+    stock = getattr(original, "__func__", original)
+    routed = functools.wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
+    setattr(owner, name, classmethod(routed) if isinstance(original, classmethod) else routed)
+    return functools.partial(setattr, owner, name, original)
+
+
+def _attention_for_batching(stock: Any, manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+    """Continuous batching accepts only attention functions of its own. It puts ours back when it stops."""
+    is_ours = uses_our_attention(model.config)
+    if is_ours:
+        model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
+    stock(manager, model, *args, **kwargs)
+    if is_ours:
+        manager._original_attn_impl = ATTENTION
+
+
+def register_attention(function: Callable[..., Any]) -> None:
+    """Loaded models need this, so it outlasts `disable`. It touches no other model."""
+    AttentionInterface.register(ATTENTION, function)
+    AttentionMaskInterface.register(ATTENTION, sdpa_mask)
+    wrap(ContinuousBatchingManager, "switch_to_cb_friendly_attn", _attention_for_batching)

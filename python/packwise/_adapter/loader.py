@@ -1,0 +1,197 @@
+"""Routes transformers' GGUF loading, of configs, tokenizers and models, through packwise."""
+
+import functools
+import math
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, PreTrainedConfig, modeling_utils
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizer_gguf import GgufHfQuantizer
+from transformers.utils import cached_file
+
+from packwise import _fusion, _loading, _native, _text
+from packwise._adapter import ATTENTION, wrap
+from packwise._file import File
+from packwise._modules import PackedEmbedding, PackedExperts, PackedLinear
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "proxies", "token", "local_files_only", "revision", "subfolder")
+_LOADER_OPTIONS = ("trust_remote_code", "code_revision", "_from_auto", "_from_pipeline", "_commit_hash")
+# Marks a config that transformers made from a file's metadata, as against one that the user passed.
+_STOCK_CONFIG = "_from_gguf_metadata"
+
+_exact = False
+_undo: list[Callable[[], object]] = []
+
+
+def _fetch(source: Any, name: str, options: dict[str, Any]) -> str:
+    """The path of a file in a folder or repository, with every other shard of it downloaded too."""
+    if source and os.path.isfile(source):
+        return str(source)
+    name = os.fspath(name)
+    if os.path.isfile(name) and (not source or os.path.isabs(name)):
+        return name
+    hub = {key: options[key] for key in _HUB_OPTIONS if options.get(key) is not None}
+    if not os.path.isdir(source):
+        for shard in _native.shard_names(name):
+            cached_file(source, shard, **hub)
+    path = cached_file(source, name, _raise_exceptions_for_missing_entries=not os.path.isfile(name), **hub)
+    return path or name
+
+
+class PackedQuantizer(HfQuantizer):
+    """Takes the place of transformers' GGUF quantizer, and turns back into it for what packwise lacks."""
+
+    is_trainable = is_compileable = True
+
+    def __init__(self, quantization_config: Any, **_: Any) -> None:
+        super().__init__(quantization_config, pre_quantized=True)
+
+    def update_device_map(self, device_map: Any) -> Any:
+        if isinstance(device_map, str) and not torch.accelerator.is_available():
+            # Mapped weights need no room set aside, so there is nothing to balance or offload.
+            device_map = {"": "cpu"}
+        places = device_map.values() if isinstance(device_map, dict) else [device_map or "cpu"]
+        self.other_devices = sorted({str(place) for place in places} - {"cpu"})
+        return device_map
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        self.attn_requested = config._attn_implementation is not None
+        self.has_users_config = not vars(config).pop(_STOCK_CONFIG, False)
+        # Otherwise transformers would look for a dtype by unpickling any file whose name does not end in .gguf.
+        config.dtype = config.dtype or torch.float32
+        return config
+
+    def read_header(self, path: str) -> None:
+        file = self.file = File(path)
+        is_known = file.description is not None or self.has_users_config
+        if is_known and (self.quantization_config.dequantize or not self.other_devices):
+            return
+        if file.is_split and not is_known:
+            raise ValueError(
+                f"transformers' loader would read only one shard of {path}, and packwise does not describe "
+                f"{file.architecture!r} models. Pass the original model's config=, or merge the shards."
+            )
+        if file.is_split:
+            # The stock loader would fill the other shards' weights at random.
+            self.quantization_config.dequantize = expands = True
+        else:
+            config, attn_requested, devices = self.quantization_config, self.attn_requested, self.other_devices
+            vars(self).clear()
+            self.__class__ = GgufHfQuantizer
+            GgufHfQuantizer.__init__(self, config)
+            self.attn_requested, self.other_devices = attn_requested, devices
+            self.update_device_map(dict(enumerate(devices)))
+            self.read_header(path)
+            expands = config.dequantize or not self.supported
+        lacks = (
+            f"run on the device {', '.join(self.other_devices)}" if is_known else f"know {file.architecture!r} models"
+        )
+        tensors = file.tensors.values()
+        packed, dense = sum(t.size for t in tensors) / 1e9, sum(4 * math.prod(t.shape) for t in tensors) / 1e9
+        cost = f" Its {packed:.3g} GB of weights expand to {dense:.3g} GB of memory in float32." if expands else ""
+        remedy = 'device_map="cpu"' if is_known else "the original model's config="
+        loader = "the file loads dense" if file.is_split else "transformers' own loader takes the file"
+        warnings.warn(f"packwise does not {lacks}, so {loader}.{cost} To keep it packed, pass {remedy}.", stacklevel=3)
+
+    def get_new_dtype(self, *_: Any) -> None:
+        return None
+
+    def update_weight_conversions(self, *_: Any, **__: Any) -> list[Any]:
+        return []
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        if self.file.description is None:
+            from packwise._names import links_by_name
+
+            self.links = links_by_name(model, self.file)
+        else:
+            self.links = [_loading.Link(**link) for link in self.file.description["links"]]
+
+    def get_state_dict(self, path: str, model: Any) -> dict[str, torch.Tensor]:
+        keep_packed = not self.quantization_config.dequantize
+        state = _loading.load(model, self.file, vars(self).pop("links"), keep_packed=keep_packed, exact=_exact)
+        for module in model.modules():
+            if isinstance(module, (PackedLinear, PackedEmbedding, PackedExperts)):
+                module._is_hf_initialized = True
+        self.loaded = list(state)
+        return state
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        file, loaded = vars(self).pop("file"), set(vars(self).pop("loaded"))
+        self.path = file.path
+        model._weight_conversions = None
+        if model.can_generate():
+            model.generation_config.update(**_text.generation_settings(file))
+        if not self.quantization_config.dequantize:
+            for name, parameter in model.named_parameters():
+                parameter.requires_grad_(parameter.requires_grad and name not in loaded)
+            if file.description is not None and not self.attn_requested:
+                model.set_attn_implementation(ATTENTION)
+            _fusion.fuse(model)
+        return model
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return False
+
+    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        raise NotImplementedError("load the file again with quantization_config=GgufConfig(dequantize=True)")
+
+
+def _config_dict(stock: Any, cls: type, source: Any, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    if not options.get("gguf_file"):
+        return stock(cls, source, **options)
+    file = File(_fetch(source, options["gguf_file"], options))
+    if file.description is not None:
+        unused = {key: value for key, value in options.items() if key not in _HUB_OPTIONS + _LOADER_OPTIONS}
+        return file.description["config"], unused
+    try:
+        config, unused = stock(cls, source, **options)
+    except ValueError as error:
+        raise ValueError(
+            f"transformers cannot read this {file.architecture!r} file ({error}), and packwise describes only "
+            f"{', '.join(_native.architectures())}. With the original model's config=, it may load by tensor names."
+        ) from error
+    return config | {_STOCK_CONFIG: True}, unused
+
+
+def _checkpoint_files(stock: Any, **options: Any) -> Any:
+    if not options["gguf_file"]:
+        return stock(**options)
+    return [_fetch(options["pretrained_model_name_or_path"], options["gguf_file"], options["download_kwargs"])], None
+
+
+def _tokenizer(stock: Any, cls: type, pretrained_model_name_or_path: Any, *inputs: Any, **options: Any) -> Any:
+    source = pretrained_model_name_or_path
+    if not options.get("gguf_file"):
+        return stock(cls, source, *inputs, **options)
+    file = File(_fetch(source, options["gguf_file"], options))
+    not_settings = (*_HUB_OPTIONS, *_LOADER_OPTIONS, "gguf_file", "config", "use_fast", "quantization_config")
+    settings = {key: value for key, value in options.items() if key not in not_settings}
+    try:
+        return _text.tokenizer(file, **{"name_or_path": str(source)} | settings)
+    except ValueError as error:
+        if file.description is not None:
+            raise
+        warnings.warn(f"{error}. transformers' own reader takes the tokenizer.", stacklevel=2)
+        return stock(cls, source, *inputs, **options)
+
+
+def install(exact: bool) -> None:
+    global _exact
+    _exact = exact
+    if not _undo:
+        _undo.append(functools.partial(AUTO_QUANTIZER_MAPPING.update, gguf=AUTO_QUANTIZER_MAPPING["gguf"]))
+        AUTO_QUANTIZER_MAPPING["gguf"] = PackedQuantizer
+        _undo.append(wrap(PreTrainedConfig, "_get_config_dict", _config_dict))
+        _undo.append(wrap(modeling_utils, "_get_resolved_checkpoint_files", _checkpoint_files))
+        _undo.append(wrap(AutoTokenizer, "from_pretrained", _tokenizer))
+
+
+def uninstall() -> None:
+    while _undo:
+        _undo.pop()()

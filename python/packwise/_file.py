@@ -1,0 +1,69 @@
+"""A GGUF file's tensors, as torch tensors over a mapping of it."""
+
+import json
+import mmap
+import os
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from packwise import _native, _ops
+
+# Without this, Linux refuses a private, writable mapping that is larger than memory. Python names it from 3.13 on.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+def map_privately(path: str | os.PathLike[str]) -> mmap.mmap:
+    """Pages are shared with other processes until they are written to; a write never reaches the file."""
+    with open(path, "rb") as file:
+        if sys.platform == "win32":
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+
+
+@dataclass(frozen=True)
+class Location:
+    name: str
+    kind: str
+    shape: list[int]
+    path: os.PathLike[str]
+    offset: int
+    size: int
+
+
+class File:
+    """A file with all its shards. Opening it checks the header, and reads no weights."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.path.abspath(path)
+        self.header = _native.File(self.path)
+        self.tensors = {tensor["name"]: Location(**tensor) for tensor in self.header.tensors()}
+        self.architecture: str = self.header.get("general.architecture")
+        self.is_split = len({tensor.path for tensor in self.tensors.values()}) > 1
+        self._mappings: dict[os.PathLike[str], mmap.mmap] = {}
+
+    @cached_property
+    def description(self) -> dict[str, Any] | None:
+        """The model's `config` and `links`, or None if packwise does not describe its architecture."""
+        text = self.header.describe()
+        return None if text is None else json.loads(text)
+
+    def blocks(self, name: str, shape: list[int]) -> torch.Tensor:
+        """The tensor's bytes where they lie, with `shape` but for the last axis."""
+        tensor = self.tensors[name]
+        try:
+            _native.block_size(tensor.kind)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+        if tensor.path not in self._mappings:
+            self._mappings[tensor.path] = map_privately(tensor.path)
+        data = torch.frombuffer(self._mappings[tensor.path], dtype=torch.uint8, count=tensor.size, offset=tensor.offset)
+        return data.view(*shape[:-1], -1)
+
+    def values(self, name: str, shape: list[int]) -> torch.Tensor:
+        """The tensor, expanded to float32."""
+        tensor = self.tensors[name]
+        return _ops.dequantize(self.blocks(name, tensor.shape), tensor.kind).view(shape)

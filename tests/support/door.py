@@ -1,0 +1,55 @@
+"""Load and run models through the transformers door."""
+
+import contextlib
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def enabled(**options):
+    import packwise
+
+    packwise.enable(**options)
+    try:
+        yield
+    finally:
+        packwise.disable()
+
+
+def load(path, *, exact=False, dense=False, auto="AutoModelForCausalLM", **options):
+    """The model in a GGUF file, through the stock call."""
+    import transformers
+
+    if dense:
+        options["quantization_config"] = transformers.GgufConfig(dequantize=True)
+    with enabled(exact=exact):
+        return getattr(transformers, auto).from_pretrained(Path(path).parent, gguf_file=Path(path).name, **options)
+
+
+def tokenizer(path, **options):
+    return load(path, auto="AutoTokenizer", **options)
+
+
+def run(model, ids, *, stepwise=False, first=1):
+    """[tokens, vocabulary] logits, from one prefill or token by token after the `first` few."""
+    import torch
+
+    with torch.no_grad():
+        rows, cache = [], None
+        for chunk in torch.tensor([ids]).split([first] + [1] * (len(ids) - first) if stepwise else len(ids), dim=1):
+            output = model(chunk, cache=cache, use_cache=True)
+            rows.append(output.logits[0])
+            cache = output.cache
+    return torch.cat(rows).float().numpy()
+
+
+@contextlib.contextmanager
+def calls_of(cls):
+    """A list that gains an item whenever `forward` of this class runs. Unlike a hook, the model cannot notice it."""
+    import sys
+
+    calls, code = [], cls.forward.__code__
+    sys.setprofile(lambda frame, event, _: event == "call" and frame.f_code is code and calls.append(cls))
+    try:
+        yield calls
+    finally:
+        sys.setprofile(None)
