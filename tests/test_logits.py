@@ -65,6 +65,14 @@ def test_a_trained_model_is_as_close_to_float32_as_llama_cpp(smollm2_q4_1, tmp_p
     assert mean_kl(reference, logits(smollm2_q4_1, ids)) <= 1.25 * mean_kl(reference, peer)
 
 
+@pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
+def test_a_quantized_cache_is_as_close_as_llama_cpp(kind, smollm2_q4_1):
+    ids, peer = llama_cpp.logits(smollm2_q4_1, PROSE, "-fa", "on", "-ctk", kind, "-ctv", kind)
+    reference = logits(smollm2_q4_1, ids, "--exact")
+    ours = logits(smollm2_q4_1, ids, "--exact", "--kv-type", kind)
+    assert mean_kl(reference, ours) <= 1.25 * mean_kl(reference, peer)
+
+
 def test_each_cache_type_costs_more_accuracy_than_the_last(shaped):
     path = shaped("tiny-llama")
     reference = logits(path, IDS, "--exact")

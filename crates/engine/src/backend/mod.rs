@@ -135,7 +135,7 @@ pub(crate) trait Backend: Send {
 
     /// Applies one of the blueprint's rotary embeddings to each head.
     fn rotate(&mut self, rope: usize, head_dim: usize, target: Buffer);
-    /// Writes keys and values to the sequences' pages.
+    /// Writes keys and values to the sequences' pages. This and `attend` may alter their inputs.
     fn remember(&mut self, plan: &Plan, attention: &Attention, place: PagePlace, keys: Buffer, values: Buffer);
     fn attend(&mut self, plan: &Plan, attention: &Attention, place: PagePlace, queries: Buffer, output: Buffer);
     fn convolve(&mut self, plan: &Plan, conv: Conv, place: &StatePlace, silu: bool, input: Buffer, output: Buffer);

@@ -4,6 +4,7 @@ mod angles;
 mod buffers;
 mod experts;
 mod memory;
+mod spread;
 mod weights;
 
 use std::ops::Range;
@@ -59,6 +60,14 @@ impl CpuBackend {
             routes: Vec::new(),
             ones: Vec::new(),
         })
+    }
+
+    fn spread_if_quantized(&mut self, heads: Buffer, head_dim: usize) {
+        if self.kv_type.block_values() > 1 {
+            let rows = &mut self.buffers[heads];
+            let width = rows.width;
+            self.cpu.pool().for_chunks(rows, 4 * width, |_, rows| spread::spread(rows, head_dim));
+        }
     }
 
     fn project_all<const N: usize>(&mut self, input: Buffer, outputs: [(&Linear, Buffer); N]) {
@@ -209,19 +218,23 @@ impl Backend for CpuBackend {
     }
 
     fn remember(&mut self, plan: &Plan, attention: &Attention, place: PagePlace, keys: Buffer, values: Buffer) {
-        for (rows, are_values) in [(&self.buffers[keys], false), (&self.buffers[values], true)] {
+        for (rows, are_values) in [(keys, false), (values, true)] {
+            self.spread_if_quantized(rows, attention.head_dim);
+            let rows = &self.buffers[rows];
             self.pages[place.pool].write(plan, place, self.kv_type, attention.head_dim, rows, are_values);
         }
     }
 
     fn attend(&mut self, plan: &Plan, attention: &Attention, place: PagePlace, queries: Buffer, output: Buffer) {
+        self.spread_if_quantized(queries, attention.head_dim);
         let mut shape = kernels::Attention::new(attention.heads, attention.kv_heads, attention.head_dim, self.kv_type);
         (shape.scale, shape.soft_cap) = (attention.scale, attention.score_cap);
         (shape.causal, shape.window) = (attention.causal, attention.window);
         shape.sinks = attention.sinks.map(|sinks| self.weights.vector(sinks));
-        let [queries, output] = self.buffers.several([queries, output]);
-        let pages = self.pages[place.pool].pages(plan, place);
-        self.cpu.attention(&shape, queries, &self.queries, &pages, output.shaped_like(queries));
+        let [queries, mixed] = self.buffers.several([queries, output]);
+        let pages = &self.pages[place.pool];
+        self.cpu.attention(&shape, queries, &self.queries, &pages.pages(plan, place), mixed.shaped_like(queries));
+        self.spread_if_quantized(output, attention.head_dim);
     }
 
     fn convolve(&mut self, plan: &Plan, conv: Conv, place: &StatePlace, silu: bool, input: Buffer, output: Buffer) {
