@@ -6,12 +6,15 @@ mod inspect;
 mod logits;
 mod pull;
 mod run;
+mod serve;
 mod tokenize;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Answer a prompt, or chat
     Run(run::Args),
+    /// Serve models to OpenAI clients, with a chat page
+    Serve(serve::Args),
     /// Show a model's metadata and tensors
     Inspect(inspect::Args),
     /// Save a model's logits for some token ids
@@ -30,6 +33,7 @@ impl Command {
     pub(crate) fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Run(args) => run::run(args),
+            Self::Serve(args) => serve::run(args),
             Self::Inspect(args) => inspect::run(args),
             Self::Logits(args) => logits::run(args),
             Self::Bench(args) => bench::run(args),

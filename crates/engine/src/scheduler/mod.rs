@@ -162,11 +162,6 @@ impl<C: Client> Scheduler<C> {
         self.running.is_empty() && self.waiting.is_empty() && self.over.is_empty()
     }
 
-    /// Drops every saved prefix.
-    pub fn forget(&mut self) {
-        while self.prefixes.evict() {}
-    }
-
     /// Queues a job. If its prompt is unfit, the next step returns it with the reason.
     pub fn submit(&mut self, job: Job<C>) {
         let (tokens, context) = (job.tokens.len(), self.context);

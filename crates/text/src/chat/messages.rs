@@ -112,6 +112,18 @@ pub(super) fn adapt(mut messages: Vec<Message>, tools: &[Value], dialect: Dialec
     adapted.into_iter().map(|message| message.into_json(dialect)).collect()
 }
 
+/// The tools as the template should get them.
+pub(super) fn tools_for_template(tools: &[Value], dialect: Dialect) -> Vec<Value> {
+    let mut tools = if dialect.native_tools { tools.to_vec() } else { Vec::new() };
+    // The protocol makes a description optional, and gpt-oss's template fails without one.
+    for tool in tools.iter_mut().filter(|_| dialect.calls == CallForm::Harmony) {
+        if let Some(Value::Object(function)) = tool.get_mut("function") {
+            function.entry("description").or_insert("".into());
+        }
+    }
+    tools
+}
+
 fn add_paragraph(text: &mut String, paragraph: &str) {
     if !text.is_empty() && !paragraph.is_empty() {
         *text += "\n\n";

@@ -105,7 +105,7 @@ impl ChatTemplate {
     pub fn prompt(&self, tokenizer: &Tokenizer, conversation: &Conversation) -> Result<Prompt, Error> {
         let messages = messages::parse(&conversation.messages, tokenizer)?;
         let messages = messages::adapt(messages, &conversation.tools, self.dialect, self.abilities);
-        let tools = if self.dialect.native_tools { &conversation.tools[..] } else { &[] };
+        let tools = &messages::tools_for_template(&conversation.tools, self.dialect);
         let text = self.render(&messages, tools, &conversation.variables)?;
         let ids = tokenizer.encode_conversation(&text);
 

@@ -1,0 +1,112 @@
+//! `packwise serve`: OpenAI's HTTP protocols.
+
+use std::net::TcpListener;
+use std::num::{NonZeroU16, NonZeroUsize};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use packwise_gguf::ShardName;
+use packwise_server::{Config, Offer};
+
+use super::convert::parse_size;
+use crate::runtime::RuntimeArgs;
+use crate::{exit, source};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// GGUF files, folders or Hub repositories. Only these are served
+    #[arg(required = true, value_name = "MODEL")]
+    models: Vec<String>,
+
+    /// The address to listen on. 0.0.0.0 lets other machines in
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+
+    /// 0 takes any free port
+    #[arg(long, default_value_t = 8000)]
+    port: u16,
+
+    /// The most tokens in one sequence [default: the model's own, or what --cache-memory holds]
+    #[arg(long, value_name = "N")]
+    ctx: Option<NonZeroUsize>,
+
+    /// Require this bearer token
+    #[arg(long, value_name = "K", env = "PACKWISE_API_KEY", hide_env_values = true)]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    api_key: Option<String>,
+
+    /// Let web pages from this origin, such as http://localhost:3000, call the server. May be given more than once
+    #[arg(long, value_name = "ORIGIN")]
+    allow_origin: Vec<String>,
+
+    /// The most sequences that a model computes at once
+    #[arg(long, value_name = "N", default_value = "16")]
+    parallel: NonZeroU16,
+
+    /// The most sequences that wait beyond those. Further requests get the status 429
+    #[arg(long, value_name = "N", default_value_t = 128)]
+    queue: u16,
+
+    /// The most memory for each model's cache. It is taken only as tokens need it
+    #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = parse_size)]
+    cache_memory: u64,
+
+    /// How many earlier sequences each model keeps for prompts that begin the same way; 0 for none
+    #[arg(long, value_name = "N", default_value_t = 64)]
+    cached_prompts: u16,
+
+    /// The largest request
+    #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = parse_size)]
+    body_limit: u64,
+
+    #[command(flatten)]
+    runtime: RuntimeArgs,
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let (host, port) = (args.host.trim_matches(['[', ']']), args.port);
+    let listener = TcpListener::bind((host, port))
+        .with_context(|| format!("cannot listen on {host}, port {port}; see --host and --port"))?;
+    let address = listener.local_addr()?;
+
+    let names: Vec<&str> = args.models.iter().map(|model| short_name(model)).collect();
+    let mut offers: Vec<Offer> = Vec::new();
+    for (model, &name) in args.models.iter().zip(&names) {
+        if offers.iter().any(|offer| offer.alias == *model) {
+            return Err(exit::usage(format!("{model} is named twice")));
+        }
+        let is_ambiguous = names.iter().filter(|&&other| other == name).count() > 1;
+        offers.push(Offer::new(if is_ambiguous { model } else { name }, model, source::open(model)?));
+    }
+    let listed = offers.iter().map(|offer| offer.name.as_str()).collect::<Vec<_>>().join(", ");
+
+    let mut config = Config::default();
+    config.options = args.runtime.options(args.ctx.map(NonZeroUsize::get));
+    config.limits.batch = args.parallel.get().into();
+    config.limits.memory = args.cache_memory.try_into()?;
+    config.limits.prefixes = args.cached_prompts.into();
+    config.queue = args.queue.into();
+    config.body_limit = args.body_limit.try_into()?;
+    config.origins = args.allow_origin.iter().map(|origin| origin.trim_end_matches('/').to_owned()).collect();
+    if args.api_key.is_none() && !address.ip().is_loopback() {
+        note!("warning: anyone who can reach this machine may use the server; see --api-key");
+    }
+    config.api_key = args.api_key;
+    Ok(packwise_server::serve(listener, offers, config, |context| {
+        if args.ctx.is_some_and(|asked| context < asked.get()) {
+            note!("warning: --cache-memory holds only {context} tokens, fewer than --ctx asks for");
+        }
+        note!(
+            "Serving {listed}, with a context of {context} tokens{}",
+            if names.len() > 1 { " for the first" } else { "" }
+        );
+        note!("Chat at http://{address}/ or give clients the base URL http://{address}/v1");
+    })?)
+}
+
+/// A file or folder goes by its own name, without its place or suffix. A repository goes by what was typed.
+fn short_name(model: &str) -> &str {
+    let path = Path::new(model);
+    let Some(name) = path.file_name().and_then(|name| name.to_str()).filter(|_| path.exists()) else { return model };
+    ShardName::parse(name).map_or(name.strip_suffix(".gguf").unwrap_or(name), |shard| shard.stem())
+}

@@ -1,0 +1,136 @@
+"""Run `packwise serve` on a free loopback port, and write a model that says what a test needs it to."""
+
+import contextlib
+import dataclasses
+import http.client
+import itertools
+import json
+import re
+import subprocess
+import time
+import warnings
+
+import gguf
+import numpy as np
+import openai
+import tokenizers
+from prometheus_client.parser import text_string_to_metric_families
+
+from support.binary import BINARY
+
+PATIENCE = 300
+"""Seconds after which something counts as stuck."""
+
+
+@dataclasses.dataclass
+class Server:
+    process: subprocess.Popen
+    port: int
+    client: openai.OpenAI
+    model: str
+
+    def send(self, path, body=None, headers=None, method=None):
+        """Start a request and return its connection. A `body` that is not bytes goes as JSON."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        body = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json"} | (headers or {})
+        connection.request(method or ("GET" if body is None else "POST"), path, body, headers)
+        return connection
+
+    def fetch(self, *arguments, **options):
+        """The response, with its body in `text`."""
+        with contextlib.closing(self.send(*arguments, **options)) as connection:
+            response = connection.getresponse()
+            response.text = response.read().decode()
+            return response
+
+    def chat(self, messages, **request):
+        """A greedy chat completion. A string is one user message."""
+        messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        return self.client.chat.completions.create(
+            messages=messages, **{"model": self.model, "temperature": 0} | request
+        )
+
+    def complete(self, prompt, **request):
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            return self.client.completions.create(prompt=prompt, **{"model": self.model, "temperature": 0} | request)
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.fetch("/metrics").text)
+        return sum(
+            sample.value for family in families for sample in family.samples if sample.name == f"packwise_{name}"
+        )
+
+    def wait_for(self, name, value):
+        deadline = time.monotonic() + PATIENCE
+        while self.metric(name) != value:
+            assert time.monotonic() < deadline, f"{name} is still {self.metric(name)}"
+            time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def serve(*arguments, key="unused"):
+    """The server must end cleanly and quietly when the block does."""
+    command = [BINARY, "serve", "--port", "0", "--threads", "1", *map(str, arguments)]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            greeting = ""
+            while not (address := re.search(r"http://127\.0\.0\.1:(\d+)/v1", greeting)):
+                line = process.stderr.readline()
+                assert line, greeting
+                greeting += line
+            direct = openai.DefaultHttpxClient(trust_env=False)
+            options = {"api_key": key, "max_retries": 0, "timeout": PATIENCE, "_strict_response_validation": True}
+            with openai.OpenAI(base_url=address[0], http_client=direct, **options) as client:
+                yield Server(process, int(address[1]), client, client.models.list().data[0].id)
+            process.terminate()
+            assert (process.wait(PATIENCE), process.stderr.read()) == (0, "")
+        finally:
+            process.kill()
+
+
+def write_parrot(path, template, scripts, control=()):
+    """Write a llama that recites. Each script is a list of distinct tokens, and is followed by the end of the turn.
+
+    The layer adds nothing, so a token's logits depend on that token alone. After any prompt the model begins the first
+    script, unless a `logit_bias` from the returned list picks another. Tokens in `control` are control tokens.
+    """
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    words = [*itertools.chain(*scripts), "<|im_end|>"]
+    assert len(set(words)) == len(words) < 64
+    number = {word: len(alphabet) + i for i, word in enumerate(words)}
+    size, width = len(alphabet) + len(words), 64
+    embedding, head = np.zeros((size, width), np.float32), np.zeros((size, width), np.float32)
+    embedding[: len(alphabet), -1] = 1
+    embedding[len(alphabet) :] = np.eye(len(words), width)
+    head[number[scripts[0][0]], -1] = 4
+    for script in scripts:
+        for word, following in itertools.pairwise([*script, "<|im_end|>"]):
+            head[number[following], words.index(word)] = 30
+
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(1)
+    writer.add_context_length(65536)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(width)
+    writer.add_head_count(1)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    spell = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
+    writer.add_token_list(alphabet + [word if word in control else spell(word)[0][0] for word in words])
+    writer.add_token_types([gguf.TokenType.CONTROL if word in control else 1 for word in alphabet + words])
+    writer.add_token_merges(["no merges"])
+    writer.add_eos_token_id(size - 1)
+    writer.add_chat_template(template)
+    writer.add_tensor("token_embd.weight", embedding)
+    writer.add_tensor("output.weight", head)
+    for name in "output_norm", "blk.0.attn_norm", "blk.0.ffn_norm":
+        writer.add_tensor(f"{name}.weight", np.ones(width, np.float32))
+    for name in "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down":
+        writer.add_tensor(f"blk.0.{name}.weight", np.zeros((width, width), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return [{str(number[script[0]]): 100} for script in scripts]

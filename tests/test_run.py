@@ -1,0 +1,120 @@
+"""`packwise run`, through pipes and through a terminal."""
+
+import json
+import re
+import subprocess
+
+import pexpect
+import pytest
+
+from support import BINARY, logits, models, packwise, refusal
+from support.server import PATIENCE, write_parrot
+from support.vocabularies import our_ids
+
+QUESTION = "What is the capital of France?"
+
+
+def test_the_default_model_answers_a_lone_argument():
+    answer = packwise("run", "Why is the sky blue?", "--temp", 0, "-n", 48).stdout
+    assert re.search("light|scatter", answer)
+
+
+def test_a_prompt_may_be_piped_in_whole_or_in_part(smollm2_q8_0):
+    def run(*prompt, **options):
+        return packwise("run", smollm2_q8_0, *prompt, "--temp", 0, "-n", 12, **options)
+
+    done = run(QUESTION)
+    assert (done.stdout, done.stderr) == ("The capital of France is Paris.\n", "")
+    assert run(stdin=f"\ufeff{QUESTION}").stdout == done.stdout
+    assert run("Translate:", stdin="Bonjour").stdout == run("Translate:\n\nBonjour").stdout
+    assert run(QUESTION, "--stop", "never", "--stop", " is").stdout == "The capital of France\n"
+    assert "there is no prompt" in run(code=2).stderr
+
+
+def test_raw_greedy_text_follows_the_logits(smollm2_q8_0):
+    prompt = "The quick brown fox"
+    ids = our_ids(smollm2_q8_0, prompt + packwise("run", smollm2_q8_0, prompt, "--raw", "--temp", 0, "-n", 4).stdout)
+    assert logits(smollm2_q8_0, ids)[3:7].argmax(-1).tolist() == ids[4:8]
+
+
+def test_a_seed_repeats_an_answer(smollm2_q8_0):
+    def story(seed):
+        return packwise("run", smollm2_q8_0, "Tell a story.", "--temp", 1.5, "--seed", seed, "-n", 12).stdout
+
+    assert story(1) == story(1) != story(2)
+
+
+def test_a_long_prompt_is_refused_and_a_long_answer_is_cut_with_a_word(smollm2_q8_0):
+    count = len(our_ids(smollm2_q8_0, json.dumps({"messages": [{"role": "user", "content": QUESTION}]}), "--chat"))
+    assert f"has {count} tokens, but the context holds 20" in refusal("run", smollm2_q8_0, QUESTION, "--ctx", 20)
+    done = packwise("run", smollm2_q8_0, QUESTION, "--ctx", count + 2, "--temp", 0)
+    assert done.stdout == "The capital\n"
+    assert f"context of {count + 2} tokens is full" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "flags", [("--temp", -1), ("--top-p", 2), ("--temp", "nan"), ("-n", 0), ("--raw", "--system", "a")]
+)
+def test_usage_errors_come_before_the_model_is_looked_for(flags):
+    assert "error" in packwise("run", "missing.gguf", "Hello", *flags, code=2).stderr
+
+
+def test_thinking_goes_to_stderr(tmp_path):
+    write_parrot(tmp_path / "a parrot", models.chat_template("qwen3_5_think"), [["Hm.", "</think>", "\n\nYes."]])
+    done = packwise("run", tmp_path / "a parrot", stdin="Hello")
+    assert (done.stdout, done.stderr) == ("Yes.\n", "Hm.\n\n")
+
+
+def test_a_closed_pipe_ends_the_answer_quietly(smollm2_q8_0):
+    command = [BINARY, "run", smollm2_q8_0, "1, 2, 3,", "--raw", "--temp", "0"]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def terminal(*arguments):
+    options = {"encoding": "utf-8", "timeout": PATIENCE, "env": {"TERM": "xterm", "NO_COLOR": "1"}}
+    return pexpect.spawn(str(BINARY), ["run", *map(str, arguments)], **options)
+
+
+def test_a_chat(smollm2_q8_0):
+    def turn(keys):
+        chat.expect_exact("> ")
+        chat.send(keys + "\r")
+
+    def counts():
+        chat.expect(r"read (\d+) tokens, (\d+) of them cached.*?wrote (\d+)")
+        return [int(number) for number in chat.match.groups()]
+
+    with terminal(smollm2_q8_0, "--temp", 0, "--ctx", 2048) as chat:
+        turn("capital of France?\x01What is the ")  # Ctrl-A goes to the start of the line.
+        chat.expect_exact("The capital of France is Paris.")
+        read, _, wrote = counts()
+        turn("And the capital of Italy?")
+        chat.expect_exact("Rome")
+        assert counts()[1] == read + wrote - 1
+
+        turn("/clear")
+        turn("\x1b[A" * 3)  # Up to the first question.
+        assert counts()[::2] == [read, wrote]
+
+        turn("Write a very long story, in ten chapters, about a lighthouse.")
+        chat.expect(r"\n\w+ \w+ \w+")
+        chat.sendintr()
+        assert counts()[2] < 100
+        turn("\x1b[200~" + "1" * 2048 + "\x1b[201~")  # Pasted.
+        chat.expect_exact("the context holds 2048")
+        turn("Stop. What is the capital of Spain?")
+        chat.expect_exact("Madrid")
+        counts()
+        chat.expect_exact("> ")
+        chat.sendeof()
+        chat.expect(pexpect.EOF)
+        assert chat.wait() == 0
+
+
+def test_a_model_cannot_send_escape_sequences_to_the_terminal(tmp_path):
+    write_parrot(tmp_path / "m.gguf", models.chat_template("smollm2"), [["a\x1b]0;title\x07b"]])
+    with terminal(tmp_path / "m.gguf", "Hello") as process:
+        assert process.read().startswith("a\ufffd]0;title\ufffdb\r\n")
