@@ -80,12 +80,12 @@ def test_each_cache_type_costs_more_accuracy_than_the_last(shaped):
     assert 0 < f16 < 1e-6 < q8 < 2e-4 < q4 < 3e-2
 
 
-@pytest.mark.parametrize("name", ["tiny-llama", "tiny-qwen35moe"])
-def test_logits_do_not_depend_on_threads_or_chunks(name, shaped):
+@pytest.mark.parametrize(("name", "cache"), [("tiny-llama", "f16"), ("tiny-llama", "q4_0"), ("tiny-qwen35moe", "f16")])
+def test_logits_do_not_depend_on_threads_or_chunks(name, cache, shaped):
     ids = np.random.default_rng(0).integers(0, 1024, 600).tolist()
-    whole = logits(shaped(name), ids, "-t", 2)
+    whole = logits(shaped(name), ids, "--kv-type", cache, "-t", 2)
     for flags in [("-t", 1, "--step", 1), ("-t", 3, "--step", 77)]:
-        assert np.array_equal(logits(shaped(name), ids, *flags), whole)
+        assert np.array_equal(logits(shaped(name), ids, "--kv-type", cache, *flags), whole)
 
 
 def test_awkward_files_give_the_clean_logits(awkward):

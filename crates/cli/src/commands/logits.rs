@@ -33,7 +33,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N")]
     step: Option<NonZeroUsize>,
 
-    /// The most tokens to accept [default: the model's own context]
+    /// The context to run with [default: the number of ids, up to the model's own]
     #[arg(long, value_name = "N")]
     ctx: Option<NonZeroUsize>,
 
