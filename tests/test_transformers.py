@@ -152,6 +152,19 @@ def replace_data(model, _):
     model.model.layers[1].input_layernorm.weight.data = torch.linspace(0, 2, 256)
 
 
+def repeat_a_layer(model, _):
+    model.model.layers[2] = model.model.layers[1]
+    model.config.use_cache = False
+
+
+def hook_from_a_hook(model, _):
+    def add_hook(*_):
+        model.model.layers[2].register_forward_pre_hook(lambda _, args: (args[0].cos(),))
+        handle.remove()
+
+    handle = model.model.embed_tokens.register_forward_hook(add_hook)
+
+
 def patch_a_class(_, monkeypatch):
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda _, x: x.sin())
 
@@ -162,7 +175,7 @@ def patch_a_function(_, monkeypatch):
 
 CHANGES = {
     **{f.__name__: f for f in (replace_a_linear, replace_a_layer, replace_a_forward, replace_data)},
-    **{f.__name__: f for f in (patch_a_class, patch_a_function)},
+    **{f.__name__: f for f in (repeat_a_layer, hook_from_a_hook, patch_a_class, patch_a_function)},
     "remove_a_norm": lambda model, _: setattr(model.model.layers[0], "input_layernorm", torch.nn.Identity()),
     "change_activation": lambda model, _: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.ReLU()),
     "set_an_attribute": lambda model, _: setattr(model.model.layers[0].self_attn, "scaling", 0.5),
@@ -328,7 +341,7 @@ class TestCompile:
         settings._compile_all_devices = True
         return step_logits(model, **inputs, cache_implementation="static", compile_config=settings)
 
-    def test_generate_is_one_graph_with_an_operator_for_each_layer(self, path):
+    def test_generate_is_one_graph_with_one_operator_for_all_layers(self, path):
         model, graphs = door.load(path), []
 
         def backend(graph, _):
@@ -337,7 +350,7 @@ class TestCompile:
 
         expected = step_logits(model, **padded(PROMPTS))
         assert torch.equal(self.compiled_steps(model, backend, **padded(PROMPTS)), expected)
-        assert [sum("_fused_mixer" in target for target in graph) for graph in graphs] == [4]
+        assert [sum("_fused_mixers" in target for target in graph) for graph in graphs] == [1]
 
         model.model.layers[0].input_layernorm.register_forward_hook(lambda _, args, output: 2 * output)
         model.model.norm.weight.data = 2 * model.model.norm.weight.data

@@ -35,6 +35,8 @@ _CLASSES = {
         "Attention": _DECODERS,
         "GatedDeltaNet": ("Qwen3_5", "Qwen3_5Moe"),
         "DecoderLayer": _DECODERS,
+        "Model": ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "Gemma2", "Phi3"),
+        "TextModel": ("Qwen3_5", "Qwen3_5Moe", "Gemma3"),
     }.items()
     for family in families
 }
@@ -75,6 +77,11 @@ def is_unpatched(cls: type[nn.Module]) -> bool:
     homes = [inspect.unwrap(function).__module__.partition(".")[0] for function in code if function is not None]
     is_theirs = all(home in ("torch", "transformers", "kernels", "packwise") for home in homes)
     return is_theirs and _first_seen.setdefault(cls, code) == code
+
+
+def still_unpatched(cls: type[nn.Module]) -> bool:
+    """A quick `is_unpatched`, for the `forward` alone."""
+    return _first_seen[cls][0] is cls.forward if cls in _first_seen else is_unpatched(cls)
 
 
 def activation_of(module: nn.Module) -> Activation | None:
@@ -203,7 +210,9 @@ _BODIES: dict[str | None, tuple[str, Callable[[Any], object]]] = {
     "Attention": ("attention", _attention),
     "GatedDeltaNet": ("delta_net", _delta_net),
 }
-FUSED_PARTS = (*_BODIES, "DecoderLayer")
+ROW_PARTS = ("RMSNorm", "Activation", "MLP", "SparseMoeBlock")
+# Their `forward` hands each layer's output straight to the next layer, along with any keyword that it does not know.
+STACKS = ("Model", "TextModel")
 MIXERS = ("Attention", "GatedDeltaNet")
 
 

@@ -40,7 +40,7 @@ mod native {
     #[pymodule_export]
     use crate::file::{File, architectures, shard_names};
     #[pymodule_export]
-    use crate::fused::Fused;
+    use crate::fused::{Fused, run_fused};
     #[pymodule_export]
     use crate::ops::{attention, block_size, dequantize, experts, gather, matmul, quantize};
     #[pymodule_export]

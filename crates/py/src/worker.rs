@@ -1,13 +1,16 @@
 //! Where kernels run.
 //!
 //! Idle threads spin for a while, torch's and ours alike, and two spinning sets slow each other down. So jobs go to
-//! torch's own OpenMP threads where there are any. Each Python thread has its own [`Cpu`], so there is no lock for
-//! `fork` to leave held.
+//! torch's own OpenMP threads where there are any. But an OpenMP job waits for every thread, even one that has lost
+//! its core to another process, and ours does not; so while such waits are long, jobs go to threads of our own.
+//!
+//! Each Python thread has its own [`Cpu`], so there is no lock for `fork` to leave held.
 #![allow(unsafe_code)]
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{c_uint, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use packwise_kernels::{Cpu, Pool};
 use pyo3::prelude::*;
@@ -26,6 +29,34 @@ pub fn borrow_threads(address: usize) {
     PARALLEL.store(address, Relaxed);
 }
 
+/// How OpenMP's threads have served this Python thread lately.
+#[derive(Clone, Copy, Default)]
+struct Record {
+    total: Duration,
+    stalled: Duration,
+    avoid_until: Option<Instant>,
+}
+
+thread_local!(static RECORD: Cell<Record> = Cell::default());
+
+impl Record {
+    /// Longer than waking a thread takes, and shorter than a scheduler's time slice.
+    const STALL: Duration = Duration::from_micros(700);
+    const WINDOW: Duration = Duration::from_millis(100);
+    const RESPITE: Duration = Duration::from_secs(3);
+
+    fn add(mut self, worked: Duration, waited: Duration) -> Self {
+        self.total += worked + waited;
+        if waited > Self::STALL.max(worked / 2) {
+            self.stalled += waited;
+        }
+        if self.total < Self::WINDOW {
+            return self;
+        }
+        Self { avoid_until: (self.stalled > self.total / 5).then(|| Instant::now() + Self::RESPITE), ..Self::default() }
+    }
+}
+
 /// What a [`Cpu`] was made for. Threads do not survive `fork`, so that includes the process.
 #[derive(Clone, Copy, PartialEq)]
 struct Setting {
@@ -38,7 +69,9 @@ struct Setting {
 pub fn run(py: Python, exact: bool, work: impl FnOnce(&mut Cpu) -> PyResult<()> + Send) -> PyResult<()> {
     thread_local!(static CPU: RefCell<Option<(Setting, Cpu)>> = const { RefCell::new(None) });
     let threads = Torch::get(py)?.get_num_threads.call0(py)?.extract::<usize>(py)?.min(Pool::MAX_THREADS);
-    let setting = Setting { threads, parallel: PARALLEL.load(Relaxed), process: std::process::id() };
+    let is_crowded = RECORD.get().avoid_until.is_some_and(|until| Instant::now() < until);
+    let parallel = if is_crowded { 0 } else { PARALLEL.load(Relaxed) };
+    let setting = Setting { threads, parallel, process: std::process::id() };
     py.detach(|| {
         CPU.with_borrow_mut(|slot| {
             let cpu = match slot {
@@ -68,7 +101,14 @@ fn launch(parallel: Parallel, threads: usize, job: &(dyn Fn(usize) + Sync)) {
     }
     let next = AtomicUsize::new(0);
     let indices = || std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&index| index < threads);
-    let share: &(dyn Fn() + Sync) = &|| indices().for_each(job);
+    thread_local!(static FINISHED: Cell<Option<Instant>> = const { Cell::new(None) });
+    let share: &(dyn Fn() + Sync) = &|| {
+        indices().for_each(job);
+        FINISHED.set(Some(Instant::now()));
+    };
+    let start = Instant::now();
     // SAFETY: the call returns once every thread has left `enter`, and the pool's jobs never unwind.
-    unsafe { parallel(enter, std::ptr::from_ref(&share).cast_mut().cast(), threads as c_uint, 0) }
+    unsafe { parallel(enter, std::ptr::from_ref(&share).cast_mut().cast(), threads as c_uint, 0) };
+    let finished = FINISHED.get().unwrap_or(start);
+    RECORD.set(RECORD.get().add(finished - start, finished.elapsed()));
 }

@@ -161,35 +161,38 @@ impl Fused {
         steps.iter().try_for_each(|step| step.check(width.unwrap_or(1)))?;
         Ok(Self { steps, width, exact })
     }
+}
 
-    /// `x` is `[batch, tokens, width]` if a step mixes tokens. `state` is empty, or two tensors and perhaps a counter.
-    #[pyo3(signature = (x, out, angles=None, mask=None, state=Vec::new()))]
-    fn __call__(
-        &self,
-        py: Python,
-        x: Tensor,
-        mut out: Tensor,
-        angles: Option<[Tensor; 2]>,
-        mask: Option<Tensor>,
-        state: Vec<Tensor>,
-    ) -> PyResult<()> {
-        let width = self.width.unwrap_or(x.width());
-        ensure!(x.width() == width, "the input is {:?}, but the module takes rows of {width}", x.shape);
-        ensure!(out.shape == x.shape, "the output must have the input's shape");
-        if x.len() == 0 {
-            return Ok(());
-        }
-        let batches = if x.shape.len() > 1 { x.shape[0] } else { 1 };
+/// A module with its angles, its mask, and its state: nothing, or two tensors and perhaps a counter.
+type Item = (Py<Fused>, Option<[Tensor; 2]>, Option<Tensor>, Vec<Tensor>);
+
+/// Passes `x` through one module after another. It is `[batch, tokens, width]` if any of them mixes tokens.
+#[pyfunction]
+pub fn run_fused(py: Python, x: Tensor, items: Vec<Item>, mut out: Tensor) -> PyResult<()> {
+    ensure!(out.shape == x.shape, "the output must have the input's shape");
+    let (width, batches) = (x.width(), if x.shape.len() > 1 { x.shape[0] } else { 1 });
+    if x.len() == 0 {
+        return Ok(());
+    }
+    let (tokens, mut calls) = (x.len() / width / batches, Vec::new());
+    for (module, angles, mask, state) in items {
+        let wanted = module.get().width.unwrap_or(width);
+        ensure!(width == wanted, "the input is {:?}, but the module takes rows of {wanted}", x.shape);
         let mut parts = state.into_iter();
         let (state, counter) = (parts.next().zip(parts.next()).map(Into::into), parts.next());
-        let mut call = Call { batches, tokens: x.len() / width / batches, angles, mask, state, counter };
-        worker::run(py, self.exact, |cpu| {
-            out.update(|stream| {
-                stream.copy_from_slice(&x.floats()?);
-                self.steps.iter().try_for_each(|step| step.apply(cpu, stream, width, &mut call))
-            })?;
-            let tokens = call.tokens as i64;
-            call.counter().map(|counter| counter.into_iter().for_each(|counter| *counter += tokens))
-        })
+        calls.push((module, Call { batches, tokens, angles, mask, state, counter }));
     }
+    worker::run(py, false, |cpu| {
+        out.update(|stream| {
+            stream.copy_from_slice(&x.floats()?);
+            for (module, call) in &mut calls {
+                cpu.set_exact(module.get().exact);
+                module.get().steps.iter().try_for_each(|step| step.apply(cpu, stream, width, call))?;
+                if let Some(counter) = call.counter()? {
+                    *counter += tokens as i64;
+                }
+            }
+            Ok(())
+        })
+    })
 }
