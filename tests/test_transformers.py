@@ -72,7 +72,7 @@ def test_layers_run_fused_until_they_are_hooked_and_again_after(path):
 
 
 def test_hooks_that_only_look_change_no_bit(packed):
-    expected = step_logits(packed, **padded(PROMPTS))
+    expected = step_logits(packed.train().eval(), **padded(PROMPTS))
     for module in packed.model.layers[1].modules():
         handle = module.register_forward_hook(lambda *_: None)
         assert torch.equal(step_logits(packed, **padded(PROMPTS), max_new_tokens=2), expected[:, :2]), module

@@ -3,9 +3,16 @@
 # torch and transformers take seconds to import and the `packwise` command needs neither, so each function imports
 # what it uses.
 
+from typing import TYPE_CHECKING
+
 from packwise._native import VERSION as __version__
 
-__all__ = ["__version__", "disable", "enable"]
+if TYPE_CHECKING:
+    from torch import nn
+
+    from packwise._packing import Report
+
+__all__ = ["__version__", "disable", "enable", "pack"]
 
 
 def enable(*, exact: bool = False) -> None:
@@ -23,3 +30,13 @@ def disable() -> None:
     from packwise._adapter import loader
 
     loader.uninstall()
+
+
+def pack(model: "nn.Module", kind: str = "Q4_K", *, exact: bool = False) -> "Report":
+    """Quantize the linear and embedding modules of any model on the CPU, in place, and report what was done.
+
+    `kind` is a GGUF block type. A matrix whose rows do not fill its blocks gets a finer type that fits, or stays dense.
+    """
+    from packwise import _packing
+
+    return _packing.pack(model, kind, exact)

@@ -82,7 +82,9 @@ class _Queue:
         self.layers_left -= 1
         # Before the first item, anybody's code may have run and added a hook.
         may_wait = self.items or (
-            x.shape[0] * x.shape[1] <= _QUEUED_ROWS and not _adapter.recorded_outputs() and _unwatched_layers(self.stack)
+            x.shape[0] * x.shape[1] <= _QUEUED_ROWS
+            and not _adapter.recorded_outputs()
+            and _unwatched_layers(self.stack)
         )
         self.items.append(item)
         return x if may_wait and self.layers_left > 0 else self.run(x)

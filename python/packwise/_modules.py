@@ -62,9 +62,14 @@ class PackedEmbedding(nn.Embedding):
     def reset_parameters(self) -> None:
         """Blocks cannot be drawn at random."""
 
+    @property
+    def embed_scale(self) -> Tensor | None:
+        """Under the dense module's name, by which peft scales an adapter's rows to match."""
+        return None if self.scale is None else self.no_rows.new_full((), self.scale)
+
     def forward(self, input: Tensor) -> Tensor:
         rows = _ops.gather(self.weight, self.kind, input).to(self.no_rows.dtype)
-        return rows if self.scale is None else rows * rows.new_full((), self.scale)
+        return rows if self.scale is None else rows * self.embed_scale
 
     def dequantize(self) -> Tensor:
         """The float32 table that a dense `nn.Embedding` would hold."""

@@ -132,11 +132,22 @@ class PackedQuantizer(HfQuantizer):
                 parameter.requires_grad_(parameter.requires_grad and name not in loaded)
             if file.description is not None and not self.attn_requested:
                 model.set_attn_implementation(ATTENTION)
+            # With Hub kernels on, every change of mode would give norms and activations their stock `forward` back.
+            model._use_kernels = False
             _fusion.fuse(model)
         return model
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
-        return False
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, Any]]:
+        """`save_pretrained` asks before it writes anything. With an adapter loaded, it saves only that."""
+        if not model._hf_peft_config_loaded:
+            raise ValueError(
+                f"a packed model is its file, {self.path}, and has no checkpoint to save. For a dense one, load it "
+                "with quantization_config=GgufConfig(dequantize=True)"
+            )
+        return None, {}
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
         raise NotImplementedError("load the file again with quantization_config=GgufConfig(dequantize=True)")
