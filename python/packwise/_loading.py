@@ -147,7 +147,7 @@ def load(model: Any, file: File, links: list[Link], *, keep_packed: bool, exact:
         path, _, parameter = name.rpartition(".")
         by_module[path][parameter] = its_links
 
-    state = {}
+    state: dict[str, Tensor] = {}
     for path, parameters in by_module.items():
         module, prefix = model.get_submodule(path), f"{path}." if path else ""
         packed = _packed(module, file, parameters, exact) if keep_packed else None

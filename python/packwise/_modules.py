@@ -1,7 +1,5 @@
 """Modules whose weights stay packed. Each weight is a uint8 parameter that holds rows of GGUF blocks."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -106,8 +104,11 @@ class PackedExperts(nn.Module):
 
     def has_own_activation(self) -> bool:
         """Whether nobody has hooked or replaced `act_fn`."""
-        act: Any = self.act_fn
-        return act is None or (type(act) is self._act_class and not (act._forward_hooks or act._forward_pre_hooks))
+        act = self.act_fn
+        if act is None:
+            return True
+        is_hooked = act._forward_hooks or act._forward_pre_hooks
+        return type(act) is self._act_class and not is_hooked
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         blocks, biases = self.parts()

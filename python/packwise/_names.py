@@ -69,7 +69,8 @@ def links_by_name(model: Any, file: File) -> list[Link]:
             "leave out config= to try transformers' own loader"
         )
     names = gguf.get_tensor_name_map(architectures[file.architecture], model.config.num_hidden_layers)
-    links, taken = [], set()
+    links: list[Link] = []
+    taken: set[str] = set()
     for parameter, value in model.state_dict().items():
         spellings = (parameter, f"{model.base_model_prefix}.{parameter}")
         tensors = [names.get_name(spelling, try_suffixes=(".weight", ".bias")) for spelling in spellings]

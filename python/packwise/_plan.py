@@ -97,7 +97,7 @@ class Forward:
             return None
         return plan
 
-    def plan_for(self, x: object, *others: Tensor) -> Plan | None:
+    def plan_for(self, x: Any, *others: Tensor) -> Plan | None:
         if type(x) is not Tensor or not x.is_cpu or x.dtype not in _ops.FLOATS or torch.jit.is_tracing():
             return None
         plan = self.current_plan()

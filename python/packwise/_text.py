@@ -31,7 +31,7 @@ def tokenizer(file: File, **options: Any) -> PreTrainedTokenizerFast:
     if header.get("tokenizer.ggml.model") == "bert":
         ids["cls"] = ids["bos"]
     valid = {name: id for name, id in ids.items() if isinstance(id, int) and 0 <= id < backend.get_vocab_size()}
-    settings = {f"{name}_token": backend.id_to_token(id) for name, id in valid.items()}
+    settings: dict[str, Any] = {f"{name}_token": backend.id_to_token(id) for name, id in valid.items()}
     keys = [key for key in header.keys() if key == _TEMPLATE or key.startswith(f"{_TEMPLATE}.")]  # noqa: SIM118
     templates = {key[len(_TEMPLATE) + 1 :] or "default": header.get(key) for key in keys}
     settings["chat_template"] = templates if len(templates) > 1 else templates.get("default")

@@ -81,7 +81,7 @@ class PackedQuantizer(HfQuantizer):
             self.quantization_config.dequantize = expands = True
         else:
             config, attn_requested, devices = self.quantization_config, self.attn_requested, self.other_devices
-            vars(self).clear()
+            self.__dict__.clear()
             self.__class__ = GgufHfQuantizer
             GgufHfQuantizer.__init__(self, config)
             self.attn_requested, self.other_devices = attn_requested, devices
@@ -114,7 +114,7 @@ class PackedQuantizer(HfQuantizer):
 
     def get_state_dict(self, path: str, model: Any) -> dict[str, torch.Tensor]:
         keep_packed = not self.quantization_config.dequantize
-        state = _loading.load(model, self.file, vars(self).pop("links"), keep_packed=keep_packed, exact=_exact)
+        state = _loading.load(model, self.file, self.__dict__.pop("links"), keep_packed=keep_packed, exact=_exact)
         for module in model.modules():
             if isinstance(module, (PackedLinear, PackedEmbedding, PackedExperts)):
                 module._is_hf_initialized = True
@@ -122,7 +122,7 @@ class PackedQuantizer(HfQuantizer):
         return state
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        file, loaded = vars(self).pop("file"), set(vars(self).pop("loaded"))
+        file, loaded = self.__dict__.pop("file"), set(self.__dict__.pop("loaded"))
         self.path = file.path
         model._weight_conversions = None
         if model.can_generate():

@@ -35,7 +35,7 @@ impl Attention {
         let Self { heads, kv_heads, head_dim, .. } = *self;
         ensure!(heads * head_dim > 0 && heads.is_multiple_of(kv_heads), "{heads} heads cannot share {kv_heads}");
         self.norms.iter().flatten().try_for_each(|norm| norm.check(head_dim))?;
-        self.query.check(width, heads * head_dim << u8::from(self.gated))?;
+        self.query.check(width, heads * head_dim * (1 + usize::from(self.gated)))?;
         self.key.check(width, kv_heads * head_dim)?;
         self.value.check(width, kv_heads * head_dim)?;
         self.output.check(heads * head_dim, width)
