@@ -85,6 +85,14 @@ def test_packed_logits_are_as_close_as_llama_cpp(tiny, packed, door, stepwise):
     assert packed.distance(door(tiny.packed, tiny.ids, exact=False, stepwise=stepwise)) <= packed.tolerance
 
 
+def test_transformers_fuses_the_families_that_the_manual_says(tiny):
+    model = python_door.load(tiny.packed)
+    with python_door.calls_of(type(model.lm_head)) as linear_calls:
+        python_door.run(model, tiny.ids[:40], stepwise=True, first=38)
+    only_the_head = len(linear_calls) == 3
+    assert only_the_head == (tiny.case.model_type not in ("gemma4_text", "gpt_oss", "lfm2", "gpt2"))
+
+
 SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
 

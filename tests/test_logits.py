@@ -29,24 +29,6 @@ def dequantized(source, target):
     return target
 
 
-@pytest.fixture(scope="module")
-def shaped(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shaped")
-
-    def write(name):
-        if not (path := folder / f"{name}.gguf").exists():
-            shaped_model.write(name, str(path), "Q4_K_M", 0)
-        return path
-
-    return write
-
-
-@pytest.fixture(scope="module")
-def awkward(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("awkward")
-    return folder, awkward_files.write_cases(folder)
-
-
 @pytest.mark.parametrize("name", [name for name in shaped_model.SHAPES if name.startswith("tiny-")])
 def test_k_quants_are_as_close_to_float32_as_llama_cpp(name, shaped, tmp_path):
     path = shaped(name)

@@ -193,6 +193,11 @@ def foreign(case, architecture, folder, pair_rows=False, extra=()):
             continue
         blocks = gguf.quantize(values, kinds.Q8_0)
         values[:] = gguf.dequantize(blocks, kinds.Q8_0)
+        if stack := re.search(r"(\d+)\.mlp\.experts\.(\w+)_proj", parameter):
+            parts = stack[2].split("_")
+            for part, rows in zip(parts, np.split(blocks, len(parts), axis=1), strict=True):
+                writer.add_tensor(f"blk.{stack[1]}.ffn_{part}_exps.weight", rows.copy(), raw_dtype=kinds.Q8_0)
+            continue
         if pair_rows and re.search("attn_[qk]", name):
             blocks = blocks.reshape(-1, 2, config.head_dim // 2, blocks.shape[1]).swapaxes(1, 2).reshape(blocks.shape)
         writer.add_tensor(name, blocks, raw_dtype=kinds.Q8_0)
@@ -207,13 +212,14 @@ def foreign(case, architecture, folder, pair_rows=False, extra=()):
 
 STABLELM = families.Case("stablelm", {"head_dim": 16}), gguf.MODEL_ARCH.STABLELM
 GRANITE = families.Case("granite", {"residual_multiplier": 0.5, "logits_scaling": 2.0}), gguf.MODEL_ARCH.GRANITE
+OLMOE = families.Case("olmoe", {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2}), gguf.MODEL_ARCH.OLMOE
 
 
-@pytest.mark.parametrize(("case", "pair_rows"), [(STABLELM, False), (GRANITE, True)], ids=["stablelm", "granite"])
-def test_the_original_config_loads_an_undescribed_architecture_packed(case, pair_rows, tmp_path):
-    path, dense = foreign(*case, tmp_path, pair_rows)
+@pytest.mark.parametrize("case", [STABLELM, GRANITE, OLMOE], ids=lambda case: case[0].model_type)
+def test_the_original_config_loads_an_undescribed_architecture_packed(case, tmp_path):
+    path, dense = foreign(*case, tmp_path, pair_rows=case is GRANITE)
     model, ids = door.load(path, exact=True, config=transformers.AutoConfig.from_pretrained(tmp_path)), IDS[:12]
-    assert is_packed(model)
+    assert all(value.dtype == torch.uint8 for value in model.parameters() if value.numel() > 1000)
     assert mean_kl(door.run(dense, ids), door.run(model, ids, stepwise=True)) < 1e-8
 
 
