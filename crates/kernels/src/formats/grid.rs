@@ -9,7 +9,7 @@ use packwise_gguf::TensorType;
 
 use super::nonlinear::{codes_of, split_nibbles};
 use super::{Format, Sink, codebooks, four, half_at, u16_at, u32_at, unroll, word};
-use crate::isa::{Ints, Isa, Rows};
+use crate::isa::{Ints, Isa, Rows, gather};
 
 /// The level of each nibble, given the eight that have no sign bit.
 const fn signed(magnitudes: [i8; 8]) -> [i8; 16] {
@@ -92,11 +92,54 @@ fn send_step<I: Isa>(isa: I, block: Rows, factor: f32, sink: &mut impl Sink<I>) 
     sink.steps(0, [isa.load_across(block, 0)[0].halves()[0] * isa.floats(factor); 2]);
 }
 
-/// Byte `index` of `low`, with the `width` bits at `from` in `high` above it.
+/// Four vectors whose lowest bytes are the four bytes of `word`.
 #[inline(always)]
-fn wide_index<V: Ints>(low: V, index: usize, high: V, from: usize, width: usize) -> V {
-    let high = if from >= 8 { high >> (from - 8) } else { high << (8 - from) };
-    (low >> (8 * index)).mask(0xFF) | high.mask(((1 << width) - 1) << 8)
+fn bytes_of<V: Ints>(word: V) -> [V; 4] {
+    [word, word >> 8, word >> 16, word >> 24]
+}
+
+/// Byte `index` of `low`, under the bits of `high` from `from` on.
+#[inline(always)]
+fn wide_index<V: Ints>(low: V, index: usize, high: V, from: usize) -> V {
+    (low >> (8 * index)).mask(0xFF) | high >> from << 8
+}
+
+#[inline(always)]
+fn eight_words<I: Isa>(isa: I, block: Rows, offset: usize) -> [I::Ints; 8] {
+    let ([a, b, c, d], [e, f, g, h]) = (isa.load_across(block, offset), isa.load_across(block, offset + 16));
+    [a, b, c, d, e, f, g, h]
+}
+
+/// Sends a block from its `N` points, 32 of eight values or 64 of four, and a word of signs for each 32 values.
+#[inline(always)]
+fn send_signed<I: Isa, const N: usize>(
+    points: &[I::Ints; N],
+    signs: [I::Ints; 8],
+    table: [u8; 16],
+    sink: &mut impl Sink<I>,
+) {
+    for quad in 0..2 {
+        unroll!(g in [0, 1, 2, 3] {
+            let (group, points) = (4 * quad + g, &points[(4 * quad + g) * N / 8..][..N / 8]);
+            let points = four!(|n| if N == 32 { points[n] } else { points[2 * n] | points[2 * n + 1] << 4 });
+            send(four!(|n| with_signs(points[n], signs[group], n)), table, group, sink);
+        });
+    }
+}
+
+/// The same, where each word holds four times seven signs and a scale.
+#[inline(always)]
+fn send_with_fields<I: Isa, const N: usize>(
+    points: &[I::Ints; N],
+    mut fields: [I::Ints; 8],
+    table: [u8; 16],
+    sink: &mut impl Sink<I>,
+) {
+    for (quad, fields) in fields.as_chunks_mut().0.iter_mut().enumerate() {
+        sink.scales(quad, top_nibble_scales(*fields));
+        *fields = four!(|g| unpack_signs(fields[g]));
+    }
+    send_signed(points, fields, table, sink);
 }
 
 /// The step, then for each 32 values four index bytes and a word with four times seven signs and a scale.
@@ -118,15 +161,14 @@ impl Format for IQ2_XXS {
 
     #[inline(always)]
     fn unpack<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
-        for quad in 0..2 {
-            let words = [isa.load_across(block, 2 + 32 * quad), isa.load_across(block, 18 + 32 * quad)];
-            sink.scales(quad, top_nibble_scales(four!(|g| words[g / 2][g % 2 * 2 + 1])));
-            unroll!(g in [0, 1, 2, 3] {
-                let (indices, signs) = (words[g / 2][g % 2 * 2], unpack_signs(words[g / 2][g % 2 * 2 + 1]));
-                let points = four!(|n| with_signs((indices >> (8 * n)).gather(&codebooks::IQ2_XXS), signs, n));
-                send(points, const { codes_of(IQ2_LEVELS, Self::OFFSET) }, 4 * quad + g, sink);
-            });
+        let (mut points, mut fields) = ([isa.ints(0); 32], [isa.ints(0); 8]);
+        for pair in 0..4 {
+            let [first, first_fields, second, second_fields] = isa.load_across(block, 2 + 16 * pair);
+            points[8 * pair..][..8].copy_from_slice([bytes_of(first), bytes_of(second)].as_flattened());
+            [fields[2 * pair], fields[2 * pair + 1]] = [first_fields, second_fields];
         }
+        gather(&mut points, &codebooks::IQ2_XXS);
+        send_with_fields(&points, fields, const { codes_of(IQ2_LEVELS, Self::OFFSET) }, sink);
         send_step(isa, block, 0.125, sink);
     }
 }
@@ -152,17 +194,18 @@ impl Format for IQ2_XS {
     #[inline(always)]
     fn unpack<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
         send_trailing_scales::<Self, I>(isa, block, sink);
+        let (mut points, mut signs) = ([isa.ints(0); 32], [isa.ints(0); 8]);
         for pair in 0..4 {
             let words = isa.load_across(block, 2 + 16 * pair);
             unroll!(g in [0, 1] {
-                let signs = with_parity((words[2 * g] >> 9).mask(0x007F_007F) | (words[2 * g + 1] >> 1).mask(0x7F00_7F00));
-                let points = four!(|n| {
-                    let point = (words[2 * g + n / 2] >> (n % 2 * 16)).gather(&codebooks::IQ2_XS);
-                    with_signs(point, signs, n % 2 * 2 + n / 2)
-                });
-                send(points, const { codes_of(IQ2_LEVELS, Self::OFFSET) }, 2 * pair + g, sink);
+                let (group, [a, b]) = (2 * pair + g, [words[2 * g], words[2 * g + 1]]);
+                points[4 * group..][..4].copy_from_slice(&[a, a >> 16, b, b >> 16]);
+                let fields = (a >> 9).mask(0x7F) | (a >> 17).mask(0x7F00) | (b << 7).mask(0x007F_0000) | (b >> 1).mask(0x7F00_0000);
+                signs[group] = with_parity(fields);
             });
         }
+        gather(&mut points, &codebooks::IQ2_XS);
+        send_signed(&points, signs, const { codes_of(IQ2_LEVELS, Self::OFFSET) }, sink);
         send_step(isa, block, 0.125, sink);
     }
 }
@@ -196,16 +239,13 @@ impl Format for IQ2_S {
     #[inline(always)]
     fn unpack<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
         send_trailing_scales::<Self, I>(isa, block, sink);
-        for (quad, high) in isa.load_across(block, 66).into_iter().enumerate().take(2) {
-            let (low, signs) = (isa.load_across(block, 2 + 16 * quad), isa.load_across(block, 34 + 16 * quad));
-            unroll!(g in [0, 1, 2, 3] {
-                let points = four!(|n| {
-                    let index = wide_index(low[g], n, high, 8 * g + 2 * n, 2);
-                    with_signs(index.gather(&codebooks::IQ2_S), signs[g], n)
-                });
-                send(points, const { codes_of(IQ2_LEVELS, Self::OFFSET) }, 4 * quad + g, sink);
-            });
+        let (mut points, high) = ([isa.ints(0); 32], isa.load_across(block, 66));
+        for (group, low) in eight_words(isa, block, 2).into_iter().enumerate() {
+            let high = high[group / 4] >> (group % 4 * 8);
+            points[4 * group..][..4].copy_from_slice(&four!(|n| wide_index(low, n, high, 2 * n)));
         }
+        gather(&mut points, &codebooks::IQ2_S);
+        send_signed(&points, eight_words(isa, block, 34), const { codes_of(IQ2_LEVELS, Self::OFFSET) }, sink);
         send_step(isa, block, 0.125, sink);
     }
 }
@@ -229,22 +269,18 @@ impl Format for IQ3_XXS {
 
     #[inline(always)]
     fn unpack<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
-        for quad in 0..2 {
-            let fields = isa.load_across(block, 66 + 16 * quad);
-            sink.scales(quad, top_nibble_scales(fields));
-            for pair in 0..2 {
-                let indices = isa.load_across(block, 2 + 32 * quad + 16 * pair);
-                unroll!(g in [0, 1] {
-                    let signs = unpack_signs(fields[2 * pair + g]);
-                    let points = four!(|n| {
-                        let two = indices[2 * g + n / 2] >> (n % 2 * 16);
-                        let point = two.gather(&codebooks::IQ3_XXS) | (two >> 8).gather(&codebooks::IQ3_XXS) << 4;
-                        with_signs(point, signs, n)
-                    });
-                    send(points, const { codes_of(IQ3_XXS_LEVELS, Self::OFFSET) }, 4 * quad + 2 * pair + g, sink);
-                });
-            }
+        let mut quarters = [isa.ints(0); 64];
+        for (pair, quarters) in quarters.chunks_exact_mut(16).enumerate() {
+            let words = isa.load_across(block, 2 + 16 * pair);
+            quarters.copy_from_slice(four!(|j| bytes_of(words[j])).as_flattened());
         }
+        gather(&mut quarters, &codebooks::IQ3_XXS);
+        send_with_fields(
+            &quarters,
+            eight_words(isa, block, 66),
+            const { codes_of(IQ3_XXS_LEVELS, Self::OFFSET) },
+            sink,
+        );
         send_step(isa, block, 0.25, sink);
     }
 }
@@ -268,30 +304,22 @@ impl Format for IQ3_S {
     #[inline(always)]
     fn unpack<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
         send_trailing_scales::<Self, I>(isa, block, sink);
-        for (quad, ninth_bits) in isa.load_across(block, 66).into_iter().enumerate().take(2) {
-            let signs = isa.load_across(block, 74 + 16 * quad);
-            for pair in 0..2 {
-                let (low, high) = (isa.load_across(block, 2 + 32 * quad + 16 * pair), ninth_bits >> (16 * pair));
-                unroll!(g in [0, 1] {
-                    let points = four!(|n| {
-                        let (low, byte, bit) = (low[2 * g + n / 2], n % 2 * 2, 8 * g + 2 * n);
-                        let first = wide_index(low, byte, high, bit, 1).gather(&codebooks::IQ3_S);
-                        let second = wide_index(low, byte + 1, high, bit + 1, 1).gather(&codebooks::IQ3_S);
-                        with_signs(first | second << 4, signs[2 * pair + g], n)
-                    });
-                    send(points, const { codes_of(IQ3_S_LEVELS, Self::OFFSET) }, 4 * quad + 2 * pair + g, sink);
-                });
-            }
+        let (mut quarters, ninth_bits) = ([isa.ints(0); 64], isa.load_across(block, 66));
+        for (pair, quarters) in quarters.chunks_exact_mut(16).enumerate() {
+            let (low, high) = (isa.load_across(block, 2 + 16 * pair), ninth_bits[pair / 2] >> (pair % 2 * 16));
+            quarters.copy_from_slice(four!(|j| four!(|n| wide_index(low[j], n, high, 4 * j + n))).as_flattened());
         }
+        gather(&mut quarters, &codebooks::IQ3_S);
+        send_signed(&quarters, eight_words(isa, block, 74), const { codes_of(IQ3_S_LEVELS, Self::OFFSET) }, sink);
         send_step(isa, block, 1.0, sink);
     }
 }
 
-/// Puts bit `from` of `flags` in the top bit of every nibble of `point`.
+/// Copies bit `from` of `flags` to the top bit of every nibble.
 #[inline(always)]
-fn with_shift<V: Ints>(point: V, flags: V, from: usize) -> V {
+fn flag_to_nibbles<V: Ints>(flags: V, from: usize) -> V {
     let bit = flags.splat(0x0101_0101 << (from % 8));
-    point | (flags.spread(from / 8) & bit).equal_bytes(bit).mask(0x8888_8888)
+    (flags.spread(from / 8) & bit).equal_bytes(bit).mask(0x8888_8888)
 }
 
 /// The step, an index byte for each 8 values, then 16 bits for each 32: four times three index bits, a three-bit
@@ -314,17 +342,18 @@ impl Format for IQ1_S {
 
     #[inline(always)]
     fn unpack<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
-        let fields = isa.load_across(block, 34);
+        let (mut points, words) = ([isa.ints(0); 32], isa.load_across(block, 34));
+        for (group, low) in eight_words(isa, block, 2).into_iter().enumerate() {
+            let fields = words[group / 2] >> (group % 2 * 16);
+            points[4 * group..][..4].copy_from_slice(&four!(|n| wide_index(low, n, fields, 3 * n)));
+        }
+        gather(&mut points, &codebooks::IQ1);
         for quad in 0..2 {
-            let (low, fields) = (isa.load_across(block, 2 + 16 * quad), [fields[2 * quad], fields[2 * quad + 1]]);
-            let scales = top_nibble_scales(four!(|g| (fields[g / 2] << (16 - g % 2 * 16)).mask(0x7000_0000)));
-            sink.scales(quad, scales);
+            let tops = four!(|g| words[2 * quad + g / 2] << (16 - g % 2 * 16));
+            sink.scales(quad, top_nibble_scales(four!(|g| tops[g].mask(0x7000_0000))));
             unroll!(g in [0, 1, 2, 3] {
-                let (fields, start) = (fields[g / 2], g % 2 * 16);
-                let points = four!(|n| {
-                    with_shift(wide_index(low[g], n, fields, start + 3 * n, 3).gather(&codebooks::IQ1), fields, start + 15)
-                });
-                send(points, const { codes_of(IQ1_LEVELS, Self::OFFSET) }, 4 * quad + g, sink);
+                let (group, shift) = (4 * quad + g, flag_to_nibbles(tops[g], 31));
+                send(four!(|n| points[4 * group + n] | shift), const { codes_of(IQ1_LEVELS, Self::OFFSET) }, group, sink);
             });
         }
         send_step(isa, block, 0.125, sink);
@@ -360,15 +389,17 @@ impl Format for IQ1_M {
             let pairs = packed.mask(0x3F) | (packed << 10).mask(0x003F_0000);
             sink.scales(quad, odd((pairs | pairs << 5).mask(0x0707_0707)));
         });
-        let fields = isa.load_across(block, 32);
-        for quad in 0..2 {
-            let low = isa.load_across(block, 16 * quad);
-            unroll!(g in [0, 1, 2, 3] {
-                let points = four!(|n| {
-                    let (fields, start) = (fields[2 * quad + g / 2], g % 2 * 16 + 4 * n);
-                    with_shift(wide_index(low[g], n, fields, start, 3).gather(&codebooks::IQ1), fields, start + 3)
-                });
-                send(points, const { codes_of(IQ1_LEVELS, Self::OFFSET) }, 4 * quad + g, sink);
+        let (mut points, words) = ([isa.ints(0); 32], isa.load_across(block, 32));
+        for (group, low) in eight_words(isa, block, 0).into_iter().enumerate() {
+            let fields = words[group / 2] >> (group % 2 * 16);
+            points[4 * group..][..4].copy_from_slice(&four!(|n| wide_index(low, n, fields, 4 * n)));
+        }
+        gather(&mut points, &codebooks::IQ1);
+        for (pair, fields) in words.into_iter().enumerate() {
+            unroll!(g in [0, 1] {
+                let group = 2 * pair + g;
+                let points = four!(|n| points[4 * group + n] | flag_to_nibbles(fields, 16 * g + 4 * n + 3));
+                send(points, const { codes_of(IQ1_LEVELS, Self::OFFSET) }, group, sink);
             });
         }
         let step = (tail[0] >> 12).mask(0x000F_000F) | (tail[1] >> 4).mask(0x0F00_0F00);

@@ -16,12 +16,18 @@ fn unit_scales<I: Isa>(isa: I, sink: &mut impl Sink<I>) {
 /// and a run holds all its first digits' values, then all its second digits', and so on.
 pub(crate) struct TQ1_0;
 
-/// Takes the leading digit off each byte's fraction.
+/// Flips each byte's top bit, after which bytes compare as signed ones. Tripling a byte keeps the flip.
+#[inline(always)]
+fn centred<V: Ints>(fractions: V) -> V {
+    fractions ^ fractions.splat(0x8080_8080)
+}
+
+/// Takes the leading digit off each byte's centred fraction: 2, less 1 under two thirds, less 1 under one third.
 #[inline(always)]
 fn next_digit<V: Ints>(fractions: &mut V) -> V {
-    let (even, odd) = (fractions.mask(0x00FF_00FF), (*fractions >> 8).mask(0x00FF_00FF));
-    *fractions = fractions.add_bytes(*fractions).add_bytes(*fractions);
-    ((even + even + even) >> 8).mask(0x0003_0003) | (odd + odd + odd).mask(0x0300_0300)
+    let x = *fractions;
+    *fractions = x.add_bytes(x).add_bytes(x);
+    x.splat(0x0202_0202).add_bytes(x.less_bytes(x.splat(0x2B2B_2B2B))).add_bytes(x.less_bytes(x.splat(0xD6D6_D6D6)))
 }
 
 impl Format for TQ1_0 {
@@ -47,13 +53,14 @@ impl Format for TQ1_0 {
     fn unpack<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
         unit_scales(isa, sink);
         unroll!(part in [0, 1, 2] {
-            let mut fractions = isa.load_across(block, 16 * part);
+            let packed = isa.load_across(block, 16 * part);
+            let mut fractions = four!(|j| centred(packed[j]));
             unroll!(digit in [0, 1, 2, 3, 4] {
                 let slice = if part < 2 { 2 * digit + part } else { 10 + digit };
                 sink.codes(slice, four!(|j| next_digit(&mut fractions[j])));
             });
         });
-        let mut fractions = word::<Self, I>(isa, block, 48);
+        let mut fractions = centred(word::<Self, I>(isa, block, 48));
         sink.codes(15, four!(|_digit| next_digit(&mut fractions)));
         sink.steps(0, trailing_step::<Self, I>(isa, block));
     }

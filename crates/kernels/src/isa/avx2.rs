@@ -9,6 +9,7 @@ use super::{Floats, Ints, Isa, Rows, operators};
 pub(crate) struct Avx2(());
 
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub(crate) struct I32x8(__m256i);
 
 #[derive(Clone, Copy)]
@@ -142,7 +143,8 @@ impl I32x8 {
     }
 }
 
-impl Ints for I32x8 {
+// SAFETY: the type is a transparent wrapper of eight lanes.
+unsafe impl Ints for I32x8 {
     type Floats = F32x8;
 
     #[inline(always)]
@@ -184,6 +186,11 @@ impl Ints for I32x8 {
     }
 
     #[inline(always)]
+    fn less_bytes(self, other: Self) -> Self {
+        Self(avx2!(_mm256_cmpgt_epi8(other.0, self.0)))
+    }
+
+    #[inline(always)]
     fn look_up(self, table: [u8; 16]) -> Self {
         Self(avx2!(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16(&table)), self.0)))
     }
@@ -191,27 +198,6 @@ impl Ints for I32x8 {
     #[inline(always)]
     fn spread(self, index: usize) -> Self {
         self.shuffle(index as u32 * 0x0101_0101)
-    }
-
-    // Eight loads beat the gather instruction on AMD processors, and on Intel's with current microcode.
-    #[inline(always)]
-    fn gather<const N: usize>(self, table: &[u32; N]) -> Self {
-        const { assert!(N.is_power_of_two()) };
-        let indices: [u32; 8] = bytemuck::cast(self.mask(N as u32 - 1).0);
-        macro_rules! entry {
-            ($lane:literal) => {
-                _mm256_set1_epi32(*table.get_unchecked(std::ptr::read_volatile(&indices[$lane]) as usize) as i32)
-            };
-        }
-        // SAFETY: AVX2 was detected, and the mask keeps every index under `N`. The volatile reads make the indices
-        // go through memory, which is cheaper than extracting them from the register.
-        unsafe {
-            let a = _mm256_blend_epi32::<0x02>(entry!(0), entry!(1));
-            let b = _mm256_blend_epi32::<0x08>(entry!(2), entry!(3));
-            let c = _mm256_blend_epi32::<0x20>(entry!(4), entry!(5));
-            let d = _mm256_blend_epi32::<0x80>(entry!(6), entry!(7));
-            Self(_mm256_blend_epi32::<0xF0>(_mm256_blend_epi32::<0x0C>(a, b), _mm256_blend_epi32::<0xC0>(c, d)))
-        }
     }
 
     #[inline(always)]

@@ -63,7 +63,11 @@ pub(crate) trait Isa: Copy + Send + Sync {
 }
 
 /// A vector of 32-bit lanes, each of which may also be seen as four bytes or two 16-bit halves. `>>` fills with zeros.
-pub(crate) trait Ints:
+///
+/// # Safety
+///
+/// The type must consist of its lanes and nothing else.
+pub(crate) unsafe trait Ints:
     Copy
     + Add<Output = Self>
     + BitAnd<Output = Self>
@@ -87,12 +91,12 @@ pub(crate) trait Ints:
     fn add_bytes(self, other: Self) -> Self;
     /// 0xFF where the bytes are equal, else 0.
     fn equal_bytes(self, other: Self) -> Self;
+    /// 0xFF where this signed byte is the smaller, else 0.
+    fn less_bytes(self, other: Self) -> Self;
     /// Replaces each byte, which must be under 16, by its entry in `table`.
     fn look_up(self, table: [u8; 16]) -> Self;
     /// Copies byte `index` of each lane to all four of its bytes.
     fn spread(self, index: usize) -> Self;
-    /// Replaces each lane, modulo `N` (a power of two), by its entry in `table`.
-    fn gather<const N: usize>(self, table: &[u32; N]) -> Self;
 
     /// Sign-extends bytes 0 and 2, then bytes 1 and 3, to 16-bit halves, and multiplies them by `factor`.
     fn to_pairs(self, factor: i16) -> [Self; 2];
@@ -117,6 +121,27 @@ pub(crate) trait Ints:
     fn bits(self, from: usize, width: usize, to: usize) -> Self {
         let moved = if from >= to { self >> (from - to) } else { self << (to - from) };
         moved.mask((((1 << width) - 1) << to) * 0x0101_0101)
+    }
+}
+
+/// Replaces each lane, modulo `N` (a power of two), by its entry in `table`.
+///
+/// This is scalar work on purpose. Gather instructions are slow on AMD processors and, with current microcode, on
+/// Intel's, and so is assembling a vector from single loads. Given many vectors at once, the moves between the vector
+/// and the scalar unit overlap.
+#[inline(always)]
+pub(crate) fn gather<V: Ints, const N: usize>(vectors: &mut [V], table: &[u32; N]) {
+    const { assert!(N.is_power_of_two()) };
+    for vector in &mut *vectors {
+        *vector = vector.mask(N as u32 - 1);
+    }
+    for some in vectors.chunks_mut(4) {
+        let lanes = some.as_mut_ptr().cast::<u32>();
+        for lane in 0..size_of_val(some) / 4 {
+            // SAFETY: vectors consist of their lanes, and the mask left each under `N`. The accesses are volatile so
+            // that the compiler does not vectorize them after all.
+            unsafe { lanes.add(lane).write_volatile(*table.get_unchecked(lanes.add(lane).read_volatile() as usize)) };
+        }
     }
 }
 

@@ -10,6 +10,7 @@ use super::{Floats, Ints, Isa, Rows, operators};
 pub(crate) struct Neon(());
 
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub(crate) struct I32x4(uint32x4_t);
 
 #[derive(Clone, Copy)]
@@ -139,7 +140,8 @@ impl I32x4 {
     }
 }
 
-impl Ints for I32x4 {
+// SAFETY: the type is a transparent wrapper of four lanes.
+unsafe impl Ints for I32x4 {
     type Floats = F32x4;
 
     #[inline(always)]
@@ -173,6 +175,11 @@ impl Ints for I32x4 {
     }
 
     #[inline(always)]
+    fn less_bytes(self, other: Self) -> Self {
+        Self::of(neon!(vcltq_s8(self.view(), other.view())))
+    }
+
+    #[inline(always)]
     fn look_up(self, table: [u8; 16]) -> Self {
         Self::of(neon!(vqtbl1q_u8(bytemuck::cast(table), self.view())))
     }
@@ -181,12 +188,6 @@ impl Ints for I32x4 {
     fn spread(self, index: usize) -> Self {
         let starts = Self::of([0, 0x0404_0404, 0x0808_0808, 0x0C0C_0C0C_u32]);
         (starts + self.splat(index as u32 * 0x0101_0101)).look_up(self.view())
-    }
-
-    #[inline(always)]
-    fn gather<const N: usize>(self, table: &[u32; N]) -> Self {
-        let [a, b, c, d]: [u32; 4] = self.view();
-        Self::of([table[a as usize % N], table[b as usize % N], table[c as usize % N], table[d as usize % N]])
     }
 
     #[inline(always)]

@@ -10,6 +10,7 @@ use super::{Floats, Ints, Isa, Rows};
 pub(crate) struct Portable;
 
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub(crate) struct Word(u32);
 
 impl Isa for Portable {
@@ -88,7 +89,8 @@ impl Word {
     }
 }
 
-impl Ints for Word {
+// SAFETY: the type is a transparent wrapper of one lane.
+unsafe impl Ints for Word {
     type Floats = f32;
 
     fn splat(self, value: u32) -> Self {
@@ -115,16 +117,16 @@ impl Ints for Word {
         Self::from_bytes(|i| if self.byte(i) == other.byte(i) { 0xFF } else { 0 })
     }
 
+    fn less_bytes(self, other: Self) -> Self {
+        Self::from_bytes(|i| if self.signed_byte(i) < other.signed_byte(i) { 0xFF } else { 0 })
+    }
+
     fn look_up(self, table: [u8; 16]) -> Self {
         Self::from_bytes(|i| table[usize::from(self.byte(i))])
     }
 
     fn spread(self, index: usize) -> Self {
         Self::from_bytes(|_| self.byte(index))
-    }
-
-    fn gather<const N: usize>(self, table: &[u32; N]) -> Self {
-        Self(table[self.0 as usize % N])
     }
 
     fn to_pairs(self, factor: i16) -> [Self; 2] {

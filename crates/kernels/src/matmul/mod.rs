@@ -56,12 +56,13 @@ impl Cpu {
             |product: &Product| is_wide(product.matrix.kind).filter(|_| !exact).map(|wide| self.inputs.get(wide));
         // How many sets a product has, and how many of them make a task.
         let plan = |product: &Product| {
-            let size = match inputs(product) {
-                None => float::ROWS,
-                Some(_) if product.tokens.len() <= DIRECT_TOKENS => level.lanes(),
-                Some(_) => 2 * level.lanes(),
+            let (size, fewest) = match inputs(product) {
+                None => (float::ROWS, float::SETS),
+                Some(_) if product.tokens.len() <= DIRECT_TOKENS => (level.lanes(), 1),
+                Some(_) => (2 * level.lanes(), 1),
             };
-            (if product.tokens.is_empty() { 0 } else { product.sets(size) }, TASK_WEIGHTS.div_ceil(size * columns))
+            let sets = if product.tokens.is_empty() { 0 } else { product.sets(size) };
+            (sets, TASK_WEIGHTS.div_ceil(size * columns).max(fewest))
         };
         let mut starts = vec![0; products.len() + 1];
         for (index, (sets, per_task)) in products.iter().map(plan).enumerate() {
