@@ -18,6 +18,7 @@ mod norm;
 mod pool;
 mod quantize;
 mod rope;
+mod self_check;
 
 use packwise_gguf::TensorType;
 
@@ -60,9 +61,9 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// Uses the fastest instruction set at hand, or the one that `PACKWISE_ISA` names.
+    /// Uses the fastest instruction set at hand, or the one that `PACKWISE_ISA` names, if it passes a quick test.
     pub fn new(pool: Pool) -> Result<Self, Error> {
-        Ok(Self::with_level(pool, isa::Level::chosen()?))
+        Ok(Self::with_level(pool, self_check::chosen_level()?))
     }
 
     /// A processor for each instruction set at hand, slowest first, so that tests can cover them all.

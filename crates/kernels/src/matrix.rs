@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use packwise_gguf::TensorType;
 
-use crate::isa::Level;
 use crate::{Error, formats};
 
 /// A matrix with one row for each output. Its bytes need no alignment.
@@ -42,6 +41,6 @@ impl<'a> Matrix<'a> {
     /// Expands every row into `out`.
     pub fn dequantize(&self, out: &mut [f32]) {
         assert_eq!(out.len(), self.rows * self.columns);
-        formats::expand(Level::best(), self.kind, self.data, out);
+        formats::expand(crate::self_check::level(), self.kind, self.data, out);
     }
 }

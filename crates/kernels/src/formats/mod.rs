@@ -153,7 +153,7 @@ pub(crate) fn check_size(kind: TensorType, rows: usize, columns: usize, bytes: u
 /// Expands whole blocks to floats, with exactly the values that the format defines.
 pub fn dequantize(kind: TensorType, blocks: &[u8], out: &mut [f32]) -> Result<(), Error> {
     check_size(kind, 1, out.len(), blocks.len())?;
-    expand(Level::best(), kind, blocks, out);
+    expand(crate::self_check::level(), kind, blocks, out);
     Ok(())
 }
 

@@ -1,48 +1,48 @@
-//! AVX2 with FMA and F16C: x86-64 processors since 2013.
+//! AVX2 with FMA and F16C: x86-64 processors since 2013. With `VNNI`, also AVX-VNNI: Intel since Alder Lake.
 
 use std::arch::x86_64::*;
 use std::ops::{Shl, Shr};
 
+#[cfg(feature = "emulated-isa")]
+use super::emulated::_mm256_dpbusd_avx_epi32;
 use super::{Floats, Ints, Isa, Rows, operators};
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx2(());
+pub(crate) struct Avx2<const VNNI: bool>(());
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(crate) struct I32x8(__m256i);
+pub(crate) struct I32x8<const VNNI: bool>(__m256i);
 
 #[derive(Clone, Copy)]
-pub(crate) struct F32x8(__m256);
+pub(crate) struct F32x8<const VNNI: bool>(pub(super) __m256);
 
 /// Runs intrinsics that touch no memory.
 macro_rules! avx2 {
     ($($code:tt)*) => {
-        // SAFETY: the token or vector at hand exists only where AVX2, FMA and F16C were detected.
+        // SAFETY: the token or vector at hand exists only where these extensions were detected.
         unsafe { $($code)* }
     };
 }
 
-impl Avx2 {
-    pub(super) fn detect() -> Option<Self> {
-        let found =
-            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
-        found.then_some(Self(()))
-    }
-}
-
 #[inline(always)]
-fn load_16(bytes: &[u8]) -> __m128i {
+pub(super) fn load_16(bytes: &[u8]) -> __m128i {
     bytemuck::pod_read_unaligned(&bytes[..16])
 }
 
-impl Isa for Avx2 {
+impl<const VNNI: bool> Isa for Avx2<VNNI> {
     const LANES: usize = 8;
-    // A running sum is two 16-bit halves, each with two of a lane's four products.
-    const DOT_LIMIT: usize = 2 * i16::MAX as usize;
+    // Without VNNI a running sum is two 16-bit halves, each with two of a lane's four products.
+    const DOT_LIMIT: usize = if VNNI { i32::MAX as usize } else { 2 * i16::MAX as usize };
 
-    type Ints = I32x8;
-    type Floats = F32x8;
+    type Ints = I32x8<VNNI>;
+    type Floats = F32x8<VNNI>;
+
+    fn detect() -> Option<Self> {
+        let found =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        (found && (!VNNI || is_x86_feature_detected!("avxvnni") || cfg!(feature = "emulated-isa"))).then_some(Self(()))
+    }
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -51,31 +51,37 @@ impl Isa for Avx2 {
         fn with_features<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
-        avx2!(with_features(kernel))
+        #[cfg_attr(not(feature = "emulated-isa"), target_feature(enable = "avxvnni"))]
+        #[target_feature(enable = "avx2,fma,f16c")]
+        #[inline(never)]
+        fn with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        avx2!(if const { VNNI } { with_vnni(kernel) } else { with_features(kernel) })
     }
 
     #[inline(always)]
-    fn ints(self, value: u32) -> I32x8 {
+    fn ints(self, value: u32) -> I32x8<VNNI> {
         I32x8(avx2!(_mm256_set1_epi32(value as i32)))
     }
 
     #[inline(always)]
-    fn load_f32(self, bytes: &[u8]) -> F32x8 {
+    fn load_f32(self, bytes: &[u8]) -> F32x8<VNNI> {
         F32x8(bytemuck::pod_read_unaligned(&bytes[..32]))
     }
 
     #[inline(always)]
-    fn load_f16(self, bytes: &[u8]) -> F32x8 {
+    fn load_f16(self, bytes: &[u8]) -> F32x8<VNNI> {
         F32x8(avx2!(_mm256_cvtph_ps(load_16(bytes))))
     }
 
     #[inline(always)]
-    fn load_bf16(self, bytes: &[u8]) -> F32x8 {
-        (I32x8(avx2!(_mm256_cvtepu16_epi32(load_16(bytes)))) << 16).as_floats()
+    fn load_bf16(self, bytes: &[u8]) -> F32x8<VNNI> {
+        (I32x8::<VNNI>(avx2!(_mm256_cvtepu16_epi32(load_16(bytes)))) << 16).as_floats()
     }
 
     #[inline(always)]
-    fn load_across(self, rows: Rows, offset: usize) -> [I32x8; 4] {
+    fn load_across(self, rows: Rows, offset: usize) -> [I32x8<VNNI>; 4] {
         let rows = rows.columns(offset, 16);
         avx2! {
             let a = _mm256_set_m128i(load_16(rows.row(4)), load_16(rows.row(0)));
@@ -99,11 +105,11 @@ impl Isa for Avx2 {
     }
 }
 
-operators!(I32x8: Add add _mm256_add_epi32, BitAnd bitand _mm256_and_si256, BitOr bitor _mm256_or_si256);
-operators!(I32x8: BitXor bitxor _mm256_xor_si256);
-operators!(F32x8: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
+operators!(I32x8<VNNI>: Add add _mm256_add_epi32, BitAnd bitand _mm256_and_si256, BitOr bitor _mm256_or_si256);
+operators!(I32x8<VNNI>: BitXor bitxor _mm256_xor_si256);
+operators!(F32x8<VNNI>: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 
-impl Shl<usize> for I32x8 {
+impl<const VNNI: bool> Shl<usize> for I32x8<VNNI> {
     type Output = Self;
 
     #[inline(always)]
@@ -112,7 +118,7 @@ impl Shl<usize> for I32x8 {
     }
 }
 
-impl Shr<usize> for I32x8 {
+impl<const VNNI: bool> Shr<usize> for I32x8<VNNI> {
     type Output = Self;
 
     #[inline(always)]
@@ -121,15 +127,12 @@ impl Shr<usize> for I32x8 {
     }
 }
 
-impl I32x8 {
+impl<const VNNI: bool> I32x8<VNNI> {
     /// Rearranges each lane: every byte of `pattern` is the index of the byte to put there, or 0x80 for a zero.
     #[inline(always)]
     fn shuffle(self, pattern: u32) -> Self {
-        const STEP: i32 = 0x0404_0404;
-        avx2! {
-            let starts = _mm256_setr_epi32(0, STEP, 2 * STEP, 3 * STEP, 0, STEP, 2 * STEP, 3 * STEP);
-            Self(_mm256_shuffle_epi8(self.0, _mm256_add_epi32(starts, self.splat(pattern).0)))
-        }
+        let pattern = Self(bytemuck::cast([super::LANE_STARTS; 2])) + self.splat(pattern);
+        Self(avx2!(_mm256_shuffle_epi8(self.0, pattern.0)))
     }
 
     /// Hides the value's origin from the optimizer, at no cost. Without this it regroups long integer sums into
@@ -144,26 +147,26 @@ impl I32x8 {
 }
 
 // SAFETY: the type is a transparent wrapper of eight lanes.
-unsafe impl Ints for I32x8 {
-    type Floats = F32x8;
+unsafe impl<const VNNI: bool> Ints for I32x8<VNNI> {
+    type Floats = F32x8<VNNI>;
 
     #[inline(always)]
     fn splat(self, value: u32) -> Self {
-        Avx2(()).ints(value)
+        Avx2::<VNNI>(()).ints(value)
     }
 
     #[inline(always)]
-    fn to_floats(self) -> F32x8 {
+    fn to_floats(self) -> F32x8<VNNI> {
         F32x8(avx2!(_mm256_cvtepi32_ps(self.0)))
     }
 
     #[inline(always)]
-    fn as_floats(self) -> F32x8 {
+    fn as_floats(self) -> F32x8<VNNI> {
         F32x8(avx2!(_mm256_castsi256_ps(self.0)))
     }
 
     #[inline(always)]
-    fn halves(self) -> [F32x8; 2] {
+    fn halves(self) -> [F32x8<VNNI>; 2] {
         avx2! {
             let order = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
             let sorted = _mm256_shuffle_epi8(self.0, order);
@@ -218,18 +221,20 @@ unsafe impl Ints for I32x8 {
     fn dot(self, codes: Self, inputs: Self, signed: bool) -> Self {
         avx2! {
             // The instruction takes one unsigned operand, so a signed code lends its sign to the input.
-            let products = if signed {
-                _mm256_maddubs_epi16(_mm256_abs_epi8(codes.0), _mm256_sign_epi8(inputs.0, codes.0))
+            let (codes, inputs) = if signed { (_mm256_abs_epi8(codes.0), _mm256_sign_epi8(inputs.0, codes.0)) } else { (codes.0, inputs.0) };
+            if const { VNNI } {
+                Self(_mm256_dpbusd_avx_epi32(self.0, codes, inputs))
             } else {
-                _mm256_maddubs_epi16(codes.0, inputs.0)
-            };
-            Self(_mm256_add_epi16(self.0, products)).pinned()
+                Self(_mm256_add_epi16(self.0, _mm256_maddubs_epi16(codes, inputs))).pinned()
+            }
         }
     }
 
     #[inline(always)]
     fn to_scale(self, index: usize, signed: bool) -> Self {
-        if signed {
+        if const { VNNI } {
+            Self(avx2!(_mm256_srai_epi32::<24>((self << (24 - 8 * index)).0)))
+        } else if signed {
             Self(avx2!(_mm256_srai_epi16::<8>(self.spread(index).0)))
         } else {
             self.shuffle(0x8000_8000 + index as u32 * 0x0001_0001)
@@ -238,15 +243,18 @@ unsafe impl Ints for I32x8 {
 
     #[inline(always)]
     fn add_scaled(self, sum: Self, scale: Self) -> Self {
-        avx2!(self.add_pair_products(sum, scale).pinned())
+        avx2! {
+            let scaled = if const { VNNI } { _mm256_mullo_epi32(sum.0, scale.0) } else { _mm256_madd_epi16(sum.0, scale.0) };
+            (self + Self(scaled)).pinned()
+        }
     }
 }
 
-impl Floats for F32x8 {
-    type Ints = I32x8;
+impl<const VNNI: bool> Floats for F32x8<VNNI> {
+    type Ints = I32x8<VNNI>;
 
     #[inline(always)]
-    fn as_ints(self) -> I32x8 {
+    fn as_ints(self) -> I32x8<VNNI> {
         I32x8(avx2!(_mm256_castps_si256(self.0)))
     }
 

@@ -9,18 +9,28 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(all(target_arch = "x86_64", feature = "emulated-isa"))]
+mod emulated;
+mod level;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
 mod rows;
+#[cfg(target_arch = "wasm32")]
+mod wasm;
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
-use crate::Error;
+pub(crate) use level::{Level, dispatch, with_levels};
 pub(crate) use rows::Rows;
 
 /// The most lanes that any instruction set has.
 pub(crate) const MAX_LANES: usize = 16;
+/// For byte shuffles: the index of the first byte of each lane, in all of that lane's bytes.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64", target_arch = "wasm32"))]
+const LANE_STARTS: [u32; 4] = [0, 0x0404_0404, 0x0808_0808, 0x0C0C_0C0C];
 
 /// An instruction set that this processor has. Loads and stores panic on a slice shorter than a vector.
 pub(crate) trait Isa: Copy + Send + Sync {
@@ -28,9 +38,14 @@ pub(crate) trait Isa: Copy + Send + Sync {
     const LANES: usize;
     /// The largest magnitude that a sum made by [`Ints::dot`] may reach.
     const DOT_LIMIT: usize;
+    /// Whether [`Ints::dot_two`] is faster than four times [`Ints::dot`].
+    const DOTS_TWO: bool = false;
 
     type Ints: Ints<Floats = Self::Floats>;
     type Floats: Floats<Ints = Self::Ints>;
+
+    /// The token, if this processor has the instructions.
+    fn detect() -> Option<Self>;
 
     /// Calls `kernel` in a function compiled for this instruction set.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -111,6 +126,27 @@ pub(crate) unsafe trait Ints:
     /// Adds to each lane a running sum from [`Ints::dot`] times a scale from [`Ints::to_scale`].
     fn add_scaled(self, sum: Self, scale: Self) -> Self;
 
+    /// Puts two vectors of codes in the order that [`Ints::dot_two`] takes.
+    #[inline(always)]
+    fn interleave(codes: [Self; 2]) -> [Self; 2] {
+        codes
+    }
+
+    /// [`Ints::dot`] of two vectors of codes with two words of each of two tokens. The two tokens' running sums may
+    /// be mixed until [`Ints::separate`].
+    #[inline(always)]
+    fn dot_two(mut running: [Self; 2], codes: [Self; 2], inputs: [[u32; 2]; 2], signed: bool) -> [Self; 2] {
+        for (running, [first, second]) in running.iter_mut().zip(inputs) {
+            *running = running.dot(codes[0], running.splat(first), signed).dot(codes[1], running.splat(second), signed);
+        }
+        running
+    }
+
+    #[inline(always)]
+    fn separate(running: [Self; 2]) -> [Self; 2] {
+        running
+    }
+
     #[inline(always)]
     fn mask(self, bits: u32) -> Self {
         self & self.splat(bits)
@@ -171,91 +207,22 @@ pub(crate) trait Floats:
 }
 
 /// Implements binary operators on a vector type, each by one intrinsic.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64", target_arch = "wasm32"))]
 macro_rules! operators {
-    ($vector:ident: $($operator:ident $method:ident $intrinsic:ident),*) => {$(
-        impl std::ops::$operator for $vector {
+    ($vector:ident $(<$flag:ident>)?: $operator:ident $method:ident $intrinsic:ident $(, $($more:tt)*)?) => {
+        impl $(<const $flag: bool>)? std::ops::$operator for $vector $(<$flag>)? {
             type Output = Self;
 
             #[inline(always)]
+            #[allow(unused_unsafe)]
             fn $method(self, other: Self) -> Self {
                 // SAFETY: a vector exists only where its instruction set was detected.
                 Self(unsafe { $intrinsic(self.0, other.0) })
             }
         }
-    )*};
+        operators!($vector $(<$flag>)?: $($($more)*)?);
+    };
+    ($vector:ident $(<$flag:ident>)?:) => {};
 }
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64", target_arch = "wasm32"))]
 use operators;
-
-/// One of this processor's instruction sets, chosen at run time.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Level {
-    Portable(portable::Portable),
-    #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
-    #[cfg(target_arch = "aarch64")]
-    Neon(neon::Neon),
-}
-
-/// Evaluates `$kernel` with `$isa` bound to the token of `$level`, compiled for that instruction set.
-macro_rules! dispatch {
-    ($level:expr, |$isa:ident| $kernel:expr) => {
-        match $level {
-            $crate::isa::Level::Portable($isa) => $crate::isa::dispatch!(@enter $isa, $kernel),
-            #[cfg(target_arch = "x86_64")]
-            $crate::isa::Level::Avx2($isa) => $crate::isa::dispatch!(@enter $isa, $kernel),
-            #[cfg(target_arch = "aarch64")]
-            $crate::isa::Level::Neon($isa) => $crate::isa::dispatch!(@enter $isa, $kernel),
-        }
-    };
-    (@enter $isa:ident, $kernel:expr) => {
-        $crate::isa::Isa::enter($isa, #[inline(always)] || $kernel)
-    };
-}
-pub(crate) use dispatch;
-
-impl Level {
-    /// Every instruction set that this processor has, slowest first.
-    pub(crate) fn available() -> Vec<Self> {
-        let levels = [
-            Some(Self::Portable(portable::Portable)),
-            #[cfg(target_arch = "x86_64")]
-            avx2::Avx2::detect().map(Self::Avx2),
-            #[cfg(target_arch = "aarch64")]
-            neon::Neon::detect().map(Self::Neon),
-        ];
-        levels.into_iter().flatten().collect()
-    }
-
-    /// The fastest instruction set.
-    pub(crate) fn best() -> Self {
-        static BEST: std::sync::OnceLock<Level> = std::sync::OnceLock::new();
-        *BEST.get_or_init(|| Self::available().pop().unwrap_or(Self::Portable(portable::Portable)))
-    }
-
-    /// The instruction set that `PACKWISE_ISA` names, else the fastest.
-    pub(crate) fn chosen() -> Result<Self, Error> {
-        let Some(name) = std::env::var_os("PACKWISE_ISA").filter(|name| !name.is_empty()) else {
-            return Ok(Self::best());
-        };
-        let levels = Self::available();
-        levels.iter().copied().find(|level| name.eq_ignore_ascii_case(level.name())).ok_or_else(|| Error::Isa {
-            name: name.to_string_lossy().into_owned(),
-            available: levels.iter().map(|level| level.name()).collect::<Vec<_>>().join(", "),
-        })
-    }
-
-    pub(crate) fn lanes(self) -> usize {
-        dispatch!(self, |isa| isa.lanes())
-    }
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Portable(_) => "portable",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) => "avx2",
-            #[cfg(target_arch = "aarch64")]
-            Self::Neon(_) => "neon",
-        }
-    }
-}

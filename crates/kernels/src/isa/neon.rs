@@ -1,33 +1,28 @@
-//! NEON with the dot-product extension: Apple Silicon, Graviton 2 and most phones since 2018.
+//! NEON with the dot-product extension: Apple Silicon, Graviton 2 and most phones since 2018. With `I8MM`, also the
+//! eight-bit matrix instructions: Apple since M2, and Graviton 3.
 
 use std::arch::aarch64::*;
-use std::arch::asm;
+use std::arch::{asm, is_aarch64_feature_detected};
 use std::ops::{Shl, Shr};
 
 use super::{Floats, Ints, Isa, Rows, operators};
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Neon(());
+pub(crate) struct Neon<const I8MM: bool>(());
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(crate) struct I32x4(uint32x4_t);
+pub(crate) struct I32x4<const I8MM: bool>(uint32x4_t);
 
 #[derive(Clone, Copy)]
-pub(crate) struct F32x4(float32x4_t);
+pub(crate) struct F32x4<const I8MM: bool>(float32x4_t);
 
 /// Runs instructions that touch no memory.
 macro_rules! neon {
     ($($code:tt)*) => {
-        // SAFETY: the token or vector at hand exists only where NEON and its dot products were detected.
+        // SAFETY: the token or vector at hand exists only where these extensions were detected.
         unsafe { $($code)* }
     };
-}
-
-impl Neon {
-    pub(super) fn detect() -> Option<Self> {
-        std::arch::is_aarch64_feature_detected!("dotprod").then_some(Self(()))
-    }
 }
 
 /// The intrinsic for this instruction is not stable.
@@ -40,8 +35,18 @@ fn sdot(mut sum: uint32x4_t, a: uint32x4_t, b: uint32x4_t) -> uint32x4_t {
     sum
 }
 
+/// Adds to a 2 by 2 matrix the products of the two rows of eight bytes in `a` with the two in `b`.
+#[target_feature(enable = "i8mm")]
+#[inline]
+fn smmla(mut sum: uint32x4_t, a: uint32x4_t, b: uint32x4_t) -> uint32x4_t {
+    neon!(
+        asm!("smmla {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sum, in(vreg) a, in(vreg) b, options(pure, nomem, nostack))
+    );
+    sum
+}
+
 #[inline(always)]
-fn widen_halves(halves: uint16x4_t) -> F32x4 {
+fn widen_halves<const I8MM: bool>(halves: uint16x4_t) -> F32x4<I8MM> {
     let floats;
     neon!(asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) floats, in(vreg) halves, options(pure, nomem, nostack)));
     F32x4(floats)
@@ -52,12 +57,17 @@ fn load_16(bytes: &[u8]) -> uint32x4_t {
     bytemuck::pod_read_unaligned(&bytes[..16])
 }
 
-impl Isa for Neon {
+impl<const I8MM: bool> Isa for Neon<I8MM> {
     const LANES: usize = 4;
     const DOT_LIMIT: usize = i32::MAX as usize;
+    const DOTS_TWO: bool = I8MM;
 
-    type Ints = I32x4;
-    type Floats = F32x4;
+    type Ints = I32x4<I8MM>;
+    type Floats = F32x4<I8MM>;
+
+    fn detect() -> Option<Self> {
+        (is_aarch64_feature_detected!("dotprod") && (!I8MM || is_aarch64_feature_detected!("i8mm"))).then_some(Self(()))
+    }
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -66,31 +76,36 @@ impl Isa for Neon {
         fn with_features<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
-        neon!(with_features(kernel))
+        #[target_feature(enable = "dotprod,i8mm")]
+        #[inline(never)]
+        fn with_i8mm<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        neon!(if const { I8MM } { with_i8mm(kernel) } else { with_features(kernel) })
     }
 
     #[inline(always)]
-    fn ints(self, value: u32) -> I32x4 {
+    fn ints(self, value: u32) -> I32x4<I8MM> {
         I32x4(neon!(vdupq_n_u32(value)))
     }
 
     #[inline(always)]
-    fn load_f32(self, bytes: &[u8]) -> F32x4 {
-        I32x4(load_16(bytes)).as_floats()
+    fn load_f32(self, bytes: &[u8]) -> F32x4<I8MM> {
+        I32x4::<I8MM>(load_16(bytes)).as_floats()
     }
 
     #[inline(always)]
-    fn load_f16(self, bytes: &[u8]) -> F32x4 {
+    fn load_f16(self, bytes: &[u8]) -> F32x4<I8MM> {
         widen_halves(bytemuck::pod_read_unaligned(&bytes[..8]))
     }
 
     #[inline(always)]
-    fn load_bf16(self, bytes: &[u8]) -> F32x4 {
-        I32x4(neon!(vshll_n_u16::<16>(bytemuck::pod_read_unaligned(&bytes[..8])))).as_floats()
+    fn load_bf16(self, bytes: &[u8]) -> F32x4<I8MM> {
+        I32x4::<I8MM>(neon!(vshll_n_u16::<16>(bytemuck::pod_read_unaligned(&bytes[..8])))).as_floats()
     }
 
     #[inline(always)]
-    fn load_across(self, rows: Rows, offset: usize) -> [I32x4; 4] {
+    fn load_across(self, rows: Rows, offset: usize) -> [I32x4<I8MM>; 4] {
         let rows = rows.columns(offset, 16);
         neon! {
             let ac = vzipq_u32(load_16(rows.row(0)), load_16(rows.row(2)));
@@ -106,10 +121,10 @@ impl Isa for Neon {
     }
 }
 
-operators!(I32x4: Add add vaddq_u32, BitAnd bitand vandq_u32, BitOr bitor vorrq_u32, BitXor bitxor veorq_u32);
-operators!(F32x4: Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32, Div div vdivq_f32);
+operators!(I32x4<I8MM>: Add add vaddq_u32, BitAnd bitand vandq_u32, BitOr bitor vorrq_u32, BitXor bitxor veorq_u32);
+operators!(F32x4<I8MM>: Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32, Div div vdivq_f32);
 
-impl Shl<usize> for I32x4 {
+impl<const I8MM: bool> Shl<usize> for I32x4<I8MM> {
     type Output = Self;
 
     #[inline(always)]
@@ -118,7 +133,7 @@ impl Shl<usize> for I32x4 {
     }
 }
 
-impl Shr<usize> for I32x4 {
+impl<const I8MM: bool> Shr<usize> for I32x4<I8MM> {
     type Output = Self;
 
     #[inline(always)]
@@ -127,7 +142,7 @@ impl Shr<usize> for I32x4 {
     }
 }
 
-impl I32x4 {
+impl<const I8MM: bool> I32x4<I8MM> {
     /// The same bits as another vector type.
     #[inline(always)]
     fn view<T: bytemuck::Pod>(self) -> T {
@@ -141,26 +156,26 @@ impl I32x4 {
 }
 
 // SAFETY: the type is a transparent wrapper of four lanes.
-unsafe impl Ints for I32x4 {
-    type Floats = F32x4;
+unsafe impl<const I8MM: bool> Ints for I32x4<I8MM> {
+    type Floats = F32x4<I8MM>;
 
     #[inline(always)]
     fn splat(self, value: u32) -> Self {
-        Neon(()).ints(value)
+        Neon::<I8MM>(()).ints(value)
     }
 
     #[inline(always)]
-    fn to_floats(self) -> F32x4 {
+    fn to_floats(self) -> F32x4<I8MM> {
         F32x4(neon!(vcvtq_f32_s32(self.view())))
     }
 
     #[inline(always)]
-    fn as_floats(self) -> F32x4 {
+    fn as_floats(self) -> F32x4<I8MM> {
         F32x4(self.view())
     }
 
     #[inline(always)]
-    fn halves(self) -> [F32x4; 2] {
+    fn halves(self) -> [F32x4<I8MM>; 2] {
         neon!([widen_halves(vmovn_u32(self.0)), widen_halves(vshrn_n_u32::<16>(self.0))])
     }
 
@@ -186,7 +201,7 @@ unsafe impl Ints for I32x4 {
 
     #[inline(always)]
     fn spread(self, index: usize) -> Self {
-        let starts = Self::of([0, 0x0404_0404, 0x0808_0808, 0x0C0C_0C0C_u32]);
+        let starts = Self::of(super::LANE_STARTS);
         (starts + self.splat(index as u32 * 0x0101_0101)).look_up(self.view())
     }
 
@@ -211,6 +226,24 @@ unsafe impl Ints for I32x4 {
         Self(neon!(sdot(self.0, codes.0, inputs.0)))
     }
 
+    /// Eight codes of rows 0 and 1, then of rows 2 and 3.
+    #[inline(always)]
+    fn interleave([first, second]: [Self; 2]) -> [Self; 2] {
+        neon!([Self(vzip1q_u32(first.0, second.0)), Self(vzip2q_u32(first.0, second.0))])
+    }
+
+    #[inline(always)]
+    fn dot_two(running: [Self; 2], codes: [Self; 2], inputs: [[u32; 2]; 2], _: bool) -> [Self; 2] {
+        assert!(I8MM);
+        let inputs = Self::of(inputs).0;
+        neon!([Self(smmla(running[0].0, inputs, codes[0].0)), Self(smmla(running[1].0, inputs, codes[1].0))])
+    }
+
+    #[inline(always)]
+    fn separate([low, high]: [Self; 2]) -> [Self; 2] {
+        neon!([Self::of(vzip1q_u64(low.view(), high.view())), Self::of(vzip2q_u64(low.view(), high.view()))])
+    }
+
     #[inline(always)]
     fn to_scale(self, index: usize, _: bool) -> Self {
         Self::of(neon!(vshrq_n_s32::<24>((self << (24 - 8 * index)).view())))
@@ -222,11 +255,11 @@ unsafe impl Ints for I32x4 {
     }
 }
 
-impl Floats for F32x4 {
-    type Ints = I32x4;
+impl<const I8MM: bool> Floats for F32x4<I8MM> {
+    type Ints = I32x4<I8MM>;
 
     #[inline(always)]
-    fn as_ints(self) -> I32x4 {
+    fn as_ints(self) -> I32x4<I8MM> {
         I32x4::of(self.0)
     }
 

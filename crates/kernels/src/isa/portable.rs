@@ -20,6 +20,10 @@ impl Isa for Portable {
     type Ints = Word;
     type Floats = f32;
 
+    fn detect() -> Option<Self> {
+        Some(Self)
+    }
+
     #[inline(never)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
         kernel()

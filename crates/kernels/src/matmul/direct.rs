@@ -98,15 +98,17 @@ impl<F: Format, I: Isa, const T: usize> Sink<I> for Multiplier<'_, F, I, T> {
 
 #[inline(always)]
 pub(super) fn run<F: Format, I: Isa, const T: usize>(isa: I, task: &Task, inputs: &[Chunk]) {
+    assert!(const { I::LANES > 1 || T == 1 });
     let (zero, per_chunk) = (isa.ints(0), CHUNK / F::VALUES);
     let product = task.product;
     let blocks = product.matrix.columns / F::VALUES;
-    for set in task.sets.clone() {
+    for (set, first) in task.sets.clone().flat_map(|set| (0..product.tokens.len() / T).map(move |tile| (set, tile * T)))
+    {
         let set = product.set(set, I::LANES);
         let rows = product.rows(set, 0..I::LANES);
         let mut totals = [isa.floats(0.0); T];
         for chunk in 0..blocks.div_ceil(per_chunk) {
-            let Some(chunks) = inputs[chunk * task.all_tokens + product.tokens.start..].first_chunk() else {
+            let Some(chunks) = inputs[chunk * task.all_tokens + product.tokens.start + first..].first_chunk() else {
                 unreachable!("the inputs hold every token");
             };
             for block in 0..per_chunk.min(blocks - chunk * per_chunk) {
@@ -125,7 +127,7 @@ pub(super) fn run<F: Format, I: Isa, const T: usize>(isa: I, task: &Task, inputs
                 totals = multiplier.totals;
             }
         }
-        for (token, total) in totals.into_iter().enumerate() {
+        for (token, total) in (first..).zip(totals) {
             let mut values = [0.0; MAX_LANES];
             total.store(&mut values);
             product.write(token, set, &values[..I::LANES]);

@@ -54,12 +54,13 @@ impl Cpu {
         }
         let inputs =
             |product: &Product| is_wide(product.matrix.kind).filter(|_| !exact).map(|wide| self.inputs.get(wide));
+        let lanes = level.lanes();
         // How many sets a product has, and how many of them make a task.
         let plan = |product: &Product| {
             let (size, fewest) = match inputs(product) {
                 None => (float::ROWS, float::SETS),
-                Some(_) if product.tokens.len() <= DIRECT_TOKENS => (level.lanes(), 1),
-                Some(_) => (2 * level.lanes(), 1),
+                Some(_) if product.tokens.len() <= DIRECT_TOKENS || lanes == 1 => (lanes, 1),
+                Some(_) => (2 * lanes, 1),
             };
             let sets = if product.tokens.is_empty() { 0 } else { product.sets(size) };
             (sets, TASK_WEIGHTS.div_ceil(size * columns).max(fewest))
@@ -89,8 +90,9 @@ fn is_wide(kind: TensorType) -> Option<bool> {
 fn packed(level: Level, task: &Task, inputs: &[Chunk]) {
     with_format!(
         task.product.matrix.kind,
+        // With one lane the other paths would gain little, so they are not built.
         F => match task.product.tokens.len() {
-            1 => dispatch!(level, |isa| direct::run::<F, _, 1>(isa, task, inputs)),
+            tokens if tokens == 1 || matches!(level, Level::Portable(_)) => dispatch!(level, |isa| direct::run::<F, _, 1>(isa, task, inputs)),
             DIRECT_TOKENS => dispatch!(level, |isa| direct::run::<F, _, DIRECT_TOKENS>(isa, task, inputs)),
             _ => dispatch!(level, |isa| panel::run::<F, _>(isa, task, inputs)),
         },

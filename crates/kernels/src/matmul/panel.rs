@@ -50,6 +50,8 @@ impl<F: Format, I: Isa> Sink<I> for Filler<'_, F, I> {
 
     #[inline(always)]
     fn codes(&mut self, slice: usize, codes: [I::Ints; 4]) {
+        let ([a, b], [c, d]) = (Ints::interleave([codes[0], codes[1]]), Ints::interleave([codes[2], codes[3]]));
+        let codes = if I::DOTS_TWO { [a, b, c, d] } else { codes };
         self.half.codes.as_chunks_mut().0[(self.block * F::VALUES / 16 + slice) % 16] = codes;
     }
 
@@ -89,8 +91,28 @@ fn add_run<F: Format, I: Isa, const T: usize>(
     sums: &mut [[I::Ints; 2]],
 ) {
     let mut running = [[isa.ints(0); 2]; T];
+    if const { I::DOTS_TWO } {
+        for (tokens, running) in chunks.chunks(2).zip(running.chunks_mut(2)) {
+            for (side, half) in panel.iter().enumerate() {
+                let mut mixed = [isa.ints(0); 2];
+                for word in (start..start + F::GROUP / 4).step_by(2) {
+                    // A token without a partner is paired with itself.
+                    let (a, b) = (&tokens[0].codes[word..], &tokens[tokens.len() - 1].codes[word..]);
+                    mixed = Ints::dot_two(
+                        mixed,
+                        [half.codes[word], half.codes[word + 1]],
+                        [[a[0], a[1]], [b[0], b[1]]],
+                        F::SIGNED,
+                    );
+                }
+                for (running, sum) in running.iter_mut().zip(Ints::separate(mixed)) {
+                    running[side] = sum;
+                }
+            }
+        }
+    }
     unroll!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
-        if const { run_length::<F, I>(F::GROUP / 4) } > step {
+        if const { !I::DOTS_TWO } && step < const { run_length::<F, I>(F::GROUP / 4) } {
             let codes = [panel[0].codes[start + step], panel[1].codes[start + step]];
             for (running, chunk) in running.iter_mut().zip(chunks) {
                 let inputs = isa.ints(chunk.codes[start + step]);
@@ -122,17 +144,16 @@ fn tile<F: Format, I: Isa, const T: usize>(
             ahead.fetch(isa, (2 * I::LANES * F::BYTES * F::GROUP / F::VALUES).div_ceil(64));
             let scales = if F::WIDE { [panel[0].scales[group], panel[1].scales[group]] } else { [unit; 2] };
             // Registers hold either the running sums of all tokens or their scaled sums. Long runs choose the first.
-            unroll!(part in [0, 1, 2, 3, 4, 5, 6, 7] {
-                let start = group * F::GROUP / 4 + part * run;
-                if part < F::GROUP / 4 / run && run > 2 {
+            for start in (0..F::GROUP / 4 / run).map(|part| group * F::GROUP / 4 + part * run) {
+                if const { run_length::<F, I>(F::GROUP / 4) > 2 } {
                     add_run::<F, I, T>(isa, panel, chunks, start, scales, &mut sums);
                     std::hint::black_box(&mut sums);
-                } else if part < F::GROUP / 4 / run {
+                } else {
                     for (chunk, sums) in chunks.iter().zip(&mut sums) {
                         add_run::<F, I, 1>(isa, panel, from_ref(chunk), start, scales, from_mut(sums));
                     }
                 }
-            });
+            }
         }
         for (token, chunk) in chunks.iter().enumerate() {
             for (side, half) in panel.iter().enumerate() {
@@ -146,6 +167,7 @@ fn tile<F: Format, I: Isa, const T: usize>(
 
 #[inline(always)]
 pub(super) fn run<F: Format, I: Isa>(isa: I, task: &Task, inputs: &[Chunk]) {
+    assert!(const { I::LANES > 1 });
     // Clearing the totals of a whole token block would be a large part of a small product's time.
     const FEW: usize = 16;
     let (product, zero) = (task.product, [isa.floats(0.0); 2]);
@@ -184,11 +206,16 @@ pub(super) fn run<F: Format, I: Isa>(isa: I, task: &Task, inputs: &[Chunk]) {
                             product.prefetch_output(isa, first + 4 * index + token, set, 2 * I::LANES);
                         }
                     }
-                    match chunks.len() {
-                        4 => tile::<F, I, 4>(isa, &panel, spans, chunks, totals, &mut ahead),
-                        3 => tile::<F, I, 3>(isa, &panel, spans, chunks, totals, &mut ahead),
-                        2 => tile::<F, I, 2>(isa, &panel, spans, chunks, totals, &mut ahead),
-                        _ => tile::<F, I, 1>(isa, &panel, spans, chunks, totals, &mut ahead),
+                    if chunks.len() == 4 {
+                        tile::<F, I, 4>(isa, &panel, spans, chunks, totals, &mut ahead);
+                        continue;
+                    }
+                    let pair = chunks.len() & 2;
+                    if pair > 0 {
+                        tile::<F, I, 2>(isa, &panel, spans, chunks, totals, &mut ahead);
+                    }
+                    if chunks.len() > pair {
+                        tile::<F, I, 1>(isa, &panel, spans, &chunks[pair..], &mut totals[pair..], &mut ahead);
                     }
                 }
             }

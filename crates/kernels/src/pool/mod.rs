@@ -80,6 +80,11 @@ impl Pool {
         Ok(pool)
     }
 
+    /// The caller's thread and no other.
+    pub(crate) fn alone() -> Self {
+        Self { threads: Threads::Own(Arc::default(), Vec::new()), count: 1, cursors: Mutex::default() }
+    }
+
     /// A pool that borrows another runtime's threads, so that two sets of spinning threads do not compete for cores.
     pub fn hosted(count: usize, launcher: Launcher) -> Result<Self, Error> {
         Self::with_threads(count, Threads::Hosted(launcher))

@@ -18,17 +18,22 @@ pub fn quantize(kind: TensorType, values: &[f32], out: &mut [u8]) -> Result<(), 
     let blocks = values.chunks_exact(kind.block_values()).zip(out.chunks_exact_mut(kind.block_bytes()));
     match kind {
         TensorType::F32 => out.copy_from_slice(bytemuck::cast_slice(values)),
-        TensorType::F16 => dispatch!(Level::best(), |isa| to_f16(isa, values, out)),
+        TensorType::F16 => narrow(crate::self_check::level(), values, out),
         TensorType::BF16 => {
             blocks.for_each(|(value, out)| out.copy_from_slice(&bf16::from_f32(value[0]).to_le_bytes()))
         }
-        TensorType::Q8_0 => dispatch!(Level::best(), |_isa| for (values, out) in blocks {
+        TensorType::Q8_0 => dispatch!(crate::self_check::level(), |_isa| for (values, out) in blocks {
             to_q8_0(values, out);
         }),
         TensorType::Q4_0 => blocks.for_each(|(values, out)| to_q4_0(values, out)),
         _ => return Err(Error::NoQuantizer(kind)),
     }
     Ok(())
+}
+
+/// Rounds to half precision.
+pub(crate) fn narrow(level: Level, values: &[f32], out: &mut [u8]) {
+    dispatch!(level, |isa| to_f16(isa, values, out));
 }
 
 #[inline(always)]

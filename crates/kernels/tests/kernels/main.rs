@@ -3,6 +3,7 @@
 mod attention;
 mod elementwise;
 mod matmul;
+#[cfg(not(target_family = "wasm"))]
 mod pool;
 mod recurrent;
 mod support;

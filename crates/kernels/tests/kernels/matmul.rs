@@ -33,9 +33,17 @@ fn check(cpu: &mut Cpu, kind: TensorType, bytes: &[u8], columns: usize, x: &[f32
 }
 
 #[test]
-fn the_vector_instruction_set_is_detected() {
-    let expected = if cfg!(target_arch = "aarch64") { "neon" } else { "avx2" };
-    assert!(cpus(1).iter().any(|cpu| cpu.isa() == expected), "these tests would not cover {expected}");
+fn the_fastest_instruction_set_is_detected_and_passes_its_self_check() {
+    let names: Vec<&str> = cpus(1).iter().map(Cpu::isa).collect();
+    let expected: &[&str] = match std::env::consts::ARCH {
+        "x86_64" if cfg!(feature = "emulated-isa") => &["avx-vnni", "avx512-vnni"],
+        "x86_64" => &["avx2"],
+        "aarch64" if cfg!(target_os = "linux") => &["neon", "neon-i8mm"],
+        "aarch64" => &["neon"],
+        _ => &["simd128"],
+    };
+    assert!(expected.iter().all(|name| names.contains(name)), "these tests would cover only {names:?}");
+    assert_eq!(Cpu::new(packwise_kernels::Pool::new(1).unwrap()).unwrap().isa(), names[names.len() - 1]);
 }
 
 #[test]

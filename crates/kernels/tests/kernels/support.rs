@@ -3,7 +3,7 @@ use packwise_gguf::TensorType::{self, *};
 use packwise_kernels::{Cpu, dequantize, quantize, supports};
 
 pub fn cpus(threads: usize) -> Vec<Cpu> {
-    Cpu::each_isa(threads).unwrap()
+    Cpu::each_isa(if cfg!(target_family = "wasm") { 1 } else { threads }).unwrap()
 }
 
 pub fn kinds() -> impl Iterator<Item = TensorType> {

@@ -1,0 +1,67 @@
+//! The choice of an instruction set at run time.
+
+use super::Isa;
+
+/// Passes every instruction set of this target to `$receiver`, slowest first, as its variant, name and token type.
+///
+/// A build with emulated instructions leaves out AVX2, which the ordinary build tests.
+macro_rules! with_levels {
+    ($($receiver:ident)::+!($($arguments:tt)*)) => {
+        $($receiver)::+! {
+            $($arguments)*;
+            #[cfg(true)] Portable "portable" portable::Portable,
+            #[cfg(all(target_arch = "x86_64", not(feature = "emulated-isa")))] Avx2 "avx2" avx2::Avx2<false>,
+            #[cfg(target_arch = "x86_64")] AvxVnni "avx-vnni" avx2::Avx2<true>,
+            #[cfg(target_arch = "x86_64")] Avx512 "avx512-vnni" avx512::Avx512,
+            #[cfg(target_arch = "aarch64")] Neon "neon" neon::Neon<false>,
+            #[cfg(target_arch = "aarch64")] NeonI8mm "neon-i8mm" neon::Neon<true>,
+            #[cfg(target_arch = "wasm32")] Simd128 "simd128" wasm::Simd128,
+        }
+    };
+}
+pub(crate) use with_levels;
+
+macro_rules! define_level {
+    (; $(#[$target:meta] $variant:ident $name:literal $module:ident::$token:ident $(<$flag:literal>)?,)*) => {
+        /// One of this processor's instruction sets.
+        #[derive(Clone, Copy, Debug)]
+        pub(crate) enum Level {
+            $(#[$target] $variant(super::$module::$token $(<$flag>)?),)*
+        }
+
+        impl Level {
+            /// Every instruction set that this processor has, slowest first.
+            pub(crate) fn available() -> Vec<Self> {
+                [$(#[$target] Isa::detect().map(Self::$variant),)*].into_iter().flatten().collect()
+            }
+
+            pub(crate) fn name(self) -> &'static str {
+                match self {
+                    $(#[$target] Self::$variant(_) => $name,)*
+                }
+            }
+        }
+    };
+}
+with_levels!(define_level!());
+
+/// Evaluates `$kernel` with `$isa` bound to the token of `$level`, compiled for that instruction set.
+macro_rules! dispatch {
+    ($level:expr, |$isa:ident| $kernel:expr) => {
+        $crate::isa::with_levels!(crate::isa::dispatch!(@arms $level, $isa, $kernel))
+    };
+    (@arms $level:expr, $isa:ident, $kernel:expr; $(#[$target:meta] $variant:ident $name:literal $token:ty,)*) => {
+        match $level {
+            $(#[$target] $crate::isa::Level::$variant($isa) => $crate::isa::Isa::enter($isa, #[inline(always)] || $kernel),)*
+        }
+    };
+}
+pub(crate) use dispatch;
+
+impl Level {
+    pub(crate) const PORTABLE: Self = Self::Portable(super::portable::Portable);
+
+    pub(crate) fn lanes(self) -> usize {
+        dispatch!(self, |isa| isa.lanes())
+    }
+}
