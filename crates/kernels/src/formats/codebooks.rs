@@ -2,8 +2,10 @@
 //!
 //! A point is written as one digit for each of its values: the rank of that value's level.
 
+use crate::isa::Table;
+
 /// Packs each point into a word. Byte `i` holds value `i` in its low nibble, and any value `i + 4` in its high one.
-const fn points<const N: usize>(text: &str) -> [u32; N] {
+const fn points<const N: usize>(text: &str) -> Table<N> {
     let (text, mut points) = (text.as_bytes(), [0; N]);
     let (mut at, mut count, mut value) = (0, 0, 0);
     while at < text.len() {
@@ -16,10 +18,10 @@ const fn points<const N: usize>(text: &str) -> [u32; N] {
         at += 1;
     }
     assert!(count == N);
-    points
+    Table::new(points)
 }
 
-pub(super) static IQ2_XXS: [u32; 256] = points(
+pub(super) static IQ2_XXS: Table<256> = points(
     "
     00000000 20000000 11000000 02000000 22000000 10100000 01100000 00200000 20200000 02200000 22200000 10010000
     01010000 00110000 02110000 10210000 01210000 00020000 20020000 22020000 20220000 10001000 01001000 00101000
@@ -46,7 +48,7 @@ pub(super) static IQ2_XXS: [u32; 256] = points(
     ",
 );
 
-pub(super) static IQ2_XS: [u32; 512] = points(
+pub(super) static IQ2_XS: Table<512> = points(
     "
     00000000 20000000 11000000 02000000 22000000 10100000 01100000 21100000 12100000 00200000 20200000 11200000
     02200000 10010000 01010000 21010000 12010000 00110000 20110000 11110000 02110000 10210000 01210000 00020000
@@ -94,7 +96,7 @@ pub(super) static IQ2_XS: [u32; 512] = points(
     ",
 );
 
-pub(super) static IQ2_S: [u32; 1024] = points(
+pub(super) static IQ2_S: Table<1024> = points(
     "
     00000000 20000000 11000000 02000000 22000000 10100000 01100000 21100000 12100000 00200000 20200000 11200000
     02200000 10010000 01010000 21010000 12010000 00110000 20110000 11110000 02110000 10210000 01210000 21210000
@@ -185,7 +187,7 @@ pub(super) static IQ2_S: [u32; 1024] = points(
     ",
 );
 
-pub(super) static IQ3_XXS: [u32; 256] = points(
+pub(super) static IQ3_XXS: Table<256> = points(
     "
     0000 2000 4000 1100 3100 7100 0200 2200 1300 2400 3700 5700 1010 3010 0110 2110 1210 5210 0310 2310 1410 4510
     0710 0020 2020 4020 1120 0220 2220 1320 3320 7320 1520 7520 5720 1030 7030 0130 2130 5230 0730 3140 7340 4440
@@ -202,7 +204,7 @@ pub(super) static IQ3_XXS: [u32; 256] = points(
     ",
 );
 
-pub(super) static IQ3_S: [u32; 512] = points(
+pub(super) static IQ3_S: Table<512> = points(
     "
     0000 1000 2000 5000 7000 0100 1100 2100 4100 6100 0200 1200 5200 3300 0400 2400 5400 7400 1500 3500 0600 2600
     1700 4700 7700 0010 1010 2010 4010 0110 1110 5110 0210 3210 7210 1310 5310 4410 1610 5610 2710 0020 1020 5020
@@ -231,7 +233,7 @@ pub(super) static IQ3_S: [u32; 512] = points(
     ",
 );
 
-pub(super) static IQ1: [u32; 2048] = points(
+pub(super) static IQ1: Table<2048> = points(
     "
     00000000 20000000 11000000 02000000 22000000 10100000 11100000 00200000 20200000 02200000 22200000 11010000
     10110000 01110000 21110000 11210000 00020000 20020000 02020000 22020000 11120000 00220000 20220000 02220000

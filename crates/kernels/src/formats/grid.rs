@@ -9,7 +9,7 @@ use packwise_gguf::TensorType;
 
 use super::nonlinear::{codes_of, split_nibbles};
 use super::{Format, Sink, codebooks, four, half_at, u16_at, u32_at, unroll, word};
-use crate::isa::{Ints, Isa, Rows, gather};
+use crate::isa::{Ints, Isa, Lookups, Rows};
 
 /// The level of each nibble, given the eight that have no sign bit.
 const fn signed(magnitudes: [i8; 8]) -> [i8; 16] {
@@ -110,27 +110,29 @@ fn eight_words<I: Isa>(isa: I, block: Rows, offset: usize) -> [I::Ints; 8] {
     [a, b, c, d, e, f, g, h]
 }
 
-/// Sends a block from its `N` points, 32 of eight values or 64 of four, and a word of signs for each 32 values.
+/// Sends a block from its `COUNT` points, 32 of eight values or 64 of four, and a word of signs for each 32 values.
 #[inline(always)]
-fn send_signed<I: Isa, const N: usize>(
-    points: &[I::Ints; N],
+fn send_signed<I: Isa, const N: usize, const COUNT: usize>(
+    points: &Lookups<I::Ints, N, COUNT>,
     signs: [I::Ints; 8],
     table: [u8; 16],
     sink: &mut impl Sink<I>,
 ) {
-    for quad in 0..2 {
-        unroll!(g in [0, 1, 2, 3] {
-            let (group, points) = (4 * quad + g, &points[(4 * quad + g) * N / 8..][..N / 8]);
-            let points = four!(|n| if N == 32 { points[n] } else { points[2 * n] | points[2 * n + 1] << 4 });
-            send(four!(|n| with_signs(points[n], signs[group], n)), table, group, sink);
+    for (group, signs) in signs.into_iter().enumerate() {
+        let points = four!(|n| {
+            let at = 4 * group + n;
+            let point =
+                if const { COUNT == 32 } { points.get(at) } else { points.get(2 * at) | points.get(2 * at + 1) << 4 };
+            with_signs(point, signs, n)
         });
+        send(points, table, group, sink);
     }
 }
 
 /// The same, where each word holds four times seven signs and a scale.
 #[inline(always)]
-fn send_with_fields<I: Isa, const N: usize>(
-    points: &[I::Ints; N],
+fn send_with_fields<I: Isa, const N: usize, const COUNT: usize>(
+    points: &Lookups<I::Ints, N, COUNT>,
     mut fields: [I::Ints; 8],
     table: [u8; 16],
     sink: &mut impl Sink<I>,
@@ -155,19 +157,19 @@ impl Format for IQ2_XXS {
             let (point, fields) = (block[2 + n / 4 * 8 + n % 4], u32_at(block, 6 + n / 4 * 8));
             let scale = half_at(block, 0) * (2 * (fields >> 28) + 1) as f32 / 8.0;
             let signs = even_signs(fields >> (n % 4 * 7));
-            expand_point(codebooks::IQ2_XXS[usize::from(point)], signs, &IQ2_LEVELS, scale, out);
+            expand_point(codebooks::IQ2_XXS.get(usize::from(point)), signs, &IQ2_LEVELS, scale, out);
         }
     }
 
     #[inline(always)]
     fn unpack<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
-        let (mut points, mut fields) = ([isa.ints(0); 32], [isa.ints(0); 8]);
+        let (mut points, mut fields) = (Lookups::<_, _, 32>::new(&codebooks::IQ2_XXS, isa.ints(0)), [isa.ints(0); 8]);
         for pair in 0..4 {
             let [first, first_fields, second, second_fields] = isa.load_across(block, 2 + 16 * pair);
-            points[8 * pair..][..8].copy_from_slice([bytes_of(first), bytes_of(second)].as_flattened());
+            points.set(2 * pair, bytes_of(first));
+            points.set(2 * pair + 1, bytes_of(second));
             [fields[2 * pair], fields[2 * pair + 1]] = [first_fields, second_fields];
         }
-        gather(&mut points, &codebooks::IQ2_XXS);
         send_with_fields(&points, fields, const { codes_of(IQ2_LEVELS, Self::OFFSET) }, sink);
         send_step(isa, block, 0.125, sink);
     }
@@ -187,24 +189,23 @@ impl Format for IQ2_XS {
             let fields = u16_at(block, 2 + 2 * n);
             let scale = half_at(block, 0) * odd_scale(&block[66..], n / 2) / 8.0;
             let signs = even_signs(u32::from(fields >> 9));
-            expand_point(codebooks::IQ2_XS[usize::from(fields & 511)], signs, &IQ2_LEVELS, scale, out);
+            expand_point(codebooks::IQ2_XS.get(usize::from(fields & 511)), signs, &IQ2_LEVELS, scale, out);
         }
     }
 
     #[inline(always)]
     fn unpack<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
         send_trailing_scales::<Self, I>(isa, block, sink);
-        let (mut points, mut signs) = ([isa.ints(0); 32], [isa.ints(0); 8]);
+        let (mut points, mut signs) = (Lookups::<_, _, 32>::new(&codebooks::IQ2_XS, isa.ints(0)), [isa.ints(0); 8]);
         for pair in 0..4 {
             let words = isa.load_across(block, 2 + 16 * pair);
             unroll!(g in [0, 1] {
                 let (group, [a, b]) = (2 * pair + g, [words[2 * g], words[2 * g + 1]]);
-                points[4 * group..][..4].copy_from_slice(&[a, a >> 16, b, b >> 16]);
+                points.set(group, [a, a >> 16, b, b >> 16]);
                 let fields = (a >> 9).mask(0x7F) | (a >> 17).mask(0x7F00) | (b << 7).mask(0x007F_0000) | (b >> 1).mask(0x7F00_0000);
                 signs[group] = with_parity(fields);
             });
         }
-        gather(&mut points, &codebooks::IQ2_XS);
         send_signed(&points, signs, const { codes_of(IQ2_LEVELS, Self::OFFSET) }, sink);
         send_step(isa, block, 0.125, sink);
     }
@@ -232,19 +233,18 @@ impl Format for IQ2_S {
         for (n, out) in out.chunks_exact_mut(8).enumerate() {
             let index = usize::from(block[2 + n]) | usize::from(block[66 + n / 4] >> (n % 4 * 2) & 3) << 8;
             let scale = half_at(block, 0) * odd_scale(&block[74..], n / 2) / 8.0;
-            expand_point(codebooks::IQ2_S[index], block[34 + n], &IQ2_LEVELS, scale, out);
+            expand_point(codebooks::IQ2_S.get(index), block[34 + n], &IQ2_LEVELS, scale, out);
         }
     }
 
     #[inline(always)]
     fn unpack<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
         send_trailing_scales::<Self, I>(isa, block, sink);
-        let (mut points, high) = ([isa.ints(0); 32], isa.load_across(block, 66));
+        let (mut points, high) = (Lookups::<_, _, 32>::new(&codebooks::IQ2_S, isa.ints(0)), isa.load_across(block, 66));
         for (group, low) in eight_words(isa, block, 2).into_iter().enumerate() {
             let high = high[group / 4] >> (group % 4 * 8);
-            points[4 * group..][..4].copy_from_slice(&four!(|n| wide_index(low, n, high, 2 * n)));
+            points.set(group, four!(|n| wide_index(low, n, high, 2 * n)));
         }
-        gather(&mut points, &codebooks::IQ2_S);
         send_signed(&points, eight_words(isa, block, 34), const { codes_of(IQ2_LEVELS, Self::OFFSET) }, sink);
         send_step(isa, block, 0.125, sink);
     }
@@ -260,7 +260,7 @@ impl Format for IQ3_XXS {
 
     fn dequantize(block: &[u8], out: &mut [f32]) {
         for (n, out) in out.chunks_exact_mut(8).enumerate() {
-            let [first, second] = [0, 1].map(|i| codebooks::IQ3_XXS[usize::from(block[2 + 2 * n + i])]);
+            let [first, second] = [0, 1].map(|i| codebooks::IQ3_XXS.get(usize::from(block[2 + 2 * n + i])));
             let fields = u32_at(block, 66 + n / 4 * 4);
             let scale = half_at(block, 0) * (2 * (fields >> 28) + 1) as f32 / 4.0;
             expand_point(first | second << 4, even_signs(fields >> (n % 4 * 7)), &IQ3_XXS_LEVELS, scale, out);
@@ -269,12 +269,13 @@ impl Format for IQ3_XXS {
 
     #[inline(always)]
     fn unpack<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
-        let mut quarters = [isa.ints(0); 64];
-        for (pair, quarters) in quarters.chunks_exact_mut(16).enumerate() {
+        let mut quarters = Lookups::<_, _, 64>::new(&codebooks::IQ3_XXS, isa.ints(0));
+        for pair in 0..4 {
             let words = isa.load_across(block, 2 + 16 * pair);
-            quarters.copy_from_slice(four!(|j| bytes_of(words[j])).as_flattened());
+            unroll!(j in [0, 1, 2, 3] {
+                quarters.set(4 * pair + j, bytes_of(words[j]));
+            });
         }
-        gather(&mut quarters, &codebooks::IQ3_XXS);
         send_with_fields(
             &quarters,
             eight_words(isa, block, 66),
@@ -296,7 +297,7 @@ impl Format for IQ3_S {
     fn dequantize(block: &[u8], out: &mut [f32]) {
         for (n, out) in out.chunks_exact_mut(8).enumerate() {
             let index = |i: usize| usize::from(block[2 + i]) | usize::from(block[66 + i / 8] >> (i % 8) & 1) << 8;
-            let point = codebooks::IQ3_S[index(2 * n)] | codebooks::IQ3_S[index(2 * n + 1)] << 4;
+            let point = codebooks::IQ3_S.get(index(2 * n)) | codebooks::IQ3_S.get(index(2 * n + 1)) << 4;
             expand_point(point, block[74 + n], &IQ3_S_LEVELS, half_at(block, 0) * odd_scale(&block[106..], n / 4), out);
         }
     }
@@ -304,12 +305,14 @@ impl Format for IQ3_S {
     #[inline(always)]
     fn unpack<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
         send_trailing_scales::<Self, I>(isa, block, sink);
-        let (mut quarters, ninth_bits) = ([isa.ints(0); 64], isa.load_across(block, 66));
-        for (pair, quarters) in quarters.chunks_exact_mut(16).enumerate() {
+        let (mut quarters, ninth_bits) =
+            (Lookups::<_, _, 64>::new(&codebooks::IQ3_S, isa.ints(0)), isa.load_across(block, 66));
+        for pair in 0..4 {
             let (low, high) = (isa.load_across(block, 2 + 16 * pair), ninth_bits[pair / 2] >> (pair % 2 * 16));
-            quarters.copy_from_slice(four!(|j| four!(|n| wide_index(low[j], n, high, 4 * j + n))).as_flattened());
+            unroll!(j in [0, 1, 2, 3] {
+                quarters.set(4 * pair + j, four!(|n| wide_index(low[j], n, high, 4 * j + n)));
+            });
         }
-        gather(&mut quarters, &codebooks::IQ3_S);
         send_signed(&quarters, eight_words(isa, block, 74), const { codes_of(IQ3_S_LEVELS, Self::OFFSET) }, sink);
         send_step(isa, block, 1.0, sink);
     }
@@ -336,24 +339,23 @@ impl Format for IQ1_S {
             let fields = u16_at(block, 34 + n / 4 * 2);
             let index = usize::from(block[2 + n]) | usize::from(fields >> (n % 4 * 3) & 7) << 8;
             let scale = half_at(block, 0) * f32::from(2 * (fields >> 12 & 7) + 1) / 8.0;
-            expand_point(codebooks::IQ1[index], (fields >> 15) as u8 * 0xFF, &IQ1_LEVELS, scale, out);
+            expand_point(codebooks::IQ1.get(index), (fields >> 15) as u8 * 0xFF, &IQ1_LEVELS, scale, out);
         }
     }
 
     #[inline(always)]
     fn unpack<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
-        let (mut points, words) = ([isa.ints(0); 32], isa.load_across(block, 34));
+        let (mut points, words) = (Lookups::<_, _, 32>::new(&codebooks::IQ1, isa.ints(0)), isa.load_across(block, 34));
         for (group, low) in eight_words(isa, block, 2).into_iter().enumerate() {
             let fields = words[group / 2] >> (group % 2 * 16);
-            points[4 * group..][..4].copy_from_slice(&four!(|n| wide_index(low, n, fields, 3 * n)));
+            points.set(group, four!(|n| wide_index(low, n, fields, 3 * n)));
         }
-        gather(&mut points, &codebooks::IQ1);
         for quad in 0..2 {
             let tops = four!(|g| words[2 * quad + g / 2] << (16 - g % 2 * 16));
             sink.scales(quad, top_nibble_scales(four!(|g| tops[g].mask(0x7000_0000))));
             unroll!(g in [0, 1, 2, 3] {
                 let (group, shift) = (4 * quad + g, flag_to_nibbles(tops[g], 31));
-                send(four!(|n| points[4 * group + n] | shift), const { codes_of(IQ1_LEVELS, Self::OFFSET) }, group, sink);
+                send(four!(|n| points.get(4 * group + n) | shift), const { codes_of(IQ1_LEVELS, Self::OFFSET) }, group, sink);
             });
         }
         send_step(isa, block, 0.125, sink);
@@ -377,7 +379,7 @@ impl Format for IQ1_M {
             let index = usize::from(block[n]) | usize::from(fields & 7) << 8;
             let scale = 2 * (u16_at(block, 48 + n / 8 * 2) >> (n / 2 % 4 * 3) & 7) + 1;
             let scale = half_at(&step.to_le_bytes(), 0) * f32::from(scale) / 8.0;
-            expand_point(codebooks::IQ1[index], (fields >> 3) * 0xFF, &IQ1_LEVELS, scale, out);
+            expand_point(codebooks::IQ1.get(index), (fields >> 3) * 0xFF, &IQ1_LEVELS, scale, out);
         }
     }
 
@@ -389,16 +391,15 @@ impl Format for IQ1_M {
             let pairs = packed.mask(0x3F) | (packed << 10).mask(0x003F_0000);
             sink.scales(quad, odd((pairs | pairs << 5).mask(0x0707_0707)));
         });
-        let (mut points, words) = ([isa.ints(0); 32], isa.load_across(block, 32));
+        let (mut points, words) = (Lookups::<_, _, 32>::new(&codebooks::IQ1, isa.ints(0)), isa.load_across(block, 32));
         for (group, low) in eight_words(isa, block, 0).into_iter().enumerate() {
             let fields = words[group / 2] >> (group % 2 * 16);
-            points[4 * group..][..4].copy_from_slice(&four!(|n| wide_index(low, n, fields, 4 * n)));
+            points.set(group, four!(|n| wide_index(low, n, fields, 4 * n)));
         }
-        gather(&mut points, &codebooks::IQ1);
         for (pair, fields) in words.into_iter().enumerate() {
             unroll!(g in [0, 1] {
                 let group = 2 * pair + g;
-                let points = four!(|n| points[4 * group + n] | flag_to_nibbles(fields, 16 * g + 4 * n + 3));
+                let points = four!(|n| points.get(4 * group + n) | flag_to_nibbles(fields, 16 * g + 4 * n + 3));
                 send(points, const { codes_of(IQ1_LEVELS, Self::OFFSET) }, group, sink);
             });
         }

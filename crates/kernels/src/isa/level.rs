@@ -58,7 +58,35 @@ macro_rules! dispatch {
 }
 pub(crate) use dispatch;
 
+/// Evaluates plain scalar code where the compiler can vectorize it. Unlike [`dispatch!`], this builds it at most
+/// twice, which matters for long code.
+macro_rules! autovectorize {
+    ($level:expr, $code:expr) => {
+        match $level.common() {
+            Some(isa) => $crate::isa::Isa::enter(
+                isa,
+                #[inline(always)]
+                || $code,
+            ),
+            None => $code,
+        }
+    };
+}
+pub(crate) use autovectorize;
+
 impl Level {
+    /// What all of this target's vector levels have beyond its baseline.
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn common(self) -> Option<impl Isa> {
+        super::avx2::Avx2::<false>::detect().filter(|_| !matches!(self, Self::Portable(_)))
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    #[inline(always)]
+    pub(crate) fn common(self) -> Option<impl Isa> {
+        None::<super::portable::Portable>
+    }
+
     pub(crate) const PORTABLE: Self = Self::Portable(super::portable::Portable);
 
     pub(crate) fn lanes(self) -> usize {

@@ -13,6 +13,7 @@ mod avx2;
 mod avx512;
 #[cfg(all(target_arch = "x86_64", feature = "emulated-isa"))]
 mod emulated;
+mod gather;
 mod level;
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -23,7 +24,8 @@ mod wasm;
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
-pub(crate) use level::{Level, dispatch, with_levels};
+pub(crate) use gather::{Lookups, Table};
+pub(crate) use level::{Level, autovectorize, dispatch, with_levels};
 pub(crate) use rows::Rows;
 
 /// The most lanes that any instruction set has.
@@ -157,27 +159,6 @@ pub(crate) unsafe trait Ints:
     fn bits(self, from: usize, width: usize, to: usize) -> Self {
         let moved = if from >= to { self >> (from - to) } else { self << (to - from) };
         moved.mask((((1 << width) - 1) << to) * 0x0101_0101)
-    }
-}
-
-/// Replaces each lane, modulo `N` (a power of two), by its entry in `table`.
-///
-/// This is scalar work on purpose. Gather instructions are slow on AMD processors and, with current microcode, on
-/// Intel's, and so is assembling a vector from single loads. Given many vectors at once, the moves between the vector
-/// and the scalar unit overlap.
-#[inline(always)]
-pub(crate) fn gather<V: Ints, const N: usize>(vectors: &mut [V], table: &[u32; N]) {
-    const { assert!(N.is_power_of_two()) };
-    for vector in &mut *vectors {
-        *vector = vector.mask(N as u32 - 1);
-    }
-    for some in vectors.chunks_mut(4) {
-        let lanes = some.as_mut_ptr().cast::<u32>();
-        for lane in 0..size_of_val(some) / 4 {
-            // SAFETY: vectors consist of their lanes, and the mask left each under `N`. The accesses are volatile so
-            // that the compiler does not vectorize them after all.
-            unsafe { lanes.add(lane).write_volatile(*table.get_unchecked(lanes.add(lane).read_volatile() as usize)) };
-        }
     }
 }
 

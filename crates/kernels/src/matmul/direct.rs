@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use super::inputs::{CHUNK, Chunk};
 use super::task::{Set, Task};
 use super::{close_span, run_length, second_term, sum_weights};
-use crate::formats::{Format, Sink};
+use crate::formats::{Format, Sink, unroll};
 use crate::isa::{Floats, Ints, Isa, MAX_LANES, Rows};
 
 /// Prefetches a later chunk of a vector of rows, a little with each 16 values of this one, and each row in turn.
@@ -27,10 +27,13 @@ impl Ahead {
         let (blocks, slices) = (CHUNK / F::VALUES, F::VALUES / 16);
         let lines = (blocks * F::BYTES).div_ceil(64);
         let per_block = (I::LANES * lines).div_ceil(blocks);
-        for index in slice * per_block / slices..(slice + 1) * per_block / slices {
-            let (line, lane) = ((block * per_block + index) / I::LANES, (block * per_block + index) % I::LANES);
-            isa.prefetch(self.start.wrapping_add(lane * self.stride + line * (blocks * F::BYTES).div_ceil(lines)));
-        }
+        unroll!(nth in [0, 1, 2, 3, 4] {
+            let index = slice * per_block / slices + nth;
+            if index < (slice + 1) * per_block / slices {
+                let (line, lane) = ((block * per_block + index) / I::LANES, (block * per_block + index) % I::LANES);
+                isa.prefetch(self.start.wrapping_add(lane * self.stride + line * (blocks * F::BYTES).div_ceil(lines)));
+            }
+        });
     }
 }
 
@@ -72,16 +75,23 @@ impl<F: Format, I: Isa, const T: usize> Sink<I> for Multiplier<'_, F, I, T> {
         } else {
             isa.ints(1).to_scale(0, false)
         };
-        let run = const { run_length::<F, I>(4) };
-        for (sum, chunk) in self.sums.iter_mut().zip(self.chunks) {
-            let inputs = &chunk.codes[(self.block * slices + slice) % 16 * 4..][..4];
-            for start in 0..4 / run {
+        // Loops here would be copied sixteen times before the compiler unrolls them, and that triples the build time.
+        let (run, first) = (const { run_length::<F, I>(4) }, (self.block * slices + slice) % 16 * 4);
+        macro_rules! multiply {
+            ($token:expr) => {
                 let mut running = isa.ints(0);
-                for j in start * run..(start + 1) * run {
-                    running = running.dot(codes[j], isa.ints(inputs[j]), F::SIGNED);
-                }
-                *sum = sum.add_scaled(running, scale);
-            }
+                unroll!(j in [0, 1, 2, 3] {
+                    let before = if j % run == 0 { isa.ints(0) } else { running };
+                    running = before.dot(codes[j], isa.ints(self.chunks[$token].codes[first + j]), F::SIGNED);
+                    if (j + 1) % run == 0 {
+                        self.sums[$token] = self.sums[$token].add_scaled(running, scale);
+                    }
+                });
+            };
+        }
+        multiply!(0);
+        if const { T == 2 } {
+            multiply!(T - 1);
         }
     }
 
@@ -98,7 +108,7 @@ impl<F: Format, I: Isa, const T: usize> Sink<I> for Multiplier<'_, F, I, T> {
 
 #[inline(always)]
 pub(super) fn run<F: Format, I: Isa, const T: usize>(isa: I, task: &Task, inputs: &[Chunk]) {
-    assert!(const { I::LANES > 1 || T == 1 });
+    assert!(const { T == 1 || T == 2 && I::LANES > 1 });
     let (zero, per_chunk) = (isa.ints(0), CHUNK / F::VALUES);
     let product = task.product;
     let blocks = product.matrix.columns / F::VALUES;

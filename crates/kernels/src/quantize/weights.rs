@@ -6,7 +6,7 @@ use super::lanes::{LANES, Lanes, lanes};
 use super::pack::{Block, pack};
 use super::quantize;
 use super::search::{Quantized, Search, Starts, Tile};
-use crate::isa::dispatch;
+use crate::isa::autovectorize;
 use crate::{Error, formats};
 
 /// Packs finite `values` into `out` with the least squared error that a quick search finds.
@@ -25,9 +25,9 @@ pub fn quantize_weights(
     formats::check_size(kind, 1, values.len(), out.len())?;
     let job = Job { kind, search, values, importance };
     match kind {
-        IQ4_NL | IQ4_XS => dispatch!(crate::self_check::level(), |_isa| job.run::<32, true>(out)),
-        Q2_K | Q3_K | Q6_K => dispatch!(crate::self_check::level(), |_isa| job.run::<16, false>(out)),
-        _ => dispatch!(crate::self_check::level(), |_isa| job.run::<32, false>(out)),
+        IQ4_NL | IQ4_XS => autovectorize!(crate::self_check::level(), job.run::<32, true>(out)),
+        Q2_K | Q3_K | Q6_K => autovectorize!(crate::self_check::level(), job.run::<16, false>(out)),
+        _ => autovectorize!(crate::self_check::level(), job.run::<32, false>(out)),
     }
     Ok(())
 }
