@@ -1,6 +1,7 @@
 //! One file per command, each with its `Args` and a `run`.
 
 mod bench;
+mod completions;
 mod convert;
 mod inspect;
 mod logits;
@@ -27,6 +28,8 @@ pub(crate) enum Command {
     Tokenize(tokenize::Args),
     /// Convert a checkpoint or a GGUF file to a GGUF file of any type
     Convert(convert::Args),
+    /// Print a shell's completion script
+    Completions(completions::Args),
 }
 
 impl Command {
@@ -39,6 +42,7 @@ impl Command {
             Self::Bench(args) => bench::run(args),
             Self::Pull(args) => pull::run(args),
             Self::Tokenize(args) => tokenize::run(args),
+            Self::Completions(args) => completions::run(args),
             Self::Convert(args) => convert::run(args),
         }
     }

@@ -1,0 +1,39 @@
+//! Answers a question with the library crates.
+//!
+//!     cargo run --release --example generate -- MODEL.gguf "Why is the sky blue?"
+
+use anyhow::Context;
+use packwise_engine::{Feed, Model, Options, Sampler, Sampling};
+use packwise_gguf::Gguf;
+use packwise_text::{ChatTemplate, Conversation, Tokenizer};
+
+const MOST_TOKENS: usize = 64;
+
+fn main() -> anyhow::Result<()> {
+    let mut arguments = std::env::args().skip(1);
+    let (path, question) = arguments.next().zip(arguments.next()).context("give a GGUF file and a question")?;
+
+    let file = Gguf::open(path)?;
+    let mut model = Model::load(&file, &Options::default())?;
+    let tokenizer = Tokenizer::from_metadata(file.metadata())?;
+    let template = ChatTemplate::from_metadata(file.metadata(), &tokenizer)?.context("this is not a chat model")?;
+
+    let mut conversation = Conversation::default();
+    conversation.messages.push(serde_json::json!({"role": "user", "content": question}));
+    let mut unread = template.prompt(&tokenizer, &conversation)?.ids;
+
+    let mut greedy = Sampling::default();
+    greedy.temperature = 0.0;
+    let (mut sampler, mut sequence, mut answer) = (Sampler::new(greedy, &unread), model.sequence(), Vec::new());
+    while answer.len() < MOST_TOKENS {
+        let logits = model.forward(&mut [Feed::last(&mut sequence, &unread)])?;
+        let token = sampler.sample(logits).context("the model's logits are not numbers")?;
+        if tokenizer.end_ids().contains(&token) {
+            break;
+        }
+        answer.push(token);
+        unread = vec![token];
+    }
+    println!("{}", tokenizer.decode(&answer));
+    Ok(())
+}

@@ -1,0 +1,34 @@
+"""What goes out with the binary: completions, the library example and the release workflow."""
+
+import subprocess
+
+import pytest
+from support import BINARY, ROOT, TOOLS, packwise
+
+
+def test_bash_completes_commands_and_flags():
+    script = packwise("completions", "bash").stdout
+    for words, expected in [("packwise ben", "bench"), ("packwise bench --dep", "--depth")]:
+        *_, previous, current = words.split()
+        ask = f"COMP_WORDS=({words}); COMP_CWORD={words.count(' ')}; _packwise packwise {current} {previous}"
+        command = f'{script}\n{ask}; echo "${{COMPREPLY[@]}}"'
+        assert subprocess.run(["bash"], input=command, capture_output=True, text=True, check=True).stdout.split() == [
+            expected
+        ]
+
+
+@pytest.mark.parametrize("shell", ["zsh", "fish", "powershell", "elvish"])
+def test_other_shells_get_a_script(shell):
+    assert "kv-type" in packwise("completions", shell).stdout
+
+
+def test_the_rust_example_answers_as_the_command_does(smollm2_q8_0):
+    question = "Why is the sky blue?"
+    answer = subprocess.check_output([BINARY.parent / "examples" / "generate", smollm2_q8_0, question], text=True)
+    assert answer.strip() == packwise("run", smollm2_q8_0, question, "--temp", 0, "-n", 64).stdout.strip()
+
+
+def test_the_release_workflow_passes_actionlint():
+    command = [TOOLS / "actionlint" / "bin" / "actionlint", ROOT / ".github" / "workflows" / "release.yml"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (0, "")
