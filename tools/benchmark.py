@@ -1,11 +1,15 @@
 #!/usr/bin/env python3
 """Time packwise and llama.cpp in alternation, and print the median ratio of their rates.
 
-    benchmark.py MODEL... [-p 512] [-n 64] [-d DEPTH] [--batch B] [-t 2] [--pairs 5]
+    benchmark.py MODEL... [-p 512] [-n 64] [-d DEPTH] [--batch B] [-t 2] [--pairs 5] [--flash on|off|both]
+                 [--transformers PYTHON --measure eager,compiled,prefill,batch,batch_compiled]
 
 Run it with a Python that has llama-cpp-python built for this processor (see llama_peer.py). A shared machine's speed
-drifts by more than the differences of interest, so both engines stay loaded and take turns. llama.cpp runs with flash
+drifts by more than the differences of interest, so the engines stay loaded and take turns. llama.cpp runs with flash
 attention on and off, and the setting with the better median counts. Each line of output is a JSON object.
+
+With --transformers, a Python that has packwise installed takes turns too, through transformers_bench.py. Its
+`prefill` is compared with llama.cpp's prefill, and its other measures with llama.cpp's decoding.
 """
 
 import argparse
@@ -14,61 +18,79 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import llama_peer
 
-BINARY = Path(__file__).resolve().parent.parent / "target" / "release" / "packwise"
-# Long enough for either engine's idle threads to stop spinning.
+TOOLS = Path(__file__).resolve().parent
+FLASH_SETTINGS = {"on": [True], "off": [False], "both": [True, False]}
+# Long enough for any engine's idle threads to stop spinning.
 REST_SECONDS = 0.05
 
 
-class Packwise:
-    """A `packwise bench` that waits for its turn before each run."""
+class Paced:
+    """A program that answers each line of input with a line of JSON."""
 
-    def __init__(self, binary: str, model: str, flags: dict[str, int]) -> None:
-        command = [binary, "bench", model, "--json", "--paced", *(str(part) for pair in flags.items() for part in pair)]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
-        self.read()
+    def __init__(self, *command: object) -> None:
+        self.command = [str(part) for part in command]
+        self.process = subprocess.Popen(self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def read(self) -> str:
         assert self.process.stdout
-        return self.process.stdout.readline() or sys.exit("packwise bench failed")
+        return self.process.stdout.readline() or sys.exit(f"{' '.join(self.command)} failed")
 
-    def rate(self) -> float:
-        print(file=self.process.stdin)
-        return float(self.read())
+    def ask(self, line: str = "") -> Any:
+        time.sleep(REST_SECONDS)
+        print(line, file=self.process.stdin, flush=True)
+        answer = json.loads(self.read())
+        time.sleep(REST_SECONDS)
+        return answer
+
+
+def compare(ours: list[float], theirs: list[float]) -> dict[str, object]:
+    ratios = sorted(round(mine / other, 2) for mine, other in zip(ours, theirs, strict=True))
+    return {
+        "ratio": round(statistics.median(ratios), 2),
+        "range": [ratios[0], ratios[-1]],
+        "packwise_tok_s": round(statistics.median(ours), 1),
+        "llama_cpp_tok_s": round(statistics.median(theirs), 1),
+    }
 
 
 def measure(path: str, args: argparse.Namespace) -> dict[str, object]:
-    flags = {"-p": args.p, "-n": args.n, "-d": args.d, "-t": args.t, "-r": args.pairs, "--batch": args.batch}
-    ours, model, room = Packwise(args.binary, path, flags), llama_peer.Model(path), max(args.p, args.n, 16)
-    peers = [llama_peer.Context(model, args.t, flash, room, args.d, args.batch) for flash in (True, False)]
-    for peer in peers:
+    flags = ["-p", args.p, "-n", args.n, "-d", args.d, "-t", args.t, "-r", args.pairs, "--batch", args.batch]
+    binary = Paced(args.binary, "bench", path, "--json", "--paced", *flags)
+    binary.read()
+    measures = args.measure.split(",") if args.transformers else []
+    if measures:
+        python = Paced(args.transformers, TOOLS / "transformers_bench.py", path, "--paced", "-p", args.p, "-t", args.t)
+        python.ask("load")
+    model, room = llama_peer.Model(path), max(args.p, args.n, 16)
+    peers = {on: llama_peer.Context(model, args.t, on, room, args.d, args.batch) for on in FLASH_SETTINGS[args.flash]}
+    for peer in peers.values():
         peer.rate(1, 16)
         peer.rate(1, 1)
+
     result: dict[str, object] = {"model": Path(path).stem}
     for phase, steps, width in [("prefill", 1, args.p), ("decode", args.n, 1)]:
         if not steps * width:
             continue
-        flash, plain, rates = [], [], []
+        ours, theirs = defaultdict(list), defaultdict(list)
         for _ in range(args.pairs):
-            flash.append(peers[0].rate(steps, width))
-            time.sleep(REST_SECONDS)
-            rates.append(ours.rate())
-            time.sleep(REST_SECONDS)
-            plain.append(peers[1].rate(steps, width))
-        best = max(flash, plain, key=statistics.median)
-        ratios = sorted(round(mine / theirs, 2) for mine, theirs in zip(rates, best, strict=True))
-        result[phase] = {
-            "ratio": round(statistics.median(ratios), 2),
-            "range": [ratios[0], ratios[-1]],
-            "packwise_tok_s": round(statistics.median(rates), 1),
-            "llama_cpp_tok_s": round(statistics.median(best), 1),
-            "flash_attention": best is flash,
-        }
-    result["packwise"] = json.loads(ours.process.communicate("\n")[0])
-    for peer in peers:
+            ours[phase].append(binary.ask())
+            for flash, peer in peers.items():
+                theirs[flash].append(peer.rate(steps, width))
+            for name in measures:
+                if (name == "prefill") == (phase == "prefill"):
+                    ours[f"transformers_{name}"].append(python.ask(name)[f"{name}_tok_s"])
+        best = max(theirs, key=lambda flash: statistics.median(theirs[flash]))
+        result |= {name: compare(rates, theirs[best]) | {"flash_attention": best} for name, rates in ours.items()}
+    result["packwise"] = binary.ask()
+    if measures:
+        python.process.communicate()
+    for peer in peers.values():
         llama_peer.lib.llama_free(peer.handle)
     llama_peer.lib.llama_model_free(model.handle)
     return result
@@ -79,7 +101,10 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="+", metavar="MODEL")
     for flag, default in {"-p": 512, "-n": 64, "-d": 0, "-t": 2, "--batch": 1, "--pairs": 5}.items():
         parser.add_argument(flag, type=int, default=default)
-    parser.add_argument("--binary", default=str(BINARY))
+    parser.add_argument("--flash", choices=FLASH_SETTINGS, default="both")
+    parser.add_argument("--binary", default=TOOLS.parent / "target" / "release" / "packwise")
+    parser.add_argument("--transformers", metavar="PYTHON")
+    parser.add_argument("--measure", default="eager")
     arguments = parser.parse_args()
     for each in arguments.models:
         print(json.dumps(measure(each, arguments)), flush=True)
