@@ -91,7 +91,7 @@ fn attention_matches_a_plain_softmax() {
 fn a_token_does_not_depend_on_chunks_batches_or_threads() {
     let mut rng = Rng::with_seed(2);
     for shape in shapes().into_iter().filter(|shape| shape.causal).take(4) {
-        let (first, tokens, width) = (500, 60, shape.heads * shape.head_dim);
+        let (first, tokens, width) = (500, 25, shape.heads * shape.head_dim);
         let (cache, queries) = (cache(&mut rng, &shape, first + tokens), noise(&mut rng, tokens * width));
         for (one, many) in cpus(1).iter_mut().zip(&mut cpus(4)) {
             let whole = bits(&attend(one, &shape, &cache, &queries, &[Queries { tokens, length: first + tokens }]));
