@@ -20,7 +20,7 @@ pub(crate) mod ternary;
 use packwise_gguf::TensorType;
 
 use crate::Error;
-use crate::isa::{Ints, Isa, Level, Rows, autovectorize, dispatch};
+use crate::isa::{Ints, Isa, Level, Rows, dispatch, dispatch_common};
 
 pub(crate) trait Format: 'static {
     const TYPE: TensorType;
@@ -161,7 +161,7 @@ pub fn dequantize(kind: TensorType, blocks: &[u8], out: &mut [f32]) -> Result<()
 pub(crate) fn expand(level: Level, kind: TensorType, blocks: &[u8], out: &mut [f32]) {
     with_format!(
         kind,
-        F => autovectorize!(level, for (block, out) in blocks.chunks_exact(F::BYTES).zip(out.chunks_exact_mut(F::VALUES)) {
+        F => dispatch_common!(level, |_isa| for (block, out) in blocks.chunks_exact(F::BYTES).zip(out.chunks_exact_mut(F::VALUES)) {
             F::dequantize(block, out);
         }),
         _ => float::with_element!(kind, E => dispatch!(level, |isa| float::widen::<E, _>(isa, blocks, out))),

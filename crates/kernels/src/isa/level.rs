@@ -58,33 +58,38 @@ macro_rules! dispatch {
 }
 pub(crate) use dispatch;
 
-/// Evaluates plain scalar code where the compiler can vectorize it. Unlike [`dispatch!`], this builds it at most
-/// twice, which matters for long code.
-macro_rules! autovectorize {
-    ($level:expr, $code:expr) => {
-        match $level.common() {
-            Some(isa) => $crate::isa::Isa::enter(
-                isa,
+/// [`dispatch!`] for code that has no use for dot products. It is built twice and not once for each level.
+macro_rules! dispatch_common {
+    ($level:expr, |$isa:ident| $kernel:expr) => {
+        match ($level.common(), $crate::isa::portable::Portable) {
+            (Some($isa), _) => $crate::isa::Isa::enter(
+                $isa,
                 #[inline(always)]
-                || $code,
+                || $kernel,
             ),
-            None => $code,
+            (None, $isa) => $crate::isa::Isa::enter(
+                $isa,
+                #[inline(always)]
+                || $kernel,
+            ),
         }
     };
 }
-pub(crate) use autovectorize;
+pub(crate) use dispatch_common;
+
+/// What all of this target's vector levels have.
+#[cfg(target_arch = "x86_64")]
+type Common = super::avx2::Avx2<false>;
+#[cfg(target_arch = "aarch64")]
+type Common = super::neon::Neon<false>;
+#[cfg(target_arch = "wasm32")]
+type Common = super::wasm::Simd128;
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64", target_arch = "wasm32")))]
+type Common = super::portable::Portable;
 
 impl Level {
-    /// What all of this target's vector levels have beyond its baseline.
-    #[cfg(target_arch = "x86_64")]
     pub(crate) fn common(self) -> Option<impl Isa> {
-        super::avx2::Avx2::<false>::detect().filter(|_| !matches!(self, Self::Portable(_)))
-    }
-
-    #[cfg(not(target_arch = "x86_64"))]
-    #[inline(always)]
-    pub(crate) fn common(self) -> Option<impl Isa> {
-        None::<super::portable::Portable>
+        Common::detect().filter(|_| !matches!(self, Self::Portable(_)))
     }
 
     pub(crate) const PORTABLE: Self = Self::Portable(super::portable::Portable);

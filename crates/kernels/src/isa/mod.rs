@@ -17,7 +17,7 @@ mod gather;
 mod level;
 #[cfg(target_arch = "aarch64")]
 mod neon;
-mod portable;
+pub(crate) mod portable;
 mod rows;
 #[cfg(target_arch = "wasm32")]
 mod wasm;
@@ -25,7 +25,7 @@ mod wasm;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
 pub(crate) use gather::{Lookups, Table};
-pub(crate) use level::{Level, autovectorize, dispatch, with_levels};
+pub(crate) use level::{Level, dispatch, dispatch_common, with_levels};
 pub(crate) use rows::Rows;
 
 /// The most lanes that any instruction set has.
