@@ -7,8 +7,9 @@
 //! Sixteen groups are searched at once, one in each lane, so that no step looks across a vector.
 
 use super::lanes::{LANES, Lanes, SHIFT};
+use crate::formats::four;
 use crate::formats::nonlinear::IQ4_LEVELS;
-use crate::isa::{Floats, Ints, Isa};
+use crate::isa::{Floats, Ints, Isa, Lookups, Table};
 
 /// What a format can store, and how hard to search it.
 #[derive(Clone, Copy)]
@@ -233,6 +234,26 @@ impl<I: Isa, const N: usize, const UNEVEN: bool> Tile<I, N, UNEVEN> {
         (best_steps.line, best.line)
     }
 
+    /// For uneven levels, the entry of `table` for each value of the lanes from `at` on.
+    #[inline(always)]
+    fn cells<'a>(
+        &self,
+        search: &Search,
+        table: &'a Table<512>,
+        at: usize,
+        min: I::Floats,
+        inverse: I::Floats,
+    ) -> Option<Lookups<'a, I::Ints, 512, N>> {
+        if !UNEVEN {
+            return None;
+        }
+        let mut cells = Lookups::new(table, self.isa.ints(0));
+        for (quad, values) in self.values.as_chunks::<4>().0.iter().enumerate() {
+            cells.set(quad, four!(|j| self.place(search, (self.load(&values[j], at) - min) * inverse).as_ints()));
+        }
+        Some(cells)
+    }
+
     /// Gives each value its nearest level on `line`.
     #[inline(always)]
     fn assign(&self, search: &Search, mut sums: Sums, line: Line) -> Sums {
@@ -240,11 +261,13 @@ impl<I: Isa, const N: usize, const UNEVEN: bool> Tile<I, N, UNEVEN> {
         for at in (0..LANES).step_by(I::LANES) {
             let (min, inverse) = (self.load(&line.min, at), self.load(&inverse, at));
             let [mut q, mut qq, mut qx] = [self.isa.floats(0.0); 3];
+            let cells = self.cells(search, &IQ4_CELLS.0, at, min, inverse);
             for i in 0..N {
                 let value = self.load(&self.values[i], at);
-                let place = self.place(search, (value - min) * inverse);
-                let level =
-                    if UNEVEN { place.as_ints().gather(&IQ4_CELLS.0).as_floats() } else { place - place.splat(SHIFT) };
+                let level = match &cells {
+                    Some(cells) => cells.get(i).as_floats(),
+                    None => self.place(search, (value - min) * inverse) - value.splat(SHIFT),
+                };
                 let weighted = self.load(&self.weights[i], at) * level;
                 (q, qq, qx) = (q + weighted, qq + weighted * level, qx + weighted * value);
             }
@@ -261,11 +284,12 @@ impl<I: Isa, const N: usize, const UNEVEN: bool> Tile<I, N, UNEVEN> {
         let offset = self.isa.ints(-search.levels.0 as u32);
         for at in (0..LANES).step_by(I::LANES) {
             let (min, inverse) = (self.load(&line.min, at), self.load(&inverse, at));
+            let cells = self.cells(search, &IQ4_CELLS.1, at, min, inverse);
             for i in (0..N).step_by(4) {
                 let (mut word, mut words) = (self.isa.ints(0), Lanes::ZERO);
                 for byte in 0..4 {
                     let place = self.place(search, (self.load(&self.values[i + byte], at) - min) * inverse).as_ints();
-                    let code = if UNEVEN { place.gather(&IQ4_CELLS.1) } else { (place + offset).mask(0xFF) };
+                    let code = if let Some(cells) = &cells { cells.get(i + byte) } else { (place + offset).mask(0xFF) };
                     word = word >> 8 | code << 24;
                 }
                 word.as_floats().store(&mut words.0);
@@ -294,7 +318,7 @@ impl<I: Isa, const N: usize, const UNEVEN: bool> Tile<I, N, UNEVEN> {
 }
 
 /// The bits of the nearest IQ4 level, and its code, for each half unit from -127 up.
-static IQ4_CELLS: ([u32; 512], [u32; 512]) = {
+static IQ4_CELLS: (Table<512>, Table<512>) = {
     let (mut levels, mut codes, mut cell, mut code) = ([0; 512], [0; 512], 0, 0);
     while cell < 512 {
         if code < 15 && IQ4_LEVELS[code] as i32 + IQ4_LEVELS[code + 1] as i32 <= cell as i32 - 254 {
@@ -303,5 +327,5 @@ static IQ4_CELLS: ([u32; 512], [u32; 512]) = {
         (levels[cell], codes[cell]) = ((IQ4_LEVELS[code] as f32).to_bits(), code as u32);
         cell += 1;
     }
-    (levels, codes)
+    (Table::new(levels), Table::new(codes))
 };
