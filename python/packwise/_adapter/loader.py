@@ -101,9 +101,6 @@ class PackedQuantizer(HfQuantizer):
     def get_new_dtype(self, *_: Any) -> None:
         return None
 
-    def update_weight_conversions(self, *_: Any, **__: Any) -> list[Any]:
-        return []
-
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         if self.file.description is None:
             from packwise._names import links_by_name
@@ -176,6 +173,12 @@ def _checkpoint_files(stock: Any, **options: Any) -> Any:
     return [_fetch(options["pretrained_model_name_or_path"], options["gguf_file"], options["download_kwargs"])], None
 
 
+def _conversions(stock: Any, *args: Any, **options: Any) -> Any:
+    """Our state needs no renaming, and building transformers' table of renamings takes longer than loading does."""
+    is_ours = any(isinstance(argument, PackedQuantizer) for argument in (*args, *options.values()))
+    return [] if is_ours else stock(*args, **options)
+
+
 def _tokenizer(stock: Any, cls: type, pretrained_model_name_or_path: Any, *inputs: Any, **options: Any) -> Any:
     source = pretrained_model_name_or_path
     if not options.get("gguf_file"):
@@ -200,6 +203,7 @@ def install(exact: bool) -> None:
         AUTO_QUANTIZER_MAPPING["gguf"] = PackedQuantizer
         _undo.append(wrap(PreTrainedConfig, "_get_config_dict", _config_dict))
         _undo.append(wrap(modeling_utils, "_get_resolved_checkpoint_files", _checkpoint_files))
+        _undo.append(wrap(modeling_utils, "get_model_conversion_mapping", _conversions))
         _undo.append(wrap(AutoTokenizer, "from_pretrained", _tokenizer))
 
 
