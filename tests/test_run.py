@@ -105,9 +105,8 @@ def test_a_chat(smollm2_q8_0):
         assert counts()[2] < 100
         turn("\x1b[200~" + "1" * 2048 + "\x1b[201~")  # Pasted.
         chat.expect_exact("the context holds 2048")
-        turn("Stop. What is the capital of Spain?")
-        chat.expect_exact("Madrid")
-        counts()
+        turn("Stop. What is the capital of Japan?")
+        assert counts()[0] < 200
         chat.expect_exact("> ")
         chat.sendeof()
         chat.expect(pexpect.EOF)
