@@ -47,7 +47,7 @@ def prose(seed, words):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen35"])
-def test_tokens_are_the_same_alone_batched_cached_and_preempted(tiny, name):
+def test_tokens_are_the_same_alone_batched_and_cached(tiny, name):
     system = {"role": "system", "content": prose(0, 40)}
     chats = [[system, {"role": "user", "content": prose(seed, 5 * seed)}] for seed in range(1, 7)]
 
@@ -65,15 +65,20 @@ def test_tokens_are_the_same_alone_batched_cached_and_preempted(tiny, name):
         assert all(
             usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens <= REPLY_HEADER for *_, usage in again
         )
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen35"])
+def test_preemption_changes_nothing(tiny, name):
+    # The prompts of one request queue at once, so they are sure to outgrow the memory together.
+    request = {"prompt": [[1, 2], [3, 4], [5, 6]], "max_tokens": 200, "temperature": 0, "ignore_eos": True}
+    request |= {"echo": True, "logprobs": 0}
     with serve(tiny(name), "--cached-prompts", 1) as server:
-        answer(server, chats[-1], 200)
-        longest = server.metric("cache_bytes")
-    with serve(tiny(name), "--cache-memory", int(2.2 * longest)) as server:
-        # As choices of one request they all queue at once, so that they are sure to outgrow the memory together.
-        crowd = server.chat(chats[0], n=6, max_tokens=200, logprobs=True, extra_body={"ignore_eos": True}).choices
-        assert [[(score.bytes, score.logprob) for score in one.logprobs.content] for one in crowd] == [alone[0]] * 6
+        expected = json.loads(server.fetch("/v1/completions", request).text)["choices"]
+        too_little_for_two = int(2 * server.metric("cache_bytes")) - 1
+    with serve(tiny(name), "--cache-memory", too_little_for_two) as server:
+        assert json.loads(server.fetch("/v1/completions", request).text)["choices"] == expected
         assert server.metric("preemptions_total") > 0
-        assert server.metric("cache_bytes") <= 2.2 * longest
+        assert server.metric("cache_bytes") <= too_little_for_two
 
 
 def test_a_recurrent_model_never_reads_its_history_twice(tiny):
