@@ -16,6 +16,9 @@ const LONGEST_STOP: usize = 1024;
 const MOST_ALTERNATIVES: usize = 20;
 const MOST_CHOICES: usize = 128;
 
+/// The text, unless it came as token ids, and its ids.
+pub(crate) type Text<'a> = (Option<&'a str>, Vec<u32>);
+
 /// A JSON object.
 pub(crate) struct Request(pub Value);
 
@@ -57,7 +60,7 @@ impl Request {
     }
 
     /// A field that holds a text or a list of token ids, or a list of either.
-    pub fn texts(&self, name: &str, model: &Loaded, most: usize) -> Result<Vec<(Option<&str>, Vec<u32>)>, ApiError> {
+    pub fn texts(&self, name: &str, model: &Loaded, most: usize) -> Result<Vec<Text<'_>>, ApiError> {
         let refusal = |problem: String| ApiError::invalid(name, format!("{name} {problem}"));
         let items = match &self.0[name] {
             Value::Array(items) if items.first().is_some_and(|first| !first.is_number()) => &items[..],
