@@ -7,6 +7,8 @@ use std::ops::{Add, Div, Mul, Sub};
 use half::f16;
 
 pub(super) const LANES: usize = 16;
+/// A sum with this has no bits left for a fraction, so its low bits are the nearest integer to the other term.
+pub(super) const SHIFT: f32 = (3 << 22) as f32;
 
 #[derive(Clone, Copy)]
 #[repr(align(64))]
@@ -17,14 +19,13 @@ macro_rules! lanes {
     (|$i:ident| $value:expr) => {{
         let mut lanes = Lanes::ZERO;
         let mut $i = 0;
-        while $i < $crate::quantize::lanes::LANES {
+        while $i < LANES {
             lanes.0[$i] = $value;
             $i += 1;
         }
         lanes
     }};
 }
-pub(super) use lanes;
 
 macro_rules! operators {
     ($($operator:ident $method:ident),*) => {$(
@@ -79,10 +80,9 @@ impl Lanes {
         self.max(Self::all(low)).min(Self::all(high))
     }
 
-    /// The nearest integer, for magnitudes under 2^22: the sum has no bits left for a fraction.
+    /// The nearest integer, for magnitudes under 2^22.
     #[inline(always)]
     pub fn round(self) -> Self {
-        const SHIFT: f32 = (3 << 22) as f32;
         self + SHIFT - SHIFT
     }
 

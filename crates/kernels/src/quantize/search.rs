@@ -6,8 +6,9 @@
 //!
 //! Sixteen groups are searched at once, one in each lane, so that no step looks across a vector.
 
-use super::lanes::{LANES, Lanes, lanes};
+use super::lanes::{LANES, Lanes, SHIFT};
 use crate::formats::nonlinear::IQ4_LEVELS;
+use crate::isa::{Floats, Ints, Isa};
 
 /// What a format can store, and how hard to search it.
 #[derive(Clone, Copy)]
@@ -32,7 +33,8 @@ pub(super) struct Starts {
 }
 
 /// `N` values of each of [`LANES`] groups, and how much each one's error counts. If `UNEVEN`, the levels are IQ4's.
-pub(super) struct Tile<const N: usize, const UNEVEN: bool> {
+pub(super) struct Tile<I, const N: usize, const UNEVEN: bool> {
+    pub isa: I,
     pub values: [Lanes; N],
     pub weights: [Lanes; N],
 }
@@ -129,15 +131,11 @@ impl Search {
     }
 }
 
-impl<const N: usize, const UNEVEN: bool> Tile<N, UNEVEN> {
+impl<I: Isa, const N: usize, const UNEVEN: bool> Tile<I, N, UNEVEN> {
     #[inline(always)]
     pub fn quantize(&self, search: &Search) -> Quantized<N> {
-        let mut totals = Sums { one: Lanes::ZERO, x: Lanes::ZERO, q: Lanes::ZERO, qq: Lanes::ZERO, qx: Lanes::ZERO };
-        for i in 0..N {
-            totals.one = totals.one + self.weights[i];
-            totals.x = totals.x + self.weights[i] * self.values[i];
-        }
-        let ideal = self.best_line(search, totals);
+        let (totals, least, most) = self.survey();
+        let ideal = self.best_line(search, totals, least, most);
         let (steps, multipliers) = match search.multipliers {
             Some(range) => self.share_steps(search, totals, ideal, range),
             None => (ideal.to_half(), Line { scale: Lanes::all(1.0), min: Lanes::all(1.0) }),
@@ -145,13 +143,28 @@ impl<const N: usize, const UNEVEN: bool> Tile<N, UNEVEN> {
         Quantized { steps, multipliers, codes: self.codes(search, steps.times(multipliers)) }
     }
 
+    /// The sums that do not depend on levels, and each group's least and greatest value.
+    #[inline(always)]
+    fn survey(&self) -> (Sums, Lanes, Lanes) {
+        let [mut one, mut x, mut least, mut most] = [Lanes::ZERO; 4];
+        for at in (0..LANES).step_by(I::LANES) {
+            let (zero, first) = (self.isa.floats(0.0), self.load(&self.values[0], at));
+            let (mut weight_sum, mut value_sum, mut low, mut high) = (zero, zero, first, first);
+            for i in 0..N {
+                let (value, weight) = (self.load(&self.values[i], at), self.load(&self.weights[i], at));
+                (weight_sum, value_sum) = (weight_sum + weight, value_sum + weight * value);
+                (low, high) = (value.if_less(low, value, low), high.if_less(value, value, high));
+            }
+            for (vector, lanes) in [(weight_sum, &mut one), (value_sum, &mut x), (low, &mut least), (high, &mut most)] {
+                vector.store(&mut lanes.0[at..]);
+            }
+        }
+        (Sums { one, x, q: Lanes::ZERO, qq: Lanes::ZERO, qx: Lanes::ZERO }, least, most)
+    }
+
     /// Each group's best line, as if scales could be stored exactly.
     #[inline(always)]
-    fn best_line(&self, search: &Search, totals: Sums) -> Line {
-        let (mut least, mut most) = (self.values[0], self.values[0]);
-        for &value in &self.values {
-            (least, most) = (least.min(value), most.max(value));
-        }
+    fn best_line(&self, search: &Search, totals: Sums, least: Lanes, most: Lanes) -> Line {
         let mut best = Best::new(Self::start(search, least, most, 0.0, 0.0));
         for &Starts { overshoot: (first, last), count, side } in search.starts {
             for index in 0..count {
@@ -224,12 +237,20 @@ impl<const N: usize, const UNEVEN: bool> Tile<N, UNEVEN> {
     #[inline(always)]
     fn assign(&self, search: &Search, mut sums: Sums, line: Line) -> Sums {
         let inverse = line.scale.inverse();
-        for i in 0..N {
-            let level = Self::nearest::<false>(search, (self.values[i] - line.min) * inverse);
-            let weighted = self.weights[i] * level;
-            sums.q = sums.q + weighted;
-            sums.qq = sums.qq + weighted * level;
-            sums.qx = sums.qx + weighted * self.values[i];
+        for at in (0..LANES).step_by(I::LANES) {
+            let (min, inverse) = (self.load(&line.min, at), self.load(&inverse, at));
+            let [mut q, mut qq, mut qx] = [self.isa.floats(0.0); 3];
+            for i in 0..N {
+                let value = self.load(&self.values[i], at);
+                let place = self.place(search, (value - min) * inverse);
+                let level =
+                    if UNEVEN { place.as_ints().gather(&IQ4_CELLS.0).as_floats() } else { place - place.splat(SHIFT) };
+                let weighted = self.load(&self.weights[i], at) * level;
+                (q, qq, qx) = (q + weighted, qq + weighted * level, qx + weighted * value);
+            }
+            q.store(&mut sums.q.0[at..]);
+            qq.store(&mut sums.qq.0[at..]);
+            qx.store(&mut sums.qx.0[at..]);
         }
         sums
     }
@@ -237,36 +258,50 @@ impl<const N: usize, const UNEVEN: bool> Tile<N, UNEVEN> {
     #[inline(always)]
     fn codes(&self, search: &Search, line: Line) -> [[u8; N]; LANES] {
         let (inverse, mut codes) = (line.scale.inverse(), [[0; N]; LANES]);
-        for i in (0..N).step_by(4) {
-            let mut words = [0_u32; LANES];
-            for byte in 0..4 {
-                // Adding 2^23 leaves a small integer in the float's low bits.
-                let code = Self::nearest::<true>(search, (self.values[i + byte] - line.min) * inverse) + 8_388_608.0;
-                for (word, code) in words.iter_mut().zip(code.0) {
-                    *word |= (code.to_bits() & 0xFF) << (8 * byte);
+        let offset = self.isa.ints(-search.levels.0 as u32);
+        for at in (0..LANES).step_by(I::LANES) {
+            let (min, inverse) = (self.load(&line.min, at), self.load(&inverse, at));
+            for i in (0..N).step_by(4) {
+                let (mut word, mut words) = (self.isa.ints(0), Lanes::ZERO);
+                for byte in 0..4 {
+                    let place = self.place(search, (self.load(&self.values[i + byte], at) - min) * inverse).as_ints();
+                    let code = if UNEVEN { place.gather(&IQ4_CELLS.1) } else { (place + offset).mask(0xFF) };
+                    word = word >> 8 | code << 24;
                 }
-            }
-            for (group, word) in codes.iter_mut().zip(words) {
-                group[i..i + 4].copy_from_slice(&word.to_le_bytes());
+                word.as_floats().store(&mut words.0);
+                for (group, word) in codes[at..][..I::LANES].iter_mut().zip(words.0) {
+                    group[i..i + 4].copy_from_slice(&word.to_le_bytes());
+                }
             }
         }
         codes
     }
 
-    /// The level nearest to `position`, or if `CODE`, its number.
+    /// [`SHIFT`] plus the level nearest to `position`, or for uneven levels, plus its index in [`IQ4_CELLS`].
     #[inline(always)]
-    fn nearest<const CODE: bool>(search: &Search, position: Lanes) -> Lanes {
-        let (low, high) = search.levels;
-        if !UNEVEN {
-            let level = position.clamp(low, high).round();
-            return if CODE { level - low } else { level };
-        }
-        let mut level = Lanes::all(if CODE { 0.0 } else { low });
-        for pair in IQ4_LEVELS.windows(2) {
-            let (below, above) = (f32::from(pair[0]), f32::from(pair[1]));
-            let (boundary, rise) = ((below + above) / 2.0, if CODE { 1.0 } else { above - below });
-            level = level + lanes!(|i| if boundary < position.0[i] { rise } else { 0.0 });
-        }
-        level
+    fn place(&self, search: &Search, position: I::Floats) -> I::Floats {
+        let (low, high) = (position.splat(search.levels.0), position.splat(search.levels.1));
+        let inside = position.max(low);
+        let inside = inside.if_less(high, inside, high);
+        let place = if UNEVEN { inside + inside + inside.splat(253.5) } else { inside };
+        place + place.splat(SHIFT)
+    }
+
+    #[inline(always)]
+    fn load(&self, lanes: &Lanes, at: usize) -> I::Floats {
+        self.isa.load(&lanes.0[at..])
     }
 }
+
+/// The bits of the nearest IQ4 level, and its code, for each half unit from -127 up.
+static IQ4_CELLS: ([u32; 512], [u32; 512]) = {
+    let (mut levels, mut codes, mut cell, mut code) = ([0; 512], [0; 512], 0, 0);
+    while cell < 512 {
+        if code < 15 && IQ4_LEVELS[code] as i32 + IQ4_LEVELS[code + 1] as i32 <= cell as i32 - 254 {
+            code += 1;
+        }
+        (levels[cell], codes[cell]) = ((IQ4_LEVELS[code] as f32).to_bits(), code as u32);
+        cell += 1;
+    }
+    (levels, codes)
+};

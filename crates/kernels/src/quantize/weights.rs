@@ -2,11 +2,11 @@
 
 use packwise_gguf::TensorType::{self, *};
 
-use super::lanes::{LANES, Lanes, lanes};
+use super::lanes::{LANES, Lanes};
 use super::pack::{Block, pack};
 use super::quantize;
 use super::search::{Quantized, Search, Starts, Tile};
-use crate::isa::{Level, dispatch};
+use crate::isa::{Floats, Ints, Isa, Level, Rows, dispatch};
 use crate::{Error, formats};
 
 /// Packs finite `values` into `out` with the least squared error that a quick search finds.
@@ -25,9 +25,9 @@ pub fn quantize_weights(
     formats::check_size(kind, 1, values.len(), out.len())?;
     let job = Job { kind, search, values, importance };
     match kind {
-        IQ4_NL | IQ4_XS => dispatch!(Level::best(), |_isa| job.run::<32, true>(out)),
-        Q2_K | Q3_K | Q6_K => dispatch!(Level::best(), |_isa| job.run::<16, false>(out)),
-        _ => dispatch!(Level::best(), |_isa| job.run::<32, false>(out)),
+        IQ4_NL | IQ4_XS => dispatch!(Level::best(), |isa| job.run::<_, 32, true>(isa, out)),
+        Q2_K | Q3_K | Q6_K => dispatch!(Level::best(), |isa| job.run::<_, 16, false>(isa, out)),
+        _ => dispatch!(Level::best(), |isa| job.run::<_, 32, false>(isa, out)),
     }
     Ok(())
 }
@@ -64,10 +64,11 @@ fn search_for(kind: TensorType, has_importance: bool) -> Option<Search> {
         Q4_1 | Q5_1 | Q4_K | Q5_K => {
             (starts![7 from -1.2 to 1.2 at 0.0, 7 from -1.0 to 1.4 at 0.5, 7 from -1.2 to 1.2 at 1.0], 2)
         }
+        Q3_K if !has_importance => (starts![5 from -0.6 to 0.6 at 0.0], 0),
         Q3_K | Q4_0 => (starts![11 from -1.0 to 1.0 at 0.0, 3 from -0.2 to 0.6 at 1.0], 1),
         Q5_0 => (starts![16 from -2.0 to 1.0 at 0.0], 1),
         Q6_K => (starts![20 from -5.0 to 0.7 at 0.0], 1),
-        _ => (starts![9 from -16.0 to 24.0 at 0.0, 7 from -10.0 to 20.0 at 1.0], 1),
+        _ => (starts![6 from -12.0 to 18.0 at 0.0, 5 from -8.0 to 16.0 at 1.0], 1),
     };
     Some(Search { levels, has_min: levels.0 == 0.0, multipliers, starts, polish })
 }
@@ -82,15 +83,19 @@ struct Job<'a> {
 impl Job<'_> {
     /// Works through the values a tile at a time, in groups of `N`.
     #[inline(always)]
-    fn run<const N: usize, const UNEVEN: bool>(&self, out: &mut [u8]) {
+    fn run<I: Isa, const N: usize, const UNEVEN: bool>(&self, isa: I, out: &mut [u8]) {
         let (block_bytes, groups) = (self.kind.block_bytes(), self.kind.block_values() / N);
-        let mut tile = Tile::<N, UNEVEN> { values: [Lanes::ZERO; N], weights: [Lanes::all(1.0); N] };
+        let mut tile = Tile::<I, N, UNEVEN> { isa, values: [Lanes::ZERO; N], weights: [Lanes::all(1.0); N] };
         let mut importance = self.importance.map(|columns| columns.as_chunks::<N>().0.iter().cycle());
         let tiles = self.values.as_chunks::<N>().0.chunks(LANES);
         for (values, out) in tiles.zip(out.chunks_mut(LANES / groups * block_bytes)) {
-            transpose(&mut values.iter(), &mut tile.values);
+            if values.len() < LANES {
+                transpose(isa, &gather(&mut values.iter()), &mut tile.values);
+            } else {
+                transpose(isa, values, &mut tile.values);
+            }
             if let Some(importance) = &mut importance {
-                transpose(importance, &mut tile.weights);
+                transpose(isa, &gather(importance), &mut tile.weights);
                 condition(&mut tile.weights);
             }
             let Quantized { steps, multipliers, codes } = tile.quantize(&self.search);
@@ -109,15 +114,26 @@ impl Job<'_> {
     }
 }
 
-/// Puts the next groups in the lanes, and zeros once there are no more.
+/// A tile's worth of groups, with zeros once there are no more.
 #[inline(always)]
-fn transpose<'a, const N: usize>(groups: &mut impl Iterator<Item = &'a [f32; N]>, out: &mut [Lanes; N]) {
-    let mut taken = [const { &[0.0; N] }; LANES];
-    for (place, group) in taken.iter_mut().zip(groups) {
-        *place = group;
+fn gather<'a, const N: usize>(groups: &mut impl Iterator<Item = &'a [f32; N]>) -> [[f32; N]; LANES] {
+    let mut tile = [[0.0; N]; LANES];
+    for (place, group) in tile.iter_mut().zip(groups) {
+        *place = *group;
     }
-    for (i, out) in out.iter_mut().enumerate() {
-        *out = lanes!(|lane| taken[lane][i]);
+    tile
+}
+
+/// Puts each group in a lane.
+#[inline(always)]
+fn transpose<I: Isa, const N: usize>(isa: I, groups: &[[f32; N]], out: &mut [Lanes; N]) {
+    for at in (0..LANES).step_by(I::LANES) {
+        let rows = Rows::of_floats(groups[at..].as_flattened(), N, I::LANES, N);
+        for (quad, out) in out.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+            for (column, out) in isa.load_across(rows, 16 * quad).into_iter().zip(out) {
+                column.as_floats().store(&mut out.0[at..]);
+            }
+        }
     }
 }
 
