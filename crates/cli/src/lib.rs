@@ -10,6 +10,7 @@
 mod exit;
 mod commands;
 mod input;
+mod measuring;
 mod runtime;
 mod source;
 

@@ -1,13 +1,16 @@
 //! Turns the MODEL argument into an open file.
 
+use std::fs;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
+use anyhow::Context;
 use indicatif::{ProgressBar, ProgressStyle};
 use packwise_convert::{Encoder, Mix, Plan, REVISION, Source};
 use packwise_gguf::Gguf;
 use packwise_hub::{Hub, Located};
 use packwise_kernels::Pool;
+use tempfile::{NamedTempFile, TempPath};
 
 /// What `run` uses when it is given no model.
 pub(crate) const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -25,11 +28,57 @@ pub(crate) fn pull(model: &str) -> anyhow::Result<PathBuf> {
 }
 
 /// Opens MODEL to be converted.
-pub(crate) fn open_original(model: &str) -> anyhow::Result<Source> {
+pub(crate) fn open_source(model: &str) -> anyhow::Result<Source> {
     Ok(match hub().locate(model)? {
         Located::Gguf(path) => Source::from_gguf(&Gguf::open(path)?)?,
-        Located::Checkpoint(folder) => Source::from_checkpoint(&folder, &packwise_hub::model_name(&folder))?,
+        Located::Checkpoint(folder) => open_checkpoint(&folder)?,
     })
+}
+
+/// A model that can be run with every weight as it was given.
+pub(crate) struct Original {
+    pub file: Gguf,
+    inputs: Vec<PathBuf>,
+    /// Where a mapped file cannot be removed, it goes when this does.
+    _scratch: Option<TempPath>,
+}
+
+impl Original {
+    /// A checkpoint is written out without loss, in the cache and not in a temporary folder that may be in memory.
+    pub(crate) fn of(source: &Source) -> anyhow::Result<Self> {
+        let inputs = source.files().to_vec();
+        if let Some(file) = source.gguf() {
+            return Ok(Self { file: file.clone(), inputs, _scratch: None });
+        }
+        let folder = hub().scratch_folder()?;
+        let path = NamedTempFile::new_in(&folder).with_context(|| format!("cannot write in {}", folder.display()))?;
+        let path = path.into_temp_path();
+        let _ = fs::remove_file(&path);
+        write(&Plan::lossless(source, Encoder::new(default_threads(), None))?, &path)?;
+        let file = Gguf::open(&path)?;
+        // The mapping keeps the data, so that even a killed process leaves nothing behind.
+        let _ = fs::remove_file(&path);
+        Ok(Self { file, inputs, _scratch: Some(path) })
+    }
+
+    pub(crate) fn inputs(&self) -> impl Iterator<Item = &Path> {
+        self.inputs.iter().map(PathBuf::as_path)
+    }
+}
+
+/// Opens MODEL to be measured. Unlike [`open`], it does not quantize a checkpoint.
+pub(crate) fn open_unquantized(model: &str) -> anyhow::Result<Original> {
+    match hub().locate(model)? {
+        Located::Gguf(path) => {
+            let file = Gguf::open(path)?;
+            Ok(Original { inputs: file.paths().map(Path::to_owned).collect(), file, _scratch: None })
+        }
+        Located::Checkpoint(folder) => Original::of(&open_checkpoint(&folder)?),
+    }
+}
+
+fn open_checkpoint(folder: &Path) -> anyhow::Result<Source> {
+    Ok(Source::from_checkpoint(folder, &packwise_hub::model_name(folder))?)
 }
 
 /// Writes a planned file, with a progress bar, and returns the path of each shard.
@@ -59,8 +108,7 @@ fn runnable(hub: &Hub, model: &str) -> anyhow::Result<PathBuf> {
     };
     let cached = hub.derived(&folder, &format!("{} {REVISION}", Mix::Q8_0))?;
     if !cached.path().exists() {
-        let name = packwise_hub::model_name(&folder);
-        let source = Source::from_checkpoint(&folder, &name)?;
+        let (name, source) = (packwise_hub::model_name(&folder), open_checkpoint(&folder)?);
         let _lock = cached.lock()?;
         if !cached.path().exists() {
             let format = source.quantization().unwrap_or("safetensors");

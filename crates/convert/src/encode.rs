@@ -19,6 +19,16 @@ pub struct Encoder<'a> {
     pub(crate) importance: Option<&'a Importance>,
 }
 
+/// Squared errors in a weight's products with the activations that its importance matrix describes, on any one scale.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Noise {
+    /// From rounding the weights.
+    pub weights: f64,
+    /// From rounding the activations, which packed kernels do in blocks as long as the weights'.
+    pub activations: f64,
+}
+
 /// Some rows of one matrix, and what they are to become.
 struct Slab<'a> {
     rows: Tensor,
@@ -32,6 +42,10 @@ impl<'a> Encoder<'a> {
         Self { threads, importance }
     }
 
+    pub fn threads(&self) -> NonZeroUsize {
+        self.threads
+    }
+
     /// One weight in another type, in memory.
     pub fn tensor(&self, weight: &Weight, kind: TensorType) -> Result<Tensor> {
         let info = TensorInfo::new(weight.info.name(), kind, weight.info.dims())?;
@@ -43,18 +57,17 @@ impl<'a> Encoder<'a> {
         Ok(Tensor::from_bytes(info, bytes)?)
     }
 
-    /// The mean squared error that `kind` would give a weight, with each column counted by its importance.
-    ///
-    /// It is estimated from evenly spaced rows that hold about `sample` values in all.
-    pub fn error(&self, weight: &Weight, kind: TensorType, sample: usize) -> Result<f64> {
+    /// The noise that `kind` would add to a weight's products, from evenly spaced rows with about `sample` values.
+    pub fn noise(&self, weight: &Weight, kind: TensorType, sample: usize) -> Result<Noise> {
         let stride = weight.info.values().div_ceil(sample.max(1)).max(1);
-        let (mut sum, mut count) = (0.0, 0);
-        let work = |slab: Result<Slab>| slab?.squared_error(stride);
-        pipeline::in_order(self.threads, self.slabs(weight, kind, stride), work, |(error, values)| {
-            (sum, count) = (sum + error, count + values);
+        let mut total = Noise::default();
+        let work = |slab: Result<Slab>| slab?.noise(stride);
+        pipeline::in_order(self.threads, self.slabs(weight, kind, stride), work, |noise| {
+            total.weights += noise.weights;
+            total.activations += noise.activations;
             Ok(())
         })?;
-        Ok(sum / count.max(1) as f64)
+        Ok(total)
     }
 
     /// Passes the bytes of each weight in turn to `sink`, in pieces.
@@ -110,8 +123,8 @@ impl Slab<'_> {
         Ok(bytes)
     }
 
-    /// The sum of squared errors in every `stride`th row, and the number of values in those rows.
-    fn squared_error(&self, stride: usize) -> Result<(f64, usize)> {
+    /// The noise of every `stride`th row.
+    fn noise(&self, stride: usize) -> Result<Noise> {
         let mut values = Vec::new();
         for row in (0..self.rows.rows()).step_by(stride) {
             values.extend(floats(&self.rows.slice_rows(row..row + 1))?);
@@ -119,10 +132,28 @@ impl Slab<'_> {
         self.rows.release();
         let mut restored = vec![0.0; values.len()];
         dequantize(self.kind, &self.pack(&values)?, &mut restored)?;
-        let weights = self.importance.unwrap_or(&[1.0]).iter().cycle();
-        let errors = values.iter().zip(&restored).zip(weights).map(|((a, b), weight)| weight * (a - b) * (a - b));
-        Ok((errors.map(f64::from).sum(), values.len()))
+        let uniform = vec![1.0; self.rows.row_len()];
+        let importance = self.importance.unwrap_or(&uniform);
+
+        let errors = values.iter().zip(&restored).map(|(a, b)| (a - b) * (a - b));
+        let weights = errors.zip(importance.iter().cycle()).map(|(error, weight)| f64::from(error * weight)).sum();
+        let block = self.kind.block_values();
+        let sizes = values.chunks(block).map(|block| block.iter().map(|value| value * value).sum::<f32>());
+        let rounding = importance.chunks(block).map(rounding_variance).cycle();
+        let multiplied = block > 1 && self.importance.is_some();
+        let activations = if multiplied { sizes.zip(rounding).map(|(a, b)| f64::from(a * b)).sum() } else { 0.0 };
+        Ok(Noise { weights, activations })
     }
+}
+
+/// The variance that rounding to eight bits adds to each of a block of activations with these mean squares.
+///
+/// The step is a 127th of the largest in the block. That is the strongest channel, if one stands out, and otherwise
+/// about the largest of so many normal variables.
+fn rounding_variance(mean_squares: &[f32]) -> f32 {
+    let count = mean_squares.len() as f32;
+    let typical = 1.5 * count.ln() * mean_squares.iter().sum::<f32>() / count;
+    mean_squares.iter().copied().fold(typical, f32::max) / (12.0 * 127.0 * 127.0)
 }
 
 /// A tensor's values.

@@ -43,12 +43,21 @@ impl Importance {
         self.entries.insert(name.to_owned(), Entry { means: sums, counts, columns });
     }
 
-    pub fn contains(&self, name: &str) -> bool {
-        self.entries.contains_key(name)
+    /// Takes from `other` the entries that this one lacks.
+    pub fn or(mut self, other: Self) -> Self {
+        for (name, entry) in other.entries {
+            self.entries.entry(name).or_insert(entry);
+        }
+        self
+    }
+
+    /// The number of experts' matrices that the text never reached.
+    pub fn unreached(&self) -> usize {
+        self.entries.values().flat_map(|entry| &entry.counts).filter(|&&count| count == 0.0).count()
     }
 
     /// The mean squares for one matrix of a weight, or `None` if the text never reached it.
-    pub fn columns(&self, name: &str, expert: usize) -> Option<&[f32]> {
+    pub(crate) fn columns(&self, name: &str, expert: usize) -> Option<&[f32]> {
         let entry = self.entries.get(name)?;
         entry.means.chunks_exact(entry.columns).nth(expert).filter(|means| means.iter().any(|&mean| mean > 0.0))
     }

@@ -16,7 +16,7 @@ mod plan;
 mod source;
 
 pub use checkpoint::check_config;
-pub use encode::{Encoder, floats};
+pub use encode::{Encoder, Noise, floats};
 pub use error::Error;
 pub use importance::Importance;
 pub use mix::Mix;

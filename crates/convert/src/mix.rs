@@ -73,8 +73,6 @@ impl Mix {
         value_layers.sort_unstable();
 
         let kind = |weight: &Weight| match place(weight.info.name()) {
-            _ if weight.role.is_none() => weight.info.kind(),
-            _ if !weight.is_quantizable() => F32,
             _ if self.base.block_values() == 1 => self.base,
             // These weights were trained in this type, so no other holds them as well.
             _ if weight.info.kind() == MXFP4 => MXFP4,
@@ -88,7 +86,9 @@ impl Mix {
             Some((layer, part)) if part.starts_with("ffn_down") => self.for_down(&traits, layer),
             _ => self.base,
         };
-        source.weights.iter().map(|weight| fitting(kind(weight), weight.info.row_len())).collect()
+        let kind =
+            |weight: &Weight| weight.fixed_kind().unwrap_or_else(|| fitting(kind(weight), weight.info.row_len()));
+        source.weights.iter().map(kind).collect()
     }
 
     fn for_values(self, traits: &Traits, index: usize, count: usize) -> TensorType {

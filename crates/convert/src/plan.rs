@@ -68,6 +68,15 @@ impl<'a> Plan<'a> {
         Ok(Writer::file_bytes(&self.metadata, &self.tensors, self.shard_bytes)?)
     }
 
+    /// The most that headers and padding can add to the tensors' own bytes, whichever types they are given.
+    pub fn overhead(&self) -> Result<u64> {
+        // Enough for the keys that say how a file was quantized.
+        const KEYS: u64 = 1024;
+        let alignment = self.metadata.require("general.alignment").unwrap_or(32);
+        let data: u64 = self.tensors.iter().map(|tensor| tensor.byte_len() as u64).sum();
+        Ok(self.file_bytes()? - data + self.tensors.len() as u64 * alignment + KEYS)
+    }
+
     /// Writes the file and returns the path of each shard. `progress` is told of each piece's size in bytes.
     ///
     /// On failure nothing is left behind, and a file that was at `path` is still there.
@@ -85,7 +94,7 @@ impl<'a> Plan<'a> {
 
 impl Source {
     /// Fails if `path` is one of the source's files, by any name.
-    pub fn refuse_to_overwrite(&self, path: &Path) -> Result<()> {
+    fn refuse_to_overwrite(&self, path: &Path) -> Result<()> {
         let Ok(target) = path.canonicalize() else { return Ok(()) };
         if self.files.iter().any(|file| file.canonicalize().is_ok_and(|file| file == target)) {
             return Err(Error::Overwrite(path.to_owned()));

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use packwise_arch::{Description, Role};
-use packwise_gguf::{Gguf, Metadata, Tensor, TensorInfo};
+use packwise_gguf::{Gguf, Metadata, Tensor, TensorInfo, TensorType};
 
 use crate::{Result, checkpoint};
 
@@ -15,6 +15,7 @@ pub struct Source {
     pub(crate) weights: Vec<Weight>,
     pub(crate) files: Vec<PathBuf>,
     pub(crate) quantization: Option<String>,
+    pub(crate) gguf: Option<Gguf>,
 }
 
 type ReadMatrix = dyn Fn(usize) -> Result<Tensor> + Send + Sync;
@@ -40,6 +41,7 @@ impl Source {
             metadata: file.metadata().clone(),
             quantization: quantization.map(|info| info.kind().to_string()),
             files: file.paths().map(Path::to_owned).collect(),
+            gguf: Some(file.clone()),
             description,
             weights,
         })
@@ -52,6 +54,16 @@ impl Source {
 
     pub fn weights(&self) -> &[Weight] {
         &self.weights
+    }
+
+    /// The files that it is read from.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
+    /// The source itself, if it is a GGUF file.
+    pub fn gguf(&self) -> Option<&Gguf> {
+        self.gguf.as_ref()
     }
 
     /// How the source is quantized already, if it is: the name of its coarsest type, or of its format.
@@ -71,9 +83,13 @@ impl Weight {
         &self.info
     }
 
-    /// Whether a quantized file packs it. Norms, biases and routers stay in F32.
-    pub fn is_quantizable(&self) -> bool {
-        matches!(self.role, Some(Role::Matrix | Role::Table))
+    /// The type that it has in every mix, if it is not one of the matrices that mixes are about.
+    pub fn fixed_kind(&self) -> Option<TensorType> {
+        match self.role {
+            Some(Role::Matrix | Role::Table) => None,
+            Some(_) => Some(TensorType::F32),
+            None => Some(self.info.kind()),
+        }
     }
 
     /// The number of matrices: one, or one for each expert.

@@ -112,12 +112,15 @@ impl Gguf {
         }
     }
 
-    /// The same file with `tensor` in place of the one that has its name, or `None` if there is none.
-    pub fn with_tensor(&self, tensor: Tensor) -> Option<Self> {
-        let position = *self.0.positions.get(tensor.name())?;
+    /// The same file with each of `tensors` in place of the one that has its name. Any others are ignored.
+    pub fn with_tensors(&self, tensors: impl IntoIterator<Item = Tensor>) -> Self {
         let mut contents = Contents::clone(&self.0);
-        contents.tensors[position] = tensor;
-        Some(Self(Arc::new(contents)))
+        for tensor in tensors {
+            if let Some(&position) = self.0.positions.get(tensor.name()) {
+                contents.tensors[position] = tensor;
+            }
+        }
+        Self(Arc::new(contents))
     }
 
     pub fn version(&self) -> u32 {

@@ -78,6 +78,13 @@ impl Hub {
         Derived::new(&self.settings.assets()?, folder, recipe)
     }
 
+    /// A folder in the cache for large files that are needed only for a while.
+    pub fn scratch_folder(&self) -> Result<PathBuf> {
+        let folder = self.settings.assets()?.join("packwise/scratch");
+        std::fs::create_dir_all(&folder).map_err(Error::io("create", &folder))?;
+        Ok(folder)
+    }
+
     fn locate_in_repo(&self, repo: Repo, selector: Option<&str>) -> Result<Located> {
         let cache = RepoCache::new(&self.settings.cache()?, repo);
         if (self.settings.offline || !self.refresh)

@@ -4,10 +4,15 @@ use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use anyhow::ensure;
 use indicatif::DecimalBytes;
-use packwise_convert::{Encoder, Importance, Mix, Plan};
+use packwise_convert::{Encoder, Importance, Mix, Plan, Source};
+use packwise_engine::{Model, Options};
+use packwise_gguf::TensorInfo;
+use packwise_measure::{Budget, Corpus, Sensitivities, calibrate};
 
-use crate::source;
+use crate::measuring::{check_output, read_text, with_progress};
+use crate::source::{self, Original};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -23,6 +28,18 @@ pub(crate) struct Args {
     #[arg(long = "type", value_name = "TYPE", default_value = "Q8_0")]
     mix: Mix,
 
+    /// Choose the mix of types that is best at this many bits per weight, by measuring each tensor
+    #[arg(long, value_name = "BITS", value_parser = parse_bits, group = "budget", conflicts_with = "mix")]
+    bpw: Option<f64>,
+
+    /// The same, for a file of at most this size, such as 3GB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, group = "budget", conflicts_with = "mix")]
+    size: Option<u64>,
+
+    /// The text that --bpw and --size measure on, in UTF-8 [default: a short built-in text]
+    #[arg(short, long, value_name = "FILE", requires = "budget")]
+    file: Option<PathBuf>,
+
     /// An importance matrix, from `packwise imatrix` or llama.cpp
     #[arg(long, value_name = "FILE")]
     imatrix: Option<PathBuf>,
@@ -36,20 +53,67 @@ pub(crate) struct Args {
     threads: Option<NonZeroUsize>,
 }
 
+/// Short chunks give the few tokens that each tensor is measured on more variety.
+const CALIBRATION_CHUNK: usize = 256;
+
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    let source = source::open_original(&args.source)?;
+    let source = source::open_source(&args.source)?;
+    let others = [&args.imatrix, &args.file].into_iter().flatten();
+    check_output(&args.output, source.files().iter().chain(others).map(PathBuf::as_path))?;
     let importance = args.imatrix.as_deref().map(|path| Importance::read(path, &source)).transpose()?;
-    let encoder = Encoder::new(args.threads.unwrap_or_else(source::default_threads), importance.as_ref());
-    let plan = Plan::new(&source, encoder, args.mix)?.split(args.split_max_size.unwrap_or(u64::MAX));
     if let Some(format) = source.quantization() {
         note!("note: the source is already quantized ({format}), and the result can be no better than it is");
     }
-    let paths = source::write(&plan, &args.output)?;
+    match args.bpw.map(Budget::BitsPerWeight).or(args.size.map(Budget::Bytes)) {
+        Some(budget) => fit(&args, &source, importance, budget),
+        None => write(&args, Plan::new(&source, args.encoder(importance.as_ref()), args.mix)?),
+    }
+}
 
-    let (bytes, values) = (plan.file_bytes()?, plan.tensors().iter().map(|tensor| tensor.values()).sum::<usize>());
-    let tensor_bytes: usize = plan.tensors().iter().map(|tensor| tensor.byte_len()).sum();
-    note!("wrote {}, {:.2} bits per weight", DecimalBytes(bytes), 8.0 * tensor_bytes as f64 / values as f64);
+impl Args {
+    fn encoder<'a>(&self, importance: Option<&'a Importance>) -> Encoder<'a> {
+        Encoder::new(self.threads.unwrap_or_else(source::default_threads), importance)
+    }
+
+    fn split<'a>(&self, plan: Plan<'a>) -> Plan<'a> {
+        plan.split(self.split_max_size.unwrap_or(u64::MAX))
+    }
+}
+
+fn fit(args: &Args, source: &Source, given: Option<Importance>, budget: Budget) -> anyhow::Result<()> {
+    let overhead = args.split(Plan::lossless(source, args.encoder(given.as_ref()))?).overhead()?;
+    let tensor_bytes = budget.tensor_bytes(source, overhead)?;
+    let (text, original) = (read_text(args.file.as_deref())?, Original::of(source)?);
+    let mut options = Options::default();
+    options.threads = args.threads.map(NonZeroUsize::get);
+    let mut model = Model::load(&original.file, &options)?;
+    ensure!(model.has_logits(), "--bpw and --size measure logits, which an embedding model lacks; use --type");
+    let corpus = Corpus::all(&original.file, &text, CALIBRATION_CHUNK.min(model.context()))?;
+
+    // A given matrix may lack some tensors: llama.cpp's leave out the head.
+    let measured_on = if given.is_some() { corpus.clone().take(8) } else { corpus.clone() };
+    note!("measuring importance on {} tokens, and then each tensor's sensitivity", measured_on.tokens());
+    let measured = with_progress(|progress| calibrate(&mut model, &measured_on, progress))?;
+    let importance = given.unwrap_or_else(|| measured.clone()).or(measured);
+    let encoder = args.encoder(Some(&importance));
+    let sensitivities =
+        with_progress(|progress| Sensitivities::measure(&original.file, source, encoder, &corpus, progress))?;
+    let (plan, divergence) = sensitivities.plan(source, encoder, tensor_bytes)?;
+    note!("the best mix that fits should have a mean KL of about {divergence:.4} on that text");
+    write(args, plan)
+}
+
+fn write(args: &Args, plan: Plan) -> anyhow::Result<()> {
+    let plan = args.split(plan);
+    let paths = source::write(&plan, &args.output)?;
+    let total = |size: fn(&TensorInfo) -> usize| plan.tensors().iter().map(size).sum::<usize>() as f64;
+    let bits = 8.0 * total(TensorInfo::byte_len) / total(TensorInfo::values);
+    note!("wrote {}, {bits:.2} bits per weight", DecimalBytes(plan.file_bytes()?));
     Ok(paths.iter().try_for_each(|path| writeln!(io::stdout(), "{}", path.display()))?)
+}
+
+fn parse_bits(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|bits| *bits > 0.0 && *bits <= 32.0).ok_or("give a number of bits up to 32, such as 4.25")
 }
 
 /// A number of bytes, with a decimal unit (`3GB`, `3G`) or a binary one (`3GiB`).

@@ -1,9 +1,12 @@
 //! One file per command, each with its `Args` and a `run`.
 
 mod bench;
+mod compare;
 mod convert;
+mod imatrix;
 mod inspect;
 mod logits;
+mod perplexity;
 mod pull;
 mod run;
 mod serve;
@@ -27,6 +30,12 @@ pub(crate) enum Command {
     Tokenize(tokenize::Args),
     /// Convert a checkpoint or a GGUF file to a GGUF file of any type
     Convert(convert::Args),
+    /// Measure an importance matrix on a text, for better quantization
+    Imatrix(imatrix::Args),
+    /// Measure how well a model predicts a text
+    Perplexity(perplexity::Args),
+    /// Check versions of a model against a reference, and measure what they lose
+    Compare(compare::Args),
 }
 
 impl Command {
@@ -40,6 +49,9 @@ impl Command {
             Self::Pull(args) => pull::run(args),
             Self::Tokenize(args) => tokenize::run(args),
             Self::Convert(args) => convert::run(args),
+            Self::Imatrix(args) => imatrix::run(args),
+            Self::Perplexity(args) => perplexity::run(args),
+            Self::Compare(args) => compare::run(args),
         }
     }
 }

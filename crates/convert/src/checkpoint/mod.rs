@@ -58,7 +58,7 @@ pub(crate) fn open(folder: &Path, name: &str) -> Result<Source> {
     let entries = fs::read_dir(folder).map_err(|error| Error::file(folder, error))?;
     let is_input = |path: &std::path::PathBuf| path.extension().is_none_or(|suffix| suffix != "gguf");
     let files = entries.filter_map(|entry| Some(entry.ok()?.path())).filter(is_input).collect();
-    Ok(Source { metadata, description, weights, files, quantization })
+    Ok(Source { metadata, description, weights, files, quantization, gguf: None })
 }
 
 fn read_config(folder: &Path) -> Result<Json> {

@@ -1,0 +1,71 @@
+//! `packwise compare`: whether a file is a sound version of a model, and what it loses.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use packwise_gguf::StagedFile;
+use packwise_measure::{Corpus, Subject, compare};
+
+use crate::exit::Exit;
+use crate::measuring::{ChunkArgs, check_output, read_text, with_progress};
+use crate::runtime::RuntimeArgs;
+use crate::source::{self, Original};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The model to measure against: a checkpoint or a GGUF model
+    reference: String,
+
+    /// One or more versions of it. The exit code is 3 if any has a fault
+    #[arg(required = true, value_name = "CANDIDATE")]
+    candidates: Vec<String>,
+
+    /// The text to run them on, in UTF-8; - is standard input [default: a short built-in text]
+    #[arg(short, long, value_name = "FILE")]
+    file: Option<PathBuf>,
+
+    #[command(flatten)]
+    chunks: ChunkArgs,
+
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+
+    /// Also write a report with plots, as one web page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+
+    #[command(flatten)]
+    runtime: RuntimeArgs,
+}
+
+pub(crate) fn run(args: Args) -> anyhow::Result<()> {
+    let text = read_text(args.file.as_deref())?;
+    let names = || [&args.reference].into_iter().chain(&args.candidates);
+    let originals = names().map(|name| source::open_unquantized(name)).collect::<anyhow::Result<Vec<_>>>()?;
+    if let Some(page) = &args.html {
+        check_output(page, originals.iter().flat_map(Original::inputs).chain(args.file.as_deref()))?;
+    }
+    let subject = |(name, original): (&String, &Original)| Subject { name: name.clone(), file: original.file.clone() };
+    let subjects: Vec<Subject> = names().zip(&originals).map(subject).collect();
+
+    let (reference, candidates) = (&subjects[0], &subjects[1..]);
+    let length = args.chunks.length(&reference.file, 2048)?;
+    let corpus = args.chunks.limit(Corpus::all(&reference.file, &text, length)?);
+    let options = args.runtime.options(Some(length));
+    let comparison = with_progress(|progress| compare(reference, candidates, (&text, &corpus), &options, progress))?;
+
+    if let Some(page) = &args.html {
+        save(page, &comparison.to_html())?;
+    }
+    let report = if args.json { format!("{}\n", comparison.to_json()) } else { comparison.to_string() };
+    let written = io::stdout().write_all(report.as_bytes()).and_then(|()| io::stdout().flush());
+    if comparison.found_a_fault() { Err(Exit(3).into()) } else { Ok(written?) }
+}
+
+fn save(path: &Path, page: &str) -> anyhow::Result<()> {
+    let mut file = StagedFile::create(path)?;
+    file.write_all(page.as_bytes()).with_context(|| format!("cannot write {}", path.display()))?;
+    Ok(file.commit()?)
+}

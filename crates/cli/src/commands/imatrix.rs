@@ -1,0 +1,47 @@
+//! `packwise imatrix`: measures which weights matter most on a text.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use packwise_measure::{Corpus, calibrate};
+
+use crate::measuring::{ChunkArgs, check_output, read_text, with_progress};
+use crate::runtime::RuntimeArgs;
+use crate::source;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A GGUF model, or a checkpoint, which runs at its own precision
+    model: String,
+
+    /// The text, in UTF-8; - is standard input
+    #[arg(short, long, value_name = "FILE")]
+    file: PathBuf,
+
+    /// The file to write, in llama.cpp's format
+    #[arg(short, long, value_name = "FILE", default_value = "imatrix.gguf")]
+    output: PathBuf,
+
+    #[command(flatten)]
+    chunks: ChunkArgs,
+
+    #[command(flatten)]
+    runtime: RuntimeArgs,
+}
+
+pub(crate) fn run(args: Args) -> anyhow::Result<()> {
+    let text = read_text(Some(&args.file))?;
+    let original = source::open_unquantized(&args.model)?;
+    check_output(&args.output, original.inputs().chain([&*args.file]))?;
+    let length = args.chunks.length(&original.file, 512)?;
+    let corpus = args.chunks.limit(Corpus::whole_chunks(&original.file, &text, length)?);
+    let mut model = args.runtime.load(&original.file, Some(length))?;
+    let importance = with_progress(|progress| calibrate(&mut model, &corpus, progress))?;
+    importance.write(&args.output)?;
+
+    note!("measured on {} tokens", corpus.tokens());
+    if let unreached @ 1.. = importance.unreached() {
+        note!("warning: the text never reached {unreached} experts' matrices; a longer, more varied one would");
+    }
+    Ok(writeln!(io::stdout(), "{}", args.output.display())?)
+}

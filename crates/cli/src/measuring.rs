@@ -1,0 +1,61 @@
+//! What the commands that measure a model on text have in common.
+
+use std::num::NonZeroUsize;
+use std::path::Path;
+
+use anyhow::ensure;
+use packwise_arch::Description;
+use packwise_gguf::Gguf;
+use packwise_measure::{Corpus, Text};
+
+use crate::{input, source};
+
+#[derive(clap::Args)]
+pub(crate) struct ChunkArgs {
+    /// Tokens in each chunk of the text [default: 512, or 2048 for compare; at most the model's own context]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(4..))]
+    ctx: Option<u32>,
+
+    /// Use only the first N chunks [default: all]
+    #[arg(long, value_name = "N")]
+    chunks: Option<NonZeroUsize>,
+}
+
+impl ChunkArgs {
+    /// The length of a chunk: what was asked for, or else `default` if the model's context has room for it.
+    pub(crate) fn length(&self, file: &Gguf, default: usize) -> anyhow::Result<usize> {
+        let own = Description::from_gguf(file)?.blueprint().context;
+        Ok(self.ctx.map_or(own.min(default).max(4), |asked| asked as usize))
+    }
+
+    pub(crate) fn limit(&self, corpus: Corpus) -> Corpus {
+        corpus.take(self.chunks.map_or(usize::MAX, NonZeroUsize::get))
+    }
+}
+
+/// The text in a file, or without one, the built-in text.
+pub(crate) fn read_text(path: Option<&Path>) -> anyhow::Result<Text> {
+    let Some(path) = path else { return Ok(Text::built_in()) };
+    let contents = input::read_text(path)?;
+    ensure!(!contents.contains('\0'), "{} is not UTF-8 text (UTF-16, perhaps); save it as UTF-8", path.display());
+    Ok(Text::new(&path.file_name().unwrap_or_default().to_string_lossy(), &contents))
+}
+
+/// Runs `work` with a progress bar.
+pub(crate) fn with_progress<T>(work: impl FnOnce(packwise_measure::Progress) -> T) -> T {
+    let bar = source::progress(1);
+    work(&|done, total| {
+        bar.set_length(total as u64);
+        bar.set_position(done as u64);
+    })
+}
+
+/// Refuses an output that cannot be written or that would replace an input, before any long work is done.
+pub(crate) fn check_output<'a>(output: &Path, inputs: impl IntoIterator<Item = &'a Path>) -> anyhow::Result<()> {
+    if let Ok(target) = output.canonicalize() {
+        let is_input = inputs.into_iter().any(|input| input.canonicalize().is_ok_and(|input| input == target));
+        ensure!(!is_input, "{} is one of the inputs; write the result under another name", output.display());
+    }
+    packwise_gguf::StagedFile::create(output)?;
+    Ok(())
+}

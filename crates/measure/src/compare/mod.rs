@@ -1,0 +1,148 @@
+//! How versions of a model differ from a reference, and whether a difference is a fault.
+//!
+//! A fault is a difference that quantization does not explain: a setting, a tokenizer or a template that would change
+//! the output, or a tensor that is further from the reference than its type accounts for. The KL divergence is
+//! reported, but is no fault by itself: a sound two-bit file has a large one.
+
+mod outputs;
+mod settings;
+mod tensors;
+
+use packwise_arch::Description;
+use packwise_engine::{Model, Options};
+use packwise_gguf::Gguf;
+use serde::Serialize;
+
+use self::outputs::{Outputs, first_parting_layer};
+pub(crate) use self::tensors::TensorError;
+use crate::{Corpus, Progress, Result, Text};
+
+/// One side of a comparison.
+pub struct Subject {
+    pub name: String,
+    pub file: Gguf,
+}
+
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct Comparison {
+    pub(crate) reference: String,
+    pub(crate) text: String,
+    pub candidates: Vec<Candidate>,
+}
+
+/// What was found of one version.
+#[derive(Debug, Serialize)]
+pub struct Candidate {
+    pub(crate) model: String,
+    pub(crate) sound: bool,
+    pub(crate) verdict: String,
+    pub(crate) file_bytes: u64,
+    pub(crate) bits_per_weight: f64,
+    #[serde(flatten)]
+    pub(crate) outputs: Outputs,
+    pub(crate) differences: Vec<Difference>,
+    pub(crate) tensors: Vec<TensorError>,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Difference {
+    /// `config`, `tokenizer`, `template`, `tensor` or `output`.
+    pub kind: &'static str,
+    pub name: String,
+    pub fault: bool,
+    pub detail: String,
+}
+
+impl Difference {
+    fn fault(kind: &'static str, name: &str, detail: impl Into<String>) -> Self {
+        Self { kind, name: name.to_owned(), fault: true, detail: detail.into() }
+    }
+
+    fn note(kind: &'static str, name: &str, detail: impl Into<String>) -> Self {
+        Self { fault: false, ..Self::fault(kind, name, detail) }
+    }
+}
+
+impl Comparison {
+    pub fn found_a_fault(&self) -> bool {
+        self.candidates.iter().any(|candidate| !candidate.sound)
+    }
+}
+
+/// Compares each candidate with `reference`. The corpus is `text` in the reference's tokens.
+pub fn compare(
+    reference: &Subject,
+    candidates: &[Subject],
+    (text, corpus): (&Text, &Corpus),
+    options: &Options,
+    progress: Progress,
+) -> Result<Comparison> {
+    let mut model = Model::load(&reference.file, options)?;
+    let examine = |(index, subject): (usize, &Subject)| {
+        let progress = |done, total| progress(index * total + done, candidates.len() * total);
+        examine((&reference.file, &mut model), subject, (text, corpus), options, &progress)
+    };
+    let candidates = candidates.iter().enumerate().map(examine).collect::<Result<_>>()?;
+    Ok(Comparison { reference: reference.name.clone(), text: corpus.name.clone(), candidates })
+}
+
+fn examine(
+    (reference, reference_model): (&Gguf, &mut Model),
+    Subject { name, file }: &Subject,
+    (text, corpus): (&Text, &Corpus),
+    options: &Options,
+    progress: Progress,
+) -> Result<Candidate> {
+    let (mut differences, mut tensors, mut outputs) = (Vec::new(), Vec::new(), Outputs::default());
+    match Description::from_gguf(file) {
+        Err(error) => differences.push(Difference::fault("config", "model", format!("it cannot be run: {error}"))),
+        Ok(description) => {
+            let sides = [(reference, reference_model.description()), (file, &description)];
+            differences.extend(settings::config(sides));
+            tensors = tensors::compare(sides, &mut differences)?;
+            if description.blueprint().vocabulary == reference_model.vocabulary() {
+                let mut model = Model::load(file, options)?;
+                outputs = Outputs::measure(reference_model, &mut model, corpus, progress)?;
+                if outputs.mean_kl.is_some() && differences.iter().any(|difference| difference.fault) {
+                    // Quantization parts the two from the start. The reference with the candidate's sound tensors
+                    // in it computes the same bits as the candidate, until a fault takes effect.
+                    let sound = tensors.iter().filter(|tensor| !tensor.fault);
+                    let control = reference.with_tensors(sound.filter_map(|tensor| file.tensor(&tensor.name)).cloned());
+                    let mut control = Model::load(&control, options)?;
+                    outputs.first_parting_layer = first_parting_layer(&mut control, &mut model, &corpus.chunks[0])?;
+                }
+                differences.extend(outputs.fault());
+            }
+        }
+    }
+    differences.extend(settings::tokenizer(reference.metadata(), file.metadata(), text)?);
+    differences.extend(settings::templates(reference.metadata(), file.metadata()));
+    differences.sort_by_key(|difference| !difference.fault);
+
+    let faults = differences.iter().filter(|difference| difference.fault).count();
+    let total = |size: fn(&packwise_gguf::TensorInfo) -> usize| file.tensors().iter().map(|t| size(t)).sum::<usize>();
+    Ok(Candidate {
+        model: name.clone(),
+        sound: faults == 0,
+        verdict: verdict(faults, &outputs),
+        file_bytes: file.file_bytes(),
+        bits_per_weight: 8.0 * total(|info| info.byte_len()) as f64 / total(|info| info.values()).max(1) as f64,
+        outputs,
+        differences,
+        tensors,
+    })
+}
+
+fn verdict(faults: usize, outputs: &Outputs) -> String {
+    let loss = match (faults, outputs.mean_kl) {
+        (1, _) => return "Faulty: 1 difference that quantization does not explain.".into(),
+        (2.., _) => return format!("Faulty: {faults} differences that quantization does not explain."),
+        (0, None) => return "Sound: it is the same model.".into(),
+        (0, Some(..0.005)) => "next to nothing",
+        (0, Some(..0.05)) => "little",
+        (0, Some(..0.25)) => "a noticeable amount",
+        (0, Some(_)) => "a great deal",
+    };
+    format!("Sound: it is the same model, and loses {loss} to quantization.")
+}

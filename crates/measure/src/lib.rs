@@ -1,0 +1,42 @@
+//! Measures models by running them: perplexity, importance matrices, the best mix of types for a size, and the
+//! differences between two versions of one model.
+
+#![forbid(unsafe_code)]
+
+mod budget;
+mod calibrate;
+mod compare;
+mod corpus;
+mod distribution;
+mod perplexity;
+mod report;
+
+pub use budget::{Budget, Sensitivities};
+pub use calibrate::calibrate;
+pub use compare::{Candidate, Comparison, Subject, compare};
+pub use corpus::{Corpus, Text};
+pub use perplexity::{Perplexity, perplexity};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Told, now and then, how many of how many steps are done.
+pub type Progress<'a> = &'a dyn Fn(usize, usize);
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("{name} has {tokens} tokens, but a chunk needs {needed}; give a longer text or a smaller --ctx")]
+    ShortText { name: String, tokens: usize, needed: usize },
+    #[error("the model's output is not finite, so its weights are damaged")]
+    NotFinite,
+    #[error("no mix is that small: the smallest is {bytes} bytes, or {bits:.2} bits per weight")]
+    Budget { bytes: u64, bits: f64 },
+    #[error(transparent)]
+    Architecture(#[from] packwise_arch::Error),
+    #[error(transparent)]
+    Convert(#[from] packwise_convert::Error),
+    #[error(transparent)]
+    Engine(#[from] packwise_engine::Error),
+    #[error(transparent)]
+    Text(#[from] packwise_text::Error),
+}

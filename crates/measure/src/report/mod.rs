@@ -1,0 +1,127 @@
+//! A comparison as text, as JSON and as a web page.
+
+mod html;
+mod plot;
+
+use std::fmt;
+
+use serde_json::{Value as Json, json};
+
+use crate::compare::{Candidate, Comparison};
+
+/// The text lists this many differences; the JSON and the page have them all.
+const LISTED: usize = 20;
+const COLUMNS: [&str; 8] = ["model", "size", "bits", "tokens/s", "mean KL", "late KL", "top-1", "verdict"];
+
+impl Comparison {
+    /// With one candidate, its fields are at the top level. With several, they are a list under `candidates`.
+    pub fn to_json(&self) -> Json {
+        let [only] = &self.candidates[..] else { return json!(self) };
+        let mut json = json!(only);
+        (json["reference"], json["text"]) = (json!(self.reference), json!(self.text));
+        json
+    }
+
+    fn write_table(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rows: Vec<_> =
+            [COLUMNS.map(str::to_owned)].into_iter().chain(self.candidates.iter().map(Candidate::row)).collect();
+        let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+        for row in &rows {
+            write!(f, "{:1$}", printable(&row[0]), width(0))?;
+            (1..COLUMNS.len()).try_for_each(|column| write!(f, "  {:>1$}", row[column], width(column)))?;
+            writeln!(f)?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Comparison {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for candidate in &self.candidates {
+            writeln!(f, "{} against {}", printable(&candidate.model), printable(&self.reference))?;
+            for (label, value) in candidate.facts(&self.text) {
+                writeln!(f, "  {label:17} {}", printable(&value))?;
+            }
+            for difference in candidate.differences.iter().take(LISTED) {
+                let label = if difference.fault { "FAULT" } else { "note " };
+                writeln!(f, "  {label} {}: {}", printable(&difference.name), printable(&difference.detail))?;
+            }
+            if let more @ 1.. = candidate.differences.len().saturating_sub(LISTED) {
+                writeln!(f, "  and {more} more, which --json and --html list")?;
+            }
+            writeln!(f, "{}", candidate.verdict)?;
+            if self.candidates.len() > 1 {
+                writeln!(f)?;
+            }
+        }
+        if self.candidates.len() > 1 { self.write_table(f) } else { Ok(()) }
+    }
+}
+
+impl Candidate {
+    /// The cells under [`COLUMNS`].
+    fn row(&self) -> [String; 8] {
+        let cell = |figure: Option<f64>, show: fn(f64) -> String| figure.map_or("-".into(), show);
+        [
+            self.model.clone(),
+            format!("{:.1} MB", self.file_bytes as f64 / 1e6),
+            format!("{:.2}", self.bits_per_weight),
+            cell(self.outputs.decode_tok_s, |speed| format!("{speed:.1}")),
+            cell(self.outputs.mean_kl, figure),
+            cell(self.outputs.late_kl, figure),
+            cell(self.outputs.top1_agreement, percent),
+            if self.sound { "sound" } else { "FAULTY" }.into(),
+        ]
+    }
+
+    /// The findings that are not differences, each with a label.
+    fn facts(&self, text: &str) -> Vec<(&'static str, String)> {
+        let (outputs, faulty) = (&self.outputs, self.tensors.iter().filter(|tensor| tensor.fault).count());
+        let divergence = outputs.mean_kl.zip(outputs.late_kl).zip(outputs.p99_kl).map(|((mean, late), p99)| {
+            format!("{} (at late positions {}, 99th percentile {})", figure(mean), figure(late), figure(p99))
+        });
+        let parting = match outputs.first_parting_layer {
+            None => "only quantization parts them".into(),
+            Some(-1) => "quantization aside, they part at the embedding".into(),
+            Some(layer) => format!("quantization aside, they first part at layer {layer}"),
+        };
+        let facts = [
+            (
+                "size",
+                Some(format!("{:.1} MB, {:.2} bits per weight", self.file_bytes as f64 / 1e6, self.bits_per_weight)),
+            ),
+            (
+                "tensors",
+                Some(format!(
+                    "{} of {} are as close as their types allow",
+                    self.tensors.len() - faulty,
+                    self.tensors.len()
+                )),
+            ),
+            ("text", (outputs.tokens > 0).then(|| format!("{} tokens of {text}", outputs.tokens))),
+            ("mean KL", divergence),
+            ("top-1 agreement", outputs.top1_agreement.map(percent)),
+            ("embedding cosine", outputs.embedding_cosine.map(|cosine| format!("{cosine:.5}"))),
+            ("layers", (!outputs.stream_errors.is_empty()).then_some(parting)),
+        ];
+        facts.into_iter().filter_map(|(label, value)| Some((label, value?))).collect()
+    }
+}
+
+/// Three significant digits.
+fn figure(value: f64) -> String {
+    match value.abs() {
+        0.0 => "0".into(),
+        size @ 1e-4..1e6 => format!("{value:.*}", (2.0 - size.log10().floor()).max(0.0) as usize),
+        _ => format!("{value:.2e}"),
+    }
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+/// Names come from files, and a terminal must not obey them.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{FFFD}")
+}

@@ -1,0 +1,111 @@
+//! Small SVG charts. The vertical axis is logarithmic, because errors span decades.
+
+use std::fmt;
+
+use super::figure;
+use super::html::Escaped;
+
+const WIDTH: f64 = 520.0;
+const HEIGHT: f64 = 300.0;
+/// The plotting area, in the order left, right, top, bottom.
+const FRAME: [f64; 4] = [64.0, WIDTH - 24.0, 14.0, HEIGHT - 44.0];
+/// The number of series colours in the page's style sheet.
+const COLOURS: usize = 6;
+
+pub(super) struct Plot<'a> {
+    pub title: &'a str,
+    pub x_label: &'a str,
+    pub series: Vec<Series<'a>>,
+    /// Whether each series' points are joined by a line.
+    pub joined: bool,
+}
+
+pub(super) struct Series<'a> {
+    pub name: &'a str,
+    /// Each with the text that appears on pointing at it.
+    pub points: Vec<(f64, f64, &'a str)>,
+}
+
+/// A range of values, its round marks, and the pixels that it is drawn between.
+struct Axis {
+    marks: Vec<f64>,
+    pixels: (f64, f64),
+}
+
+impl Axis {
+    /// Marks are a power of ten times 1, 2 or 5 apart, and at least `least_step`.
+    fn new(values: impl Iterator<Item = f64> + Clone, least_step: f64, pixels: (f64, f64)) -> Self {
+        let (low, high) = (values.clone().fold(f64::MAX, f64::min), values.fold(f64::MIN, f64::max));
+        let wanted = ((high - low) / 6.0).max(least_step).max(high.abs() / 100.0).max(1e-9);
+        let power = 10_f64.powf(wanted.log10().floor());
+        let step = [1.0, 2.0, 5.0].map(|n| n * power).into_iter().find(|&step| step >= wanted).unwrap_or(10.0 * power);
+        let first = (low / step).floor() as i64;
+        let last = ((high / step).ceil() as i64).max(first + 1);
+        Self { marks: (first..=last).map(|mark| mark as f64 * step).collect(), pixels }
+    }
+
+    fn pixel(&self, value: f64) -> f64 {
+        let (low, high) = (self.marks[0], self.marks[self.marks.len() - 1]);
+        self.pixels.0 + (value - low) / (high - low) * (self.pixels.1 - self.pixels.0)
+    }
+}
+
+impl Series<'_> {
+    /// Zero has no logarithm, so an exact match is left out.
+    fn drawable(&self) -> impl Iterator<Item = &(f64, f64, &str)> + Clone {
+        self.points.iter().filter(|(x, y, _)| x.is_finite() && y.is_normal() && *y > 0.0)
+    }
+}
+
+impl fmt::Display for Plot<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let points = self.series.iter().flat_map(Series::drawable);
+        if points.clone().next().is_none() {
+            return Ok(());
+        }
+        let [left, right, top, bottom] = FRAME;
+        let across = Axis::new(points.clone().map(|point| point.0), 0.0, (left, right));
+        let up = Axis::new(points.map(|point| point.1.log10()), 1.0, (bottom, top));
+
+        let title = Escaped(self.title);
+        write!(f, "<figure><figcaption>{title}</figcaption>")?;
+        write!(f, r#"<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{title}">"#)?;
+        for &mark in &up.marks {
+            let (y, label) = (up.pixel(mark), trimmed(10_f64.powf(mark)));
+            write!(f, r#"<path class="grid" d="M{left} {y:.1}H{right}"/>"#)?;
+            write!(f, r#"<text x="{}" y="{:.1}" text-anchor="end">{label}</text>"#, left - 8.0, y + 4.0)?;
+        }
+        for &mark in &across.marks {
+            write!(f, r#"<text x="{:.1}" y="{}">{}</text>"#, across.pixel(mark), bottom + 18.0, trimmed(mark))?;
+        }
+        write!(f, r#"<text x="{}" y="{}">{}</text>"#, (left + right) / 2.0, HEIGHT - 6.0, Escaped(self.x_label))?;
+        for (index, series) in self.series.iter().enumerate() {
+            let at = |&(x, y, _): &(f64, f64, &str)| (across.pixel(x), up.pixel(y.log10()));
+            write!(f, r#"<g class="series-{}">"#, index % COLOURS)?;
+            if self.joined {
+                let corners: Vec<_> = series.drawable().map(at).map(|(x, y)| format!("{x:.1},{y:.1}")).collect();
+                write!(f, r#"<polyline points="{}"/>"#, corners.join(" "))?;
+            }
+            let radius = if series.points.len() == 1 { 5.0 } else { 2.5 };
+            for point in series.drawable() {
+                let ((x, y), about, value) = (at(point), Escaped(point.2), figure(point.1));
+                write!(f, r#"<circle cx="{x:.1}" cy="{y:.1}" r="{radius}"><title>{about}: {value}</title></circle>"#)?;
+            }
+            f.write_str("</g>")?;
+        }
+        f.write_str(r#"</svg><ul class="legend">"#)?;
+        for (index, series) in self.series.iter().enumerate() {
+            write!(f, r#"<li class="series-{}"><span>{}</span></li>"#, index % COLOURS, Escaped(series.name))?;
+        }
+        f.write_str("</ul></figure>\n")
+    }
+}
+
+/// A mark's label, without the zeros that only show precision.
+fn trimmed(value: f64) -> String {
+    match figure(value) {
+        text if text.contains('e') => text.replace(".00", ""),
+        text if text.contains('.') => text.trim_end_matches('0').trim_end_matches('.').to_owned(),
+        text => text,
+    }
+}
