@@ -2,7 +2,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import models, packwise
+from support import models, packwise, wide_model
 
 
 @pytest.fixture(scope="session")
@@ -47,3 +47,12 @@ def awkward(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("awkward")
     return folder, awkward_files.write_cases(folder)
+
+
+@pytest.fixture(scope="session")
+def wide(tmp_path_factory):
+    """A folder with `checkpoint` (see support.wide_model), its conversion `f16.gguf`, and `text.txt` to measure on."""
+    folder = tmp_path_factory.mktemp("wide")
+    packwise("convert", wide_model.save(folder / "checkpoint"), "-o", folder / "f16.gguf", "--type", "F16")
+    (folder / "text.txt").write_text(wide_model.TEXT + "\n")
+    return folder
