@@ -2,9 +2,12 @@
 
 mod bench;
 mod completions;
+mod compare;
 mod convert;
+mod imatrix;
 mod inspect;
 mod logits;
+mod perplexity;
 mod pull;
 mod run;
 mod serve;
@@ -28,6 +31,12 @@ pub(crate) enum Command {
     Tokenize(tokenize::Args),
     /// Convert a checkpoint or a GGUF file to a GGUF file of any type
     Convert(convert::Args),
+    /// Measure an importance matrix on a text, for better quantization
+    Imatrix(imatrix::Args),
+    /// Measure how well a model predicts a text
+    Perplexity(perplexity::Args),
+    /// Check versions of a model against a reference, and measure what they lose
+    Compare(compare::Args),
     /// Print a shell's completion script
     Completions(completions::Args),
 }
@@ -44,6 +53,9 @@ impl Command {
             Self::Tokenize(args) => tokenize::run(args),
             Self::Completions(args) => completions::run(args),
             Self::Convert(args) => convert::run(args),
+            Self::Imatrix(args) => imatrix::run(args),
+            Self::Perplexity(args) => perplexity::run(args),
+            Self::Compare(args) => compare::run(args),
         }
     }
 }
