@@ -5,6 +5,7 @@ import subprocess
 
 import numpy as np
 import pytest
+
 import shaped_model
 from support import ROOT, logits, mean_kl, refusal
 
