@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import gguf
@@ -32,6 +33,16 @@ def sample(path: Path) -> dict[str, np.ndarray]:
     return {t.name: gguf.dequantize(t.data[:: len(t.data) // SAMPLED_ROWS + 1], t.tensor_type) for t in matrices}
 
 
+def error_ratios(model: Path, ours: Path, theirs: Path) -> tuple[float, float]:
+    """Our squared error over theirs: in all, and in the tensor where it is greatest."""
+    original = sample(model)
+    mine, peer = (
+        np.array([np.square(rows[name] - original[name]).sum() for name in original])
+        for rows in (sample(ours), sample(theirs))
+    )
+    return mine.sum() / peer.sum(), (mine[peer > 0] / peer[peer > 0]).max()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
@@ -43,13 +54,13 @@ def main() -> None:
     parser.add_argument("--no-error", action="store_true", help="measure only time and memory")
     args = parser.parse_args()
 
-    original = {} if args.no_error else sample(args.model)
     print(
         "| Type | Seconds | llama-quantize | Ratio | Peak MB | Squared error, ratio | Worst tensor |\n"
         + "|---" * 7
         + "|"
     )
-    with tempfile.TemporaryDirectory() as folder:
+    # A child's peak memory starts at its parent's, so the large arrays are kept in another process.
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1) as worker:
         ours, theirs = Path(folder, "ours.gguf"), Path(folder, "theirs.gguf")
         for kind in args.types:
             our_runs, their_runs = [], []
@@ -60,12 +71,9 @@ def main() -> None:
                 their_runs.append(timed(args.llama_quantize, args.model, theirs, kind, args.threads))
             our_time, their_time = (statistics.median(run[0] for run in runs) for runs in (our_runs, their_runs))
             row = f"| {kind} | {our_time:.2f} | {their_time:.2f} | {our_time / their_time:.2f} | {our_runs[0][1]:.0f} |"
-            if original:
-                mine, peer = (
-                    np.array([np.square(rows - original[n]).sum() for n, rows in sample(p).items()])
-                    for p in (ours, theirs)
-                )
-                row += f" {mine.sum() / peer.sum():.3f} | {(mine[peer > 0] / peer[peer > 0]).max():.3f} |"
+            if not args.no_error:
+                total, worst = worker.submit(error_ratios, args.model, ours, theirs).result()
+                row += f" {total:.3f} | {worst:.3f} |"
             print(row, flush=True)
 
 
