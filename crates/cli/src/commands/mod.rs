@@ -1,8 +1,8 @@
 //! One file per command, each with its `Args` and a `run`.
 
 mod bench;
-mod completions;
 mod compare;
+mod completions;
 mod convert;
 mod imatrix;
 mod inspect;
