@@ -153,6 +153,7 @@ def build(case, folder):
 
     config = transformers.AutoConfig.for_model(case.model_type, **json.loads(json.dumps(case.base | case.settings)))
     auto = transformers.AutoModel if case is ENCODER else transformers.AutoModelForCausalLM
+    torch.manual_seed(0)  # Vectors keep part of their initial values, and some of those are random.
     model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
     generator = torch.Generator().manual_seed(0)
     for name, values in model.state_dict().items():
