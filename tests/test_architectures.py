@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from support import door as python_door
-from support import families, llama_cpp, logits, mean_kl, packwise
+from support import families, gpu, llama_cpp, logits, mean_kl, packwise
 
 
 def binary(path, ids, *, exact, stepwise):
@@ -116,3 +116,10 @@ def test_a_multimodal_checkpoint_converts_to_its_text_model(name, model_type, vi
     for folder in ["text", "whole"]:
         packwise("convert", tmp_path / folder, "-o", tmp_path / f"{folder}.gguf", "--type", "F32")
     assert np.array_equal(*(logits(tmp_path / f"{folder}.gguf", range(40)) for folder in ["text", "whole"]))
+
+
+def test_the_gpu_gives_the_dense_model(tiny):
+    """One run takes the kernels for many tokens and then those for a few, because a software adapter is slow."""
+    ours = gpu.logits(tiny.float32, tiny.ids, "--exact", "--step", len(tiny.ids) - 1)
+    assert mean_kl(tiny.dense, ours) < 1e-8
+    np.testing.assert_allclose(ours, tiny.dense, atol=2e-3)

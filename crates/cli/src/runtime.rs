@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use anyhow::Context;
-use packwise_engine::{KvType, Model, Options};
+use packwise_engine::{Device, KvType, Model, Options};
 use packwise_gguf::Gguf;
 
 #[derive(clap::Args, Clone)]
@@ -20,6 +20,19 @@ pub(crate) struct RuntimeArgs {
     /// How cached keys and values are stored [default: f16, or f32 with --exact]
     #[arg(long, value_name = "TYPE", ignore_case = true)]
     kv_type: Option<KvTypeArg>,
+
+    /// Where to compute [default: auto]
+    #[arg(long, ignore_case = true)]
+    device: Option<DeviceArg>,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy)]
+enum DeviceArg {
+    Cpu,
+    /// Through Metal, Vulkan or DX12. Never yet run on real hardware
+    Gpu,
+    /// For now, always the CPU
+    Auto,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy)]
@@ -40,6 +53,11 @@ impl RuntimeArgs {
         options.threads = self.threads.map(NonZeroUsize::get);
         options.exact = self.exact;
         options.context = context;
+        options.device = match self.device {
+            Some(DeviceArg::Cpu) => Device::Cpu,
+            Some(DeviceArg::Gpu) => Device::Gpu,
+            Some(DeviceArg::Auto) | None => Device::Auto,
+        };
         options.kv_type = self.kv_type.map(|kind| match kind {
             KvTypeArg::F32 => KvType::F32,
             KvTypeArg::F16 => KvType::F16,
@@ -52,6 +70,16 @@ impl RuntimeArgs {
     pub(crate) fn load(&self, file: &Gguf, context: Option<usize>) -> anyhow::Result<Model> {
         let model = Model::load(file, &self.options(context))
             .with_context(|| format!("cannot run {}", file.path().display()))?;
+        match self.device {
+            Some(DeviceArg::Gpu) => note!("running on {}", model.device()),
+            Some(DeviceArg::Auto) => {
+                note!(
+                    "running on {}: the GPU code is untested on real hardware, so it needs --device gpu",
+                    model.device()
+                )
+            }
+            Some(DeviceArg::Cpu) | None => {}
+        }
         let (asked, own) = (model.context(), model.description().blueprint().context);
         if asked > own {
             note!("warning: this model was made for a context of {own} tokens, and may write nonsense before {asked}");

@@ -11,6 +11,16 @@ pub enum Error {
     Architecture(#[from] packwise_arch::Error),
     #[error(transparent)]
     Kernels(#[from] packwise_kernels::Error),
+    #[cfg(feature = "gpu")]
+    #[error(transparent)]
+    Gpu(#[from] packwise_gpu::Error),
+    #[cfg(feature = "gpu")]
+    #[error("the tensor {name} cannot go on the GPU: {cause}")]
+    GpuTensor { name: String, cause: packwise_gpu::Error },
+    #[error("the GPU is out of memory at {:.1} MB, before it holds the last layer and all that it needs; use --device cpu", *.used as f64 / 1e6)]
+    GpuTooSmall { used: usize },
+    #[error("this build has no GPU support; turn on packwise-engine's `gpu` feature, or use the CPU")]
+    BuiltWithoutGpu,
     #[error("the tensor {name} has the type {kind}, which packwise cannot compute with; use another quantization")]
     TensorType { name: String, kind: TensorType },
     #[error("a {kind} cache needs heads whose size is a multiple of 32, and this model's is {head_dim}; use f16")]

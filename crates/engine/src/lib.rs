@@ -12,7 +12,7 @@
 //! ```
 //!
 //! A token's logits are the same to the bit whatever else is in the batch, however its sequence was split between
-//! calls, and on any number of threads.
+//! calls, and on any number of threads. On a GPU they are the same only to rounding.
 
 #![forbid(unsafe_code)]
 
@@ -30,6 +30,6 @@ pub use cache::{PAGE_TOKENS, Sequence, Usage};
 pub use error::{Error, Result};
 pub use model::{Feed, Model, Want};
 pub use observer::Observer;
-pub use options::{KvType, Options};
+pub use options::{Device, KvType, Options};
 pub use sampler::{Sampler, Sampling, log_probabilities};
 pub use scheduler::{Client, Job, Limits, Outcome, Scheduler, Statistics};

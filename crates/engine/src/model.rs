@@ -9,7 +9,7 @@ use packwise_gguf::Gguf;
 use crate::backend::{Backend, Buffer, CpuBackend, Plan};
 use crate::cache::{Cache, Layout};
 use crate::pass::Pass;
-use crate::{Error, Observer, Options, Result, Sequence, Usage};
+use crate::{Device, Error, Observer, Options, Result, Sequence, Usage};
 
 /// The most tokens that pass through the layers together. It bounds the buffers, whatever the prompt's length.
 pub(crate) const CHUNK_TOKENS: usize = 256;
@@ -58,7 +58,7 @@ pub struct Model {
 }
 
 impl Model {
-    /// Checks the file against its architecture. No weights are read or copied.
+    /// Checks the file against its architecture. For the CPU, no weights are read or copied.
     pub fn load(file: &Gguf, options: &Options) -> Result<Self> {
         let description = Description::from_gguf(file)?;
         let blueprint = description.blueprint();
@@ -67,7 +67,13 @@ impl Model {
             return Err(Error::Positions { asked: context, learned: blueprint.context });
         }
         let layout = Layout::new(blueprint, options.cache_type())?;
-        let backend = Box::new(CpuBackend::new(file, &description, &layout, context, options)?);
+        let backend: Box<dyn Backend> = match options.device {
+            #[cfg(feature = "gpu")]
+            Device::Gpu => crate::backend::gpu::open(file, &description, &layout, context, options)?,
+            #[cfg(not(feature = "gpu"))]
+            Device::Gpu => return Err(Error::BuiltWithoutGpu),
+            Device::Auto | Device::Cpu => Box::new(CpuBackend::new(file, &description, &layout, context, options)?),
+        };
         let (cache, plan) = (Cache::new(layout), Plan::default());
         Ok(Self { description, context, cache, backend, plan, owners: Vec::new(), logits: Vec::new() })
     }
@@ -88,6 +94,11 @@ impl Model {
 
     pub fn threads(&self) -> usize {
         self.backend.threads()
+    }
+
+    /// Where the model runs, in words for the user.
+    pub fn device(&self) -> String {
+        self.backend.device()
     }
 
     /// False for an encoder, which can only [`embed`](Self::embed).
@@ -112,7 +123,7 @@ impl Model {
 
     /// Adds each feed's tokens to its sequence, and returns the wanted rows of logits, in the feeds' order.
     ///
-    /// After an error no sequence has changed.
+    /// After an error no sequence has changed, except that after a GPU's failure the model runs no more.
     pub fn forward(&mut self, feeds: &mut [Feed]) -> Result<&[f32]> {
         let mut logits = std::mem::take(&mut self.logits);
         logits.clear();
@@ -222,6 +233,7 @@ impl Model {
             if !owners.is_empty() {
                 finish(&mut pass, owners);
             }
+            pass.backend.end()?;
         }
         Ok(())
     }

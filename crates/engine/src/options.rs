@@ -13,6 +13,19 @@ pub struct Options {
     pub kv_type: Option<KvType>,
     /// The most tokens in one sequence. By default, the model's own. It reserves no memory.
     pub context: Option<usize>,
+    pub device: Device,
+}
+
+/// Where a model runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// The CPU, for as long as the GPU's kernels are untested on real hardware.
+    #[default]
+    Auto,
+    Cpu,
+    /// The best adapter, even if it is a software one. Layers that do not fit in its memory stay on the CPU.
+    Gpu,
 }
 
 /// How cached keys and values are stored.

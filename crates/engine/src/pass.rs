@@ -29,6 +29,7 @@ impl Pass<'_, '_> {
         self.embed(&blueprint.embedding, blueprint.hidden);
         self.show_stream(0);
         for (index, layer) in blueprint.layers.iter().enumerate() {
+            self.backend.begin_layer(index);
             self.mix(layer, index);
             // After the last mixer nothing looks at another row, so rows that nobody wants can stop here.
             if index + 1 == blueprint.layers.len() && self.observer.is_none() {

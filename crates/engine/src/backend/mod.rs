@@ -4,6 +4,8 @@
 //! their contents, so the same layers can drive a device that keeps everything on its own side.
 
 mod cpu;
+#[cfg(feature = "gpu")]
+pub(crate) mod gpu;
 
 use std::ops::Range;
 
@@ -11,7 +13,7 @@ use packwise_arch::blueprint::{Activation, Attention, Conv, DeltaNet, Experts, L
 
 pub(crate) use self::cpu::CpuBackend;
 use crate::cache::{PagePlace, StatePlace};
-use crate::{Observer, PAGE_TOKENS};
+use crate::{Observer, PAGE_TOKENS, Result};
 
 /// Rows of floats, usually one row for each token. An operation gives its output the shape it needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,6 +111,9 @@ pub(crate) enum Rescale {
 
 pub(crate) trait Backend: Send {
     fn threads(&self) -> usize;
+    fn device(&self) -> String {
+        "the CPU".to_owned()
+    }
 
     /// Makes a page ready for writing, as a copy of another or with any contents.
     fn prepare_page(&mut self, pool: usize, page: usize, copy_of: Option<usize>);
@@ -116,6 +121,11 @@ pub(crate) trait Backend: Send {
     fn prepare_state(&mut self, state: usize, copy_of: Option<usize>);
     /// Starts a chunk. The operations that follow are given the same plan.
     fn begin(&mut self, plan: &Plan);
+    fn begin_layer(&mut self, _layer: usize) {}
+    /// Ends a chunk, and reports a failure of the device. After one, [`read`](Self::read) gives no rows.
+    fn end(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     fn look_up(&mut self, plan: &Plan, table: TensorId, width: usize, index: Index, output: Buffer);
     /// Several products with one input, as one job.

@@ -1,5 +1,7 @@
 //! Properties that hold for every family. Agreement with other engines is tested from Python.
 
+#[cfg(feature = "gpu")]
+mod gpu;
 mod hostile;
 mod sequences;
 mod settings;

@@ -3,7 +3,7 @@
 use packwise_arch::blueprint::Rope;
 use packwise_kernels::Pairing;
 
-pub(super) struct Angles {
+pub(crate) struct Angles {
     frequencies: Vec<f32>,
     magnitude: f32,
     pub pairing: Pairing,

@@ -14,7 +14,7 @@ use packwise_arch::blueprint::{Activation, Attention, Conv, DeltaNet, Experts, L
 use packwise_gguf::{Gguf, TensorType};
 use packwise_kernels::{self as kernels, Cpu, Pool, Queries, Route};
 
-use self::angles::Angles;
+pub(super) use self::angles::Angles;
 use self::buffers::{Buffers, Rows};
 use self::experts::Mixture;
 use self::memory::Blocks;

@@ -1,0 +1,58 @@
+//! A mixture of experts, as products whose matrix the device chooses for each row.
+
+use packwise_arch::blueprint::{Experts, Linear};
+use packwise_gpu::{self as gpu, Gpu, Router, Routes, Rows};
+
+use super::function;
+use super::weights::Weights;
+use crate::Observer;
+
+/// The working memory, with a row for each route.
+#[derive(Default)]
+pub(super) struct Mixture {
+    routes: Routes,
+    gate: Rows,
+    up: Rows,
+}
+
+impl Mixture {
+    pub fn run(&mut self, gpu: &mut Gpu, weights: &Weights, experts: &Experts, buffers: [&mut Rows; 3]) {
+        let (Self { routes, gate, up }, [scores, input, output]) = (self, buffers);
+        let scales = experts.scales.map(|scales| weights.vector(scales));
+        gpu.route(Router { used: experts.used, renormalize: experts.renormalize, scales }, scores, routes);
+        gpu.project(weights.projection(&experts.gate), input, Some(routes), gate);
+        gpu.project(weights.projection(&experts.up), input, Some(routes), up);
+        gpu.map(function(experts.activation), gate, Some(up));
+        let results = up;
+        gpu.project(weights.projection(&experts.down), gate, Some(routes), results);
+        gpu.blend(routes, results, output);
+    }
+
+    /// Shows each expert's inputs in the last run.
+    pub fn show(
+        &self,
+        gpu: &mut Gpu,
+        weights: &Weights,
+        experts: &Experts,
+        input: &Rows,
+        observer: &mut dyn Observer,
+    ) -> gpu::Result<()> {
+        let (routes, mut by_token, mut by_route) = (gpu.read_routes(&self.routes)?, Vec::new(), Vec::new());
+        gpu.read(input, &mut by_token)?;
+        gpu.read(&self.gate, &mut by_route)?;
+        let mut show = |linear: &Linear, values: &[f32], share: usize| {
+            for expert in (0..experts.count).filter(|_| linear.first_row == 0) {
+                let taken = (0..routes.len()).filter(|&route| routes[route] as usize == expert);
+                let rows = taken.flat_map(|route| &values[route / share * linear.inputs..][..linear.inputs]);
+                let rows: Vec<f32> = rows.copied().collect();
+                if !rows.is_empty() {
+                    observer.matmul_input(weights.name(linear.weight), Some(expert), &rows);
+                }
+            }
+        };
+        show(&experts.gate, &by_token, experts.used);
+        show(&experts.up, &by_token, experts.used);
+        show(&experts.down, &by_route, 1);
+        Ok(())
+    }
+}

@@ -1,0 +1,124 @@
+//! Putting a model's tensors on the device, as many layers of them as fit.
+
+use packwise_arch::blueprint::{Blueprint, Linear, Memory, Mixer, TensorId};
+use packwise_arch::{Description, Link, Role};
+use packwise_gguf::Gguf;
+use packwise_gpu::{self as gpu, Gpu, Matrix, Projection};
+use packwise_kernels::dequantize;
+
+use crate::{Error, Result};
+
+/// Left free for activations and the cache, when not all the weights fit.
+const HEADROOM: usize = 1 << 30;
+
+pub(super) struct Weights {
+    names: Vec<String>,
+    weights: Vec<Option<Weight>>,
+    /// If some of the model stays on the CPU, the first layer that does not. The embedding then stays too.
+    pub first_layer: Option<usize>,
+}
+
+enum Weight {
+    Matrix(Matrix),
+    Vector(gpu::Buffer),
+}
+
+/// The steps of the forward pass, in order. A tensor belongs to the last one that needs it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    Embedding,
+    Layer(usize),
+    Head,
+}
+
+/// Refuses a file with a matrix that the kernels cannot read.
+pub(super) fn check(file: &Gguf, description: &Description) -> Result<()> {
+    description.links().iter().filter(|link| link.role != Role::Vector).try_for_each(|link| {
+        let tensor = file.tensor(&link.tensor).expect("the description checked the file");
+        Matrix::check(tensor.kind(), tensor.row_len())
+            .map_err(|cause| Error::GpuTensor { name: link.tensor.clone(), cause })
+    })
+}
+
+impl Weights {
+    /// Uploads from the head backwards, so that the stream crosses from the CPU to the device once and never back.
+    pub fn upload(gpu: &mut Gpu, file: &Gguf, description: &Description) -> Result<Self> {
+        let (links, blueprint) = (description.links(), description.blueprint());
+        let stages: Vec<Stage> = (0..).zip(links).map(|(id, link)| stage(blueprint, TensorId(id), link)).collect();
+        let mut order: Vec<usize> = (0..links.len()).collect();
+        order.sort_by_key(|&id| std::cmp::Reverse(stages[id]));
+
+        let _headroom = gpu.set_aside(HEADROOM)?;
+        let mut weights: Vec<Option<Weight>> = links.iter().map(|_| None).collect();
+        let mut first_layer = None;
+        for id in order {
+            match upload(gpu, file, &links[id]) {
+                Ok(weight) => weights[id] = Some(weight),
+                Err(Error::Gpu(gpu::Error::OutOfMemory { used })) => {
+                    let mut whole = (0..blueprint.layers.len()).filter(|&layer| Stage::Layer(layer) > stages[id]);
+                    first_layer = whole.find(|&layer| can_start_at(blueprint, layer));
+                    let first = Stage::Layer(first_layer.ok_or(Error::GpuTooSmall { used })?);
+                    let earlier = weights.iter_mut().zip(&stages).filter(|(_, stage)| **stage < first);
+                    earlier.for_each(|(weight, _)| *weight = None);
+                    break;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        gpu.finish()?;
+        Ok(Self { names: links.iter().map(|link| link.tensor.clone()).collect(), weights, first_layer })
+    }
+
+    pub fn name(&self, id: TensorId) -> &str {
+        &self.names[id.0]
+    }
+
+    pub fn matrix(&self, id: TensorId) -> &Matrix {
+        match &self.weights[id.0] {
+            Some(Weight::Matrix(matrix)) => matrix,
+            _ => unreachable!("{} is not a matrix on the device", self.name(id)),
+        }
+    }
+
+    pub fn vector(&self, id: TensorId) -> &gpu::Buffer {
+        match &self.weights[id.0] {
+            Some(Weight::Vector(vector)) => vector,
+            _ => unreachable!("{} is not a vector on the device", self.name(id)),
+        }
+    }
+
+    pub fn projection(&self, linear: &Linear) -> Projection<'_> {
+        let (matrix, bias) = (self.matrix(linear.weight), linear.bias.map(|bias| self.vector(bias)));
+        Projection { matrix, bias, first_row: linear.first_row, outputs: linear.outputs }
+    }
+}
+
+fn upload(gpu: &mut Gpu, file: &Gguf, link: &Link) -> Result<Weight> {
+    let tensor = file.tensor(&link.tensor).expect("the description checked the file");
+    if link.role == Role::Vector {
+        let mut floats = vec![0.0_f32; tensor.values()];
+        dequantize(tensor.kind(), tensor.data(), &mut floats)?;
+        return Ok(Weight::Vector(gpu.upload(bytemuck::cast_slice(&floats))?));
+    }
+    let matrix = gpu.upload_matrix(tensor.kind(), tensor.row_len(), tensor.data())?;
+    tensor.release();
+    Ok(Weight::Matrix(matrix))
+}
+
+fn stage(blueprint: &Blueprint, id: TensorId, link: &Link) -> Stage {
+    let head = blueprint.head.iter().flat_map(|head| [Some(head.weight), head.bias]);
+    let norm = blueprint.final_norm.iter().flat_map(|norm| [norm.weight, norm.bias]);
+    if head.chain(norm).any(|tensor| tensor == Some(id)) {
+        return Stage::Head;
+    }
+    let layer = link.tensor.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse().ok());
+    layer.map_or(Stage::Embedding, Stage::Layer)
+}
+
+/// A layer that reads another's keys and values must be on the same device.
+fn can_start_at(blueprint: &Blueprint, first: usize) -> bool {
+    blueprint.layers[first..].iter().all(|layer| match &layer.mixer.body {
+        Mixer::Attention(attention) => !matches!(attention.memory, Memory::SharedWith(lender) if lender < first),
+        _ => true,
+    })
+}

@@ -1,0 +1,92 @@
+//! Choosing a GPU.
+
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
+
+use wgpu::DeviceType;
+
+use crate::{Error, Result};
+
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Part of the name of the adapter to use.
+    pub adapter: Option<String>,
+    /// The most bytes to allocate.
+    pub memory: Option<usize>,
+    /// Lowers the adapter's limit on one buffer.
+    pub largest_buffer: Option<usize>,
+}
+
+impl Settings {
+    /// Reads `PACKWISE_GPU` and `PACKWISE_GPU_MEMORY`.
+    pub fn from_env() -> Result<Self> {
+        let variable = |name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()).filter(|v| !v.is_empty());
+        let memory = variable("PACKWISE_GPU_MEMORY").map(|text| bytes_in(&text).ok_or(Error::MemorySetting(text)));
+        Ok(Self { adapter: variable("PACKWISE_GPU"), memory: memory.transpose()?, largest_buffer: None })
+    }
+}
+
+fn bytes_in(text: &str) -> Option<usize> {
+    let text = text.trim().to_ascii_uppercase();
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = match &text[number.len()..] {
+        "" | "B" => 1.0,
+        "K" | "KB" => 1e3,
+        "M" | "MB" => 1e6,
+        "G" | "GB" => 1e9,
+        "KIB" => 1024.0,
+        "MIB" => 1024.0 * 1024.0,
+        "GIB" => 1024.0 * 1024.0 * 1024.0,
+        _ => return None,
+    };
+    Some(number.trim().parse::<f64>().ok()? * unit).filter(|bytes| *bytes >= 1.0).map(|bytes| bytes as usize)
+}
+
+/// The adapter that the settings name, or else the best. This is where the driver is first loaded.
+pub(crate) fn choose(settings: &Settings) -> Result<wgpu::Adapter> {
+    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
+    descriptor.flags = wgpu::InstanceFlags::empty();
+    // Otherwise some drivers accept any allocation, and then page it in and out for every token.
+    descriptor.memory_budget_thresholds.for_resource_creation = Some(95);
+    let descriptor = descriptor.with_env();
+    let backends = descriptor.backends;
+    let mut adapters = wait_for(wgpu::Instance::new(descriptor).enumerate_adapters(backends));
+    adapters.sort_by_key(|adapter| rank(adapter.get_info().device_type));
+    match &settings.adapter {
+        Some(wanted) if !adapters.is_empty() => {
+            let names: Vec<String> = adapters.iter().map(name).collect();
+            let index = names.iter().position(|name| name.to_lowercase().contains(&wanted.to_lowercase()));
+            let unknown = || Error::AdapterName { wanted: wanted.clone(), found: names.join("; ") };
+            Ok(adapters.swap_remove(index.ok_or_else(unknown)?))
+        }
+        _ => adapters.into_iter().next().ok_or(Error::NoAdapter),
+    }
+}
+
+pub(crate) fn name(adapter: &wgpu::Adapter) -> String {
+    let info = adapter.get_info();
+    let software = if info.device_type == DeviceType::Cpu { ", a software adapter" } else { "" };
+    format!("{} through {:?}{software}", info.name, info.backend)
+}
+
+fn rank(kind: DeviceType) -> u8 {
+    match kind {
+        DeviceType::DiscreteGpu => 0,
+        DeviceType::IntegratedGpu => 1,
+        DeviceType::VirtualGpu => 2,
+        DeviceType::Other => 3,
+        DeviceType::Cpu => 4,
+    }
+}
+
+/// Outside a browser wgpu's futures are ready at once, so they need no executor.
+pub(crate) fn wait_for<T>(future: impl Future<Output = T>) -> T {
+    let mut future = pin!(future);
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(value) => return value,
+            Poll::Pending => std::thread::yield_now(),
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! Kernels for packed weights on Metal, Vulkan and DX12, through wgpu.
+//!
+//! Every operation is a method of [`Gpu`] that only records a dispatch. All that is recorded runs as one compute
+//! pass when something is read or written. So operations return no errors: the first failure is kept, all later
+//! operations do nothing, and [`Gpu::read`] and [`Gpu::submit`] report it.
+//!
+//! Arithmetic is float32, and no kernel assumes a subgroup size or needs more than WebGPU's least limits.
+//! The layouts of the block formats are those of `packwise-kernels`, whose scalar references the tests compare with.
+
+mod adapter;
+mod attention;
+mod device;
+mod experts;
+mod kernel;
+mod matrix;
+mod memory;
+mod recurrent;
+mod rows;
+#[cfg(test)]
+mod tests;
+
+use packwise_gguf::TensorType;
+
+pub use adapter::Settings;
+pub use attention::{Attention, PAGE_TOKENS, PageTable, Pages, SequencePages};
+pub use device::Gpu;
+pub use experts::{Router, Routes};
+pub use matrix::{Matrix, Projection};
+pub use memory::{Buffer, Slots};
+pub use recurrent::{DeltaNet, Spans};
+pub use rows::{Function, Norm, Rows};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("no GPU was found; install a Vulkan, Metal or DX12 driver, or use --device cpu")]
+    NoAdapter,
+    #[error("PACKWISE_GPU is {wanted:?}, which names no GPU; unset it or choose from: {found}")]
+    AdapterName { wanted: String, found: String },
+    #[error("PACKWISE_GPU_MEMORY is {0:?}; give a number of bytes, or a size such as 512MB or 7.5GB")]
+    MemorySetting(String),
+    #[error("cannot open {adapter} ({cause}); update its driver, or use --device cpu")]
+    Open { adapter: String, cause: String },
+    #[error("the GPU has no kernel for {0}; use --device cpu, or a file quantized to another type, such as Q4_K_M")]
+    UnsupportedType(TensorType),
+    #[error("the GPU's kernels need {0}; use --device cpu")]
+    UnsupportedShape(String),
+    #[error(
+        "the GPU is out of memory with {:.1} MB in use; shorten the context, or use --kv-type q8_0 or --device cpu",
+        *.used as f64 / 1e6
+    )]
+    OutOfMemory { used: usize },
+    #[error("one buffer needs {bytes} bytes, and this GPU allows {limit}; shorten the context, or use --device cpu")]
+    BufferSize { bytes: usize, limit: usize },
+    #[error("the GPU was lost ({0}); start again, or use --device cpu")]
+    Lost(String),
+    #[error("the GPU failed; use --device cpu, and please report this: {0}")]
+    Driver(String),
+}

@@ -1,0 +1,104 @@
+//! Packed matrices on the device, and products with them.
+
+use packwise_gguf::TensorType;
+
+use crate::kernel::{Kernel, RUN, lanes, parameters, unpacker};
+use crate::memory::SLACK;
+use crate::memory::or_none;
+use crate::{Buffer, Error, Gpu, Result, Routes, Rows};
+
+/// With more rows than this for a matrix, the tiled kernel takes over.
+pub(crate) const MATVEC_ROWS: usize = 4;
+/// The outputs and rows that a group of the tiled kernel computes.
+const TILE: [usize; 2] = [64, 32];
+
+/// A matrix, or a stack of them, in the file's own blocks. One too large for a buffer is split between rows.
+pub struct Matrix {
+    kind: TensorType,
+    rows: usize,
+    columns: usize,
+    row_bytes: usize,
+    parts: Vec<Part>,
+}
+
+struct Part {
+    buffer: Buffer,
+    start: usize,
+    rows: usize,
+}
+
+/// Some rows of a matrix, or of each matrix in a stack. The bias has a value for every row of the whole.
+#[derive(Clone, Copy)]
+pub struct Projection<'a> {
+    pub matrix: &'a Matrix,
+    pub bias: Option<&'a Buffer>,
+    pub first_row: usize,
+    pub outputs: usize,
+}
+
+impl Matrix {
+    /// Whether the kernels can read rows of this type and length.
+    pub fn check(kind: TensorType, columns: usize) -> Result<()> {
+        unpacker(kind).ok_or(Error::UnsupportedType(kind))?;
+        match kind.row_bytes(columns) {
+            Some(1..) if columns.is_multiple_of(RUN) => Ok(()),
+            _ => Err(Error::UnsupportedShape(format!("rows of whole blocks and a multiple of {RUN}, not {columns}"))),
+        }
+    }
+}
+
+impl Gpu {
+    /// If there is no room, the device can still be used.
+    pub fn upload_matrix(&mut self, kind: TensorType, columns: usize, blocks: &[u8]) -> Result<Matrix> {
+        Matrix::check(kind, columns)?;
+        let row_bytes = kind.row_bytes(columns).expect("it was just checked");
+        let most = ((self.largest_buffer - SLACK) / row_bytes).max(1);
+        let parts = blocks.chunks(most * row_bytes).enumerate().map(|(index, bytes)| {
+            Ok(Part { buffer: self.upload(bytes)?, start: index * most, rows: bytes.len() / row_bytes })
+        });
+        Ok(Matrix { kind, rows: blocks.len() / row_bytes, columns, row_bytes, parts: parts.collect::<Result<_>>()? })
+    }
+
+    /// Unpacks the rows named by the first `count` of `indices`.
+    pub fn look_up(&mut self, table: &Matrix, indices: &Buffer, count: usize, output: &mut Rows) {
+        self.shape(output, count, table.columns);
+        let (kernel, runs) = (Kernel::LookUp(table.kind), table.columns / RUN);
+        for Part { buffer, start, rows } in &table.parts {
+            let parameters = parameters![count, runs, table.row_bytes, *start, *rows];
+            self.dispatch(kernel, &[buffer, buffer, indices], &[&output.buffer], parameters, lanes(count * runs));
+        }
+    }
+
+    /// With routes, the output has a row for each, from its expert's matrix. The input then has a row for each route
+    /// or for each token.
+    pub fn project(&mut self, projection: Projection, input: &Rows, routes: Option<&Routes>, output: &mut Rows) {
+        let Projection { matrix, bias, first_row, outputs } = projection;
+        assert_eq!(input.width, matrix.columns);
+        let (tokens, used, experts) = routes.map_or((input.count, 1, 1), |r| (r.tokens, r.used, r.experts));
+        let (count, expert_rows) = (tokens * used, routes.map_or(0, |_| matrix.rows / experts));
+        self.shape(output, count, outputs);
+        let (kernel, routing, grid) = if routes.map_or(count > MATVEC_ROWS, Routes::are_queued) {
+            let grid = [outputs.div_ceil(TILE[0]), experts * tokens.div_ceil(TILE[1])];
+            (Kernel::Matmul(matrix.kind), routes.map(|routes| &routes.queues), grid)
+        } else {
+            (Kernel::Matvec(matrix.kind), routes.map(|routes| &routes.chosen), [outputs.div_ceil(4), count])
+        };
+        for Part { buffer, start, rows } in &matrix.parts {
+            let parameters = parameters![
+                count,
+                matrix.columns / RUN,
+                outputs,
+                matrix.row_bytes,
+                first_row,
+                *start,
+                *rows,
+                bias.is_some(),
+                expert_rows,
+                count / input.count.max(1),
+                tokens,
+            ];
+            let inputs = [buffer, buffer, &input.buffer, or_none(bias), or_none(routing)];
+            self.dispatch(kernel, &inputs, &[&output.buffer], parameters, grid);
+        }
+    }
+}

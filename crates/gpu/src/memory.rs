@@ -1,0 +1,189 @@
+//! Device memory: allocating it, and moving bytes in and out.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use wgpu::BufferUsages;
+
+use crate::adapter::wait_for;
+use crate::kernel::{Kernel, lanes, parameters};
+use crate::{Error, Gpu, Result, Rows};
+
+/// Unaligned loads read a word past the bytes they want.
+pub(crate) const SLACK: usize = 16;
+/// Uploads go through a copy on the host, of which at most this much exists at once.
+const UPLOAD_BYTES: usize = 32 << 20;
+
+/// Bytes on the device. The default is no buffer at all.
+#[derive(Default)]
+pub struct Buffer(Option<Allocation>);
+
+struct Allocation {
+    raw: wgpu::Buffer,
+    used: Arc<AtomicUsize>,
+}
+
+/// Numbered slots of one size, such as one layer's pages. The buffer grows with the highest number in use.
+pub struct Slots {
+    pub(crate) buffer: Buffer,
+    pub(crate) words: usize,
+}
+
+impl Buffer {
+    pub(crate) fn raw(&self) -> Option<&wgpu::Buffer> {
+        self.0.as_ref().map(|allocation| &allocation.raw)
+    }
+
+    fn holds(&self, bytes: usize) -> bool {
+        self.size() >= bytes + SLACK
+    }
+
+    fn size(&self) -> usize {
+        self.raw().map_or(0, |raw| raw.size() as usize)
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.used.fetch_sub(self.raw.size() as usize, Ordering::Relaxed);
+    }
+}
+
+impl Slots {
+    /// Slots of this many four-byte values. No memory is taken yet.
+    pub fn new(words: usize) -> Self {
+        Self { buffer: Buffer::default(), words }
+    }
+}
+
+/// Stands for an input that a kernel is told not to read.
+pub(crate) fn or_none(buffer: Option<&Buffer>) -> &Buffer {
+    static NONE: Buffer = Buffer(None);
+    buffer.unwrap_or(&NONE)
+}
+
+pub(crate) fn create(device: &wgpu::Device, size: usize, usage: BufferUsages) -> wgpu::Buffer {
+    device.create_buffer(&wgpu::BufferDescriptor { label: None, size: size as u64, usage, mapped_at_creation: false })
+}
+
+impl Gpu {
+    /// The bytes in all live buffers.
+    pub fn memory_used(&self) -> usize {
+        self.used.load(Ordering::Relaxed)
+    }
+
+    /// Holds back up to `bytes`, but no more than a quarter of a set limit, until the result is dropped.
+    pub fn set_aside(&mut self, bytes: usize) -> Result<Buffer> {
+        self.allocate(bytes.min(self.memory_limit / 4).min(self.largest_buffer - SLACK))
+    }
+
+    /// A buffer with these contents. If there is no room, the device can still be used.
+    pub fn upload(&mut self, bytes: &[u8]) -> Result<Buffer> {
+        let buffer = self.allocate(bytes.len())?;
+        let raw = buffer.raw().expect("it was just allocated");
+        let (words, rest) = bytes.split_at(bytes.len() / 4 * 4);
+        for (index, piece) in words.chunks(UPLOAD_BYTES).enumerate() {
+            self.queue.write_buffer(raw, (index * UPLOAD_BYTES) as u64, piece);
+            self.finish()?;
+        }
+        let mut last = [0; 4];
+        last[..rest.len()].copy_from_slice(rest);
+        self.queue.write_buffer(raw, words.len() as u64, &last);
+        Ok(buffer)
+    }
+
+    /// Replaces a buffer's contents, after all that has been recorded.
+    pub fn write(&mut self, buffer: &mut Buffer, words: &[u32]) {
+        self.reserve(buffer, size_of_val(words));
+        if let (Ok(()), Some(raw)) = (self.submit(), buffer.raw()) {
+            self.queue.write_buffer(raw, 0, bytemuck::cast_slice(words));
+        }
+    }
+
+    /// Runs all that has been recorded, and brings these rows to the host.
+    pub fn read(&mut self, rows: &Rows, values: &mut Vec<f32>) -> Result<()> {
+        self.read_words(&rows.buffer, rows.len(), values)
+    }
+
+    /// Makes a slot exist, as a copy of another if one is named, or else as zeros.
+    pub fn prepare_slot(&mut self, slots: &mut Slots, slot: usize, copy_of: Option<usize>) {
+        self.grow(slots, slot + 1);
+        let parameters = parameters![slots.words, slot, copy_of.is_some(), copy_of.unwrap_or(slot)];
+        self.dispatch(Kernel::Fill, &[], &[&slots.buffer], parameters, lanes(slots.words));
+    }
+
+    /// The driver's own copy of as much as both buffers hold.
+    pub fn copy(&mut self, from: &Buffer, to: &Buffer) {
+        if let (Some(from), Some(to)) = (from.raw(), to.raw()) {
+            self.submit_with(|encoder| encoder.copy_buffer_to_buffer(from, 0, to, 0, from.size().min(to.size())));
+        }
+    }
+
+    /// Makes room for `count` slots, and keeps those there are.
+    pub(crate) fn grow(&mut self, slots: &mut Slots, count: usize) {
+        if !slots.buffer.holds(4 * count * slots.words) {
+            let old = std::mem::take(&mut slots.buffer);
+            slots.buffer = self.allocate_ahead(4 * count * slots.words, old.size());
+            self.copy(&old, &slots.buffer);
+            // The old buffer must be gone before the next layer's grows, or the whole cache would exist twice.
+            let _kept_for_later = self.wait();
+        }
+    }
+
+    /// Makes a buffer hold at least `bytes`. Its contents are then not defined.
+    pub(crate) fn reserve(&mut self, buffer: &mut Buffer, bytes: usize) {
+        if !buffer.holds(bytes) {
+            let size = std::mem::take(buffer).size();
+            *buffer = self.allocate_ahead(bytes, size);
+        }
+    }
+
+    pub(crate) fn read_words<T: bytemuck::Pod>(&mut self, from: &Buffer, count: usize, to: &mut Vec<T>) -> Result<()> {
+        to.clear();
+        let Some(from) = from.raw().filter(|_| count > 0) else { return self.submit() };
+        let bytes = (count * size_of::<T>()) as u64;
+        let staging = self.read_back.take().filter(|staging| staging.size() >= bytes);
+        let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
+        let staging = staging.unwrap_or_else(|| create(&self.device, bytes as usize, usage));
+        self.submit_with(|encoder| encoder.copy_buffer_to_buffer(from, 0, &staging, 0, bytes));
+        self.status()?;
+        staging.map_async(wgpu::MapMode::Read, ..bytes, |_| {});
+        self.wait()?;
+        match staging.get_mapped_range(..bytes) {
+            Ok(view) => to.extend_from_slice(bytemuck::cast_slice(&view)),
+            Err(error) => self.fail(Error::Lost(error.to_string())),
+        }
+        staging.unmap();
+        self.read_back = Some(staging);
+        self.status()
+    }
+
+    /// Replaces a buffer of `old` bytes, with room to spare if there is some, so that growth is rare.
+    fn allocate_ahead(&mut self, bytes: usize, old: usize) -> Buffer {
+        let roomy = (old + old / 2).min(self.largest_buffer - SLACK).max(bytes);
+        self.allocate(roomy).or_else(|_| self.allocate(bytes)).unwrap_or_else(|error| {
+            self.fail(error);
+            Buffer::default()
+        })
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<Buffer> {
+        self.status()?;
+        let (size, used) = (bytes.next_multiple_of(16) + SLACK, self.memory_used());
+        if size > self.largest_buffer {
+            return Err(Error::BufferSize { bytes: size, limit: self.largest_buffer });
+        }
+        if used + size > self.memory_limit {
+            return Err(Error::OutOfMemory { used });
+        }
+        // Bind groups keep the buffers that this one replaces alive.
+        self.bind_groups.clear();
+        let scope = self.device.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
+        let raw = create(&self.device, size, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST);
+        if wait_for(scope.pop()).is_some() {
+            return Err(Error::OutOfMemory { used });
+        }
+        self.used.fetch_add(size, Ordering::Relaxed);
+        Ok(Buffer(Some(Allocation { raw, used: self.used.clone() })))
+    }
+}

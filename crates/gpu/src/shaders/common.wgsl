@@ -1,0 +1,25 @@
+// Comes before every kernel.
+
+// A grid's first axis is folded into its third, because a device takes only 65,535 groups along each.
+const FOLD = 32768u;
+
+fn unfold(group: vec3u) -> u32 {
+    return group.x + group.z * FOLD;
+}
+
+// The argument is bounded because infinities are undefined where a compiler uses fast arithmetic.
+fn sigmoid(x: f32) -> f32 {
+    return 1.0 / (1.0 + exp(min(-x, 80.0)));
+}
+
+fn soft_cap(x: f32, cap: f32) -> f32 {
+    return cap * tanh(clamp(x / cap, -15.0, 15.0));
+}
+
+fn sum4(x: vec4f) -> f32 {
+    return (x.x + x.y) + (x.z + x.w);
+}
+
+fn dot16(a: mat4x4f, b: mat4x4f) -> f32 {
+    return sum4(a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]);
+}

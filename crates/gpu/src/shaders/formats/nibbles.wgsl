@@ -1,0 +1,16 @@
+// Q4_0, Q4_1, Q5_0 and Q5_1: a step; if MIN, a minimum; if FIVE, 32 fifth bits; then 16 bytes of nibbles.
+
+fn unpack(row: u32, run: u32) -> Run {
+    let block = row + run / 2u * BLOCK_BYTES;
+    let side = run % 2u;
+    var codes = bits(bytes_at(block + BLOCK_BYTES - 16u), 4u * side, 4u, 0u);
+    if FIVE {
+        let fifth = (vec4u(short_at(block + BLOCK_BYTES - 20u + 2u * side)) >> vec4u(0u, 4u, 8u, 12u)) & vec4u(15u);
+        // The product puts bit i of each four at the start of byte i.
+        codes |= bits(fifth * 0x00204081u, 0u, 1u, 4u);
+    }
+    if MIN {
+        return Run(floats(codes), half_at(block), half_at(block + 2u));
+    }
+    return centered(codes, half_at(block), select(8.0, 16.0, FIVE));
+}

@@ -1,0 +1,71 @@
+// An RMS norm or, if `centered`, a layer norm of each `width` values. A group takes one of them.
+
+struct Parameters { count: u32, width: u32, epsilon: f32, centered: u32, weighted: u32, biased: u32, in_place: u32 }
+
+var<immediate> p: Parameters;
+@group(0) @binding(0) var<storage> input: array<f32>;
+@group(0) @binding(1) var<storage> weight: array<f32>;
+@group(0) @binding(2) var<storage> bias: array<f32>;
+@group(0) @binding(3) var<storage, read_write> output: array<f32>;
+
+const LANES = 128u;
+
+var<workgroup> partial: array<f32, LANES>;
+
+fn value(at: u32) -> f32 {
+    if p.in_place != 0u {
+        return output[at];
+    }
+    return input[at];
+}
+
+// Every lane gets the sum of all lanes' shares.
+fn sum_over_lanes(lane: u32, share: f32) -> f32 {
+    partial[lane] = share;
+    workgroupBarrier();
+    if lane < 8u {
+        var sum = share;
+        for (var other = lane + 8u; other < LANES; other += 8u) {
+            sum += partial[other];
+        }
+        partial[lane] = sum;
+    }
+    workgroupBarrier();
+    var total = 0.0;
+    for (var other = 0u; other < 8u; other++) {
+        total += partial[other];
+    }
+    workgroupBarrier();
+    return total;
+}
+
+@compute @workgroup_size(LANES)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
+    if unfold(group) >= p.count {
+        return;
+    }
+    let first = unfold(group) * p.width;
+    var mean = 0.0;
+    if p.centered != 0u {
+        for (var i = lane; i < p.width; i += LANES) {
+            mean += value(first + i);
+        }
+        mean = sum_over_lanes(lane, mean) / f32(p.width);
+    }
+    var squares = 0.0;
+    for (var i = lane; i < p.width; i += LANES) {
+        let x = value(first + i) - mean;
+        squares += x * x;
+    }
+    let factor = inverseSqrt(sum_over_lanes(lane, squares) / f32(p.width) + p.epsilon);
+    for (var i = lane; i < p.width; i += LANES) {
+        var x = (value(first + i) - mean) * factor;
+        if p.weighted != 0u {
+            x *= weight[i];
+        }
+        if p.biased != 0u {
+            x += bias[i];
+        }
+        output[first + i] = x;
+    }
+}

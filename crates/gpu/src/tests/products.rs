@@ -1,0 +1,153 @@
+use fastrand::Rng;
+use packwise_gguf::TensorType::{self, *};
+
+use super::{LARGEST_BUFFER, dot, gpu, kinds, noise, pack, unpack};
+use crate::{Buffer, Gpu, Projection, Router, Routes, Rows};
+
+/// Random bytes, but for steps that are finite: `0x20` makes them about 0.01, and `0x00` subnormal.
+fn random_blocks(rng: &mut Rng, kind: TensorType, values: usize, step: u8) -> Vec<u8> {
+    let steps: &[usize] = match kind {
+        F32 | F16 | BF16 => return pack(kind, &noise(rng, values)),
+        MXFP4 => &[],
+        Q2_K => &[80, 82],
+        Q3_K => &[108],
+        Q6_K => &[208],
+        Q4_1 | Q5_1 | Q4_K | Q5_K => &[0, 2],
+        _ => &[0],
+    };
+    let mut bytes = vec![0; kind.row_bytes(values).unwrap()];
+    rng.fill(&mut bytes);
+    for block in bytes.chunks_exact_mut(kind.block_bytes()) {
+        steps.iter().for_each(|at| block[at + 1] = block[at + 1] & 0x83 | step);
+        if kind == MXFP4 {
+            block[0] = 90 + step + block[0] % 4;
+        }
+    }
+    bytes
+}
+
+/// An odd number of blocks, so that rows start at every alignment, and more runs than a group has lanes.
+fn columns(kind: TensorType) -> usize {
+    let unit = kind.block_values().max(16);
+    (1100_usize.div_ceil(unit) | 1) * unit
+}
+
+#[test]
+fn the_sixteen_promised_types_have_kernels() {
+    let mut names: Vec<_> = kinds().map(TensorType::name).collect();
+    names.sort_unstable();
+    let expected = "BF16 F16 F32 IQ4_NL IQ4_XS MXFP4 Q2_K Q3_K Q4_0 Q4_1 Q4_K Q5_0 Q5_1 Q5_K Q6_K Q8_0";
+    assert_eq!(names.join(" "), expected);
+}
+
+#[test]
+fn every_format_unpacks_to_the_scalar_reference_exactly() {
+    let (mut gpu, mut rng) = (gpu(), Rng::with_seed(1));
+    for (kind, step) in kinds().flat_map(|kind| [(kind, 0x20), (kind, 0)]) {
+        let (columns, picked) = (columns(kind), [6, 0, 3, 3, 1, 2]);
+        let blocks = random_blocks(&mut rng, kind, 7 * columns, step);
+        let table = gpu.upload_matrix(kind, columns, &blocks).unwrap();
+        let (mut indices, mut output, all) = (Buffer::default(), Rows::default(), unpack(kind, &blocks));
+        gpu.write(&mut indices, &picked);
+        gpu.look_up(&table, &indices, picked.len(), &mut output);
+        let expected = picked.iter().flat_map(|&row| &all[row as usize * columns..][..columns]);
+        assert!(gpu.values(&output).iter().eq(expected), "{kind} with the step {step}");
+    }
+}
+
+/// Checks `outputs` rows from the third on, with a bias, for one token, a few, and more than a tile.
+fn check_products(gpu: &mut Gpu, kind: TensorType, columns: usize, outputs: usize, batches: &[usize]) {
+    let mut rng = Rng::with_seed(2);
+    let (blocks, bias) = (random_blocks(&mut rng, kind, (outputs + 3) * columns, 0x20), noise(&mut rng, outputs + 3));
+    let (matrix, weights) = (gpu.upload_matrix(kind, columns, &blocks).unwrap(), unpack(kind, &blocks));
+    let bias_there = gpu.vector(&bias);
+    for &tokens in batches {
+        let x = noise(&mut rng, tokens * columns);
+        let (input, mut output) = (gpu.rows(&x, columns), Rows::default());
+        let projection = Projection { matrix: &matrix, bias: Some(&bias_there), first_row: 2, outputs };
+        gpu.project(projection, &input, None, &mut output);
+        let rows = weights.chunks(columns).zip(&bias).skip(2).take(outputs);
+        let expected = x.chunks(columns).flat_map(|x| rows.clone().map(|(row, &bias)| dot(row, x) + f64::from(bias)));
+        gpu.assert_close(&output, &expected.collect::<Vec<_>>(), 1e-5, (kind, tokens));
+    }
+}
+
+#[test]
+fn every_format_multiplies_one_token_a_few_and_many() {
+    kinds().for_each(|kind| check_products(&mut gpu(), kind, columns(kind), 70, &[1, 3, 37]));
+}
+
+#[test]
+fn a_matrix_larger_than_a_buffer_is_split() {
+    let (mut gpu, columns) = (gpu(), 4112);
+    let rows = LARGEST_BUFFER / (4 * columns) + 90;
+    check_products(&mut gpu, F32, columns, rows, &[1, 5]);
+
+    let values: Vec<f32> = (0..rows * columns).map(|at| (at / columns) as f32).collect();
+    let table = gpu.upload_matrix(F32, columns, &pack(F32, &values)).unwrap();
+    let (mut indices, mut output) = (Buffer::default(), Rows::default());
+    let picked = [rows - 1, 0, rows - 90, rows - 91].map(|row| row as u32);
+    gpu.write(&mut indices, &picked);
+    gpu.look_up(&table, &indices, picked.len(), &mut output);
+    assert!(gpu.values(&output).chunks(columns).zip(picked).all(|(row, index)| row == vec![index as f32; columns]));
+}
+
+/// Each route's expert and weight.
+fn reference_routes(scores: &[f32], router: Router, scales: &[f32]) -> Vec<(usize, f64)> {
+    let mut order: Vec<usize> = (0..scores.len()).collect();
+    order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+    let weight = |expert: &usize| f64::from(scores[*expert]).exp();
+    let total: f64 = order[..if router.renormalize { router.used } else { scores.len() }].iter().map(weight).sum();
+    order[..router.used].iter().map(|expert| (*expert, weight(expert) / total * f64::from(scales[*expert]))).collect()
+}
+
+#[test]
+fn experts_are_routed_multiplied_and_blended() {
+    let (mut gpu, mut rng, used) = (gpu(), Rng::with_seed(3), 3);
+    // The last stack needs two buffers. Tokens decide between the two kernels.
+    for (kind, experts, size, tokens, renormalize) in
+        [(Q4_K, 70, 256, 2, true), (Q4_K, 5, 256, 75, false), (F32, 4, 912, 1, false), (F32, 4, 912, 7, true)]
+    {
+        let stride = size + 1;
+        let (blocks, bias) =
+            (random_blocks(&mut rng, kind, experts * stride * size, 0x10), noise(&mut rng, experts * stride));
+        // Rounding makes ties.
+        let scores: Vec<f32> = noise(&mut rng, tokens * experts).iter().map(|x| (4.0 * x).round() + 0.5).collect();
+        let (x, scales, weights) = (noise(&mut rng, tokens * size), noise(&mut rng, experts), unpack(kind, &blocks));
+        let (matrix, bias_there, scales_there) =
+            (gpu.upload_matrix(kind, size, &blocks).unwrap(), gpu.vector(&bias), gpu.vector(&scales));
+        let (input, scores_there) = (gpu.rows(&x, size), gpu.rows(&scores, experts));
+
+        let router = Router { used, renormalize, scales: Some(&scales_there) };
+        let projection = Projection { matrix: &matrix, bias: Some(&bias_there), first_row: 1, outputs: size };
+        let (mut routes, [mut once, mut twice, mut output]) = (Routes::default(), <[Rows; 3]>::default());
+        gpu.route(router, &scores_there, &mut routes);
+        gpu.project(projection, &input, Some(&routes), &mut once);
+        gpu.project(projection, &once, Some(&routes), &mut twice);
+        gpu.blend(&routes, &twice, &mut output);
+
+        let apply = |expert: usize, x: &[f32]| -> Vec<f32> {
+            let rows = expert * stride + 1..(expert + 1) * stride;
+            rows.map(|row| dot(&weights[row * size..][..size], x) as f32 + bias[row]).collect()
+        };
+        let (mut chosen, mut expected) = (Vec::new(), vec![0.0; tokens * size]);
+        for ((x, scores), sums) in x.chunks(size).zip(scores.chunks(experts)).zip(expected.chunks_mut(size)) {
+            for (expert, weight) in reference_routes(scores, router, &scales) {
+                chosen.push(expert as u32);
+                sums.iter_mut()
+                    .zip(apply(expert, &apply(expert, x)))
+                    .for_each(|(sum, y)| *sum += weight * f64::from(y));
+            }
+        }
+        assert_eq!(gpu.read_routes(&routes).unwrap(), chosen);
+        gpu.assert_close(&output, &expected, 2e-5, (kind, tokens));
+    }
+}
+
+#[test]
+fn scores_that_are_not_numbers_still_give_real_experts() {
+    let (mut gpu, mut routes) = (gpu(), Routes::default());
+    let scores = gpu.rows(&[f32::NAN; 4], 4);
+    gpu.route(Router { used: 2, renormalize: true, scales: None }, &scores, &mut routes);
+    assert_eq!(gpu.read_routes(&routes).unwrap(), [0, 1]);
+}

@@ -1,0 +1,44 @@
+"""Where the GPU tests run: on stand-ins, unless PACKWISE_TEST_CARD is set as the bundle's `run` sets it.
+
+The stand-ins are Mesa's lavapipe for the binary, and Triton's interpreter on CPU tensors for torch.
+"""
+
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from support.binary import packwise
+from support.paths import TOOLS
+
+ON_CARD = bool(os.environ.get("PACKWISE_TEST_CARD"))
+
+
+def environment(**settings):
+    folder = TOOLS / "lavapipe"
+    drivers = list(folder.glob("share/vulkan/icd.d/*.json"))
+    if ON_CARD or not drivers:
+        return settings
+    paths = {"LD_LIBRARY_PATH": folder / "loader", "MESA_SHADER_CACHE_DIR": folder / "cache"}
+    return {"VK_DRIVER_FILES": drivers[0]} | paths | settings
+
+
+def run(command, *arguments, code=0, device="gpu", **settings):
+    """The finished process. `settings` are environment variables."""
+    return packwise(command, *arguments, "--device", device, code=code, env=environment(**settings))
+
+
+def logits_and_log(model, ids, *flags, **settings):
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder) / "logits.npy"
+        done = run("logits", model, "--ids", ",".join(map(str, ids)), "-o", output, *flags, **settings)
+        return np.load(output), done.stderr
+
+
+def logits(model, ids, *flags):
+    """The logits of a model that is wholly on the GPU."""
+    values, log = logits_and_log(model, ids, *flags)
+    assert "running on" in log
+    assert "CPU" not in log
+    return values
