@@ -167,9 +167,8 @@ def test_disable_gives_back_the_stock_loader(shaped):
     assert mean_kl(door.run(stock, IDS), door.run(packed, IDS)) < 1e-8
 
 
-def test_a_device_that_we_lack_goes_to_the_stock_loader(shaped):
-    with pytest.warns(UserWarning, match=r"device meta.*0\.00\d+ GB of weights expand to 0\.01\d+ GB"):
-        assert not is_packed(door.load(shaped("tiny-llama"), device_map="meta", use_kernels=False))
+def test_mapped_weights_are_never_offloaded(shaped):
+    assert is_packed(door.load(shaped("tiny-llama"), device_map={"model": "disk", "lm_head": "disk"}))
     assert is_packed(door.load(shaped("tiny-llama"), device_map="auto", max_memory={"cpu": "1MB"}))
 
 

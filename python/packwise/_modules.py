@@ -1,5 +1,7 @@
 """Modules whose weights stay packed. Each weight is a uint8 parameter that holds rows of GGUF blocks."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -31,11 +33,24 @@ class PackedLinear(nn.Linear):
         self.register_parameter("bias", bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        x = input if self.input_order is None else input.index_select(-1, self.input_order)
+        # Where accelerate lends the weight to another device for each call, the orders have to come along.
+        x = input if self.input_order is None else input.index_select(-1, self.input_order.to(input.device))
         y = _ops.matmul(x, self.weight, self.kind, self.exact)
         if self.output_order is not None:
-            y = y.index_select(-1, self.output_order)
+            y = y.index_select(-1, self.output_order.to(y.device))
         return y if self.bias is None else y + self.bias.to(y.dtype)
+
+    def move_orders(self) -> None:
+        """To the weight's device. They are not buffers, because transformers empties those as it loads a model."""
+        self.input_order, self.output_order = (
+            order if order is None or self.weight.is_meta else order.to(self.weight.device)
+            for order in (self.input_order, self.output_order)
+        )
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "PackedLinear":
+        super()._apply(*args, **kwargs)
+        self.move_orders()
+        return self
 
     def dequantize(self) -> Tensor:
         """The float32 matrix that a dense `nn.Linear` would hold."""

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packwise import _native
+from packwise import _devices, _native
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -37,9 +37,10 @@ _share_torchs_threads()
 
 
 def define(schema: str, allocate: Callable[..., Tensor], compute: Callable[..., Tensor]) -> Any:
-    """Register an operator and return it."""
+    """Register an operator and return it. Beyond the CPU, its namesake in `_devices` computes it, if there is one."""
     name = _library.define(schema, tags=torch.Tag.pt2_compliant_tag)
-    _library.impl(name, compute, "CompositeExplicitAutograd")
+    _library.impl(name, compute, "CPU")
+    _library.impl(name, getattr(_devices, name.lstrip("_"), compute), "CompositeExplicitAutograd")
     torch.library.register_fake(f"packwise::{name}", allocate, lib=_library)
     return getattr(torch.ops.packwise, name).default
 

@@ -46,6 +46,20 @@ def is_usual_experts(module: Any) -> bool:
     return is_gated and module.is_concatenated and not (module.is_transposed or module.has_post_expert_norm)
 
 
+def unpack_with_torch(blocks: Any, type_id: int) -> Any:
+    """The flat float32 values of some blocks, on their device."""
+    from transformers.integrations.gguf import dequant
+
+    return dequant.dequantize(blocks, type_id)
+
+
+def metal_kernels() -> tuple[Any, int]:
+    """ggml's kernels, or False if they cannot be had, and the most rows that their `mul_mat_vec` takes."""
+    from transformers.integrations.gguf import kernels
+
+    return kernels.get_gguf_kernel(), kernels.MAX_GEMV_ROWS
+
+
 def run_transformers_command() -> None:
     from transformers.cli.transformers import app
 

@@ -55,6 +55,9 @@ class PackedQuantizer(HfQuantizer):
         if isinstance(device_map, str) and not torch.accelerator.is_available():
             # Mapped weights need no room set aside, so there is nothing to balance or offload.
             device_map = {"": "cpu"}
+        if isinstance(device_map, dict):
+            # On the CPU they are read from the disk already.
+            device_map = {name: "cpu" if place == "disk" else place for name, place in device_map.items()}
         places = device_map.values() if isinstance(device_map, dict) else [device_map or "cpu"]
         self.other_devices = sorted({str(place) for place in places} - {"cpu"})
         return device_map
@@ -68,35 +71,28 @@ class PackedQuantizer(HfQuantizer):
 
     def read_header(self, path: str) -> None:
         file = self.file = File(path)
-        is_known = file.description is not None or self.has_users_config
-        if is_known and (self.quantization_config.dequantize or not self.other_devices):
+        if file.description is not None or self.has_users_config:
             return
-        if file.is_split and not is_known:
+        if file.is_split:
             raise ValueError(
                 f"transformers' loader would read only one shard of {path}, and packwise does not describe "
                 f"{file.architecture!r} models. Pass the original model's config=, or merge the shards."
             )
-        if file.is_split:
-            # The stock loader would fill the other shards' weights at random.
-            self.quantization_config.dequantize = expands = True
-        else:
-            config, attn_requested, devices = self.quantization_config, self.attn_requested, self.other_devices
-            self.__dict__.clear()
-            self.__class__ = GgufHfQuantizer
-            GgufHfQuantizer.__init__(self, config)
-            self.attn_requested, self.other_devices = attn_requested, devices
-            self.update_device_map(dict(enumerate(devices)))
-            self.read_header(path)
-            expands = config.dequantize or not self.supported
-        lacks = (
-            f"run on the device {', '.join(self.other_devices)}" if is_known else f"know {file.architecture!r} models"
-        )
-        tensors = file.tensors.values()
+        config, attn_requested, devices = self.quantization_config, self.attn_requested, self.other_devices
+        self.__dict__.clear()
+        self.__class__ = GgufHfQuantizer
+        GgufHfQuantizer.__init__(self, config)
+        self.attn_requested = attn_requested
+        self.update_device_map(dict(enumerate(devices)))
+        self.read_header(path)
+        tensors, expands = file.tensors.values(), config.dequantize or not self.supported
         packed, dense = sum(t.size for t in tensors) / 1e9, sum(4 * math.prod(t.shape) for t in tensors) / 1e9
         cost = f" Its {packed:.3g} GB of weights expand to {dense:.3g} GB of memory in float32." if expands else ""
-        remedy = 'device_map="cpu"' if is_known else "the original model's config="
-        loader = "the file loads dense" if file.is_split else "transformers' own loader takes the file"
-        warnings.warn(f"packwise does not {lacks}, so {loader}.{cost} To keep it packed, pass {remedy}.", stacklevel=3)
+        warnings.warn(
+            f"packwise does not know {file.architecture!r} models, so transformers' own loader takes the file.{cost}"
+            " To keep it packed, pass the original model's config=.",
+            stacklevel=3,
+        )
 
     def get_new_dtype(self, *_: Any) -> None:
         return None
@@ -122,6 +118,9 @@ class PackedQuantizer(HfQuantizer):
         file, loaded = self.__dict__.pop("file"), set(self.__dict__.pop("loaded"))
         self.path = file.path
         model._weight_conversions = None
+        for module in model.modules():
+            if isinstance(module, PackedLinear):
+                module.move_orders()
         if model.can_generate():
             model.generation_config.update(**_text.generation_settings(file))
         if not self.quantization_config.dequantize:

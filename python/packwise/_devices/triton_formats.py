@@ -1,0 +1,153 @@
+"""Unpacking in Triton. The layouts are those of the GPU shaders, which also work on runs of 16 values.
+
+An unpacker is given a pointer to each run's block, the run's number in its row, and the lanes 0 to 15.
+They broadcast to `[rows, runs, 16]`, so a scale is loaded once for its run and codes are loaded side by side.
+"""
+
+# mypy: ignore-errors
+# (Triton reads annotations as its own types, so these functions cannot have Python's.)
+
+import triton
+import triton.language as tl
+
+RUN = 16
+KINDS = "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4"
+
+
+@triton.jit
+def _byte(at):
+    return tl.load(at).to(tl.int32)
+
+
+@triton.jit
+def _signed_byte(at):
+    return tl.load(at).to(tl.int8, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _half(at):
+    return tl.load(at.to(tl.pointer_type(tl.float16))).to(tl.float32)
+
+
+@triton.jit
+def _bits(at, first, COUNT: tl.constexpr):
+    return (_byte(at) >> first) & ((1 << COUNT) - 1)
+
+
+@triton.jit
+def _nibbles(block, run, lane, FIVE: tl.constexpr, MIN: tl.constexpr, BLOCK_BYTES: tl.constexpr):
+    codes = _bits(block + (BLOCK_BYTES - 16) + lane, run % 2 * 4, 4)
+    if FIVE:
+        codes |= _bits(block + (BLOCK_BYTES - 20) + run % 2 * 2 + lane // 8, lane % 8, 1) << 4
+    if MIN:
+        values = _half(block) * codes + _half(block + 2)
+    elif FIVE:
+        values = _half(block) * (codes - 16)
+    else:
+        values = _half(block) * (codes - 8)
+    return values
+
+
+@triton.jit
+def _q2_k(block, group, lane):
+    codes = _bits(block + 16 + group // 8 * 32 + group % 2 * 16 + lane, group // 2 % 4 * 2, 2)
+    scales = _byte(block + group)
+    return _half(block + 80) * (scales & 15) * codes - _half(block + 82) * (scales >> 4)
+
+
+@triton.jit
+def _q3_k(block, group, lane):
+    side = block + group % 2 * 16 + lane
+    codes = _bits(side + 32 + group // 8 * 32, group // 2 % 4 * 2, 2) | (_bits(side, group // 2, 1) << 2)
+    scale = _bits(block + 96 + group % 8, group // 8 * 4, 4) | (_bits(block + 104 + group % 4, group // 4 * 2, 2) << 4)
+    return _half(block + 108) * (scale - 32) * (codes - 4)
+
+
+@triton.jit
+def _q4_k(block, run, lane, FIVE: tl.constexpr, BLOCK_BYTES: tl.constexpr):
+    group = run // 2 % 8
+    side = block + run % 2 * 16 + lane
+    codes = _bits(side + (BLOCK_BYTES - 128) + group // 2 * 32, group % 2 * 4, 4)
+    if FIVE:
+        codes |= _bits(side + 16, group, 1) << 4
+    a, b, c = _byte(block + 4 + group % 4), _byte(block + 8 + group % 4), _byte(block + 12 + group % 4)
+    scale = tl.where(group < 4, a & 63, (c & 15) | (a >> 6 << 4))
+    minimum = tl.where(group < 4, b & 63, (c >> 4) | (b >> 6 << 4))
+    return _half(block) * scale * codes - _half(block + 2) * minimum
+
+
+@triton.jit
+def _q6_k(block, group, lane):
+    low = _bits(block + group // 8 * 64 + group % 4 * 16 + lane, group // 4 % 2 * 4, 4)
+    high = _bits(block + 128 + group // 8 * 32 + group % 2 * 16 + lane, group // 2 % 4 * 2, 2)
+    return _half(block + 208) * _signed_byte(block + 192 + group) * ((low | (high << 4)) - 32)
+
+
+@triton.jit
+def _iq4_levels(at, run):
+    """The sixteen levels are the bytes of four words, each plus 128. The last two words are negative as int32."""
+    codes = _bits(at, run % 2 * 4, 4)
+    odd = (codes & 4) != 0
+    word = tl.where(codes < 8, tl.where(odd, 0x766A5D4F, 0x3F2D1801), tl.where(odd, -0x0E263A4B, -0x5966727F))
+    return ((word >> (codes % 4 * 8)) & 255) - 128
+
+
+@triton.jit
+def _iq4_xs(block, run, lane):
+    group = run // 2 % 8
+    scale = _bits(block + 4 + group // 2, group % 2 * 4, 4) | (_bits(block + 2 + group // 4, group % 4 * 2, 2) << 4)
+    return _half(block) * (scale - 32) * _iq4_levels(block + 8 + 16 * group + lane, run)
+
+
+@triton.jit
+def _mxfp4(block, run, lane):
+    exponent = _byte(block)
+    step = tl.where(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23).to(tl.float32, bitcast=True)
+    codes = _bits(block + 1 + lane, run % 2 * 4, 4)
+    # Twice the values of a four-bit float: 0, 1, 2, 3, 4, 6, 8 and 12.
+    size = codes & 7
+    size = tl.where(size < 4, size, (4 + 2 * (size & 1)) * ((size >> 1) - 1))
+    return step * tl.where(codes < 8, size, -size)
+
+
+@triton.jit
+def unpack(starts, runs, KIND: tl.constexpr, BLOCK_BYTES: tl.constexpr):
+    """The float32 `[rows, runs, 16]` of some runs of the rows that start at these pointers."""
+    row, run, lane = starts[:, None, None], runs[None, :, None], tl.arange(0, 16)[None, None, :]
+    # The block, if blocks have 32 values and if they have 256.
+    small, large = row + run // 2 * BLOCK_BYTES, row + run // 16 * BLOCK_BYTES
+    if KIND == "F32":
+        values = tl.load(row.to(tl.pointer_type(tl.float32)) + run * 16 + lane)
+    elif KIND == "F16":
+        values = tl.load(row.to(tl.pointer_type(tl.float16)) + run * 16 + lane).to(tl.float32)
+    elif KIND == "BF16":
+        upper = tl.load(row.to(tl.pointer_type(tl.int16)) + run * 16 + lane)
+        values = (upper.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    elif KIND == "Q4_0":
+        values = _nibbles(small, run, lane, False, False, BLOCK_BYTES)
+    elif KIND == "Q4_1":
+        values = _nibbles(small, run, lane, False, True, BLOCK_BYTES)
+    elif KIND == "Q5_0":
+        values = _nibbles(small, run, lane, True, False, BLOCK_BYTES)
+    elif KIND == "Q5_1":
+        values = _nibbles(small, run, lane, True, True, BLOCK_BYTES)
+    elif KIND == "Q8_0":
+        values = _half(small) * _signed_byte(small + 2 + run % 2 * 16 + lane)
+    elif KIND == "Q2_K":
+        values = _q2_k(large, run % 16, lane)
+    elif KIND == "Q3_K":
+        values = _q3_k(large, run % 16, lane)
+    elif KIND == "Q4_K":
+        values = _q4_k(large, run, lane, False, BLOCK_BYTES)
+    elif KIND == "Q5_K":
+        values = _q4_k(large, run, lane, True, BLOCK_BYTES)
+    elif KIND == "Q6_K":
+        values = _q6_k(large, run % 16, lane)
+    elif KIND == "IQ4_NL":
+        values = _half(small) * _iq4_levels(small + 2 + lane, run)
+    elif KIND == "IQ4_XS":
+        values = _iq4_xs(large, run, lane)
+    else:
+        tl.static_assert(KIND == "MXFP4")
+        values = _mxfp4(small, run, lane)
+    return values

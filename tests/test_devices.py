@@ -1,0 +1,296 @@
+"""The torch operators beyond the CPU: the chunked fallback, the Triton kernels and the calls to Metal's.
+
+Without a card, the code for devices is given CPU tensors, and Triton's kernels run in its interpreter.
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import warnings
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from support import ROOT, door, gpu, mean_kl
+
+DEVICE = str(torch.accelerator.current_accelerator(True) or "cpu") if gpu.ON_CARD else "cpu"
+if DEVICE != "cuda":
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+from packwise import _adapter, _devices, _fusion, _ops
+from packwise._devices import chunked, metal
+
+Type = gguf.GGMLQuantizationType
+GPU_KINDS = [
+    "F32",
+    "F16",
+    "BF16",
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q8_0",
+    "Q2_K",
+    "Q3_K",
+    "Q4_K",
+    "Q5_K",
+    "Q6_K",
+    "IQ4_NL",
+    "IQ4_XS",
+    "MXFP4",
+]
+OTHER_KINDS = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0", "NVFP4"]
+IDS = list(range(3, 1000, 83))
+
+
+class MetalLibrary:
+    """Stands in for ggml's Metal kernels, with the signatures and shapes that transformers' own modules use."""
+
+    def __init__(self):
+        self.calls = set()
+
+    def supports(self, type_id):
+        return Type(type_id).name not in ("F32", "Q5_0")
+
+    def dequantize(self, blocks, type_id, rows, columns, dtype):
+        self.calls.add("dequantize")
+        return torch.from_numpy(gguf.dequantize(blocks.numpy(), Type(type_id))).view(rows, columns).to(dtype)
+
+    def mul_mat_vec(self, blocks, x, type_id, outputs):
+        assert len(x) <= 8
+        self.calls.add("mul_mat_vec")
+        return x.float() @ torch.from_numpy(gguf.dequantize(blocks.numpy(), Type(type_id))).view(outputs, -1).T
+
+    def mul_mat_id(self, stack, x, ids, type_id, outputs):
+        assert ids.dtype == torch.int32
+        self.calls.add("mul_mat_id")
+        dense = torch.from_numpy(gguf.dequantize(stack.numpy(), Type(type_id)))
+        return torch.einsum("tkoi,ti->tko", dense[ids], x.float()).view(*ids.shape, outputs)
+
+
+@contextlib.contextmanager
+def running_as(device):
+    """The operators treat all tensors as being on this type of device, and nothing is fused."""
+    choose = _devices.kernels_for.__wrapped__
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        torch.library._scoped_library("packwise", "IMPL") as library,
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "packwise has no kernel|Warning only once")
+        patch.setattr(_devices, "kernels_for", lambda _, kind: choose(device, kind))
+        patch.setattr(_fusion, "fuse", lambda _: None)
+        patch.setattr(chunked, "CHUNK_VALUES", 30_000)
+        if DEVICE == "cpu":
+            for name in ("matmul", "dequantize", "gather", "_pullback", "_experts"):
+                library.impl(name, getattr(_devices, name.lstrip("_")), "CPU", allow_override=True)
+        yield
+
+
+KERNELS = "mps" if DEVICE == "mps" else "cuda"
+
+
+@pytest.fixture(params=["plain", KERNELS])
+def _each_path(request):
+    with running_as(request.param):
+        yield
+
+
+def weights(kind, *shape):
+    """Random blocks on the device, and their values by gguf-py. The values are finite and moderate."""
+    (values, size), rng = gguf.GGML_QUANT_SIZES[Type[kind]], np.random.default_rng(0)
+    count = np.prod(shape) // values
+    if values == 1:
+        blocks = gguf.quantize(rng.standard_normal((count, 1), np.float32), Type[kind]).view(np.uint8)
+    else:
+        blocks = rng.integers(0, 256, (16 * count + 200, size), dtype=np.uint8)
+        with np.errstate(all="ignore"):
+            sizes = np.abs(gguf.dequantize(blocks, Type[kind])).max(1)
+        blocks = blocks[(sizes > 1e-20) & (sizes < (1e4 if kind == "NVFP4" else 10))][:count]
+    blocks = blocks.reshape(*shape[:-1], -1)
+    return torch.from_numpy(blocks).to(DEVICE), torch.from_numpy(gguf.dequantize(blocks, Type[kind]))
+
+
+def columns(kind):
+    """An odd number of blocks, and not a whole number of tiles where blocks allow that."""
+    return {1: 112, 32: 96, 64: 192, 256: 768}[gguf.GGML_QUANT_SIZES[Type[kind]][0]]
+
+
+def randn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)))
+
+
+def assert_near(ours, expected, tolerance=1e-5):
+    assert ours.shape == expected.shape
+    assert (ours.cpu().float() - expected).norm() <= tolerance * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("path", "kind"), [("plain", kind) for kind in GPU_KINDS + OTHER_KINDS] + [(KERNELS, kind) for kind in GPU_KINDS]
+)
+def test_every_format_unpacks_and_multiplies(path, kind):
+    blocks, dense = weights(kind, 13, columns(kind))
+    with running_as(path):
+        torch.testing.assert_close(_ops.dequantize(blocks, kind).cpu(), dense, rtol=1e-6, atol=1e-6 * dense.abs().max())
+        for x in (randn(1, columns(kind)), randn(5, columns(kind))):
+            assert_near(_ops.matmul(x.to(DEVICE), blocks, kind), x @ dense.T)
+
+
+def test_cuda_has_a_kernel_for_each_promised_type():
+    from packwise._devices import cuda
+
+    assert [kind for kind in GPU_KINDS + OTHER_KINDS if cuda.kernels(kind)] == GPU_KINDS
+
+
+@pytest.mark.usefixtures("_each_path")
+@pytest.mark.parametrize("shape", [(), (0,), (3,), (2, 19)])
+def test_products_and_gradients_across_tiles_and_chunks(shape):
+    (blocks, dense), x, y = weights("Q5_0", 70, 544), randn(*shape, 544), randn(*shape, 70)
+    leaf = x.to(DEVICE, copy=True).requires_grad_()
+    product = _ops.matmul(leaf, blocks, "Q5_0")
+    product.backward(y.to(DEVICE))
+    assert_near(product.detach(), x @ dense.T)
+    assert_near(leaf.grad, y @ dense)
+
+
+@pytest.mark.usefixtures("_each_path")
+def test_half_precision_inputs_and_ragged_float_rows():
+    blocks, dense = weights("Q8_0", 9, 64)
+    # The interpreter computes with NumPy, which has no bfloat16.
+    for dtype in (torch.float16, torch.bfloat16)[: 1 + gpu.ON_CARD]:
+        for x in (randn(2, 64).to(dtype), randn(9, 64).to(dtype)):
+            product = _ops.matmul(x.to(DEVICE), blocks, "Q8_0")
+            assert product.dtype == dtype
+            assert_near(product, x.float() @ dense.T, 2 * torch.finfo(dtype).eps)
+    blocks, dense = weights("F16", 5, 10)
+    assert_near(_ops.matmul(randn(2, 10).to(DEVICE), blocks, "F16"), randn(2, 10) @ dense.T)
+
+
+@pytest.mark.usefixtures("_each_path")
+def test_gather():
+    (blocks, dense), indices = weights("Q6_K", 11, 256), torch.tensor([[10, 0, 3], [3, 7, 1]])
+    assert_near(_ops.gather(blocks, "Q6_K", indices.to(DEVICE)), dense[indices])
+
+
+@pytest.mark.parametrize("path", ["plain", KERNELS])
+@pytest.mark.parametrize(
+    ("tokens", "fused", "activation"),
+    [(1, False, ("silu", ())), (3, True, ("gelu_tanh", ())), (40, False, ("clamped_silu", (1.7, 7.0)))],
+)
+def test_experts_agree_with_the_cpu(path, tokens, fused, activation):
+    gate, up, down = weights("Q4_0", 4, 64 if fused else 32, 64), weights("Q8_0", 4, 32, 64), weights("Q4_1", 4, 64, 32)
+    blocks, kinds = [gate[0], (gate if fused else up)[0], down[0]], f"Q4_0 {'Q4_0' if fused else 'Q8_0'} Q4_1"
+    biases = [randn(*part.shape[:2]).to(DEVICE) for part in blocks]
+    # Expert 0 gets every token, which is more than a tile, and expert 2 none.
+    indices = torch.tensor([[0, 1], [3, 0]]).repeat(tokens, 1)[:tokens]
+    inputs = [randn(tokens, 64), indices, randn(tokens, 2)]
+    on_cpu = ([part.cpu() for part in blocks], kinds, [bias.cpu() for bias in biases])
+    if fused:
+        on_cpu[0][1] = on_cpu[0][0]
+    expected = _ops.experts(*inputs, *on_cpu, *activation, True)
+    with running_as(path):
+        ours = _ops.experts(*(x.to(DEVICE) for x in inputs), blocks, kinds, biases, *activation, True)
+    assert_near(ours, expected)
+
+
+@pytest.mark.usefixtures("_each_path")
+def test_wrong_arguments_are_refused_before_any_kernel_reads_them():
+    blocks, x = weights("Q8_0", 4, 64)[0], randn(2, 64).to(DEVICE)
+    for arguments, message in [
+        ((x[:, :32], blocks, "Q8_0"), "rows of 64 floats"),
+        ((x.long(), blocks, "Q8_0"), "rows of 64 floats"),
+        ((x, blocks, "Q4_K"), "not whole Q4_K blocks"),
+        ((x, blocks.float(), "Q8_0"), "contiguous uint8"),
+        ((x, blocks[::2], "Q8_0"), "contiguous uint8"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            _ops.matmul(*arguments)
+
+
+def test_the_fallback_warns_once_and_names_a_missing_package(monkeypatch):
+    monkeypatch.setattr(_devices, "_warned", set())
+    monkeypatch.setattr(_adapter, "metal_kernels", lambda: (False, 8))
+    with pytest.warns(UserWarning, match="a chunk at a time") as caught:
+        chosen = [_devices.kernels_for.__wrapped__(d, kind) for d in ("xpu", "mps") for kind in ("F16", "Q4_K", "Q6_K")]
+    assert {type(kernels) for kernels in chosen} == {chunked.Kernels}
+    assert ["`kernels` package" in str(warning.message) for warning in caught] == [False, True]
+
+
+def test_the_fallback_never_unpacks_more_than_a_chunk(monkeypatch):
+    blocks, sizes, unpack = weights("Q4_K", 300, 256)[0], [], chunked.unpack
+    monkeypatch.setattr(chunked, "unpack", lambda rows, kind: sizes.append(len(rows)) or unpack(rows, kind))
+    with running_as("plain"):
+        _ops.matmul(randn(2, 256).to(DEVICE).requires_grad_(), blocks, "Q4_K").sum().backward()
+    assert sizes == [117, 117, 66] * 2
+
+
+def logits(model):
+    """A prefill, and then one step."""
+    ids = torch.tensor([IDS], device=model.device)
+    with torch.no_grad():
+        first = model(ids[:, :-1], use_cache=True)
+        return torch.cat([first.logits[0], model(ids[:, -1:], cache=first.cache).logits[0]]).float().cpu().numpy()
+
+
+@pytest.fixture(scope="module")
+def mixture(shaped):
+    """A file with experts, a delta net and reordered matrices, and its logits on the CPU."""
+    return shaped("tiny-qwen35moe"), logits(door.load(shaped("tiny-qwen35moe"), exact=True))
+
+
+@pytest.mark.parametrize("path", ["plain", KERNELS][: 1 + gpu.ON_CARD])
+def test_a_whole_model_gives_the_same_logits(mixture, path):
+    with running_as(path):
+        assert mean_kl(mixture[1], logits(door.load(mixture[0], device_map=DEVICE))) < 1e-8
+
+
+def test_on_mps_a_model_calls_the_library_as_transformers_does(mixture, monkeypatch):
+    library = MetalLibrary()
+    monkeypatch.setattr(_adapter, "metal_kernels", lambda: (library, 8))
+    monkeypatch.setitem(globals(), "DEVICE", "cpu")
+    assert metal.kernels("Q5_0") is None
+    with running_as("mps"):
+        assert mean_kl(mixture[1], logits(door.load(mixture[0]))) < 1e-8
+    assert library.calls == {"dequantize", "mul_mat_vec", "mul_mat_id"}
+
+
+@pytest.mark.parametrize("name", ["tiny-llama", "tiny-qwen35moe"])
+@pytest.mark.parametrize("how", ["to", "device_map"])
+def test_moving_a_model_moves_its_blocks(shaped, name, how):
+    target, here = DEVICE if DEVICE != "cpu" else "meta", door.load(shaped(name))
+    there = door.load(shaped(name)).to(target) if how == "to" else door.load(shaped(name), device_map=target)
+    assert there.get_memory_footprint() == here.get_memory_footprint() < 1.2 * shaped(name).stat().st_size
+    assert {tensor.device.type for tensor in [*there.parameters(), *there.buffers()]} == {target}
+    assert there.lm_head.weight.dtype == torch.uint8
+    if DEVICE != "cpu":
+        orders = [value for module in there.modules() for value in vars(module).values() if torch.is_tensor(value)]
+        assert {order.device.type for order in orders} == {target}
+        assert mean_kl(logits(door.load(shaped(name), exact=True)), logits(there)) < 1e-8
+
+
+def test_generate_compiles_to_one_graph(shaped):
+    """On a card, that is with Inductor and CUDA graphs."""
+    on_cuda = DEVICE == "cuda"
+    options = {"mode": "reduce-overhead"} if on_cuda else {"backend": "eager", "mode": None}
+    settings = transformers.CompileConfig(fullgraph=True, **options)
+    settings._compile_all_devices = True
+    with running_as("cuda" if on_cuda else "plain"):
+        model = door.load(shaped("tiny-qwen2moe" if on_cuda else "tiny-llama"), device_map=DEVICE)
+        greedy = {"inputs": torch.tensor([IDS], device=DEVICE), "max_new_tokens": 5, "do_sample": False}
+        compiled = model.generate(**greedy, cache_implementation="static", compile_config=settings)
+        assert torch.equal(compiled, model.generate(**greedy))
+    torch.compiler.reset()
+
+
+def test_the_triton_kernels_compile_for_a_real_card():
+    """The interpreter accepts much that the compiler does not. A process can have only one of the two."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    script = ROOT / "tests/support/compile_triton.py"
+    done = subprocess.run([sys.executable, "-P", script], env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.split() == [*GPU_KINDS, "matvec", "matmul", "matmul", "pullback"]
