@@ -70,6 +70,22 @@ pub(crate) fn name(adapter: &wgpu::Adapter) -> String {
     format!("{} through {:?}{software}", info.name, info.backend)
 }
 
+/// The bytes that Metal can keep resident. It grants more, and then fails the work that uses them.
+#[cfg(target_vendor = "apple")]
+#[allow(unsafe_code)]
+pub(crate) fn working_set(adapter: &wgpu::Adapter) -> Option<usize> {
+    use objc2_metal::MTLDevice;
+    // SAFETY: the adapter is only asked for a number, and is neither changed nor destroyed.
+    let metal = unsafe { adapter.as_hal::<wgpu::hal::api::Metal>() }?;
+    usize::try_from(metal.raw_device().recommendedMaxWorkingSetSize()).ok()
+}
+
+/// Vulkan and DX12 refuse an allocation beyond their budget.
+#[cfg(not(target_vendor = "apple"))]
+pub(crate) fn working_set(_: &wgpu::Adapter) -> Option<usize> {
+    None
+}
+
 fn rank(kind: DeviceType) -> u8 {
     match kind {
         DeviceType::DiscreteGpu => 0,

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use crate::adapter::{self, wait_for};
 use crate::kernel::{FOLD, Kernel};
+use crate::memory::create;
 use crate::{Buffer, Error, Result, Rows, Settings};
 
 /// Kernels hold byte offsets in 32 bits, and some drivers treat them as signed.
@@ -18,6 +19,12 @@ pub struct Gpu {
     pub(crate) largest_buffer: usize,
     pub(crate) memory_limit: usize,
     pub(crate) used: Arc<AtomicUsize>,
+    /// The bytes of outgrown buffers, which are freed only once the device has caught up.
+    pub(crate) outgrown: usize,
+    /// The number of compute passes submitted, and the device's own count of those that it ran. wgpu does not report
+    /// a command buffer that Metal gave up on, so without the two a read could give an earlier step's logits.
+    pub(crate) passes: u32,
+    pub(crate) tally: wgpu::Buffer,
     pub(crate) failure: Arc<OnceLock<Error>>,
     pub(crate) read_back: Option<wgpu::Buffer>,
     /// Holds what one kernel of an operation leaves for the next.
@@ -35,6 +42,7 @@ pub struct Gpu {
 struct Dispatch {
     pipeline: wgpu::ComputePipeline,
     bind_group: wgpu::BindGroup,
+    buffers: Vec<wgpu::Buffer>,
     parameters: Range<usize>,
     grid: [usize; 2],
 }
@@ -53,23 +61,17 @@ impl Gpu {
             .map_err(|cause| Error::Open { adapter: name.clone(), cause: cause.to_string() })?;
 
         let (failure, used) = (Arc::new(OnceLock::new()), Arc::new(AtomicUsize::new(0)));
-        let (on_loss, on_error, in_use) = (failure.clone(), failure.clone(), used.clone());
-        device.set_device_lost_callback(move |reason, message| {
-            on_loss.get_or_init(|| Error::Lost(if message.is_empty() { format!("{reason:?}") } else { message }));
-        });
-        device.on_uncaptured_error(Arc::new(move |error| {
-            on_error.get_or_init(|| match error {
-                wgpu::Error::OutOfMemory { .. } => Error::OutOfMemory { used: in_use.load(Ordering::Relaxed) },
-                error => Error::Driver(error.to_string()),
-            });
-        }));
+        keep_first_failure(&device, &failure, &used);
         Ok(Self {
-            placeholder: crate::memory::create(&device, 256, wgpu::BufferUsages::STORAGE),
+            placeholder: create(&device, 256, wgpu::BufferUsages::STORAGE),
+            tally: create(&device, 16, wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC),
             device,
             queue,
             largest_buffer: (largest_buffer as usize).min(settings.largest_buffer.unwrap_or(usize::MAX)) / 16 * 16,
-            memory_limit: settings.memory.unwrap_or(usize::MAX),
+            memory_limit: settings.memory.or_else(|| adapter::working_set(&adapter)).unwrap_or(usize::MAX),
             used,
+            outgrown: 0,
+            passes: 0,
             failure,
             read_back: None,
             scratch: Rows::default(),
@@ -110,6 +112,7 @@ impl Gpu {
         if let Err(error) = self.device.poll(wgpu::PollType::wait_indefinitely()) {
             self.fail(Error::Lost(error.to_string()));
         }
+        self.outgrown = 0;
         self.status()
     }
 
@@ -121,13 +124,21 @@ impl Gpu {
         self.failure.get_or_init(|| error);
     }
 
+    pub(crate) fn has_recorded_use_of(&self, buffer: &wgpu::Buffer) -> bool {
+        self.recorded.iter().any(|dispatch| dispatch.buffers.contains(buffer))
+    }
+
     /// Submits the recorded dispatches, followed by whatever `then` encodes.
     pub(crate) fn submit_with(&mut self, then: impl FnOnce(&mut wgpu::CommandEncoder)) {
+        if !self.recorded.is_empty() {
+            self.record(Kernel::Tally, vec![self.tally.clone()], 0, &[self.passes], [1, 1]);
+            self.passes = self.passes.wrapping_add(1);
+        }
         if self.failure.get().is_none() {
             let mut encoder = self.device.create_command_encoder(&Default::default());
             if !self.recorded.is_empty() {
                 let mut pass = encoder.begin_compute_pass(&Default::default());
-                for Dispatch { pipeline, bind_group, parameters, grid: [long, short] } in &self.recorded {
+                for Dispatch { pipeline, bind_group, parameters, grid: [long, short], .. } in &self.recorded {
                     pass.set_pipeline(pipeline);
                     pass.set_bind_group(0, bind_group, &[]);
                     pass.set_immediates(0, bytemuck::cast_slice(&self.parameters[parameters.clone()]));
@@ -150,24 +161,53 @@ impl Gpu {
         parameters: &[u32],
         grid: [usize; 2],
     ) {
+        let buffers = inputs.iter().chain(outputs).map(|buffer| buffer.raw().unwrap_or(&self.placeholder).clone());
+        self.record(kernel, buffers.collect(), inputs.len(), parameters, grid);
+    }
+
+    /// The first `inputs` of the buffers are only read.
+    fn record(&mut self, kernel: Kernel, buffers: Vec<wgpu::Buffer>, inputs: usize, words: &[u32], grid: [usize; 2]) {
         if self.failure.get().is_some() || grid.contains(&0) {
             return;
         }
-        let Self { device, pipelines, bind_groups, placeholder, .. } = self;
+        let Self { device, pipelines, bind_groups, .. } = self;
         let (pipeline, layout) = pipelines
             .entry(kernel)
-            .or_insert_with(|| compile(device, kernel, inputs.len(), outputs.len(), size_of_val(parameters)));
-        let buffers = inputs.iter().chain(outputs).map(|buffer| buffer.raw().unwrap_or(placeholder).clone());
-        let bind_group = bind_groups.entry((kernel, buffers.collect())).or_insert_with_key(|(_, buffers)| {
+            .or_insert_with(|| compile(device, kernel, inputs, buffers.len() - inputs, size_of_val(words)));
+        let key = (kernel, buffers);
+        let bind_group = bind_groups.get(&key).cloned().unwrap_or_else(|| {
             let entry =
                 |(binding, buffer)| wgpu::BindGroupEntry { binding, resource: wgpu::Buffer::as_entire_binding(buffer) };
-            let entries: Vec<_> = (0..).zip(buffers).map(entry).collect();
-            device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries: &entries })
+            let entries: Vec<_> = (0..).zip(&key.1).map(entry).collect();
+            let group = device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries: &entries });
+            bind_groups.insert(key.clone(), group.clone());
+            group
         });
-        let (pipeline, bind_group, start) = (pipeline.clone(), bind_group.clone(), self.parameters.len());
-        self.parameters.extend(parameters);
-        self.recorded.push(Dispatch { pipeline, bind_group, parameters: start..self.parameters.len(), grid });
+        let parameters = self.parameters.len()..self.parameters.len() + words.len();
+        self.parameters.extend(words);
+        self.recorded.push(Dispatch { pipeline: pipeline.clone(), bind_group, buffers: key.1, parameters, grid });
     }
+}
+
+/// Left to itself, wgpu panics at an error.
+fn keep_first_failure(device: &wgpu::Device, failure: &Arc<OnceLock<Error>>, used: &Arc<AtomicUsize>) {
+    let used = used.clone();
+    let exhausted = move || Error::OutOfMemory { used: used.load(Ordering::Relaxed) };
+    let (on_loss, on_error, exhausted_at_loss) = (failure.clone(), failure.clone(), exhausted.clone());
+    device.set_device_lost_callback(move |reason, message| {
+        on_loss.get_or_init(|| match message.as_str() {
+            "" => Error::Lost(format!("{reason:?}")),
+            // wgpu gives the device up if there is no room for a buffer of its own.
+            message if message == wgpu::hal::DeviceError::OutOfMemory.to_string() => exhausted_at_loss(),
+            _ => Error::Lost(message),
+        });
+    });
+    device.on_uncaptured_error(Arc::new(move |error| {
+        on_error.get_or_init(|| match error {
+            wgpu::Error::OutOfMemory { .. } => exhausted(),
+            error => Error::Driver(error.to_string()),
+        });
+    }));
 }
 
 fn compile(

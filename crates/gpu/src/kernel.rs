@@ -27,6 +27,7 @@ pub(crate) enum Kernel {
     Norm,
     Rotate,
     Convolve,
+    Tally,
     DeltaNet { key_dim: usize },
 }
 
@@ -57,6 +58,7 @@ impl Kernel {
             Self::Norm => (String::new(), wgsl!("norm")),
             Self::Rotate => (String::new(), wgsl!("rotate")),
             Self::Convolve => (String::new(), wgsl!("convolve")),
+            Self::Tally => (String::new(), wgsl!("tally")),
         };
         [wgsl!("common"), &preamble, body].concat()
     }

@@ -1,8 +1,8 @@
 //! Kernels for packed weights on Metal, Vulkan and DX12, through wgpu.
 //!
 //! Every operation is a method of [`Gpu`] that only records a dispatch. All that is recorded runs as one compute
-//! pass when something is read or written. So operations return no errors: the first failure is kept, all later
-//! operations do nothing, and [`Gpu::read`] and [`Gpu::submit`] report it.
+//! pass at [`Gpu::submit`], which does not wait for it, or at [`Gpu::read`], which does. So operations return no
+//! errors: the first failure is kept, all later operations do nothing, and those two report it.
 //!
 //! Arithmetic is float32, and no kernel assumes a subgroup size or needs more than WebGPU's least limits.
 //! The layouts of the block formats are those of `packwise-kernels`, whose scalar references the tests compare with.

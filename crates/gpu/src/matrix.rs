@@ -3,8 +3,7 @@
 use packwise_gguf::TensorType;
 
 use crate::kernel::{Kernel, RUN, lanes, parameters, unpacker};
-use crate::memory::SLACK;
-use crate::memory::or_none;
+use crate::memory::{SLACK, or_none};
 use crate::{Buffer, Error, Gpu, Result, Routes, Rows};
 
 /// With more rows than this for a matrix, the tiled kernel takes over.
@@ -48,15 +47,26 @@ impl Matrix {
 }
 
 impl Gpu {
-    /// If there is no room, the device can still be used.
     pub fn upload_matrix(&mut self, kind: TensorType, columns: usize, blocks: &[u8]) -> Result<Matrix> {
+        let matrix = self.allocate_matrix(kind, columns, blocks.len())?;
+        self.fill_matrix(&matrix, blocks).map(|()| matrix)
+    }
+
+    /// Room for this many bytes of blocks. If there is none, the device can still be used.
+    pub fn allocate_matrix(&mut self, kind: TensorType, columns: usize, bytes: usize) -> Result<Matrix> {
         Matrix::check(kind, columns)?;
         let row_bytes = kind.row_bytes(columns).expect("it was just checked");
-        let most = ((self.largest_buffer - SLACK) / row_bytes).max(1);
-        let parts = blocks.chunks(most * row_bytes).enumerate().map(|(index, bytes)| {
-            Ok(Part { buffer: self.upload(bytes)?, start: index * most, rows: bytes.len() / row_bytes })
+        let (rows, most) = (bytes / row_bytes, ((self.largest_buffer - SLACK) / row_bytes).max(1));
+        let parts = (0..rows).step_by(most).map(|start| {
+            let rows = most.min(rows - start);
+            Ok(Part { buffer: self.allocate(rows * row_bytes)?, start, rows })
         });
-        Ok(Matrix { kind, rows: blocks.len() / row_bytes, columns, row_bytes, parts: parts.collect::<Result<_>>()? })
+        Ok(Matrix { kind, rows, columns, row_bytes, parts: parts.collect::<Result<_>>()? })
+    }
+
+    pub fn fill_matrix(&mut self, matrix: &Matrix, blocks: &[u8]) -> Result<()> {
+        let bytes_of = |part: &Part| &blocks[part.start * matrix.row_bytes..][..part.rows * matrix.row_bytes];
+        matrix.parts.iter().try_for_each(|part| self.fill(&part.buffer, bytes_of(part)))
     }
 
     /// Unpacks the rows named by the first `count` of `indices`.

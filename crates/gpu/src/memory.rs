@@ -13,6 +13,8 @@ use crate::{Error, Gpu, Result, Rows};
 pub(crate) const SLACK: usize = 16;
 /// Uploads go through a copy on the host, of which at most this much exists at once.
 const UPLOAD_BYTES: usize = 32 << 20;
+/// Once this much is in outgrown buffers, the host waits for them to go. A long cache would otherwise exist twice.
+const OUTGROWN_BYTES: usize = 64 << 20;
 
 /// Bytes on the device. The default is no buffer at all.
 #[derive(Default)]
@@ -77,25 +79,37 @@ impl Gpu {
         self.allocate(bytes.min(self.memory_limit / 4).min(self.largest_buffer - SLACK))
     }
 
-    /// A buffer with these contents. If there is no room, the device can still be used.
+    /// A buffer with these contents.
     pub fn upload(&mut self, bytes: &[u8]) -> Result<Buffer> {
         let buffer = self.allocate(bytes.len())?;
-        let raw = buffer.raw().expect("it was just allocated");
+        self.fill(&buffer, bytes).map(|()| buffer)
+    }
+
+    /// Gives a buffer its first contents. They pass through more of the device's memory, and if there is none the
+    /// device is lost. So to learn how much fits, [`allocate`](Self::allocate) everything before filling anything.
+    pub fn fill(&mut self, buffer: &Buffer, bytes: &[u8]) -> Result<()> {
+        let raw = buffer.raw().expect("the buffer was allocated");
         let (words, rest) = bytes.split_at(bytes.len() / 4 * 4);
         for (index, piece) in words.chunks(UPLOAD_BYTES).enumerate() {
             self.queue.write_buffer(raw, (index * UPLOAD_BYTES) as u64, piece);
             self.finish()?;
         }
-        let mut last = [0; 4];
-        last[..rest.len()].copy_from_slice(rest);
-        self.queue.write_buffer(raw, words.len() as u64, &last);
-        Ok(buffer)
+        if !rest.is_empty() {
+            let mut last = [0; 4];
+            last[..rest.len()].copy_from_slice(rest);
+            self.queue.write_buffer(raw, words.len() as u64, &last);
+        }
+        self.status()
     }
 
     /// Replaces a buffer's contents, after all that has been recorded.
     pub fn write(&mut self, buffer: &mut Buffer, words: &[u32]) {
         self.reserve(buffer, size_of_val(words));
-        if let (Ok(()), Some(raw)) = (self.submit(), buffer.raw()) {
+        if let (Ok(()), Some(raw)) = (self.status(), buffer.raw()) {
+            // A write takes effect before the next submission.
+            if self.has_recorded_use_of(raw) {
+                self.submit_with(|_| {});
+            }
             self.queue.write_buffer(raw, 0, bytemuck::cast_slice(words));
         }
     }
@@ -125,8 +139,11 @@ impl Gpu {
             let old = std::mem::take(&mut slots.buffer);
             slots.buffer = self.allocate_ahead(4 * count * slots.words, old.size());
             self.copy(&old, &slots.buffer);
-            // The old buffer must be gone before the next layer's grows, or the whole cache would exist twice.
-            let _kept_for_later = self.wait();
+            self.outgrown += old.size();
+            drop(old);
+            if self.outgrown > OUTGROWN_BYTES {
+                let _kept_for_later = self.wait();
+            }
         }
     }
 
@@ -141,16 +158,23 @@ impl Gpu {
     pub(crate) fn read_words<T: bytemuck::Pod>(&mut self, from: &Buffer, count: usize, to: &mut Vec<T>) -> Result<()> {
         to.clear();
         let Some(from) = from.raw().filter(|_| count > 0) else { return self.submit() };
-        let bytes = (count * size_of::<T>()) as u64;
+        let data = (count * size_of::<T>()) as u64;
+        let (bytes, tally) = (data + 4, self.tally.clone());
         let staging = self.read_back.take().filter(|staging| staging.size() >= bytes);
         let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
         let staging = staging.unwrap_or_else(|| create(&self.device, bytes as usize, usage));
-        self.submit_with(|encoder| encoder.copy_buffer_to_buffer(from, 0, &staging, 0, bytes));
+        self.submit_with(|encoder| {
+            encoder.copy_buffer_to_buffer(from, 0, &staging, 0, data);
+            encoder.copy_buffer_to_buffer(&tally, 0, &staging, data, 4);
+        });
         self.status()?;
         staging.map_async(wgpu::MapMode::Read, ..bytes, |_| {});
         self.wait()?;
         match staging.get_mapped_range(..bytes) {
-            Ok(view) => to.extend_from_slice(bytemuck::cast_slice(&view)),
+            Ok(view) if view[data as usize..] == self.passes.to_le_bytes() => {
+                to.extend_from_slice(bytemuck::cast_slice(&view[..data as usize]));
+            }
+            Ok(_) => self.fail(Error::Lost("it dropped some of its work, perhaps for want of memory".to_owned())),
             Err(error) => self.fail(Error::Lost(error.to_string())),
         }
         staging.unmap();
@@ -167,7 +191,8 @@ impl Gpu {
         })
     }
 
-    fn allocate(&mut self, bytes: usize) -> Result<Buffer> {
+    /// A buffer for [`fill`](Self::fill). If there is no room, the device can still be used.
+    pub fn allocate(&mut self, bytes: usize) -> Result<Buffer> {
         self.status()?;
         let (size, used) = (bytes.next_multiple_of(16) + SLACK, self.memory_used());
         if size > self.largest_buffer {

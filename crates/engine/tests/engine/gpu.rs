@@ -1,11 +1,25 @@
 //! On a GPU, batches, forks and observers give what they give on the CPU. `scripts/test` provides an adapter.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use packwise_engine::{Device, Feed, Model, Observer, Options, Want};
+use packwise_gguf::Gguf;
 use serde_json::json;
 
 use crate::tiny;
+
+fn file(model_type: &str) -> Gguf {
+    let mut config = tiny::config(model_type);
+    tiny::merged(&mut config, json!({ "linear_value_head_dim": 16 }));
+    tiny::converted(&tiny::conversion(&config).unwrap())
+}
+
+fn load(file: &Gguf, device: Device) -> Model {
+    let mut options = Options::default();
+    (options.device, options.exact, options.threads) = (device, true, Some(1));
+    Model::load(file, &options).unwrap()
+}
 
 /// The sum of the squares of all that it is shown, for each place.
 #[derive(Default)]
@@ -40,18 +54,55 @@ fn history(model: &mut Model) -> (Vec<f32>, Squares) {
 #[test]
 fn any_history_gives_the_logits_and_observations_of_the_cpu() {
     for name in ["qwen3_5_moe", "gemma4", "gpt_oss", "lfm2"] {
-        let mut config = tiny::config(name);
-        tiny::merged(&mut config, json!({ "linear_value_head_dim": 16 }));
-        let file = tiny::converted(&tiny::conversion(&config).unwrap());
-        let [(cpu, seen_on_cpu), (gpu, seen_on_gpu)] = [Device::Cpu, Device::Gpu].map(|device| {
-            let mut options = Options::default();
-            (options.device, options.exact, options.threads) = (device, true, Some(1));
-            history(&mut Model::load(&file, &options).unwrap())
-        });
+        let file = file(name);
+        let [(cpu, seen_on_cpu), (gpu, seen_on_gpu)] =
+            [Device::Cpu, Device::Gpu].map(|device| history(&mut load(&file, device)));
         assert_eq!(gpu.len(), cpu.len(), "{name}");
         assert!(gpu.iter().zip(&cpu).all(|(gpu, cpu)| (gpu - cpu).abs() < 1e-3), "{name}");
         assert!(seen_on_gpu.0.keys().eq(seen_on_cpu.0.keys()), "{name}");
         let mut sums = seen_on_gpu.0.values().zip(seen_on_cpu.0.values());
         assert!(sums.all(|(gpu, cpu)| (gpu - cpu).abs() <= 1e-3 * cpu), "{name}");
     }
+}
+
+/// Keeps wgpu's own account of the calls that it gets, on a thread that asks for it.
+struct Calls;
+
+thread_local!(static CALLS: RefCell<Option<Vec<String>>> = const { RefCell::new(None) });
+
+impl log::Log for Calls {
+    fn enabled(&self, _: &log::Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record) {
+        CALLS.with_borrow_mut(|calls| calls.iter_mut().for_each(|calls| calls.push(record.args().to_string())));
+    }
+
+    fn flush(&self) {}
+}
+
+/// The numbers of compute passes, of waits for the device and of new bind groups.
+fn work_of(model: &mut Model, feed: Feed) -> [usize; 3] {
+    CALLS.set(Some(Vec::new()));
+    log::set_max_level(log::LevelFilter::Trace);
+    model.forward(&mut [feed]).unwrap();
+    log::set_max_level(log::LevelFilter::Off);
+    let calls = CALLS.take().unwrap();
+    ["Finished encoding compute pass", "Device::poll", "Device::create_bind_group ->"]
+        .map(|name| calls.iter().filter(|call| call.starts_with(name)).count())
+}
+
+#[test]
+fn a_step_is_one_pass_with_cached_bind_groups_and_only_its_logits_are_waited_for() {
+    log::set_logger(&Calls).unwrap();
+    let mut model = load(&file("qwen3_5_moe"), Device::Gpu);
+    let mut sequence = model.sequence();
+    let [_, waits, groups] = work_of(&mut model, Feed::new(&mut sequence, &[1; 40], Want::Nothing));
+    assert!(waits == 0 && groups > 0, "{waits} waits and {groups} bind groups");
+    // A fork's page and state are copied within the step's own pass, once there is room for them.
+    let mut step = |want| work_of(&mut model, Feed::new(&mut sequence.clone(), &[2], want));
+    assert_eq!([step(Want::Last), step(Want::Last)].map(|[_, waits, _]| waits), [1, 1]);
+    assert_eq!(step(Want::Last), [1, 1, 0]);
+    assert_eq!(step(Want::Nothing), [1, 0, 0]);
 }

@@ -1,26 +1,36 @@
+use std::fs;
+use std::path::Path;
+
 use naga::back::msl;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 use packwise_gguf::TensorType::*;
 
-use super::{LARGEST_BUFFER, kinds, open};
+use super::{LARGEST_BUFFER, gpu, kinds, open};
 use crate::kernel::Kernel::{self, *};
 use crate::{Error, Function, Matrix, Pages};
 
 #[test]
 fn every_shader_translates_to_metal() {
-    let plain =
-        [Merge, Spread, Route, Queue, Blend, Map, Pick, Fill, Norm, Rotate, Convolve, DeltaNet { key_dim: 128 }];
+    let net = DeltaNet { key_dim: 128 };
+    let plain = [Merge, Spread, Route, Queue, Blend, Map, Pick, Fill, Norm, Rotate, Convolve, Tally, net];
     let products = kinds().flat_map(|kind| [LookUp(kind), Matvec(kind), Matmul(kind)]);
     let caches = [F32, F16, Q8_0, Q4_0].into_iter().flat_map(|kind| [Remember(kind), Attend(kind)]);
     let kernels: Vec<Kernel> = plain.into_iter().chain(products).chain(caches).collect();
 
-    let mut faults = Vec::new();
-    for &kernel in &kernels {
-        if let Err(fault) = to_metal(&kernel.source()) {
-            faults.push(format!("{kernel:?}: {fault}"));
+    let sources: Vec<String> = kernels.iter().map(|kernel| kernel.source()).collect();
+    for (kernel, source) in kernels.iter().zip(&sources) {
+        to_metal(source).unwrap_or_else(|fault| panic!("{kernel:?}: {fault}"));
+    }
+
+    // The bundle for real cards has no source tree, and this much has been checked where it was built.
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/shaders");
+    if std::env::var_os("PACKWISE_TEST_CARD").is_none() {
+        let entries = [folder.join("formats"), folder].into_iter().flat_map(|folder| fs::read_dir(folder).unwrap());
+        for path in entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_file()) {
+            let text = fs::read_to_string(&path).unwrap();
+            assert!(sources.iter().any(|source| source.contains(&text)), "{path:?} is in no kernel listed here");
         }
     }
-    assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 
 /// Allows no capability that a Mac might lack.
@@ -56,6 +66,28 @@ fn weights_that_do_not_fit_leave_the_device_usable_and_a_cache_that_does_not_is_
     gpu.prepare_page(&mut Pages::new(F16, 1, 32).unwrap(), 100, None);
     assert!(matches!(gpu.read(&rows, &mut values), Err(Error::OutOfMemory { .. })));
     assert!(values.is_empty());
+}
+
+#[test]
+fn a_pass_that_the_device_drops_in_silence_is_an_error() {
+    let (mut gpu, mut values) = (open(None), Vec::new());
+    let mut rows = gpu.rows(&[1.0, 2.0], 2);
+    gpu.map(Function::Multiply(2.0), &mut rows, None);
+    assert_eq!(gpu.values(&rows), [2.0, 4.0]);
+    gpu.passes += 1;
+    gpu.map(Function::Multiply(2.0), &mut rows, None);
+    assert!(matches!(gpu.read(&rows, &mut values), Err(Error::Lost(_))));
+    assert!(values.is_empty());
+}
+
+#[test]
+fn a_write_comes_after_the_dispatches_recorded_before_it() {
+    let mut gpu = gpu();
+    let (mut sum, mut term) = (gpu.rows(&[1.0], 1), gpu.rows(&[10.0], 1));
+    gpu.map(Function::Add, &mut sum, Some(&term));
+    gpu.write_rows(&[100.0], 1, &mut term);
+    gpu.map(Function::Add, &mut sum, Some(&term));
+    assert_eq!(gpu.values(&sum), [111.0]);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The back end that computes on a GPU, which holds one copy of the weights, still packed.
 //!
-//! Operations only record dispatches. A chunk runs when its logits are read, or else at its end.
+//! Operations only record dispatches. A chunk is one compute pass, which starts at its end or at the first read.
+//! Only a read waits for the device.
 
 mod experts;
 mod memory;

@@ -8,7 +8,7 @@ use packwise_kernels::dequantize;
 
 use crate::{Error, Result};
 
-/// Left free for activations and the cache, when not all the weights fit.
+/// Left free for activations and the cache.
 const HEADROOM: usize = 1 << 30;
 
 pub(super) struct Weights {
@@ -41,20 +41,20 @@ pub(super) fn check(file: &Gguf, description: &Description) -> Result<()> {
 }
 
 impl Weights {
-    /// Uploads from the head backwards, so that the stream crosses from the CPU to the device once and never back.
+    /// Makes room from the head backwards, so that the stream crosses from the CPU to the device once and never back.
     pub fn upload(gpu: &mut Gpu, file: &Gguf, description: &Description) -> Result<Self> {
         let (links, blueprint) = (description.links(), description.blueprint());
         let stages: Vec<Stage> = (0..).zip(links).map(|(id, link)| stage(blueprint, TensorId(id), link)).collect();
         let mut order: Vec<usize> = (0..links.len()).collect();
         order.sort_by_key(|&id| std::cmp::Reverse(stages[id]));
 
-        let _headroom = gpu.set_aside(HEADROOM)?;
+        let headroom = gpu.set_aside(HEADROOM)?;
         let mut weights: Vec<Option<Weight>> = links.iter().map(|_| None).collect();
         let mut first_layer = None;
         for id in order {
-            match upload(gpu, file, &links[id]) {
+            match allocate(gpu, file, &links[id]) {
                 Ok(weight) => weights[id] = Some(weight),
-                Err(Error::Gpu(gpu::Error::OutOfMemory { used })) => {
+                Err(gpu::Error::OutOfMemory { used }) => {
                     let mut whole = (0..blueprint.layers.len()).filter(|&layer| Stage::Layer(layer) > stages[id]);
                     first_layer = whole.find(|&layer| can_start_at(blueprint, layer));
                     let first = Stage::Layer(first_layer.ok_or(Error::GpuTooSmall { used })?);
@@ -62,8 +62,12 @@ impl Weights {
                     earlier.for_each(|(weight, _)| *weight = None);
                     break;
                 }
-                Err(error) => return Err(error),
+                Err(error) => return Err(error.into()),
             }
+        }
+        drop(headroom);
+        for (weight, link) in weights.iter().zip(links) {
+            weight.iter().try_for_each(|weight| fill(gpu, file, link, weight))?;
         }
         gpu.finish()?;
         Ok(Self { names: links.iter().map(|link| link.tensor.clone()).collect(), weights, first_layer })
@@ -93,16 +97,28 @@ impl Weights {
     }
 }
 
-fn upload(gpu: &mut Gpu, file: &Gguf, link: &Link) -> Result<Weight> {
+fn allocate(gpu: &mut Gpu, file: &Gguf, link: &Link) -> gpu::Result<Weight> {
     let tensor = file.tensor(&link.tensor).expect("the description checked the file");
-    if link.role == Role::Vector {
-        let mut floats = vec![0.0_f32; tensor.values()];
-        dequantize(tensor.kind(), tensor.data(), &mut floats)?;
-        return Ok(Weight::Vector(gpu.upload(bytemuck::cast_slice(&floats))?));
+    match link.role {
+        Role::Vector => gpu.allocate(size_of::<f32>() * tensor.values()).map(Weight::Vector),
+        _ => gpu.allocate_matrix(tensor.kind(), tensor.row_len(), tensor.data().len()).map(Weight::Matrix),
     }
-    let matrix = gpu.upload_matrix(tensor.kind(), tensor.row_len(), tensor.data())?;
-    tensor.release();
-    Ok(Weight::Matrix(matrix))
+}
+
+fn fill(gpu: &mut Gpu, file: &Gguf, link: &Link, weight: &Weight) -> Result<()> {
+    let tensor = file.tensor(&link.tensor).expect("the description checked the file");
+    match weight {
+        Weight::Vector(vector) => {
+            let mut floats = vec![0.0_f32; tensor.values()];
+            dequantize(tensor.kind(), tensor.data(), &mut floats)?;
+            gpu.fill(vector, bytemuck::cast_slice(&floats))?;
+        }
+        Weight::Matrix(matrix) => {
+            gpu.fill_matrix(matrix, tensor.data())?;
+            tensor.release();
+        }
+    }
+    Ok(())
 }
 
 fn stage(blueprint: &Blueprint, id: TensorId, link: &Link) -> Stage {
