@@ -1,8 +1,14 @@
+import os
+
 import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import models, packwise, wide_model
+from support import gpu, models, packwise, wide_model
+
+# Triton reads this once, and torch may import it for any test.
+if not gpu.ON_CARD:
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session")

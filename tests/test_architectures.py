@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 
+from support import devices, families, gpu, llama_cpp, logits, mean_kl, packwise
 from support import door as python_door
-from support import families, gpu, llama_cpp, logits, mean_kl, packwise
 
 
 def binary(path, ids, *, exact, stepwise):
@@ -123,3 +123,11 @@ def test_the_gpu_gives_the_dense_model(tiny):
     ours = gpu.logits(tiny.float32, tiny.ids, "--exact", "--step", len(tiny.ids) - 1)
     assert mean_kl(tiny.dense, ours) < 1e-8
     np.testing.assert_allclose(ours, tiny.dense, atol=2e-3)
+
+
+def test_a_torch_device_gives_the_float32_logits_of_the_packed_file(tiny):
+    """Without a card, this is the code for MPS. It and CUDA's differ only in kernels, which test_devices.py has."""
+    with devices.running_as("cuda" if devices.DEVICE == "cuda" else "mps"):
+        model = python_door.load(tiny.packed, device_map=devices.DEVICE)
+        ours = python_door.run(model, tiny.ids, stepwise=True, first=len(tiny.ids) - 1)
+    assert mean_kl(logits(tiny.packed, tiny.ids, "--exact"), ours) < 1e-8

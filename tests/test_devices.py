@@ -3,11 +3,9 @@
 Without a card, the code for devices is given CPU tensors, and Triton's kernels run in its interpreter.
 """
 
-import contextlib
 import os
 import subprocess
 import sys
-import warnings
 
 import gguf
 import numpy as np
@@ -15,84 +13,18 @@ import pytest
 import torch
 import transformers
 
-from support import ROOT, door, gpu, mean_kl
-
-DEVICE = str(torch.accelerator.current_accelerator(True) or "cpu") if gpu.ON_CARD else "cpu"
-if DEVICE != "cuda":
-    os.environ["TRITON_INTERPRET"] = "1"
-
-
-from packwise import _adapter, _devices, _fusion, _ops
+from packwise import _adapter, _devices, _ops
 from packwise._devices import chunked, metal
+from support import ROOT, door, gpu, mean_kl
+from support.devices import DEVICE, Type, running_as
 
-Type = gguf.GGMLQuantizationType
-GPU_KINDS = [
-    "F32",
-    "F16",
-    "BF16",
-    "Q4_0",
-    "Q4_1",
-    "Q5_0",
-    "Q5_1",
-    "Q8_0",
-    "Q2_K",
-    "Q3_K",
-    "Q4_K",
-    "Q5_K",
-    "Q6_K",
-    "IQ4_NL",
-    "IQ4_XS",
-    "MXFP4",
-]
+GPU_KINDS = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
+GPU_KINDS += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"]
 OTHER_KINDS = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0", "NVFP4"]
 IDS = list(range(3, 1000, 83))
-
-
-class MetalLibrary:
-    """Stands in for ggml's Metal kernels, with the signatures and shapes that transformers' own modules use."""
-
-    def __init__(self):
-        self.calls = set()
-
-    def supports(self, type_id):
-        return Type(type_id).name not in ("F32", "Q5_0")
-
-    def dequantize(self, blocks, type_id, rows, columns, dtype):
-        self.calls.add("dequantize")
-        return torch.from_numpy(gguf.dequantize(blocks.numpy(), Type(type_id))).view(rows, columns).to(dtype)
-
-    def mul_mat_vec(self, blocks, x, type_id, outputs):
-        assert len(x) <= 8
-        self.calls.add("mul_mat_vec")
-        return x.float() @ torch.from_numpy(gguf.dequantize(blocks.numpy(), Type(type_id))).view(outputs, -1).T
-
-    def mul_mat_id(self, stack, x, ids, type_id, outputs):
-        assert ids.dtype == torch.int32
-        self.calls.add("mul_mat_id")
-        dense = torch.from_numpy(gguf.dequantize(stack.numpy(), Type(type_id)))
-        return torch.einsum("tkoi,ti->tko", dense[ids], x.float()).view(*ids.shape, outputs)
-
-
-@contextlib.contextmanager
-def running_as(device):
-    """The operators treat all tensors as being on this type of device, and nothing is fused."""
-    choose = _devices.kernels_for.__wrapped__
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        torch.library._scoped_library("packwise", "IMPL") as library,
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("ignore", "packwise has no kernel|Warning only once")
-        patch.setattr(_devices, "kernels_for", lambda _, kind: choose(device, kind))
-        patch.setattr(_fusion, "fuse", lambda _: None)
-        patch.setattr(chunked, "CHUNK_VALUES", 30_000)
-        if DEVICE == "cpu":
-            for name in ("matmul", "dequantize", "gather", "_pullback", "_experts"):
-                library.impl(name, getattr(_devices, name.lstrip("_")), "CPU", allow_override=True)
-        yield
-
-
 KERNELS = "mps" if DEVICE == "mps" else "cuda"
+
+with_triton = pytest.mark.skipif(DEVICE == "mps", reason="there is no Triton for a Mac")
 
 
 @pytest.fixture(params=["plain", KERNELS])
@@ -130,6 +62,10 @@ def assert_near(ours, expected, tolerance=1e-5):
     assert (ours.cpu().float() - expected).norm() <= tolerance * expected.norm()
 
 
+def test_a_run_on_a_card_has_a_torch_that_can_use_it():
+    assert (DEVICE != "cpu") == gpu.ON_CARD
+
+
 @pytest.mark.parametrize(
     ("path", "kind"), [("plain", kind) for kind in GPU_KINDS + OTHER_KINDS] + [(KERNELS, kind) for kind in GPU_KINDS]
 )
@@ -141,6 +77,7 @@ def test_every_format_unpacks_and_multiplies(path, kind):
             assert_near(_ops.matmul(x.to(DEVICE), blocks, kind), x @ dense.T)
 
 
+@with_triton
 def test_cuda_has_a_kernel_for_each_promised_type():
     from packwise._devices import cuda
 
@@ -198,6 +135,23 @@ def test_experts_agree_with_the_cpu(path, tokens, fused, activation):
     assert_near(ours, expected)
 
 
+@with_triton
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_cuda_calls_never_bring_a_value_to_the_host(tokens, monkeypatch):
+    """A CUDA graph could not capture that. Tensors on the meta device have no values, so there it raises."""
+    from packwise._devices import cuda
+
+    launched = []
+    monkeypatch.setattr(cuda.Kernels, "_launch", lambda _, kernel, *arguments, **tile: launched.append(kernel.__name__))
+    with running_as("cuda"), torch.device("meta"):
+        x, indices, stack = torch.empty(tokens, 64), torch.zeros(tokens, 2).long(), torch.empty(4, 64, 68).byte()
+        _devices.gather(stack[0], "Q8_0", indices)
+        _devices.pullback(_devices.matmul(x, stack[0], "Q8_0"), stack[0], "Q8_0")
+        _devices.experts(x, indices, x[:, :2], [stack] * 3, "Q8_0 " * 3, [torch.empty(4, 64)] * 3, "silu", (), False)
+    product = "matvec" if tokens == 1 else "matmul"
+    assert launched == ["dequantize", product, "pullback", product, product, product]
+
+
 @pytest.mark.usefixtures("_each_path")
 def test_wrong_arguments_are_refused_before_any_kernel_reads_them():
     blocks, x = weights("Q8_0", 4, 64)[0], randn(2, 64).to(DEVICE)
@@ -243,34 +197,60 @@ def mixture(shaped):
     return shaped("tiny-qwen35moe"), logits(door.load(shaped("tiny-qwen35moe"), exact=True))
 
 
-@pytest.mark.parametrize("path", ["plain", KERNELS][: 1 + gpu.ON_CARD])
-def test_a_whole_model_gives_the_same_logits(mixture, path):
+@pytest.mark.parametrize("path", ["plain", KERNELS])
+def test_a_whole_model_gives_the_same_logits(mixture, path, monkeypatch):
+    if (path, DEVICE) == ("cuda", "cpu"):
+        from packwise._devices import cuda
+
+        # The interpreter's time goes by the number of tiles.
+        monkeypatch.setattr(cuda, "MATVEC_TILE", {"OUTPUTS": 1024, "RUNS": 32})
+        monkeypatch.setattr(cuda, "MATMUL_TILE", {"OUTPUTS": 1024, "RUNS": 32, "ROWS": 16})
     with running_as(path):
         assert mean_kl(mixture[1], logits(door.load(mixture[0], device_map=DEVICE))) < 1e-8
 
 
-def test_on_mps_a_model_calls_the_library_as_transformers_does(mixture, monkeypatch):
-    library = MetalLibrary()
-    monkeypatch.setattr(_adapter, "metal_kernels", lambda: (library, 8))
-    monkeypatch.setitem(globals(), "DEVICE", "cpu")
-    assert metal.kernels("Q5_0") is None
-    with running_as("mps"):
+@pytest.mark.skipif(DEVICE != "cpu", reason="the stand-in takes CPU tensors")
+def test_on_mps_a_model_calls_the_library_as_transformers_does(mixture):
+    with running_as("mps") as library:
+        assert metal.kernels("Q5_0") is None
         assert mean_kl(mixture[1], logits(door.load(mixture[0]))) < 1e-8
     assert library.calls == {"dequantize", "mul_mat_vec", "mul_mat_id"}
+
+
+def tensors_of(model):
+    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]
+    return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors}, {t.device.type for _, t in tensors}
 
 
 @pytest.mark.parametrize("name", ["tiny-llama", "tiny-qwen35moe"])
 @pytest.mark.parametrize("how", ["to", "device_map"])
 def test_moving_a_model_moves_its_blocks(shaped, name, how):
-    target, here = DEVICE if DEVICE != "cpu" else "meta", door.load(shaped(name))
-    there = door.load(shaped(name)).to(target) if how == "to" else door.load(shaped(name), device_map=target)
-    assert there.get_memory_footprint() == here.get_memory_footprint() < 1.2 * shaped(name).stat().st_size
-    assert {tensor.device.type for tensor in [*there.parameters(), *there.buffers()]} == {target}
-    assert there.lm_head.weight.dtype == torch.uint8
+    path, target = shaped(name), "meta" if DEVICE == "cpu" else DEVICE
+    here = door.load(path, exact=True)
+    there = door.load(path).to(target) if how == "to" else door.load(path, device_map=target, use_kernels=False)
+    assert here.get_memory_footprint() < 1.2 * path.stat().st_size
+    assert tensors_of(there) == (tensors_of(here)[0], {target})
+    # torch unties any model's weights on their way to the meta device.
+    if (how, target) != ("to", "meta"):
+        assert there.get_memory_footprint() == here.get_memory_footprint()
     if DEVICE != "cpu":
         orders = [value for module in there.modules() for value in vars(module).values() if torch.is_tensor(value)]
         assert {order.device.type for order in orders} == {target}
-        assert mean_kl(logits(door.load(shaped(name), exact=True)), logits(there)) < 1e-8
+        assert mean_kl(logits(here), logits(there)) < 1e-8
+
+
+def test_an_automatic_device_map_is_planned_by_packed_sizes(shaped, monkeypatch):
+    path, planned = shaped("tiny-qwen35moe"), []
+
+    def plan(model, device_map, _, quantizer):
+        sizes, _ = transformers.integrations.accelerate.compute_module_sizes(model, quantizer)
+        planned.append((device_map, sizes[""]))
+        return {"": "cpu"}
+
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(transformers.modeling_utils, "_get_device_map", plan)
+    door.load(path, device_map="auto")
+    assert planned == [("auto", pytest.approx(path.stat().st_size, rel=0.2))]
 
 
 def test_generate_compiles_to_one_graph(shaped):
@@ -287,9 +267,11 @@ def test_generate_compiles_to_one_graph(shaped):
     torch.compiler.reset()
 
 
-def test_the_triton_kernels_compile_for_a_real_card():
+@with_triton
+def test_the_triton_kernels_compile_for_a_real_card(tmp_path):
     """The interpreter accepts much that the compiler does not. A process can have only one of the two."""
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    settings = {"TRITON_INTERPRET": "0", "TRITON_HOME": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | settings
     script = ROOT / "tests/support/compile_triton.py"
     done = subprocess.run([sys.executable, "-P", script], env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

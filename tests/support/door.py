@@ -34,12 +34,12 @@ def run(model, ids, *, stepwise=False, first=1):
     import torch
 
     with torch.no_grad():
-        rows, cache = [], None
-        for chunk in torch.tensor([ids]).split([first] + [1] * (len(ids) - first) if stepwise else len(ids), dim=1):
+        rows, cache, sizes = [], None, [first] + [1] * (len(ids) - first) if stepwise else len(ids)
+        for chunk in torch.tensor([ids], device=model.device).split(sizes, dim=1):
             output = model(chunk, cache=cache, use_cache=True)
             rows.append(output.logits[0])
             cache = output.cache
-    return torch.cat(rows).float().numpy()
+    return torch.cat(rows).float().cpu().numpy()
 
 
 @contextlib.contextmanager

@@ -45,9 +45,10 @@ def matvec(
     place = tl.program_id(1).to(tl.int64)
     wanted = outputs < HEIGHT
     if routes is not None:
-        expert = tl.load(routes + place).to(tl.int64)
-        wanted &= (expert >= 0) & (expert < EXPERTS)
-        stack += tl.minimum(tl.maximum(expert, 0), EXPERTS - 1) * HEIGHT * ROW_BYTES
+        route = tl.load(routes + place).to(tl.int64)
+        expert = tl.minimum(tl.maximum(route, 0), EXPERTS - 1)
+        wanted = outputs < tl.where(expert == route, HEIGHT, 0)
+        stack += expert * HEIGHT * ROW_BYTES
     x += place // SHARE * WIDTH * 16
     sums = tl.zeros((OUTPUTS, RUNS), tl.float32)
     for first in range(0, WIDTH, RUNS):

@@ -1,0 +1,63 @@
+"""Runs the torch code for devices: on the card in the bundle's `run`, and otherwise on CPU tensors."""
+
+import contextlib
+import warnings
+
+import gguf
+import pytest
+import torch
+
+from packwise import _adapter, _attention, _devices, _fusion, _plan
+from support import gpu
+
+DEVICE = str(torch.accelerator.current_accelerator(check_available=True) or "cpu") if gpu.ON_CARD else "cpu"
+Type = gguf.GGMLQuantizationType
+
+
+class MetalLibrary:
+    """Stands in for ggml's Metal kernels, with the signatures and shapes that transformers' own modules use."""
+
+    def __init__(self):
+        self.calls = set()
+
+    def supports(self, type_id):
+        return Type(type_id).name not in ("F32", "Q5_0")
+
+    def dequantize(self, blocks, type_id, rows, columns, dtype):
+        return self._values("dequantize", blocks, type_id).view(rows, columns).to(dtype)
+
+    def mul_mat_vec(self, blocks, x, type_id, outputs):
+        assert len(x) <= 8
+        return x.float() @ self._values("mul_mat_vec", blocks, type_id).view(outputs, -1).T
+
+    def mul_mat_id(self, stack, x, ids, type_id, outputs):
+        assert ids.dtype == torch.int32
+        dense = self._values("mul_mat_id", stack, type_id)
+        return torch.einsum("tkoi,ti->tko", dense[ids], x.float()).view(*ids.shape, outputs)
+
+    def _values(self, call, blocks, type_id):
+        self.calls.add(call)
+        return torch.tensor(gguf.dequantize(blocks.numpy(), Type(type_id)))
+
+
+@contextlib.contextmanager
+def running_as(device):
+    """The packed operators choose their kernels as on this type of device. Gives the stand-in for Metal's."""
+    choose, metal = _devices.kernels_for.__wrapped__, MetalLibrary()
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        torch.library._scoped_library("packwise", "IMPL") as library,
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "packwise has no kernel|Warning only once")
+        patch.setattr(_devices, "kernels_for", lambda _, kind: choose(device, kind))
+        patch.setattr(_devices.chunked, "CHUNK_VALUES", 30_000)
+        if DEVICE == "cpu":
+            for name in ("matmul", "dequantize", "gather", "_pullback", "_experts"):
+                library.impl(name, getattr(_devices, name.lstrip("_")), "CPU", allow_override=True)
+            # These are the checks that send a device's tensors past the CPU's fused kernels and its attention.
+            patch.setattr(_plan.Forward, "plan_for", lambda *_: None)
+            patch.setattr(_fusion, "_goes_into_graph", lambda *_: False)
+            patch.setattr(_attention, "kernel_takes", lambda _: False)
+            patch.setattr(_adapter, "metal_kernels", lambda: (metal, 8))
+        yield metal
