@@ -53,13 +53,17 @@ impl<'a> Checkpoint<'a> {
             settings.extend(config.get(name).map(|value| (name.to_owned(), value.clone())));
         }
 
-        let tensors = tensors.into_iter().filter(|(name, _)| !IDLE.iter().any(|part| name.contains(part)));
+        let tensors = tensors.into_iter().filter(|(name, _)| !is_idle(name));
         let tensors = tensors.map(|(name, shape)| (loaded_name(name, class), (name, shape))).collect();
         Ok(Self { family, class, config: settings, tensors })
     }
 }
 
-fn loaded_name(on_disk: &str, class: &Class) -> String {
+pub(crate) fn is_idle(name: &str) -> bool {
+    IDLE.iter().any(|part| name.contains(part))
+}
+
+pub(crate) fn loaded_name(on_disk: &str, class: &Class) -> String {
     let name = RENAMED.iter().fold(on_disk.to_owned(), |name, (old, new)| name.replacen(old, new, 1));
     // A checkpoint of the bare body lacks the prefix that the body has in a model with a head, and the reverse.
     match name.strip_prefix(class.body) {

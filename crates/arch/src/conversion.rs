@@ -81,6 +81,15 @@ fn recipe(link: &Link, checkpoint: &Checkpoint) -> Result<Recipe> {
     Ok(Recipe { link: link.clone(), sources: vec![source(&link.parameter, &link.parameter_shape)?], stacked: false })
 }
 
+impl Link {
+    /// Which matrix of this stack a parameter is, if that is one expert's by itself.
+    pub fn expert_in(&self, parameter: &str) -> Option<usize> {
+        let (experts, names) = names_within_an_expert(self)?;
+        let (expert, name) = parameter.strip_prefix(experts)?.strip_prefix('.')?.split_once('.')?;
+        expert.parse().ok().filter(|&expert| expert < self.shape[0] && names.contains(&name))
+    }
+}
+
 /// A loaded model stacks its experts, but most checkpoints store each by itself, under one of these names.
 fn names_within_an_expert(link: &Link) -> Option<(&str, [&'static str; 2])> {
     let (experts, name) = link.parameter.rsplit_once('.').filter(|_| link.shape.len() == 3)?;

@@ -25,6 +25,7 @@ pub struct Description {
     pub(crate) generated: Vec<(String, Vec<f32>)>,
     /// Names, or prefixes of names, of tensors that the source may hold and the result does not depend on.
     pub(crate) idle: Vec<String>,
+    pub(crate) adapter: crate::adapter::Attached,
 }
 
 impl Description {

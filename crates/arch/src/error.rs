@@ -25,6 +25,8 @@ pub enum Error {
     BadTensor { name: String, problem: String },
     #[error("packwise has no use for these tensors in this architecture, and the result may be wrong without: {0}")]
     UnusedTensors(String),
+    #[error("the adapter is for another model: its update of {0} does not fit this one")]
+    Adapter(String),
 }
 
 impl Error {

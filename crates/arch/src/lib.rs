@@ -12,6 +12,7 @@
 
 #![forbid(unsafe_code)]
 
+mod adapter;
 pub mod blueprint;
 mod checkpoint;
 mod conversion;
@@ -20,7 +21,9 @@ mod description;
 mod error;
 mod families;
 mod link;
+mod parameters;
 
+pub use adapter::{Adapter, LowRank, Target};
 pub use blueprint::Blueprint;
 pub use conversion::{Conversion, POOLING_SETTINGS, Recipe};
 pub use description::Description;

@@ -99,7 +99,7 @@ impl Order {
     }
 
     /// How many times longer the parameter's axis is than the tensor's.
-    fn parts(order: Option<Self>) -> usize {
+    pub(crate) fn parts(order: Option<Self>) -> usize {
         if matches!(order, Some(Self::Half { .. } | Self::Alternate { .. })) { 2 } else { 1 }
     }
 }

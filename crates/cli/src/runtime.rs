@@ -1,6 +1,7 @@
 //! The flags shared by every command that runs a model.
 
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 
 use anyhow::Context;
 use packwise_engine::{Device, KvType, Model, Options};
@@ -24,6 +25,10 @@ pub(crate) struct RuntimeArgs {
     /// Where to compute [default: auto]
     #[arg(long, ignore_case = true)]
     device: Option<DeviceArg>,
+
+    /// Apply a LoRA adapter: an adapter GGUF, or a folder that peft saved
+    #[arg(long, value_name = "ADAPTER")]
+    pub lora: Option<PathBuf>,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy)]
@@ -47,6 +52,8 @@ enum KvTypeArg {
 }
 
 impl RuntimeArgs {
+    /// The options for any model, which leave out the adapter.
+    ///
     /// `context` is the most tokens in one sequence; by default, the model's own.
     pub(crate) fn options(&self, context: Option<usize>) -> Options {
         let mut options = Options::default();
@@ -67,8 +74,18 @@ impl RuntimeArgs {
         options
     }
 
+    /// The options for the model in `file`, with the adapter fitted to it.
+    pub(crate) fn options_for(&self, file: &Gguf, context: Option<usize>) -> anyhow::Result<Options> {
+        let mut options = self.options(context);
+        if let Some(path) = &self.lora {
+            let failure = || format!("cannot apply {} to {}", path.display(), file.path().display());
+            options.adapter = Some(packwise_convert::read_adapter(path, file).with_context(failure)?);
+        }
+        Ok(options)
+    }
+
     pub(crate) fn load(&self, file: &Gguf, context: Option<usize>) -> anyhow::Result<Model> {
-        let model = Model::load(file, &self.options(context))
+        let model = Model::load(file, &self.options_for(file, context)?)
             .with_context(|| format!("cannot run {}", file.path().display()))?;
         match self.device {
             Some(DeviceArg::Gpu) => note!("running on {}", model.device()),

@@ -19,6 +19,8 @@ pub enum Error {
     Overwrite(PathBuf),
     #[error("the importance matrix is for another model: {0}")]
     Importance(String),
+    #[error("the adapter {0}")]
+    Adapter(String),
     #[error(transparent)]
     Gguf(#[from] packwise_gguf::Error),
     #[error(transparent)]

@@ -6,18 +6,22 @@
 
 #![forbid(unsafe_code)]
 
+mod adapter;
 mod checkpoint;
 mod encode;
 mod error;
+mod export;
 mod importance;
 mod mix;
 mod pipeline;
 mod plan;
 mod source;
 
+pub use adapter::{PeftLayer, adapter_from_peft, read_adapter, write_adapter};
 pub use checkpoint::check_config;
 pub use encode::{Encoder, Noise, floats};
 pub use error::Error;
+pub use export::{Export, Supplier};
 pub use importance::Importance;
 pub use mix::Mix;
 pub use plan::Plan;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use packwise_gguf::{Metadata, TensorInfo, TensorType, Writer};
+use packwise_gguf::{Gguf, Metadata, TensorInfo, TensorType, Writer};
 
 use crate::{Encoder, Error, Mix, Result, Source};
 
@@ -30,12 +30,20 @@ impl<'a> Plan<'a> {
     /// The given type for each of the source's weights. The file is labelled by the type that most values have.
     pub fn with_kinds(source: &'a Source, encoder: Encoder<'a>, kinds: &[TensorType]) -> Result<Self> {
         assert_eq!(kinds.len(), source.weights.len(), "one type for each weight");
-        let mut shares = BTreeMap::<TensorType, usize>::new();
-        for (weight, &kind) in source.weights.iter().zip(kinds) {
-            *shares.entry(kind).or_default() += weight.info.values();
-        }
-        let commonest = shares.into_iter().max_by_key(|&(_, values)| values);
-        Self::build(source, encoder, kinds, commonest.and_then(|(kind, _)| Mix::mostly(kind)))
+        let sizes = source.weights.iter().map(|weight| weight.info.values());
+        Self::build(source, encoder, kinds, commonest(kinds.iter().copied().zip(sizes)).and_then(Mix::mostly))
+    }
+
+    /// A changed version of `base`, with its types and keys as the source has them. It is labelled anew only if most
+    /// values now have another type.
+    pub(crate) fn amending(source: &'a Source, encoder: Encoder<'a>, base: &Gguf) -> Self {
+        let tensors: Vec<TensorInfo> = source.weights.iter().map(|weight| weight.info.clone()).collect();
+        let share = |info: &TensorInfo| (info.kind(), info.values());
+        let old = commonest(base.tensors().iter().map(|tensor| share(tensor)));
+        let label = commonest(tensors.iter().map(share)).filter(|&new| Some(new) != old).and_then(Mix::mostly);
+        let mut metadata = source.metadata.clone();
+        metadata.extend(label.map(|mix| ("general.file_type", mix.file_type.into())));
+        Self { source, encoder, metadata, tensors, shard_bytes: u64::MAX }
     }
 
     fn build(source: &'a Source, encoder: Encoder<'a>, kinds: &[TensorType], label: Option<Mix>) -> Result<Self> {
@@ -90,6 +98,13 @@ impl<'a> Plan<'a> {
         })?;
         Ok(writer.finish()?)
     }
+}
+
+/// The type that most values have, given each tensor's type and count of values.
+fn commonest(tensors: impl Iterator<Item = (TensorType, usize)>) -> Option<TensorType> {
+    let mut shares = BTreeMap::<TensorType, usize>::new();
+    tensors.for_each(|(kind, values)| *shares.entry(kind).or_default() += values);
+    shares.into_iter().max_by_key(|&(_, values)| values).map(|(kind, _)| kind)
 }
 
 impl Source {

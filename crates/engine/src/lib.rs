@@ -16,6 +16,7 @@
 
 #![forbid(unsafe_code)]
 
+mod adapter;
 mod backend;
 mod cache;
 mod error;

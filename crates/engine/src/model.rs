@@ -60,7 +60,7 @@ pub struct Model {
 impl Model {
     /// Checks the file against its architecture. For the CPU, no weights are read or copied.
     pub fn load(file: &Gguf, options: &Options) -> Result<Self> {
-        let description = Description::from_gguf(file)?;
+        let description = crate::adapter::attach(Description::from_gguf(file)?, options)?;
         let blueprint = description.blueprint();
         let context = options.context.unwrap_or(blueprint.context);
         if blueprint.embedding.positions.is_some() && context > blueprint.context {

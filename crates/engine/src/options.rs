@@ -1,5 +1,6 @@
 //! How a model is to be run.
 
+use packwise_arch::Adapter;
 use packwise_gguf::TensorType;
 
 #[derive(Clone, Debug, Default)]
@@ -14,6 +15,8 @@ pub struct Options {
     /// The most tokens in one sequence. By default, the model's own. It reserves no memory.
     pub context: Option<usize>,
     pub device: Device,
+    /// A LoRA adapter to apply, as `packwise_convert::read_adapter` gives it for this model's file.
+    pub adapter: Option<Adapter>,
 }
 
 /// Where a model runs.

@@ -61,11 +61,11 @@ impl Pass<'_, '_> {
     }
 
     fn embed(&mut self, embedding: &Embedding, hidden: usize) {
-        self.backend.look_up(self.plan, embedding.tokens, hidden, Index::Token, Stream);
+        self.look_up(embedding.tokens, hidden, Index::Token, Stream);
         self.scale(embedding.scale, Stream);
         for (table, index) in [(embedding.segments, Index::First), (embedding.positions, Index::Position)] {
             if let Some(table) = table {
-                self.backend.look_up(self.plan, table, hidden, index, Result);
+                self.look_up(table, hidden, index, Result);
                 self.backend.combine(Combine::Add, Stream, Result);
             }
         }
@@ -79,7 +79,7 @@ impl Pass<'_, '_> {
         self.project(Stream, &[(&side.projection, Side)]); // [tokens, layers * width]
         self.scale((side.projection.inputs as f32).sqrt().recip(), Side);
         self.backend.normalize(&side.norm, Side, Side);
-        self.backend.look_up(self.plan, side.tokens, side.projection.outputs, Index::Token, Up);
+        self.look_up(side.tokens, side.projection.outputs, Index::Token, Up);
         self.scale((side.width as f32).sqrt(), Up);
         self.backend.combine(Combine::Add, Side, Up);
         self.scale(std::f32::consts::FRAC_1_SQRT_2, Side);
@@ -233,6 +233,7 @@ impl Pass<'_, '_> {
             }
         }
         self.backend.project(input, outputs);
+        self.adapt(input, outputs);
     }
 
     fn normalize(&mut self, norm: &Option<Norm>, target: Buffer) {

@@ -15,6 +15,7 @@ macro_rules! ensure {
 mod attention;
 mod buffer;
 mod experts;
+mod export;
 mod file;
 mod fused;
 mod linear;
@@ -37,6 +38,8 @@ mod native {
 
     use pyo3::prelude::*;
 
+    #[pymodule_export]
+    use crate::export::Export;
     #[pymodule_export]
     use crate::file::{File, architectures, shard_names};
     #[pymodule_export]

@@ -11,6 +11,6 @@ mod tokenizer;
 
 pub use chat::{ChatTemplate, Conversation, Prompt};
 pub use error::Error;
-pub use import::import_tokenizer;
+pub use import::{AddedToken, amend_vocabulary, import_tokenizer};
 pub use reply::{Part, Reply, ToolCall};
 pub use tokenizer::Tokenizer;

@@ -98,6 +98,7 @@ impl<'a> Describer<'a> {
             metadata,
             generated,
             idle,
+            adapter: Default::default(),
         })
     }
 

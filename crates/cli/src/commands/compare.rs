@@ -45,7 +45,10 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let names = || [&args.reference].into_iter().chain(&args.candidates);
     let originals = names().map(|name| source::open_unquantized(name)).collect::<anyhow::Result<Vec<_>>>()?;
     if let Some(page) = &args.html {
-        check_output(page, originals.iter().flat_map(Original::inputs).chain(args.file.as_deref()))?;
+        check_output(
+            page,
+            originals.iter().flat_map(Original::inputs).chain(args.file.as_deref()).chain(args.runtime.lora.as_deref()),
+        )?;
     }
     let subject = |(name, original): (&String, &Original)| Subject { name: name.clone(), file: original.file.clone() };
     let subjects: Vec<Subject> = names().zip(&originals).map(subject).collect();
@@ -53,7 +56,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let (reference, candidates) = (&subjects[0], &subjects[1..]);
     let length = args.chunks.length(&reference.file, 2048)?;
     let corpus = args.chunks.limit(Corpus::all(&reference.file, &text, length)?);
-    let options = args.runtime.options(Some(length));
+    let options = args.runtime.options_for(&reference.file, Some(length))?;
     let comparison = with_progress(|progress| compare(reference, candidates, (&text, &corpus), &options, progress))?;
 
     if let Some(page) = &args.html {

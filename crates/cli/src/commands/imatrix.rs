@@ -32,7 +32,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let text = read_text(Some(&args.file))?;
     let original = source::open_unquantized(&args.model)?;
-    check_output(&args.output, original.inputs().chain([&*args.file]))?;
+    check_output(&args.output, original.inputs().chain([&*args.file]).chain(args.runtime.lora.as_deref()))?;
     let length = args.chunks.length(&original.file, 512)?;
     let corpus = args.chunks.limit(Corpus::whole_chunks(&original.file, &text, length)?);
     let mut model = args.runtime.load(&original.file, Some(length))?;

@@ -49,7 +49,8 @@ fn token_id(text: &str) -> Result<u32, std::num::ParseIntError> {
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let file = source::open(&args.model)?;
     let target = args.output.canonicalize().ok();
-    let is_input = target.is_some() && file.paths().any(|path| path.canonicalize().ok() == target);
+    let is_input = target.is_some()
+        && file.paths().chain(args.runtime.lora.as_deref()).any(|path| path.canonicalize().ok() == target);
     ensure!(!is_input, "{} is the model itself; choose another name for the output", args.output.display());
 
     // LongRoPE depends on the context. One that just fits gives the logits that transformers gives.

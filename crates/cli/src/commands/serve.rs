@@ -64,6 +64,9 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
+    if args.runtime.lora.is_some() && args.models.len() > 1 {
+        return Err(exit::usage("an adapter belongs to one model, so --lora takes only one MODEL"));
+    }
     let (host, port) = (args.host.trim_matches(['[', ']']), args.port);
     let listener = TcpListener::bind((host, port))
         .with_context(|| format!("cannot listen on {host}, port {port}; see --host and --port"))?;
@@ -81,7 +84,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let listed = offers.iter().map(|offer| offer.name.as_str()).collect::<Vec<_>>().join(", ");
 
     let mut config = Config::default();
-    config.options = args.runtime.options(args.ctx.map(NonZeroUsize::get));
+    config.options = args.runtime.options_for(&offers[0].file, args.ctx.map(NonZeroUsize::get))?;
     config.limits.batch = args.parallel.get().into();
     config.limits.memory = args.cache_memory.try_into()?;
     config.limits.prefixes = args.cached_prompts.into();

@@ -2,7 +2,7 @@
 
 mod exl2;
 mod mxfp4;
-mod shards;
+pub(crate) mod shards;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -74,7 +74,7 @@ fn read_config(folder: &Path) -> Result<Json> {
 }
 
 /// A JSON object, or `None` if there is no such file.
-fn read_json(path: &Path) -> Result<Option<Json>> {
+pub(crate) fn read_json(path: &Path) -> Result<Option<Json>> {
     let bytes = match path.metadata() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         Ok(about) if about.len() > MAX_JSON_BYTES => return Err(Error::file(path, "it is over the limit of 100 MiB")),
@@ -157,6 +157,6 @@ fn matrix(recipe: &Recipe, source: &Parameter, index: usize, count: usize, dims:
     from_floats(&recipe.link.tensor, &dims, recipe.apply(values))
 }
 
-fn from_floats(name: &str, dims: &[usize], values: Vec<f32>) -> Result<Tensor> {
+pub(crate) fn from_floats(name: &str, dims: &[usize], values: Vec<f32>) -> Result<Tensor> {
     Ok(Tensor::from_bytes(TensorInfo::new(name, TensorType::F32, dims)?, bytemuck::cast_slice(&values).to_vec())?)
 }

@@ -15,7 +15,7 @@ const INDEX: &str = "model.safetensors.index.json";
 
 /// A tensor as it lies in a file.
 #[derive(Clone)]
-pub(super) struct Stored {
+pub(crate) struct Stored {
     pub name: String,
     pub dtype: Dtype,
     pub shape: Vec<usize>,
@@ -54,8 +54,12 @@ impl Stored {
 
 /// Every tensor of the checkpoint in `folder`, by name.
 pub(super) fn read(folder: &Path) -> Result<BTreeMap<String, Stored>> {
+    read_files(folder, file_names(folder)?)
+}
+
+pub(crate) fn read_files(folder: &Path, names: impl IntoIterator<Item = String>) -> Result<BTreeMap<String, Stored>> {
     let mut tensors = BTreeMap::new();
-    for name in file_names(folder)? {
+    for name in names {
         let path = folder.join(name);
         let file = MappedFile::open(&path)?;
         let (header_bytes, header) = SafeTensors::read_metadata(file.bytes())

@@ -32,6 +32,10 @@ pub(crate) enum Buffer {
     Mixed,
     /// Every layer's side input.
     Side,
+    /// The first of an adapter's two products.
+    Narrow,
+    /// The second: what the adapter adds.
+    Update,
     Logits,
 }
 

@@ -1,5 +1,6 @@
 //! A checkpoint's tokenizer files as GGUF metadata.
 
+mod amend;
 mod json;
 mod sentencepiece;
 
@@ -8,11 +9,13 @@ use std::path::Path;
 use packwise_gguf::{Metadata, Strings};
 use serde_json::Value;
 
+pub use self::amend::{AddedToken, amend_vocabulary};
 use crate::tokenizer::Kind;
 use crate::{Error, Tokenizer, keys};
 
 /// A tokenizer cannot make the converter allocate more tokens than this.
 const MOST_TOKENS: usize = 1 << 24;
+const PADDING_SCORE: f32 = -10_000.0;
 
 #[derive(Clone)]
 struct Token {
@@ -68,7 +71,7 @@ pub fn import_tokenizer(folder: &Path, rows: usize) -> Result<Metadata, Error> {
     let special_ids = special_ids(&vocabulary, &settings);
 
     let mut metadata = vocabulary.metadata;
-    let padding = |id| Token { text: format!("[PAD{id}]"), kind: Kind::Unused, score: -10_000.0 };
+    let padding = |id| Token { text: format!("[PAD{id}]"), kind: Kind::Unused, score: PADDING_SCORE };
     let tokens: Vec<Token> = (0..).zip(vocabulary.tokens).map(|(id, token)| token.unwrap_or(padding(id))).collect();
     metadata.set(keys::TOKENS, Strings::from_iter(tokens.iter().map(|token| &token.text)));
     metadata.set(keys::KINDS, tokens.iter().map(|token| token.kind as i32).collect::<Vec<_>>());

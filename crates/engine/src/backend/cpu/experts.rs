@@ -1,5 +1,6 @@
 //! Routing tokens to experts.
 
+use packwise_arch::Description;
 use packwise_arch::blueprint::{Experts, Linear};
 use packwise_kernels::{self as kernels, Cpu, Projection, Route};
 
@@ -34,6 +35,7 @@ pub(super) fn route(experts: &Experts, scales: Option<&[f32]>, scores: &[f32], r
 pub(super) struct Mixture<'a> {
     pub cpu: &'a mut Cpu,
     pub weights: &'a Weights,
+    pub description: &'a Description,
     pub experts: &'a Experts,
     pub routes: &'a [Route],
 }
@@ -41,7 +43,7 @@ pub(super) struct Mixture<'a> {
 impl Mixture<'_> {
     pub fn run(self, input: &Rows, output: &mut [f32], observer: Option<&mut (dyn Observer + '_)>) {
         let Experts { count, gate, up, down, activation, .. } = self.experts;
-        if observer.is_some() {
+        if observer.is_some() || [gate, up, down].iter().any(|linear| self.description.update_of(linear).is_some()) {
             return self.run_one_by_one(input, output, observer);
         }
         let [gate, up, down] = [gate, up, down].map(|linear| Projection {
@@ -53,7 +55,7 @@ impl Mixture<'_> {
         self.cpu.experts(&experts, input, self.routes, output);
     }
 
-    /// Gives the same result as the kernel, and shows each expert's inputs on the way.
+    /// Gives the same result as the kernel, and on the way shows each expert's inputs and applies its adapter.
     fn run_one_by_one(mut self, input: &Rows, output: &mut [f32], mut observer: Option<&mut (dyn Observer + '_)>) {
         let (experts, routes, hidden) = (self.experts, self.routes, input.width);
         let mut results = vec![0.0; routes.len() * hidden];
@@ -88,6 +90,16 @@ impl Mixture<'_> {
         if let Some(observer) = observer.filter(|_| linear.first_row == 0) {
             observer.matmul_input(self.weights.name(linear.weight), Some(expert), rows);
         }
+        let mut output = self.multiply(linear, expert, rows);
+        if let Some([a, b]) = self.description.update_of(linear) {
+            let narrow = self.multiply(&a, expert, rows);
+            let update = self.multiply(&b, expert, &narrow);
+            self.cpu.add(&mut output, &update);
+        }
+        output
+    }
+
+    fn multiply(&mut self, linear: &Linear, expert: usize, rows: &[f32]) -> Vec<f32> {
         let (matrix, bias) = self.weights.linear(linear, expert, self.experts.count);
         let mut output = vec![0.0; rows.len() / linear.inputs * linear.outputs];
         self.cpu.matmul(rows, &mut [(matrix, &mut output)]);

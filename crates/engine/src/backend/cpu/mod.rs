@@ -26,6 +26,8 @@ use crate::{Observer, Options, Result};
 pub(crate) struct CpuBackend {
     cpu: Cpu,
     weights: Weights,
+    /// For the adapter's updates of experts, which are applied between their products.
+    description: Description,
     buffers: Buffers,
     kv_type: TensorType,
     pages: Vec<Blocks>,
@@ -51,6 +53,7 @@ impl CpuBackend {
         Ok(Self {
             cpu,
             weights,
+            description: description.clone(),
             buffers: Buffers::default(),
             kv_type: layout.kind,
             pages: layout.pages.iter().map(|kind| Blocks::new(kind.bytes)).collect(),
@@ -265,7 +268,8 @@ impl Backend for CpuBackend {
         for scores in scores.chunks_exact(experts.count) {
             experts::route(experts, scales, scores, &mut self.routes);
         }
-        let mixture = Mixture { cpu: &mut self.cpu, weights: &self.weights, experts, routes: &self.routes };
+        let Self { cpu, weights, description, routes, .. } = self;
+        let mixture = Mixture { cpu, weights, description, experts, routes };
         mixture.run(input, output.shaped_like(input), observer);
     }
 

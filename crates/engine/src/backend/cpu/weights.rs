@@ -31,6 +31,7 @@ impl Weights {
             }
             weights.0.push(Weight { tensor, floats });
         }
+        weights.0.extend(description.factors().iter().map(|factor| Weight { tensor: factor.clone(), floats: None }));
         for layer in &description.blueprint().layers {
             match &layer.mixer.body {
                 Mixer::DeltaNet(net) => weights.transpose(net.conv),

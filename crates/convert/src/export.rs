@@ -1,0 +1,155 @@
+//! Writes a model that lives in memory. What it still shares with the file that it was loaded from is copied.
+
+use std::collections::{HashMap, HashSet};
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::sync::Arc;
+
+use packwise_arch::{Description, Link, Role};
+use packwise_gguf::{FormatError, Gguf, Metadata, Tensor, TensorInfo, TensorType};
+use packwise_text::{AddedToken, Tokenizer};
+use serde_json::Value as Json;
+
+use crate::checkpoint::from_floats;
+use crate::source::matrix_rows;
+use crate::{Encoder, Error, Mix, Plan, Result, Source, Weight};
+
+/// Gives a matrix of the tensor of this name, in any type: that type and the bytes. It is called from other threads.
+pub type Supplier = dyn Fn(&str, usize) -> Result<(TensorType, Vec<u8>)> + Send + Sync;
+
+/// The description and metadata of a file that is to be written.
+pub struct Export {
+    base: Option<Gguf>,
+    description: Description,
+    pub metadata: Metadata,
+    /// The base's tensors that no longer belong to the model unless a link names them.
+    stale: HashSet<String>,
+    generated: Vec<(String, Vec<f32>)>,
+}
+
+impl Export {
+    /// A model that was loaded from this file.
+    pub fn from_gguf(base: &Gguf) -> Result<Self> {
+        let description = Description::from_gguf(base)?;
+        let stale = description.links().iter().map(|link| link.tensor.clone()).collect();
+        Ok(Self { base: Some(base.clone()), description, metadata: base.metadata().clone(), stale, generated: vec![] })
+    }
+
+    /// A model that has only its transformers config.
+    pub fn from_config(config: &Json, name: &str) -> Result<Self> {
+        let description = Description::from_config(config)?;
+        let (mut metadata, generated) = (description.metadata().clone(), description.generated().to_vec());
+        metadata.set("general.type", "model");
+        metadata.set("general.name", name);
+        Ok(Self { base: None, description, metadata, stale: HashSet::new(), generated })
+    }
+
+    pub fn description(&self) -> &Description {
+        &self.description
+    }
+
+    /// Takes on a config that was changed after loading. Only the keys that the change affects are rewritten.
+    pub fn reconfigure(&mut self, config: &Json) -> Result<()> {
+        let old = Description::from_config(&self.description.for_transformers()["config"])?;
+        let new = Description::from_config(config)?;
+        let differs = |key: &str| old.metadata().get(key) != new.metadata().get(key);
+        let keys = || old.metadata().iter().chain(new.metadata().iter()).map(|(key, _)| key);
+        // A file and a config can spell one rotary scaling in different ways, so its keys change all together.
+        let is_rotary = |key: &str| key.contains(".rope.");
+        let new_rotary = old.generated() != new.generated() || keys().any(|key| is_rotary(key) && differs(key));
+        let is_outdated = |key: &str| if is_rotary(key) { new_rotary } else { differs(key) };
+        let outdated = self.metadata.iter().map(|(key, _)| key).chain(keys()).filter(|key| is_outdated(key));
+        for key in outdated.map(str::to_owned).collect::<Vec<_>>() {
+            match new.metadata().get(&key) {
+                Some(value) => self.metadata.set(key, value.clone()),
+                None => drop(self.metadata.remove(&key)),
+            }
+        }
+        if new_rotary {
+            self.stale.extend(self.description.generated().iter().map(|(name, _)| name.clone()));
+            self.generated = new.generated().to_vec();
+        }
+        if old.blueprint().layers.len() != new.blueprint().layers.len() {
+            // A block that drafts tokens is numbered after the layers, and was trained on their states.
+            self.metadata.remove(&format!("{}.nextn_predict_layers", new.architecture()));
+            let names = self.base.iter().flat_map(Gguf::tensors).map(|tensor| tensor.name().to_owned());
+            self.stale.extend(names.filter(|name| name.starts_with("blk.")));
+        }
+        self.description = new;
+        Ok(())
+    }
+
+    /// Gives a tied head a tensor of its own.
+    pub fn untie(&mut self) {
+        self.description = self.description.clone().untied();
+    }
+
+    /// Takes the whole tokenizer from a folder that transformers saved it in.
+    pub fn import_tokenizer(&mut self, folder: &Path) -> Result<()> {
+        self.metadata.extend(packwise_text::import_tokenizer(folder, self.description.blueprint().vocabulary)?);
+        Ok(())
+    }
+
+    /// Fits the base's vocabulary to the model's table, and adds these tokens.
+    pub fn amend_vocabulary(&mut self, added: &[AddedToken]) -> Result<()> {
+        let rows = self.description.blueprint().vocabulary;
+        packwise_text::amend_vocabulary(&mut self.metadata, rows, added).map_err(FormatError::from)?;
+        Ok(Tokenizer::from_metadata(&self.metadata).map(drop)?)
+    }
+
+    /// Writes the file, and returns what is in it. The tensors in `supplied` come from `supplier` and are given those
+    /// types; the others are the base's. A `mix` chooses every type anew.
+    pub fn write(
+        &self,
+        path: &Path,
+        (supplied, supplier): (&HashMap<String, TensorType>, Arc<Supplier>),
+        mix: Option<Mix>,
+        threads: NonZeroUsize,
+    ) -> Result<Vec<TensorInfo>> {
+        let (source, encoder) = (self.source(supplied, &supplier)?, Encoder::new(threads, None));
+        let plan = match (mix, &self.base) {
+            (Some(mix), _) => Plan::new(&source, encoder, mix)?,
+            (None, Some(base)) => Plan::amending(&source, encoder, base),
+            (None, None) => Plan::lossless(&source, encoder)?,
+        };
+        plan.write(path, |_| {})?;
+        Ok(plan.tensors().to_vec())
+    }
+
+    fn source(&self, supplied: &HashMap<String, TensorType>, supplier: &Arc<Supplier>) -> Result<Source> {
+        let stored = self.base.as_ref().map_or(&[][..], Gguf::tensors);
+        let others = stored.iter().filter(|tensor| !self.stale.contains(tensor.name()));
+        let mut weights: Vec<Weight> = others.map(|tensor| Weight::stored(tensor.clone(), None)).collect();
+        for (name, values) in &self.generated {
+            weights.push(Weight::stored(from_floats(name, &[values.len()], values.clone())?, Some(Role::Vector)));
+        }
+        for link in self.description.links() {
+            weights.push(match (supplied.get(&link.tensor), self.base.as_ref().and_then(|b| b.tensor(&link.tensor))) {
+                (Some(&kind), _) => supplied_weight(link, kind, supplier.clone())?,
+                (None, Some(tensor)) => Weight::stored(tensor.clone(), Some(link.role)),
+                (None, None) => return Err(Error::tensor(&link.tensor, "is neither in the model nor in its file")),
+            });
+        }
+        let places: HashMap<&str, usize> = stored.iter().map(|tensor| tensor.name()).zip(0..).collect();
+        weights.sort_by_key(|weight| places.get(weight.info.name()).copied().unwrap_or(usize::MAX));
+        Ok(Source {
+            metadata: self.metadata.clone(),
+            description: self.description.clone(),
+            weights,
+            files: self.base.iter().flat_map(Gguf::paths).map(Path::to_owned).collect(),
+            quantization: None,
+            gguf: None,
+        })
+    }
+}
+
+fn supplied_weight(link: &Link, kind: TensorType, supplier: Arc<Supplier>) -> Result<Weight> {
+    let dims: Vec<usize> = link.shape.iter().rev().copied().collect();
+    let info = TensorInfo::new(&link.tensor, kind, &dims)?;
+    let (name, dims) = (link.tensor.clone(), [info.row_len(), matrix_rows(&info)]);
+    let read = move |index| {
+        let (kind, bytes) = supplier(&name, index)?;
+        Ok(Tensor::from_bytes(TensorInfo::new(&name, kind, &dims)?, bytes)?)
+    };
+    Ok(Weight { info, role: Some(link.role), read: Box::new(read) })
+}
