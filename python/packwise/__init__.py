@@ -8,11 +8,15 @@ from typing import TYPE_CHECKING
 from packwise._native import VERSION as __version__
 
 if TYPE_CHECKING:
+    import os
+
     from torch import nn
+    from transformers import PreTrainedTokenizerBase
 
     from packwise._packing import Report
+    from packwise._saving import Saved
 
-__all__ = ["__version__", "disable", "enable", "pack"]
+__all__ = ["__version__", "disable", "enable", "pack", "save_gguf"]
 
 
 def enable(*, exact: bool = False) -> None:
@@ -30,6 +34,25 @@ def disable() -> None:
     from packwise._adapter import loader
 
     loader.uninstall()
+
+
+def save_gguf(
+    model: "nn.Module",
+    tokenizer: "PreTrainedTokenizerBase | None",
+    path: "str | os.PathLike[str]",
+    *,
+    adapter: bool = False,
+    kind: str | None = None,
+) -> "Saved":
+    """Write a dense or packed transformers model as a GGUF file, with any peft adapters merged in.
+
+    What the model still shares with the file that it was loaded from is copied, and what training changed gets a type
+    fine enough to keep the change. `kind` names a mix such as "Q4_K_M" to quantize everything to instead. With
+    `adapter`, only the LoRA matrices are written, for `--lora`. The model itself is left as it is.
+    """
+    from packwise import _saving
+
+    return _saving.save(model, tokenizer, path, adapter, kind)
 
 
 def pack(model: "nn.Module", kind: str = "Q4_K", *, exact: bool = False) -> "Report":

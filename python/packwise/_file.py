@@ -40,6 +40,9 @@ class File:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(path)
         self.header = _native.File(self.path)
+        status = os.stat(self.path)
+        # Enough to tell later whether a model's file is still the one that it was loaded from.
+        self.origin = (self.path, status.st_size, status.st_mtime_ns)
         self.tensors = {tensor["name"]: Location(**tensor) for tensor in self.header.tensors()}
         self.architecture: str = self.header.get("general.architecture")
         self.is_split = len({tensor.path for tensor in self.tensors.values()}) > 1

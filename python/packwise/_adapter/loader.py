@@ -116,7 +116,7 @@ class PackedQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         file, loaded = self.__dict__.pop("file"), set(self.__dict__.pop("loaded"))
-        self.path = file.path
+        self.path, model._packwise_origin = file.path, file.origin
         model._weight_conversions = None
         for module in model.modules():
             if isinstance(module, PackedLinear):
@@ -140,7 +140,8 @@ class PackedQuantizer(HfQuantizer):
         """`save_pretrained` asks before it writes anything. With an adapter loaded, it saves only that."""
         if not model._hf_peft_config_loaded:
             raise ValueError(
-                f"a packed model is its file, {self.path}, and has no checkpoint to save. For a dense one, load it "
+                f"a packed model is its file, {self.path}, and has no checkpoint to save. Call "
+                "packwise.save_gguf(model, tokenizer, path), or for a dense checkpoint load the file "
                 "with quantization_config=GgufConfig(dequantize=True)"
             )
         return None, {}

@@ -1,0 +1,103 @@
+"""Saves a transformers model as a GGUF file, or its LoRA layers as an adapter GGUF."""
+
+import json
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.modeling_utils import unwrap_model
+
+from packwise import _native
+from packwise._file import File
+from packwise._loading import Link
+from packwise._saving import holders, lora, tensors, tokens
+
+# These follow the tokenizer, or the class that the model was loaded as.
+_NOT_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "architectures")
+
+
+@dataclass
+class Saved:
+    """The type of each tensor that was written anew, and the names of those that were copied from the model's file."""
+
+    written: dict[str, str]
+    copied: list[str]
+
+    def __str__(self) -> str:
+        kinds = [*self.written.values()]
+        counts = ", ".join(f"{kinds.count(kind)} as {kind}" for kind in sorted(set(kinds))) or "none"
+        return f"Copied {len(self.copied)} tensors and wrote {counts}."
+
+
+def _transformers_model(model: Any) -> Any:
+    """What is left without the wrappers of torch.compile, of distributed training and of peft."""
+    model = unwrap_model(model)
+    if holders.is_peft(model, "peft_model", "PeftModel"):
+        if model.active_peft_config.is_prompt_learning:
+            raise ValueError(f"GGUF cannot hold the learned prompt of {model.peft_type}; call save_pretrained")
+        model = model.get_base_model()
+    if not hasattr(getattr(model, "config", None), "model_type"):
+        raise TypeError(f"save_gguf takes a transformers model, with or without peft, and not a {type(model).__name__}")
+    return model
+
+
+def _base(model: Any) -> File | None:
+    """The file that the model was loaded from, if it is still there."""
+    origin = getattr(model, "_packwise_origin", None)
+    if origin is None:
+        return None
+    if os.path.exists(path := origin[0]) and (file := File(path)).origin == origin:
+        return file
+    warnings.warn(
+        f"{path} was moved or changed after the model was loaded, so nothing is copied from it, and metadata that "
+        "neither the config nor the tokenizer holds is left out",
+        stacklevel=4,
+    )
+    return None
+
+
+def _changed_settings(config: Any, loaded: dict[str, Any]) -> list[str]:
+    before, after = type(config).from_dict(json.loads(json.dumps(loaded))).to_dict(), config.to_dict()
+    return [name for name in loaded if name not in _NOT_SETTINGS and before.get(name) != after.get(name)]
+
+
+def _links(export: Any) -> list[Link]:
+    return [Link(**link) for link in json.loads(export.describe())["links"]]
+
+
+@torch.no_grad()
+def save(model: Any, tokenizer: Any, path: str | os.PathLike[str], adapter: bool, kind: str | None) -> Saved:
+    model, path = _transformers_model(model), Path(path)
+    if adapter and kind is not None:
+        raise ValueError("an adapter is always saved in F32; leave out kind")
+    base, settings = _base(model), []
+    if base is None:
+        name = Path(model.config.name_or_path).name or path.stem
+        export = _native.Export.from_config(model.config.to_json_string(), name)
+    elif path.exists() and any(path.samefile(shard) for shard in {tensor.path for tensor in base.tensors.values()}):
+        raise ValueError(f"{path} is the file that the model was loaded from; save under another name")
+    else:
+        export = _native.Export.from_gguf(base.path)
+        if settings := _changed_settings(model.config, json.loads(export.describe())["config"]):
+            export.reconfigure(model.config.to_json_string())
+    held = holders.by_parameter(model, export)
+
+    if adapter:
+        others = [f"the config's {name}" for name in settings] + lora.changed_parameters(held, _links(export), base)
+        others += tokens.changes(base, tokenizer).that_matter() if base else []
+        return Saved(dict.fromkeys(lora.write(export, model, held, others, path), "F32"), [])
+
+    if base is None:
+        tokens.add_whole(export, model, tokenizer)
+    else:
+        tokens.changes(base, tokenizer).apply(export, base)
+    if tensors.head_parted(held, _links(export)):
+        export.untie()
+    supply = tensors.Supply(held, _links(export), base)
+    kinds = dict(export.write(path, supply.kinds, supply.matrix, kind, torch.get_num_threads()))
+    old = {name: tensor.kind for name, tensor in base.tensors.items()} if base else {}
+    written = {name: kind for name, kind in kinds.items() if name in supply.kinds or old.get(name) != kind}
+    return Saved(written, [name for name in kinds if name not in written])

@@ -1,0 +1,125 @@
+"""Finds a model's parameters under peft's wrappers, and their values with its adapters merged in."""
+
+import copy
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from packwise._loading import Link
+from packwise._modules import PackedEmbedding, PackedExperts, PackedLinear
+
+
+def is_peft(value: object, module: str, name: str) -> bool:
+    """peft is optional, and nothing is one of its classes unless it has been imported."""
+    cls = getattr(sys.modules.get(f"peft.{module}"), name, None)
+    return cls is not None and isinstance(value, cls)
+
+
+def tuners_in(module: Any) -> Iterator[Any]:
+    """The layers of peft that wrap a module, from the outside in."""
+    while is_peft(module, "tuners.tuners_utils", "BaseTunerLayer"):
+        yield module
+        module = module.base_layer
+
+
+@dataclass
+class Holder:
+    """The module that holds a parameter as `attribute`, and the layers of peft around it."""
+
+    name: str
+    module: Any
+    attribute: str
+    tuners: list[Any]
+
+    @property
+    def tensor(self) -> Tensor:
+        tensor = getattr(self.module, self.attribute)
+        if tensor.is_meta or type(tensor) not in (Tensor, nn.Parameter):
+            raise ValueError(f"{self.name} is offloaded or sharded; gather the model in one process's memory first")
+        if not self.is_packed and not tensor.is_floating_point():
+            raise ValueError(f"{self.name} is {tensor.dtype}, packed by another library; load the model without that")
+        return tensor.detach()
+
+    @property
+    def is_packed(self) -> bool:
+        return isinstance(self.module, (PackedLinear, PackedEmbedding)) and self.attribute == "weight"
+
+    def values(self, link: Link, *, merged: bool) -> Tensor:
+        """The parameter as a dense model on the CPU would hold it."""
+        if merged and self.tuners:
+            values = getattr(self._merged(), self.attribute).detach()
+        else:
+            values = self.module.dequantize().cpu() if self.is_packed else self.tensor.cpu()
+        # A packed module is a linear one even where the dense module keeps its matrix transposed.
+        values = values.T if self.is_packed and link.transposed else values
+        if list(values.shape) != link.parameter_shape:
+            shapes = f"{list(values.shape)}, but the model's config calls for {link.parameter_shape}"
+            raise ValueError(f"{self.name} has the shape {shapes}")
+        return values
+
+    def _merged(self) -> nn.Module:
+        """peft merges a float32 copy of this one module, so every method and variant that it can merge is saved."""
+        dense = self._dense_copy()
+        for tuner in tuners_in(copy.deepcopy(self.tuners[0], {id(self.module): dense}).to("cpu", torch.float32)):
+            try:
+                if tuner.disable_adapters and tuner.merged:
+                    tuner.unmerge()
+                elif not tuner.disable_adapters and not tuner.merged:
+                    tuner.merge()
+            except NotImplementedError as error:
+                raise ValueError(f"peft cannot merge the adapter of {self.name}: {error}") from error
+        return dense
+
+    def _dense_copy(self) -> nn.Module:
+        module = self.module
+        if isinstance(module, PackedEmbedding):
+            return nn.Embedding.from_pretrained(module.dequantize())
+        if not isinstance(module, PackedLinear):
+            return copy.deepcopy(module)
+        dense = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
+        dense.weight, dense.bias = nn.Parameter(module.dequantize()), copy.deepcopy(module.bias)
+        return dense
+
+
+def _in_use(module: Any) -> Any:
+    """Of the versions of a module that peft keeps, the one that the model computes with."""
+    if is_peft(module, "utils.other", "TrainableTokensWrapper"):
+        return module.token_adapter
+    if not is_peft(module, "utils.other", "ModulesToSaveWrapper"):
+        return module
+    active = [name for name in module.active_adapters if name in module.modules_to_save]
+    return module.modules_to_save[active[0]] if active and not module.disable_adapters else module.original_module
+
+
+def _attributes(module: Any) -> list[str]:
+    if isinstance(module, PackedExperts):
+        return [
+            "gate_up_proj",
+            "down_proj",
+            *["gate_up_proj_bias", "down_proj_bias"] * (module.down_proj_bias is not None),
+        ]
+    buffers = {name: value for name, value in module._buffers.items() if name not in module._non_persistent_buffers_set}
+    return [name for name, value in (module._parameters | buffers).items() if value is not None]
+
+
+def _holders(module: Any, prefix: str) -> Iterator[Holder]:
+    module = _in_use(module)
+    tuners = list(tuners_in(module))
+    module = tuners[-1].base_layer if tuners else module
+    if tuners and isinstance(module, PackedExperts):
+        raise ValueError(f"{prefix[:-1]} has an adapter on packed experts; load the model with dequantize=True")
+    for attribute in _attributes(module):
+        yield Holder(prefix + attribute, module, attribute, tuners)
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _holders(child, f"{prefix}{name}.")
+
+
+def by_parameter(model: nn.Module, export: Any) -> dict[str, Holder]:
+    """Every parameter that text passes through or that is being adapted, by the name that links give it."""
+    needed = (holder for holder in _holders(model, "") if holder.tuners or not export.ignores(holder.name))
+    return {export.linked_name(holder.name): holder for holder in needed}

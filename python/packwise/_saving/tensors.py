@@ -1,0 +1,204 @@
+"""Which of a model's tensors differ from its file's, the type that each of those needs, and their bytes."""
+
+import math
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from packwise import _native, _ops
+from packwise._file import File
+from packwise._loading import Link, _some, expand
+from packwise._modules import PackedExperts, PackedLinear
+from packwise._saving.holders import Holder
+
+HEAD, TABLE = "output.weight", "token_embd.weight"
+_FLOAT_KINDS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+# A type will do if in a typical changed row it adds an error of at most this share of the change.
+_MOST_NOISE = 0.1
+_SAMPLED_ROWS = 256
+
+Blocks = tuple[str, Tensor]
+"""A type, and rows of its blocks in the file's order."""
+
+
+def _folded(values: Tensor, link: Link) -> Tensor:
+    """The tensor that a link makes of its parameter: the reverse of `expand`."""
+    values = values.mT if link.transposed else values
+    if len(link.shape) != len(link.parameter_shape):
+        values = values.reshape(link.shape)
+    if link.rows is not None:
+        values = values.index_select(max(values.ndim - 2, 0), torch.tensor(link.rows))
+    if link.columns is not None:
+        values = values.index_select(-1, torch.tensor(link.columns))
+    if link.values != "same":
+        values = {"plus_one": lambda x: x + 1, "negative_exp": lambda x: -x.exp()}[link.values](values.float())
+    return values
+
+
+def _as_blocks(values: Tensor) -> Blocks:
+    values = values if values.dtype in _FLOAT_KINDS else values.float()
+    return _FLOAT_KINDS[values.dtype], values.contiguous().view(torch.uint8)
+
+
+def _expert_blocks(experts: PackedExperts, link: Link) -> Blocks:
+    part, is_bias = link.tensor.split(".")[-2].removeprefix("ffn_").removesuffix("_exps"), link.role == "vector"
+    index = {"gate": 0, "gate_up": 0, "up": 1, "down": 2}[part]
+    stack = experts.parts()[is_bias][index].detach().cpu()
+    if experts.names[index] != f"{part}_proj":
+        stack = stack.chunk(2, dim=1)[index]
+    return _as_blocks(stack.float()) if is_bias else (experts.kinds[index], stack)
+
+
+def _packed_blocks(holder: Holder, link: Link) -> Blocks | None:
+    """A packed module's own blocks, unless the file needs its columns in another order, which would break them up."""
+    module = holder.module
+    if isinstance(module, PackedExperts):
+        return _expert_blocks(module, link)
+    if not holder.is_packed:
+        return None
+    orders = (module.output_order, module.input_order) if isinstance(module, PackedLinear) else (None, None)
+    rows, columns = (None if order is None else order.tolist() for order in orders)
+    blocks = holder.tensor.cpu()
+    if columns != link.columns or [len(blocks), _ops.columns(blocks, module.kind)] != link.shape:
+        return None
+    in_place = list(range(len(blocks)))
+    picked = [(rows or in_place)[row] for row in link.rows or in_place]
+    return module.kind, blocks if picked == in_place else blocks[picked]
+
+
+def _bits(kind: str) -> float:
+    values, size = _native.block_size(kind)
+    return 8 * size / values
+
+
+def _kind_for_change(before: Tensor, after: Tensor, old: str) -> str:
+    """The smallest type, no coarser than the old one, that keeps the change.
+
+    Rounding to the old type would take most weights back to where they were, since training moves them by less than
+    its step.
+    """
+    before, after = before.flatten(0, -2), after.flatten(0, -2)
+    rows = (before != after).any(1).nonzero().flatten()
+    rows = rows[:: math.ceil(len(rows) / _SAMPLED_ROWS)] if len(rows) else torch.tensor([0])
+    sample, fits_half = after[rows].float(), after.abs().max() <= torch.finfo(torch.float16).max
+    change = (sample - before[rows]).norm(dim=1)
+    for kind in ("BF16", "F16") if old == "BF16" else ("Q8_0", "F16", "BF16"):
+        values, size = _native.block_size(kind)
+        if _bits(kind) < _bits(old) or sample.shape[1] % values or not (fits_half or kind == "BF16"):
+            continue
+        blocks = torch.empty((len(sample), sample.shape[1] // values * size), dtype=torch.uint8)
+        _native.quantize(sample, kind, blocks)
+        if ((_ops.dequantize(blocks, kind) - sample).norm(dim=1) - _MOST_NOISE * change).median() <= 0:
+            return kind
+    return "F32"
+
+
+def head_parted(held: dict[str, Holder], links: list[Link]) -> bool:
+    """Whether the head is no longer the table of tokens, although the config ties them."""
+    link = next(link for link in links if link.tensor == TABLE)
+    head, table = held.get("lm_head.weight"), held.get(link.parameter)
+    if head is None or table is None or any(link.tensor == HEAD for link in links):
+        return False
+    if not head.tuners and not table.tuners:
+        return not torch.equal(head.tensor.cpu(), table.tensor.cpu())
+    # A tied adapter's two products may be summed in different orders.
+    return not torch.allclose(head.values(link, merged=True), table.values(link, merged=True), rtol=1e-6, atol=1e-7)
+
+
+class Supply:
+    """The tensors that cannot be copied from the base. Only one of them is in memory at a time."""
+
+    def __init__(self, held: dict[str, Holder], links: list[Link], base: File | None) -> None:
+        self.held, self.base = held, base
+        self.links = {link.tensor: link for link in links}
+        self.base_links: dict[str, list[Link]] = defaultdict(list)
+        for link in base.description["links"] if base and base.description else []:
+            self.base_links[link["parameter"]].append(Link(**link))
+        self._check_places()
+        kinds = {link.tensor: self._kind(link) for link in links if link.parameter in held}
+        self.kinds = {name: kind for name, kind in kinds.items() if kind is not None}
+        self._latest: tuple[str, Blocks] | None = None
+
+    def _check_places(self) -> None:
+        linked = {link.parameter for link in self.links.values()}
+        # A tied head has no link, and a model that was loaded without a head leaves the file's as it is.
+        unplaced = [holder.name for name, holder in self.held.items() if name not in linked | {"lm_head.weight"}]
+        missing = linked - self.held.keys() - ({"lm_head.weight"} & self.base_links.keys())
+        if unplaced:
+            raise ValueError(f"a GGUF file of this architecture has no place for {_some(unplaced)}")
+        if missing:
+            raise ValueError(f"a GGUF file of this architecture needs {_some(sorted(missing))}, which the model lacks")
+
+    def _adapted(self, link: Link) -> Tensor | None:
+        """The parameter with its adapters merged in, if they change it."""
+        holder = self.held[link.parameter]
+        if not holder.tuners:
+            return None
+        values = holder.values(link, merged=True)
+        return None if torch.equal(values, holder.values(link, merged=False).float()) else values
+
+    def _is_as_loaded(self, link: Link, values: Tensor) -> bool:
+        links = self.base_links[link.parameter]
+        return (
+            self.base is not None and link in links and torch.equal(expand(self.base, links).to(values.dtype), values)
+        )
+
+    def _blocks(self, link: Link) -> Blocks | None:
+        """Blocks that hold exactly the parameter: its own, or for a head that was tied, the base's table."""
+        holder, base = self.held[link.parameter], self.base
+        blocks = _packed_blocks(holder, link)
+        is_new_head = blocks is None and link.tensor == HEAD and base is not None and HEAD not in base.tensors
+        if base and is_new_head and self._is_as_loaded(self.links[TABLE], holder.tensor.cpu()):
+            return base.tensors[TABLE].kind, base.blocks(TABLE, link.shape)
+        return blocks
+
+    def _kind(self, link: Link) -> str | None:
+        """The type to write a tensor in, or None if the base's will do."""
+        holder, base, adapted = self.held[link.parameter], self.base, self._adapted(link)
+        if adapted is None and (packed := self._blocks(link)):
+            if base is None or link not in self.base_links[link.parameter]:
+                return packed[0]
+            if link.role == "vector":
+                # These are biases, which were loaded in the model's own dtype.
+                loaded = base.values(link.tensor, link.shape).to(holder.module.down_proj_bias.dtype)
+                return None if torch.equal(_as_blocks(loaded.float())[1], packed[1]) else packed[0]
+            is_same = base.tensors[link.tensor].kind == packed[0]
+            return None if is_same and torch.equal(base.blocks(link.tensor, link.shape), packed[1]) else packed[0]
+        values = holder.values(link, merged=False) if adapted is None else adapted
+        if adapted is None and self._is_as_loaded(link, values):
+            return None
+        if not values.isfinite().all():
+            raise ValueError(f"{holder.name} holds NaN or infinity: its training diverged")
+        if link.role not in ("matrix", "table"):
+            return "F32"
+        after = _folded(values, link)
+        if before := self._before(link, adapted is not None):
+            return _kind_for_change(before[1], after, before[0])
+        return _FLOAT_KINDS.get(after.dtype, "F32")
+
+    def _before(self, link: Link, is_adapted: bool) -> tuple[str, Tensor] | None:
+        """The type and the values that a matrix had before it was trained, if they are known."""
+        holder, tensors = self.held[link.parameter], self.base.tensors if self.base else {}
+        old = tensors.get(link.tensor) or (tensors.get(TABLE) if link.tensor == HEAD else None)
+        if self.base and old and old.shape[1:] == link.shape[1:]:
+            values = self.base.values(old.name, old.shape)[: link.shape[0]]
+            # A table may have gained rows.
+            return old.kind, torch.cat([values, values.new_zeros(link.shape[0] - len(values), *link.shape[1:])])
+        if not is_adapted:
+            return None
+        values = _folded(holder.values(link, merged=False), link)
+        return holder.module.kind if holder.is_packed else _FLOAT_KINDS.get(values.dtype, "F32"), values
+
+    def matrix(self, name: str, index: int) -> Blocks:
+        """One matrix of a tensor: the only one, or one expert's."""
+        link = self.links[name]
+        if self._latest is None or self._latest[0] != name:
+            self._latest = None
+            holder, adapted = self.held[link.parameter], self._adapted(link)
+            if adapted is not None:
+                self._latest = name, _as_blocks(_folded(adapted, link))
+            else:
+                self._latest = name, self._blocks(link) or _as_blocks(_folded(holder.values(link, merged=False), link))
+        kind, blocks = self._latest[1]
+        return kind, (blocks[index] if len(link.shape) == 3 else blocks).contiguous()

@@ -1,0 +1,82 @@
+"""A tokenizer as GGUF metadata: all of it, or what differs from the file that the model was loaded from."""
+
+import json
+import tempfile
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from packwise import _text
+from packwise._file import File
+
+_TEMPLATE = "tokenizer.chat_template"
+_PADDING = "tokenizer.ggml.padding_token_id"
+_IDS = {"bos": "tokenizer.ggml.bos_token_id", "eos": "tokenizer.ggml.eos_token_id", "pad": _PADDING}
+
+
+def add_whole(export: Any, model: Any, tokenizer: Any) -> None:
+    if tokenizer is None:
+        raise ValueError("this model has no GGUF file to take a tokenizer from; pass its tokenizer")
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        # These two list the tokens that end a turn.
+        Path(folder, "config.json").write_text(model.config.to_json_string(), "utf-8")
+        if generation := getattr(model, "generation_config", None):
+            Path(folder, "generation_config.json").write_text(generation.to_json_string(), "utf-8")
+        export.import_tokenizer(folder)
+
+
+@dataclass
+class Changes:
+    added: list[tuple[int, str, bool]] = field(default_factory=list)
+    """Each new token's id, its text, and whether it is special."""
+    keys: dict[str, Any] = field(default_factory=dict)
+
+    def that_matter(self) -> list[str]:
+        """Training scripts set a padding token as a matter of course, and no result depends on it."""
+        return [f"the token {text!r}" for _, text, _ in self.added] + [key for key in self.keys if key != _PADDING]
+
+    def apply(self, export: Any, base: File) -> None:
+        rows = json.loads(export.describe())["config"]["vocab_size"]
+        if beyond := [text for id, text, _ in self.added if id >= rows]:
+            warnings.warn(f"the model has no embeddings for {beyond}, so these tokens are left out", stacklevel=4)
+        for key, value in self.keys.items():
+            if not isinstance(value, int) or value < rows:
+                export.set(key, value)
+        if len(self.added) > len(beyond) or rows != base.tensors["token_embd.weight"].shape[0]:
+            export.amend_vocabulary(self.added)
+
+
+def _templates(tokenizer: Any) -> dict[str, Any]:
+    template = tokenizer.chat_template
+    named = template if isinstance(template, dict) else {"default": template} if template else {}
+    keys: dict[str, Any] = {_TEMPLATE if name == "default" else f"{_TEMPLATE}.{name}": named[name] for name in named}
+    others = sorted(named.keys() - {"default"})
+    return keys | ({f"{_TEMPLATE}s": others} if others else {})
+
+
+def changes(base: File, tokenizer: Any) -> Changes:
+    """What a tokenizer has that the file's lacks. It may be the file's own, or the original model's."""
+    found = Changes()
+    if tokenizer is None:
+        return found
+    own, added = _text.tokenizer(base), tokenizer.added_tokens_decoder
+    texts = {id: text for text, id in own.get_vocab().items()}
+    for text, id in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1]):
+        # A file spells added runs of spaces as spaces, where a checkpoint has SentencePiece's mark.
+        if texts.get(id, "").replace("▁", " ") == text.replace("▁", " "):
+            continue
+        if id not in added:
+            raise ValueError(
+                f"this is not the tokenizer of {base.path}: its token {id} is {text!r}, and the file's is "
+                f"{texts.get(id)!r}. Pass the model's own, or None to keep the file's"
+            )
+        found.added.append((id, text, added[id].special))
+    for role, key in _IDS.items():
+        if (id := getattr(tokenizer, f"{role}_token_id")) not in (None, getattr(own, f"{role}_token_id")):
+            found.keys[key] = id
+    if new := _templates(tokenizer):
+        old = _templates(own)
+        found.keys |= {key: new.get(key) for key in old | new if old.get(key) != new.get(key)}
+    return found
