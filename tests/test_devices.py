@@ -12,16 +12,17 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from packwise import _adapter, _devices, _ops
 from packwise._devices import chunked, metal
-from support import ROOT, door, gpu, mean_kl
+from support import ROOT, door, families, gpu, mean_kl
 from support.devices import DEVICE, Type, running_as
 
 GPU_KINDS = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
 GPU_KINDS += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"]
 OTHER_KINDS = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0", "NVFP4"]
-IDS = list(range(3, 1000, 83))
+IDS = list(range(3, 288, 24))
 KERNELS = "mps" if DEVICE == "mps" else "cuda"
 
 with_triton = pytest.mark.skipif(DEVICE == "mps", reason="there is no Triton for a Mac")
@@ -192,9 +193,10 @@ def logits(model):
 
 
 @pytest.fixture(scope="module")
-def mixture(shaped):
-    """A file with experts, a delta net and reordered matrices, and its logits on the CPU."""
-    return shaped("tiny-qwen35moe"), logits(door.load(shaped("tiny-qwen35moe"), exact=True))
+def mixture(tmp_path_factory):
+    """A small file with experts, and its logits on the CPU. test_architectures.py has the other families."""
+    path = gpu.converted(families.CASES["qwen2moe"], tmp_path_factory.mktemp("mixture"), "Q8_0")
+    return path, logits(door.load(path, exact=True))
 
 
 @pytest.mark.parametrize("path", ["plain", KERNELS])
@@ -203,8 +205,8 @@ def test_a_whole_model_gives_the_same_logits(mixture, path, monkeypatch):
         from packwise._devices import cuda
 
         # The interpreter's time goes by the number of tiles.
-        monkeypatch.setattr(cuda, "MATVEC_TILE", {"OUTPUTS": 1024, "RUNS": 32})
-        monkeypatch.setattr(cuda, "MATMUL_TILE", {"OUTPUTS": 1024, "RUNS": 32, "ROWS": 16})
+        monkeypatch.setattr(cuda, "MATVEC_TILE", {"OUTPUTS": 128, "RUNS": 4})
+        monkeypatch.setattr(cuda, "MATMUL_TILE", {"OUTPUTS": 128, "RUNS": 4, "ROWS": 16})
     with running_as(path):
         assert mean_kl(mixture[1], logits(door.load(mixture[0], device_map=DEVICE))) < 1e-8
 
@@ -234,9 +236,22 @@ def test_moving_a_model_moves_its_blocks(shaped, name, how):
     if (how, target) != ("to", "meta"):
         assert there.get_memory_footprint() == here.get_memory_footprint()
     if DEVICE != "cpu":
-        orders = [value for module in there.modules() for value in vars(module).values() if torch.is_tensor(value)]
-        assert {order.device.type for order in orders} == {target}
         assert mean_kl(logits(here), logits(there)) < 1e-8
+
+
+@with_triton
+def test_a_moved_model_leaves_no_tensor_behind(shaped):
+    """Fake tensors have no values, but torch checks their devices as it would a card's."""
+    model = door.load(shaped("tiny-qwen35moe"))
+    torch.__future__.set_overwrite_module_params_on_conversion(True)
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+            model._apply(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda"))
+            assert model(torch.zeros(1, 5, dtype=torch.long, device="cuda")).logits.is_cuda
+    finally:
+        torch.__future__.set_overwrite_module_params_on_conversion(False)
+    orders = [value for module in model.modules() for value in vars(module).values() if torch.is_tensor(value)]
+    assert {order.device.type for order in orders} == {"cuda"}
 
 
 def test_an_automatic_device_map_is_planned_by_packed_sizes(shaped, monkeypatch):
@@ -253,14 +268,14 @@ def test_an_automatic_device_map_is_planned_by_packed_sizes(shaped, monkeypatch)
     assert planned == [("auto", pytest.approx(path.stat().st_size, rel=0.2))]
 
 
-def test_generate_compiles_to_one_graph(shaped):
+def test_generate_compiles_to_one_graph(mixture):
     """On a card, that is with Inductor and CUDA graphs."""
     on_cuda = DEVICE == "cuda"
     options = {"mode": "reduce-overhead"} if on_cuda else {"backend": "eager", "mode": None}
     settings = transformers.CompileConfig(fullgraph=True, **options)
     settings._compile_all_devices = True
     with running_as("cuda" if on_cuda else "plain"):
-        model = door.load(shaped("tiny-qwen2moe" if on_cuda else "tiny-llama"), device_map=DEVICE)
+        model = door.load(mixture[0], device_map=DEVICE)
         greedy = {"inputs": torch.tensor([IDS], device=DEVICE), "max_new_tokens": 5, "do_sample": False}
         compiled = model.generate(**greedy, cache_implementation="static", compile_config=settings)
         assert torch.equal(compiled, model.generate(**greedy))

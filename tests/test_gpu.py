@@ -33,24 +33,24 @@ def test_cache_types_cost_no_more_than_on_the_cpu(kind, bound, shaped):
     assert 0 < mean_kl(logits(path, ids, "--exact"), gpu.logits(path, ids, "--kv-type", kind)) < bound
 
 
+def test_no_kernel_depends_on_the_size_of_a_subgroup(shaped):
+    """lavapipe's subgroups are as wide as its vectors: four lanes in the other tests, and eight here."""
+    arguments = (shaped("tiny-llama"), IDS[:3], "--exact")
+    assert mean_kl(logits(*arguments), gpu.logits_and_log(*arguments, LP_NATIVE_VECTOR_WIDTH=256)[0]) < 1e-8
+
+
 def test_generation_writes_the_same_text_as_the_cpu(shaped):
     arguments = ("run", shaped("tiny-qwen35moe"), "Once upon a time", "--raw", "--exact", "--temp", 0, "-n", 5)
     assert gpu.run(*arguments).stdout == packwise(*arguments).stdout != ""
 
 
-def converted(case, folder):
-    families.build(case, folder / "checkpoint")
-    packwise("convert", folder / "checkpoint", "-o", folder / "model.gguf", "--type", "F32")
-    return folder / "model.gguf"
-
-
 def test_an_encoder_embeds_as_on_the_cpu(tmp_path):
-    arguments = (converted(families.ENCODER, tmp_path), range(40), "--embedding", "--exact")
+    arguments = (gpu.converted(families.ENCODER, tmp_path), range(40), "--embedding", "--exact")
     np.testing.assert_allclose(gpu.logits(*arguments), logits(*arguments), atol=1e-4)
 
 
 def test_side_inputs_cross_to_the_gpu_and_layers_that_share_a_cache_stay_together(tmp_path):
-    path, ids = converted(families.CASES["gemma4"], tmp_path), range(9)
+    path, ids = gpu.converted(families.CASES["gemma4"], tmp_path), range(9)
     # A quarter of the limit is held back, and the table of side inputs has 147 kB.
     roomy, tight = (int((path.stat().st_size - missing) / 0.75) for missing in (100_000, 250_000))
     ours, log = gpu.logits_and_log(path, ids, "--exact", PACKWISE_GPU_MEMORY=roomy)

@@ -76,6 +76,7 @@ def main() -> None:
             "binary": [*pytest, "tests/test_gpu.py", "tests/test_architectures.py", "-k", "gpu"],
             "torch-formats": [*pytest, "tests/test_devices.py", "-k", formats],
             "torch-models": [*pytest, "tests/test_devices.py", "-k", f"not {formats}"],
+            "torch-families": [*pytest, "tests/test_architectures.py", "-k", "torch_device"],
             "model": [python, "tools/shaped_model.py", "tiny-llama" if args.no_card else "llama-3.2-3b", model],
         }
         with ThreadPoolExecutor(len(tests)) as pool:

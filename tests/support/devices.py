@@ -41,10 +41,22 @@ class MetalLibrary:
 
 
 @contextlib.contextmanager
+def _one_thread():
+    """These operations are tiny, and on a busy machine more threads only wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextlib.contextmanager
 def running_as(device):
     """The packed operators choose their kernels as on this type of device. Gives the stand-in for Metal's."""
     choose, metal = _devices.kernels_for.__wrapped__, MetalLibrary()
     with (
+        _one_thread(),
         pytest.MonkeyPatch.context() as patch,
         torch.library._scoped_library("packwise", "IMPL") as library,
         warnings.catch_warnings(),

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from support import families
 from support.binary import packwise
 from support.paths import TOOLS
 
@@ -21,7 +22,14 @@ def environment(**settings):
     if ON_CARD or not drivers:
         return settings
     paths = {"LD_LIBRARY_PATH": folder / "loader", "MESA_SHADER_CACHE_DIR": folder / "cache"}
-    return {"VK_DRIVER_FILES": drivers[0]} | paths | settings
+    # lavapipe's time goes into compiling, and narrow vectors compile sooner.
+    return {"VK_DRIVER_FILES": drivers[0], "LP_NATIVE_VECTOR_WIDTH": 128} | paths | settings
+
+
+def converted(case, folder, kind="F32"):
+    families.build(case, folder / "checkpoint")
+    packwise("convert", folder / "checkpoint", "-o", folder / "model.gguf", "--type", kind)
+    return folder / "model.gguf"
 
 
 def run(command, *arguments, code=0, device="gpu", **settings):

@@ -83,4 +83,4 @@ class Kernels(chunked.Kernels):
         if all(grid):
             # Triton launches on the current device, and its interpreter takes tensors on the CPU.
             with torch.cuda.device(blocks.device) if blocks.is_cuda else contextlib.nullcontext():
-                kernel[grid](blocks, *arguments, **self.constants(blocks), **tile)
+                kernel[grid](blocks, *arguments, **self.constants(blocks), **tile, enable_fp_fusion=True)
