@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import awkward_files
-from support import families, gpu, logits, mean_kl, packwise
+from support import door, families, gpu, logits, mean_kl, packwise, tuned
 
 IDS = list(range(3, 1000, 27))
 NO_DRIVER = {"VK_DRIVER_FILES": "/nonexistent.json", "LD_LIBRARY_PATH": "", "WGPU_BACKEND": "vulkan"}
@@ -67,6 +67,26 @@ def test_layers_that_do_not_fit_stay_on_the_cpu(shaped):
     assert mean_kl(logits(path, IDS[:15], "--exact"), ours) < 1e-8
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("name", "targets", "settings"),
+    [
+        ("qwen3", ["embed_tokens", "lm_head"], {}),
+        ("qwen35moe", ["lm_head"], {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+    ],
+)
+def test_lora_gives_the_logits_of_peft_even_across_a_split(name, targets, settings, tmp_path):
+    base = tuned.base(name, tmp_path)
+    model, ids = tuned.with_lora(base.load(), *targets, **settings), base.ids[:21]
+    model.save_pretrained(tmp_path / "peft")
+    expected, flags = door.run(model, ids), ("--exact", "--lora", tmp_path / "peft", "--step", len(ids) - 1)
+    assert mean_kl(expected, gpu.logits(base.file, ids, *flags)) < 1e-8
+    memory = int(1.4 * base.file.stat().st_size)
+    ours, log = gpu.logits_and_log(base.file, ids, *flags, PACKWISE_GPU_MEMORY=memory)
+    assert re.search(r"[12] of \d layers left on the CPU", log)
+    assert mean_kl(expected, ours) < 1e-8
+
+
 def test_exhausted_memory_is_an_error(shaped, tmp_path):
     path = shaped("tiny-llama")
     assert "before it holds the last layer" in refusal(path, tmp_path, PACKWISE_GPU_MEMORY="100KB")
@@ -83,7 +103,7 @@ def test_auto_takes_the_cpu_and_says_so(shaped):
     assert np.array_equal(ours, logits(shaped("tiny-llama"), IDS, "--device", "cpu"))
 
 
-def test_an_adapter_is_chosen_by_name(shaped, tmp_path):
+def test_a_gpu_is_chosen_by_name(shaped, tmp_path):
     path = shaped("tiny-llama")
     found = re.search("choose from: (.{8})", refusal(path, tmp_path, PACKWISE_GPU="no such card"))[1]
     done = gpu.run("bench", path, "-p", 0, "-n", 1, "-r", 1, "--json", PACKWISE_GPU=found.upper())

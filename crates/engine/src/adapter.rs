@@ -6,15 +6,13 @@ use packwise_arch::blueprint::{Linear, TensorId};
 use crate::backend::Buffer::{self, Narrow, Update};
 use crate::backend::{Combine, Index};
 use crate::pass::Pass;
-use crate::{Device, Error, Options, Result};
+use crate::{Device, Options, Result};
 
 /// The model with the adapter that the options name, if any.
 pub(crate) fn attach(description: Description, options: &Options) -> Result<Description> {
     let Some(adapter) = &options.adapter else { return Ok(description) };
-    if options.device == Device::Gpu {
-        return Err(Error::AdapterOnGpu);
-    }
-    Ok(description.adapted(adapter, 1)?)
+    // The GPU's kernels read rows 16 values at a time.
+    Ok(description.adapted(adapter, if options.device == Device::Gpu { 16 } else { 1 })?)
 }
 
 impl Pass<'_, '_> {

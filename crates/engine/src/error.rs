@@ -21,8 +21,6 @@ pub enum Error {
     GpuTooSmall { used: usize },
     #[error("this build has no GPU support; turn on packwise-engine's `gpu` feature, or use the CPU")]
     BuiltWithoutGpu,
-    #[error("a LoRA adapter runs only on the CPU; use --device cpu, or merge it with packwise.save_gguf")]
-    AdapterOnGpu,
     #[error("the tensor {name} has the type {kind}, which packwise cannot compute with; use another quantization")]
     TensorType { name: String, kind: TensorType },
     #[error("a {kind} cache needs heads whose size is a multiple of 32, and this model's is {head_dim}; use f16")]

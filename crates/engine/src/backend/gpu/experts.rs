@@ -1,30 +1,47 @@
 //! A mixture of experts, as products whose matrix the device chooses for each row.
 
+use packwise_arch::Description;
 use packwise_arch::blueprint::{Experts, Linear};
-use packwise_gpu::{self as gpu, Gpu, Router, Routes, Rows};
+use packwise_gpu::{self as gpu, Function, Gpu, Router, Routes, Rows};
 
 use super::function;
 use super::weights::Weights;
 use crate::Observer;
 
 /// The working memory, with a row for each route.
-#[derive(Default)]
 pub(super) struct Mixture {
+    /// For the adapter's updates of experts, which are applied between their products.
+    description: Description,
     routes: Routes,
     gate: Rows,
     up: Rows,
+    narrow: Rows,
+    update: Rows,
 }
 
 impl Mixture {
+    pub fn new(description: &Description) -> Self {
+        let [gate, up, narrow, update] = Default::default();
+        Self { description: description.clone(), routes: Routes::default(), gate, up, narrow, update }
+    }
+
     pub fn run(&mut self, gpu: &mut Gpu, weights: &Weights, experts: &Experts, buffers: [&mut Rows; 3]) {
-        let (Self { routes, gate, up }, [scores, input, output]) = (self, buffers);
+        let (Self { description, routes, gate, up, narrow, update }, [scores, input, output]) = (self, buffers);
         let scales = experts.scales.map(|scales| weights.vector(scales));
         gpu.route(Router { used: experts.used, renormalize: experts.renormalize, scales }, scores, routes);
-        gpu.project(weights.projection(&experts.gate), input, Some(routes), gate);
-        gpu.project(weights.projection(&experts.up), input, Some(routes), up);
+        let mut project = |gpu: &mut Gpu, linear: &Linear, input: &Rows, output: &mut Rows| {
+            gpu.project(weights.projection(linear), input, Some(routes), output);
+            if let Some([a, b]) = description.update_of(linear) {
+                gpu.project(weights.projection(&a), input, Some(routes), narrow);
+                gpu.project(weights.projection(&b), narrow, Some(routes), update);
+                gpu.map(Function::Add, output, Some(update));
+            }
+        };
+        project(gpu, &experts.gate, input, gate);
+        project(gpu, &experts.up, input, up);
         gpu.map(function(experts.activation), gate, Some(up));
         let results = up;
-        gpu.project(weights.projection(&experts.down), gate, Some(routes), results);
+        project(gpu, &experts.down, gate, results);
         gpu.blend(routes, results, output);
     }
 

@@ -77,7 +77,7 @@ pub(crate) fn open(
         weights,
         memory: Memory::new(blueprint, layout, first_layer.unwrap_or(0))?,
         buffers: Buffers::default(),
-        mixture: Mixture::default(),
+        mixture: Mixture::new(description),
         angles: blueprint.ropes.iter().map(|rope| (Angles::new(rope, context), Rows::default())).collect(),
         indices: Default::default(),
         wanted: gpu::Buffer::default(),

@@ -2,7 +2,7 @@
 
 use packwise_arch::blueprint::{Blueprint, Linear, Memory, Mixer, TensorId};
 use packwise_arch::{Description, Link, Role};
-use packwise_gguf::Gguf;
+use packwise_gguf::{Gguf, Tensor};
 use packwise_gpu::{self as gpu, Gpu, Matrix, Projection};
 use packwise_kernels::dequantize;
 
@@ -33,26 +33,32 @@ enum Stage {
 
 /// Refuses a file with a matrix that the kernels cannot read.
 pub(super) fn check(file: &Gguf, description: &Description) -> Result<()> {
-    description.links().iter().filter(|link| link.role != Role::Vector).try_for_each(|link| {
-        let tensor = file.tensor(&link.tensor).expect("the description checked the file");
+    tensors(file, description).filter(|(_, role)| *role != Role::Vector).try_for_each(|(tensor, _)| {
         Matrix::check(tensor.kind(), tensor.row_len())
-            .map_err(|cause| Error::GpuTensor { name: link.tensor.clone(), cause })
+            .map_err(|cause| Error::GpuTensor { name: tensor.name().to_owned(), cause })
     })
+}
+
+/// The model's tensors and then its adapter's, in the order of their ids.
+fn tensors<'a>(file: &'a Gguf, description: &'a Description) -> impl Iterator<Item = (&'a Tensor, Role)> {
+    let own = |link: &Link| (file.tensor(&link.tensor).expect("the description checked the file"), link.role);
+    description.links().iter().map(own).chain(description.factors().iter().map(|factor| (factor, Role::Matrix)))
 }
 
 impl Weights {
     /// Makes room from the head backwards, so that the stream crosses from the CPU to the device once and never back.
     pub fn upload(gpu: &mut Gpu, file: &Gguf, description: &Description) -> Result<Self> {
-        let (links, blueprint) = (description.links(), description.blueprint());
-        let stages: Vec<Stage> = (0..).zip(links).map(|(id, link)| stage(blueprint, TensorId(id), link)).collect();
-        let mut order: Vec<usize> = (0..links.len()).collect();
+        let (tensors, blueprint): (Vec<_>, _) = (tensors(file, description).collect(), description.blueprint());
+        let names: Vec<String> = tensors.iter().map(|(tensor, _)| tensor.name().to_owned()).collect();
+        let stages: Vec<Stage> = (0..).zip(&names).map(|(id, name)| stage(description, TensorId(id), name)).collect();
+        let mut order: Vec<usize> = (0..tensors.len()).collect();
         order.sort_by_key(|&id| std::cmp::Reverse(stages[id]));
 
         let headroom = gpu.set_aside(HEADROOM)?;
-        let mut weights: Vec<Option<Weight>> = links.iter().map(|_| None).collect();
+        let mut weights: Vec<Option<Weight>> = tensors.iter().map(|_| None).collect();
         let mut first_layer = None;
         for id in order {
-            match allocate(gpu, file, &links[id]) {
+            match allocate(gpu, tensors[id].0, tensors[id].1) {
                 Ok(weight) => weights[id] = Some(weight),
                 Err(gpu::Error::OutOfMemory { used }) => {
                     let mut whole = (0..blueprint.layers.len()).filter(|&layer| Stage::Layer(layer) > stages[id]);
@@ -66,11 +72,11 @@ impl Weights {
             }
         }
         drop(headroom);
-        for (weight, link) in weights.iter().zip(links) {
-            weight.iter().try_for_each(|weight| fill(gpu, file, link, weight))?;
+        for (weight, (tensor, _)) in weights.iter().zip(tensors) {
+            weight.iter().try_for_each(|weight| fill(gpu, tensor, weight))?;
         }
         gpu.finish()?;
-        Ok(Self { names: links.iter().map(|link| link.tensor.clone()).collect(), weights, first_layer })
+        Ok(Self { names, weights, first_layer })
     }
 
     pub fn name(&self, id: TensorId) -> &str {
@@ -97,16 +103,14 @@ impl Weights {
     }
 }
 
-fn allocate(gpu: &mut Gpu, file: &Gguf, link: &Link) -> gpu::Result<Weight> {
-    let tensor = file.tensor(&link.tensor).expect("the description checked the file");
-    match link.role {
+fn allocate(gpu: &mut Gpu, tensor: &Tensor, role: Role) -> gpu::Result<Weight> {
+    match role {
         Role::Vector => gpu.allocate(size_of::<f32>() * tensor.values()).map(Weight::Vector),
         _ => gpu.allocate_matrix(tensor.kind(), tensor.row_len(), tensor.data().len()).map(Weight::Matrix),
     }
 }
 
-fn fill(gpu: &mut Gpu, file: &Gguf, link: &Link, weight: &Weight) -> Result<()> {
-    let tensor = file.tensor(&link.tensor).expect("the description checked the file");
+fn fill(gpu: &mut Gpu, tensor: &Tensor, weight: &Weight) -> Result<()> {
     match weight {
         Weight::Vector(vector) => {
             let mut floats = vec![0.0_f32; tensor.values()];
@@ -121,13 +125,15 @@ fn fill(gpu: &mut Gpu, file: &Gguf, link: &Link, weight: &Weight) -> Result<()> 
     Ok(())
 }
 
-fn stage(blueprint: &Blueprint, id: TensorId, link: &Link) -> Stage {
-    let head = blueprint.head.iter().flat_map(|head| [Some(head.weight), head.bias]);
+fn stage(description: &Description, id: TensorId, name: &str) -> Stage {
+    let blueprint = description.blueprint();
+    let update = blueprint.head.and_then(|head| description.update_of(&head));
+    let head = blueprint.head.iter().chain(update.iter().flatten()).flat_map(|head| [Some(head.weight), head.bias]);
     let norm = blueprint.final_norm.iter().flat_map(|norm| [norm.weight, norm.bias]);
     if head.chain(norm).any(|tensor| tensor == Some(id)) {
         return Stage::Head;
     }
-    let layer = link.tensor.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse().ok());
+    let layer = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse().ok());
     layer.map_or(Stage::Embedding, Stage::Layer)
 }
 
