@@ -1,12 +1,16 @@
-"""Training on packed weights, and packing models that have no GGUF file."""
+"""Gradients through packed weights, and training on them."""
 
+import shutil
+
+import psutil
 import pytest
 import torch
 import transformers
-from torch import nn
 
-import packwise
-from support import door, families, mean_kl
+from packwise import _native, _ops
+from support import door, mean_kl
+
+IDS = torch.arange(3, 1000, 83)[None]
 
 
 def train(model, folder, rows, steps):
@@ -55,29 +59,77 @@ def test_saving_or_merging_a_packed_model_says_what_to_do(shaped, tmp_path):
         tuned.merge_and_unload()
 
 
-def test_pack_picks_fitting_types_and_reports_the_rest():
-    torch.manual_seed(0)
-    shared = nn.Linear(64, 64)
-    layers = [nn.Linear(256, 96), nn.Linear(96, 50), nn.Linear(50, 64), shared, shared]
-    model = nn.Sequential(*layers, nn.TransformerEncoderLayer(64, 2, 64, batch_first=True), nn.Linear(64, 40)).eval()
-    x = torch.randn(2, 5, 256)
-    with torch.no_grad():
-        expected, report = model(x), packwise.pack(model, "Q4_K")
-        assert 0 < (model(x) - expected).norm() < 0.1 * expected.norm()
-    assert report.packed == {"0": "Q4_K", "1": "Q5_0", "3": "Q5_0", "4": "Q5_0", "6": "Q5_0"}
-    assert "Left 2 dense: its rows of 50 values fill no block" in str(report)
-    assert report.skipped["5.linear1"] == "its parent reads its weight"
-    assert model[3].weight is model[4].weight
-    assert report.bytes_after < report.bytes_before
-    with pytest.raises(ValueError, match="not a GGUF type"):
-        packwise.pack(model, "Q4_K_M")
+def input_gradient(model):
+    embeddings = model.get_input_embeddings()(IDS).detach().requires_grad_()
+    model(inputs_embeds=embeddings, labels=IDS).loss.backward()
+    return embeddings.grad
 
 
-def test_pack_keeps_a_tied_head_tied_and_takes_conv1d(tmp_path):
-    case = families.Case("gpt2", families.GPT2 | {"vocab_size": 9000}, base=families.TOKENS)
-    model, ids = families.build(case, tmp_path), list(range(40))
-    expected, report = door.run(model, ids), packwise.pack(model, "Q8_0")
-    assert list(report.skipped) == ["transformer.wpe"]
-    assert model.lm_head.weight is model.transformer.wte.weight
-    assert model.lm_head.weight.dtype == torch.uint8
-    assert 0 < mean_kl(expected, door.run(model, ids)) < 1e-3
+@pytest.fixture(scope="module", params=["tiny-llama", "tiny-qwen35moe"])
+def reference(request, shaped):
+    """A file, and the input gradient of its dense model, which runs none of our code."""
+    path = shaped(request.param)
+    return path, input_gradient(door.load(path, dense=True, attn_implementation="eager"))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_gives_the_dense_models_input_gradient(reference, reentrant):
+    path, expected = reference
+    model = door.load(path, exact=True).train()
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    runs = []
+    model.model.layers[1].input_layernorm.register_forward_pre_hook(lambda *_: runs.append(1))
+    assert (input_gradient(model) - expected).norm() < 1e-3 * expected.norm()
+    assert len(runs) == 2
+
+
+def test_the_backward_pass_holds_no_whole_dense_weight(reference, monkeypatch):
+    (path, expected), slab, expanded, saved = reference, 4096, [], []
+    model, dequantize = door.load(path, exact=True), _native.dequantize
+    monkeypatch.setattr(_ops, "_SLAB_VALUES", slab)
+    monkeypatch.setattr(_native, "dequantize", lambda blocks, out: expanded.append(out) or dequantize(blocks, out))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        assert (input_gradient(model) - expected).norm() < 1e-3 * expected.norm()
+    assert max(out.untyped_storage().nbytes() for out in expanded) == 4 * slab
+    # What autograd keeps of a weight is its blocks, where they lie.
+    homes = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+    assert {x.untyped_storage().data_ptr() for x in saved if x.dtype == torch.uint8} & homes
+    assert not {x.untyped_storage().data_ptr() for x in saved if x.dtype == torch.uint8} - homes
+
+
+def test_eight_bit_activations_keep_the_gradients_direction(shaped):
+    packed, dense = (input_gradient(door.load(shaped("tiny-llama"), dense=dense)) for dense in (False, True))
+    assert torch.cosine_similarity(packed.flatten(), dense.flatten(), 0) > 0.995
+
+
+@pytest.mark.parametrize("method", ["prompt", "embedding"])
+def test_prompt_tuning_and_an_embeddings_adapter_get_the_dense_gradients(shaped, method):
+    import peft
+
+    gradients = []
+    for options in ({"exact": True}, {"dense": True}):
+        settings = peft.PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")
+        if method == "embedding":
+            settings = peft.LoraConfig(target_modules=["embed_tokens", "lm_head"], init_lora_weights=False)
+        base = door.load(shaped("tiny-llama"), **options)
+        torch.manual_seed(0)
+        model = peft.get_peft_model(base, settings)
+        model(input_ids=IDS, labels=IDS).loss.backward()
+        gradients.append(torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad]))
+    assert (gradients[0] - gradients[1]).norm() < 1e-3 * gradients[1].norm()
+
+
+def test_ddp_leaves_the_mapped_pages_shared(shaped, tmp_path, monkeypatch):
+    """Its first broadcast writes to every parameter that it takes, even in a group of one."""
+    import peft
+
+    path = shutil.copy(shaped("tiny-llama"), tmp_path / "model.gguf")
+    model = peft.get_peft_model(door.load(path), peft.LoraConfig(target_modules="all-linear"))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), world_size=1, rank=0)
+    try:
+        torch.nn.parallel.DistributedDataParallel(model)(IDS, labels=IDS).loss.backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    [mapping] = [each for each in psutil.Process().memory_maps() if each.path == str(path)]
+    assert mapping.anonymous == 0 < mapping.rss

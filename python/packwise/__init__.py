@@ -3,7 +3,8 @@
 # torch and transformers take seconds to import and the `packwise` command needs neither, so each function imports
 # what it uses.
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from packwise._native import VERSION as __version__
 
@@ -13,10 +14,11 @@ if TYPE_CHECKING:
     from torch import nn
     from transformers import PreTrainedTokenizerBase
 
+    from packwise._adapter.packer import PackConfig
     from packwise._packing import Report
     from packwise._saving import Saved
 
-__all__ = ["__version__", "disable", "enable", "pack", "save_gguf"]
+__all__ = ["PackConfig", "__version__", "disable", "enable", "pack", "save_gguf"]
 
 
 def enable(*, exact: bool = False) -> None:
@@ -55,11 +57,20 @@ def save_gguf(
     return _saving.save(model, tokenizer, path, adapter, kind)
 
 
-def pack(model: "nn.Module", kind: str = "Q4_K", *, exact: bool = False) -> "Report":
-    """Quantize the linear and embedding modules of any model on the CPU, in place, and report what was done.
+def pack(model: "nn.Module", kind: str = "Q4_K", *, exact: bool = False, skip: str | Iterable[str] = ()) -> "Report":
+    """Quantize the linear, embedding and experts modules of any model on the CPU, in place, and report on each.
 
     `kind` is a GGUF block type. A matrix whose rows do not fill its blocks gets a finer type that fits, or stays dense.
+    `skip` names modules to leave dense, with all that they hold; `*` stands for any text.
     """
     from packwise import _packing
 
-    return _packing.pack(model, kind, exact)
+    return _packing.pack(model, kind, exact, skip)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "PackConfig":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from packwise._adapter.packer import PackConfig
+
+    return PackConfig

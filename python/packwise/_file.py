@@ -4,9 +4,10 @@ import json
 import mmap
 import os
 import sys
+import weakref
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -15,13 +16,43 @@ from packwise import _native, _ops
 # Without this, Linux refuses a private, writable mapping that is larger than memory. Python names it from 3.13 on.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
+# Writing to a file or replacing it changes its stamp.
+Stamp = tuple[int, ...]
 
-def map_privately(path: str | os.PathLike[str]) -> mmap.mmap:
+
+def stamp_of(file: BinaryIO) -> Stamp:
+    status = os.fstat(file.fileno())
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class Mapping(mmap.mmap):
     """Pages are shared with other processes until they are written to; a write never reaches the file."""
-    with open(path, "rb") as file:
-        if sys.platform == "win32":
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+
+    _live: "weakref.WeakSet[Mapping]" = weakref.WeakSet()
+    path: str
+    stamp: Stamp
+    address: int
+
+    def __new__(cls, path: str | os.PathLike[str]) -> "Mapping":
+        with open(path, "rb") as file:
+            if sys.platform == "win32":
+                self = super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_COPY)
+            else:
+                self = super().__new__(cls, file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+            self.path, self.stamp, self.address = os.fspath(path), stamp_of(file), self.tensor(0, 1).data_ptr()
+        cls._live.add(self)
+        return self
+
+    def tensor(self, offset: int, size: int) -> torch.Tensor:
+        """Some of the bytes. The tensor keeps the mapping alive."""
+        return torch.frombuffer(self, dtype=torch.uint8, count=size, offset=offset)
+
+    @classmethod
+    def holding(cls, tensor: torch.Tensor) -> "Mapping | None":
+        """The mapping that a tensor of blocks lies in, if it does."""
+        if not (tensor.is_cpu and tensor.dtype == torch.uint8 and tensor.is_contiguous()):
+            return None
+        return next((each for each in list(cls._live) if 0 <= tensor.data_ptr() - each.address < len(each)), None)
 
 
 @dataclass(frozen=True)
@@ -46,7 +77,7 @@ class File:
         self.tensors = {tensor["name"]: Location(**tensor) for tensor in self.header.tensors()}
         self.architecture: str = self.header.get("general.architecture")
         self.is_split = len({tensor.path for tensor in self.tensors.values()}) > 1
-        self._mappings: dict[os.PathLike[str], mmap.mmap] = {}
+        self._mappings: dict[os.PathLike[str], Mapping] = {}
 
     @cached_property
     def description(self) -> dict[str, Any] | None:
@@ -62,9 +93,8 @@ class File:
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         if tensor.path not in self._mappings:
-            self._mappings[tensor.path] = map_privately(tensor.path)
-        data = torch.frombuffer(self._mappings[tensor.path], dtype=torch.uint8, count=tensor.size, offset=tensor.offset)
-        return data.view(*shape[:-1], -1)
+            self._mappings[tensor.path] = Mapping(tensor.path)
+        return self._mappings[tensor.path].tensor(tensor.offset, tensor.size).view(*shape[:-1], -1)
 
     def values(self, name: str, shape: list[int]) -> torch.Tensor:
         """The tensor, expanded to float32."""

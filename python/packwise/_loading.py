@@ -97,15 +97,23 @@ def is_plain(module: nn.Module, cls: type[nn.Module]) -> bool:
     return isinstance(module, cls) and type(module).forward is cls.forward
 
 
+def is_table(module: nn.Module) -> bool:
+    """Whether a module only looks rows up, and perhaps scales them."""
+    return is_plain(module, nn.Embedding) or _scale_of(module) is not None
+
+
+def _scale_of(module: nn.Module) -> float | None:
+    is_scaled = isinstance(module, nn.Embedding) and type(module).__name__.endswith("ScaledWordEmbedding")
+    return getattr(module, "scalar_embed_scale", None) if is_scaled else None
+
+
 def packed_like(module: Any, blocks: Tensor, kind: str, exact: bool, link: Link | None = None) -> nn.Module | None:
     """The packed twin of a linear or embedding module, or None for one whose `forward` is not known."""
     if is_plain(module, nn.Linear) or is_plain(module, Conv1D):
         rows, columns = (_order(link.rows), _order(link.columns)) if link else (None, None)
         return PackedLinear(blocks, kind, module.bias, exact, columns, None if rows is None else rows.argsort())
-    scale = getattr(module, "scalar_embed_scale", None)
-    is_scaled = scale is not None and type(module).__name__.endswith("ScaledWordEmbedding")
-    if (is_scaled or is_plain(module, nn.Embedding)) and module.max_norm is None:
-        return PackedEmbedding(blocks, kind, module.weight.dtype, module.padding_idx, scale if is_scaled else None)
+    if is_table(module) and module.max_norm is None:
+        return PackedEmbedding(blocks, kind, module.weight.dtype, module.padding_idx, _scale_of(module))
     return None
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from packwise import _ops
+from packwise._pickling import PicklesByReference
 
 Activation = tuple[str, tuple[float, ...]]
 
@@ -14,7 +15,7 @@ def frozen(tensor: Tensor) -> nn.Parameter:
     return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, requires_grad=False)
 
 
-class PackedLinear(nn.Linear):
+class PackedLinear(PicklesByReference, nn.Linear):
     """A linear module. Where GGUF reorders the matrix's rows or columns, this reorders activations to match."""
 
     def __init__(
@@ -38,7 +39,7 @@ class PackedLinear(nn.Linear):
         y = _ops.matmul(x, self.weight, self.kind, self.exact)
         if self.output_order is not None:
             y = y.index_select(-1, self.output_order.to(y.device))
-        return y if self.bias is None else y + self.bias.to(y.dtype)
+        return y if self.bias is None else y.add_(self.bias.to(y.dtype))
 
     def move_orders(self) -> None:
         """To the weight's device. They are not buffers, because transformers empties those as it loads a model."""
@@ -63,7 +64,7 @@ class PackedLinear(nn.Linear):
         return f"{super().extra_repr()}, kind={self.kind}"
 
 
-class PackedEmbedding(nn.Embedding):
+class PackedEmbedding(PicklesByReference, nn.Embedding):
     """A table of rows, which some families scale as they look them up."""
 
     def __init__(self, blocks: Tensor, kind: str, dtype: torch.dtype, padding: int | None, scale: float | None) -> None:
@@ -92,7 +93,7 @@ class PackedEmbedding(nn.Embedding):
         return f"{super().extra_repr()}, kind={self.kind}"
 
 
-class PackedExperts(nn.Module):
+class PackedExperts(PicklesByReference):
     """Gated experts: `gate_proj` and `up_proj`, or both as `gate_up_proj`, and `down_proj`, each a stack."""
 
     def __init__(

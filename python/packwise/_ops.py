@@ -14,12 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packwise import _devices, _native
+from packwise import _devices, _heap, _native
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 # The backward pass expands this many weights at a time.
 _SLAB_VALUES = 1 << 21
+# Smaller results leave no holes in the heap that are worth looking for.
+_LARGE_BYTES = 1 << 18
 
 _library = torch.library.Library("packwise", "DEF")
 
@@ -164,6 +166,8 @@ attention = define(
 def _remember_matrix(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
     ctx.kind = inputs[2]
+    if type(output) is Tensor and output.is_cpu and output.nbytes >= _LARGE_BYTES:
+        _heap.trim_if_grown()
 
 
 def _matmul_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

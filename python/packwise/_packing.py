@@ -1,24 +1,20 @@
 """Packs the weights of a model that did not come from a GGUF file."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
-from packwise import _native, _ops
-from packwise._loading import is_plain, packed_like
-from packwise._modules import PackedEmbedding, PackedLinear, frozen
-from packwise._plan import hooks_of
+from packwise import _adapter, _fusion, _native, _parts
+from packwise._loading import packed_like
+from packwise._modules import PackedExperts, frozen
+from packwise._survey import STACKS, Survey, as_rows, owner, survey
 
-# For rows that do not fill blocks of 256: a type with blocks of 32 that is at least as precise.
-_NARROW = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
-# Classifiers, routers and tables of positions are small and sensitive, and models often read their weights directly.
-_FEWEST_OUTPUTS, _FEWEST_TABLE_ROWS = 32, 8200
-# torch's own modules that read their submodules' weights without calling them.
-_READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+# The quantizer takes float32, so this many weights at a time are widened for it.
+_SLAB_VALUES = 1 << 20
 
 
 @dataclass
@@ -33,66 +29,100 @@ class Report:
     def __str__(self) -> str:
         kinds = ", ".join(f"{count} as {kind}" for kind, count in Counter(self.packed.values()).items()) or "nothing"
         head = f"Packed {kinds}: {self.bytes_before / 1e6:.1f} MB of parameters became {self.bytes_after / 1e6:.1f} MB."
-        return "\n".join([head, *(f"Left {name} dense: {reason}." for name, reason in self.skipped.items())])
+        by_reason = defaultdict(list)
+        for name, reason in self.skipped.items():
+            by_reason[reason].append(name)
+        return "\n".join([head, *(f"Left {_few(names)} dense: {reason}." for reason, names in by_reason.items())])
 
 
-def _quantize(matrix: Tensor, kind: str) -> Tensor:
-    values, size = _native.block_size(kind)
-    blocks = torch.empty((len(matrix), matrix.shape[1] // values * size), dtype=torch.uint8, device="cpu")
-    _native.quantize(matrix.detach().contiguous(), kind, blocks)
-    return blocks
+def _few(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _fitting(kind: str, columns: int) -> str | None:
-    return next((each for each in (kind, _NARROW.get(kind, kind)) if columns % _native.block_size(each)[0] == 0), None)
+def _label(name: str) -> str:
+    return name.removesuffix(".weight")
 
 
-def _matrix(module: Any) -> Tensor:
-    return module.weight.T if isinstance(module, Conv1D) else module.weight
-
-
-def _obstacle(model: nn.Module, name: str, module: Any, kind: str) -> str | None:
-    if not any(is_plain(module, cls) for cls in (nn.Linear, nn.Embedding, Conv1D)) or "forward" in vars(module):
-        return "it is not a plain linear or embedding module"
-    if not name:
-        return "it cannot be replaced in place; wrap it in an nn.Sequential"
-    if isinstance(model.get_submodule(name.rpartition(".")[0]), _READ_WEIGHTS):
-        return "its parent reads its weight"
-    if hooks_of(module) or getattr(module, "max_norm", None) or type(module.weight) is not nn.Parameter:
-        return "it is hooked, or computes its weight"
-    if not module.weight.is_cpu or module.weight.dtype not in _ops.FLOATS:
-        return "its weight is not float32, bfloat16 or float16 on the CPU"
-    rows, columns = _matrix(module).shape
-    if rows < (_FEWEST_TABLE_ROWS if isinstance(module, nn.Embedding) else _FEWEST_OUTPUTS):
-        return f"it has only {rows} rows"
-    return None if columns and _fitting(kind, columns) else f"its rows of {columns} values fill no block"
-
-
-def pack(model: nn.Module, kind: str, exact: bool) -> Report:
+def checked_kind(kind: str) -> str:
+    """The type's name in capitals, if the quantizer can write it."""
+    if not isinstance(kind, str):
+        raise TypeError(f"the type must be a name such as 'Q4_K', not {kind!r}")
     kind = kind.upper()
-    _quantize(torch.zeros(1, 256, device="cpu"), kind)  # Refuse a bad type before changing anything.
-    report = Report(bytes_before=sum(parameter.nbytes for parameter in model.parameters()))
-    holders = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if parameter.ndim > 1 and parameter.is_floating_point():
-            holders[id(parameter)].append(name)
+    if kind[-2:] in ("_S", "_M", "_L") and kind[:-2].endswith("_K"):
+        raise ValueError(f"{kind} is not a GGUF type but a mix of them for whole files; use {kind[:-2]!r}")
+    _quantize(torch.zeros(1, 256, device="cpu"), kind)
+    return kind
 
-    # A weight that several modules share is packed for all of them, or for none.
-    for names in holders.values():
-        paths = [name.rpartition(".")[0] for name in names]
-        modules = [model.get_submodule(path) for path in paths]
-        obstacles = [_obstacle(model, path, module, kind) for path, module in zip(paths, modules, strict=True)]
-        if len({isinstance(module, Conv1D) for module in modules}) > 1:
-            obstacles.append("it is shared in two layouts")
-        if obstacle := next(filter(None, obstacles), None):
-            report.skipped |= {name.removesuffix(".weight"): obstacle for name in names}
-            continue
-        fitting = _fitting(kind, _matrix(modules[0]).shape[1]) or kind
-        blocks = frozen(_quantize(_matrix(modules[0]), fitting))
-        for path, module in zip(paths, modules, strict=True):
-            if not isinstance(model.get_submodule(path), (PackedLinear, PackedEmbedding)):
-                packed: Any = packed_like(module, blocks, fitting, exact)
-                model.set_submodule(path, packed.train(module.training))
-            report.packed[path] = fitting
-    report.bytes_after = sum(parameter.nbytes for parameter in model.parameters())
+
+def patterns(skip: str | Iterable[str]) -> list[str]:
+    return [skip] if isinstance(skip, str) else list(skip)
+
+
+def _quantize(weight: Tensor, kind: str) -> Tensor:
+    (values, size), rows = _native.block_size(kind), weight.detach().flatten(0, -2)
+    blocks = torch.empty((len(rows), rows.shape[1] // values * size), dtype=torch.uint8, device="cpu")
+    step = max(_SLAB_VALUES // rows.shape[1], 1)
+    for part, out in zip(rows.split(step), blocks.split(step), strict=True):
+        _native.quantize(part.cpu().contiguous(), kind, out)
+    return blocks.view(*weight.shape[:-1], -1).to(weight.device)
+
+
+def blocks_for(model: nn.Module, name: str, weight: Tensor, kind: str) -> nn.Parameter:
+    """The blocks that take the place of the parameter with this name and these values."""
+    try:
+        return frozen(_quantize(as_rows(owner(model, name), weight), kind))
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def replace_modules(model: nn.Module, plan: Survey, blocks: dict[str, nn.Parameter], exact: bool) -> Report:
+    """Put packed modules in the place of the dense ones that `blocks` names the parameters of."""
+    report = Report(
+        packed={_label(name): plan.kinds[name] for name in blocks},
+        skipped={_label(name): reason for name, reason in plan.obstacles.items()},
+    )
+    dense = {name.rpartition(".")[0]: owner(model, name) for name in blocks}
+    twins: dict[nn.Module, Any] = {}
+    for path, module in dense.items():
+        if module not in twins and f"{path}.weight" in blocks:
+            twins[module] = packed_like(module, blocks[f"{path}.weight"], plan.kinds[f"{path}.weight"], exact)
+        elif module not in twins:
+            stacks = {name: (blocks[f"{path}.{name}"], plan.kinds[f"{path}.{name}"]) for name in STACKS}
+            activation: Any = _parts.activation_of(module.act_fn)
+            twins[module] = PackedExperts(stacks, {}, activation, module.act_fn, exact)
+        twins[module]._is_hf_initialized = True
+        model.set_submodule(path, twins[module].train(module.training))
+    report.bytes_after = parameter_bytes(model)
+    return report
+
+
+def parameter_bytes(model: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in model.parameters())
+
+
+def fuse_if_known(model: Any, choose_attention: bool) -> None:
+    """A language model of a family that the kernels know runs as it would from a GGUF file."""
+    if _adapter.is_pretrained(model) and _parts.part_of(model.base_model) in _parts.STACKS:
+        if choose_attention:
+            model.set_attn_implementation(_adapter.ATTENTION)
+        _adapter.keep_own_forwards(model)
+        _fusion.fuse(model)
+
+
+def pack(model: nn.Module, kind: str, exact: bool, skip: str | Iterable[str]) -> Report:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"pack takes a torch.nn.Module, not {type(model).__name__}; of a pipeline, pass its .model")
+    plan, before = survey(model, checked_kind(kind), patterns(skip)), parameter_bytes(model)
+    # Nothing changes until every weight is packed, so an error or Ctrl-C leaves the model as it was.
+    made: dict[int, nn.Parameter] = {}
+    for name, its_kind in plan.kinds.items():
+        if id(weight := model.get_parameter(name)) not in made:
+            made[id(weight)] = blocks_for(model, name, weight, its_kind)
+    report = replace_modules(model, plan, {name: made[id(model.get_parameter(name))] for name in plan.kinds}, exact)
+    report.bytes_before = before
+    if report.packed and _adapter.is_pretrained(model):
+        from packwise._adapter import packer
+
+        packer.mark_as_packed(model, kind, exact)
+        fuse_if_known(model, choose_attention=_adapter.uses_default_attention(model.config))
     return report

@@ -1,4 +1,4 @@
-"""Every use of transformers' private API: here what running models need, and in `loader` what loading them does."""
+"""Every use of transformers' private API: here what running models need, in `loader` and `packer` what loading does."""
 
 import functools
 from collections.abc import Callable
@@ -25,6 +25,19 @@ ATTENTION = "packwise"
 
 def uses_our_attention(config: Any) -> bool:
     return config._attn_implementation == ATTENTION
+
+
+def uses_default_attention(config: Any) -> bool:
+    return config._attn_implementation == "sdpa"
+
+
+def is_pretrained(model: object) -> bool:
+    return isinstance(model, transformers.PreTrainedModel)
+
+
+def keep_own_forwards(model: Any) -> None:
+    """With Hub kernels on, every change of mode would give norms and activations their stock `forward` back."""
+    model._use_kernels = False
 
 
 def recorded_outputs() -> Any:
@@ -67,11 +80,11 @@ def run_transformers_command() -> None:
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
-    """Route a function or class method through `wrapper(stock, ...)`; return how to undo that."""
+    """Route a function, class method or static method through `wrapper(stock, ...)`; return how to undo that."""
     original = vars(owner)[name]
     stock = getattr(original, "__func__", original)
     routed = functools.wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
-    setattr(owner, name, classmethod(routed) if isinstance(original, classmethod) else routed)
+    setattr(owner, name, type(original)(routed) if isinstance(original, classmethod | staticmethod) else routed)
     return functools.partial(setattr, owner, name, original)
 
 

@@ -1,10 +1,11 @@
 """Routes transformers' GGUF loading, of configs, tokenizers and models, through packwise."""
 
 import functools
+import itertools
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from transformers.quantizers.quantizer_gguf import GgufHfQuantizer
 from transformers.utils import cached_file
 
 from packwise import _fusion, _loading, _native, _text
-from packwise._adapter import ATTENTION, wrap
+from packwise._adapter import ATTENTION, keep_own_forwards, wrap
 from packwise._file import File
 from packwise._modules import PackedEmbedding, PackedExperts, PackedLinear
 
@@ -41,6 +42,22 @@ def _fetch(source: Any, name: str, options: dict[str, Any]) -> str:
             cached_file(source, shard, **hub)
     path = cached_file(source, name, _raise_exceptions_for_missing_entries=not os.path.isfile(name), **hub)
     return path or name
+
+
+class PackedNames:
+    """The parameters that DistributedDataParallel need not broadcast: every process has read them from the file.
+
+    A broadcast would write to them, and so give each process a private copy of every page. DDP asks the outermost
+    module, and the wrappers of peft and `torch.compile` pass the question on, so this answers under their names too.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def __iter__(self) -> Iterator[str]:
+        parameters = self.model.named_parameters(remove_duplicate=False)
+        names = [name for name, parameter in parameters if parameter.dtype == torch.uint8]
+        return map("".join, itertools.product(("", "_orig_mod."), ("", "base_model.", "base_model.model."), names))
 
 
 class PackedQuantizer(HfQuantizer):
@@ -128,8 +145,8 @@ class PackedQuantizer(HfQuantizer):
                 parameter.requires_grad_(parameter.requires_grad and name not in loaded)
             if file.description is not None and not self.attn_requested:
                 model.set_attn_implementation(ATTENTION)
-            # With Hub kernels on, every change of mode would give norms and activations their stock `forward` back.
-            model._use_kernels = False
+            keep_own_forwards(model)
+            model._ddp_params_and_buffers_to_ignore = PackedNames(model)
             _fusion.fuse(model)
         return model
 
