@@ -45,6 +45,11 @@ def peak_rss() -> int:
     return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
+def forget_peak_rss() -> None:
+    """On Linux, start the peak again from what is resident now."""
+    Path("/proc/self/clear_refs").write_text("5")
+
+
 class Bench:
     def __init__(self, path: Path, new_tokens: int, prefill_tokens: int) -> None:
         self.new_tokens, self.prefill_tokens = new_tokens, prefill_tokens
