@@ -170,6 +170,34 @@ def test_a_weight_that_other_code_reads_stays_dense():
     assert 0 < (model(ids).last_hidden_state - expected).norm() < 0.03 * expected.norm()
 
 
+def test_a_weight_that_is_read_through_an_argument_stays_dense():
+    class Head(nn.Module):
+        def forward(self, x, table):
+            return x @ table.weight.T
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.mixer, self.head = nn.Embedding(9000, 32), nn.Linear(32, 32), Head()
+
+        def forward(self, ids):
+            return self.head(self.mixer(self.table(ids).to(self.mixer.weight.device)), self.table)
+
+    report = packwise.pack(Model(), "Q8_0")
+    assert (list(report.packed), list(report.skipped)) == (["mixer"], ["table"])
+
+
+def test_a_table_that_scales_its_rows_is_packed_unless_it_does_more():
+    from transformers.models.bart.modeling_bart import BartScaledWordEmbedding
+    from transformers.models.t5gemma2.modeling_t5gemma2 import T5Gemma2TextScaledWordEmbedding
+
+    torch.manual_seed(0)
+    model = nn.ModuleList(cls(9000, 32, 0, 3.0) for cls in (BartScaledWordEmbedding, T5Gemma2TextScaledWordEmbedding))
+    expected = model[0](torch.tensor(IDS))
+    assert list(packwise.pack(model, "Q8_0").packed) == ["0"]
+    assert (model[0](torch.tensor(IDS)) - expected).norm() < 0.01 * expected.norm()
+
+
 def test_a_failure_names_the_weight_and_changes_nothing():
     model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
     model[1].weight.data[-1, -1] = torch.inf
@@ -179,6 +207,13 @@ def test_a_failure_names_the_weight_and_changes_nothing():
     torch.testing.assert_close(model.state_dict(), before)
     with pytest.raises(ValueError, match="cannot write it"):
         packwise.PackConfig("IQ1_S")
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_a_model_that_was_packed_as_it_loaded_saves_as_gguf(checkpoint, tmp_path, name):
+    model = load(checkpoint(name), "Q8_0")
+    packwise.save_gguf(model, transformers.AutoTokenizer.from_pretrained(checkpoint(name)), tmp_path / "saved.gguf")
+    assert mean_kl(door.run(model, IDS), door.run(door.load(tmp_path / "saved.gguf"), IDS)) < 1e-6
 
 
 def test_only_an_adapter_saves_as_a_checkpoint(checkpoint, tmp_path):

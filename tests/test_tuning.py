@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from packwise import _native, _ops
+from packwise import _heap, _native, _ops
 from support import door, mean_kl
 
 IDS = torch.arange(3, 1000, 83)[None]
@@ -117,6 +117,28 @@ def test_prompt_tuning_and_an_embeddings_adapter_get_the_dense_gradients(shaped,
         model(input_ids=IDS, labels=IDS).loss.backward()
         gradients.append(torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad]))
     assert (gradients[0] - gradients[1]).norm() < 1e-3 * gradients[1].norm()
+
+
+def test_an_adapter_that_would_add_to_the_blocks_is_refused(shaped):
+    import peft
+
+    settings = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    model = peft.get_peft_model(door.load(shaped("tiny-qwen35moe")), settings)
+    with pytest.raises(ValueError, match="Adapt only linear modules"):
+        model(IDS)
+
+
+def test_the_heap_is_trimmed_only_as_memory_grows(monkeypatch):
+    sizes, trims = iter([900, 500, 540, 100, 600, 550]), []
+    monkeypatch.setattr(_heap, "_private_bytes", lambda: next(sizes) << 20)
+    monkeypatch.setattr(_heap, "_malloc_trim", trims.append)
+    monkeypatch.setattr(_heap, "_most_needed", 0)
+    blocks, x, counts = torch.zeros(1024, 34, dtype=torch.uint8), torch.ones(64, 32), []
+    _ops.matmul(x, blocks, "Q8_0")
+    for _ in range(4):
+        _ops.matmul(x.requires_grad_(), blocks, "Q8_0")
+        counts.append(len(trims))
+    assert counts == [1, 1, 1, 2]
 
 
 def test_ddp_leaves_the_mapped_pages_shared(shaped, tmp_path, monkeypatch):

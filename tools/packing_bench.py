@@ -10,7 +10,7 @@
 
 `error` is the norm of the difference in logits (for speech, along float32's transcript) or embeddings, over the norm of
 float32's. `speedup` is the median over R interleaved pairs; -r 0 times nothing. With --load, it prints how far peak
-resident memory grows while a language model's checkpoint loads with `PackConfig` (Linux only).
+resident memory grows while a checkpoint loads with `PackConfig` (Linux only).
 """
 
 import argparse
@@ -78,9 +78,8 @@ class Speech:
         name = "openai/whisper-tiny"
         self.model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name)
         self.processor = transformers.AutoProcessor.from_pretrained(name)
-        self.features = self.processor(list(map(spoken, SENTENCES)), sampling_rate=16000, return_tensors="pt")[
-            "input_features"
-        ]
+        sounds = list(map(spoken, SENTENCES))
+        self.features = self.processor(sounds, sampling_rate=16000, return_tensors="pt").input_features
         self.ids = self.transcribe(self.model, self.features)
         self.expected = self.logits(self.model)
 

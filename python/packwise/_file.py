@@ -7,7 +7,7 @@ import sys
 import weakref
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar
 
 import torch
 
@@ -28,12 +28,12 @@ def stamp_of(file: BinaryIO) -> Stamp:
 class Mapping(mmap.mmap):
     """Pages are shared with other processes until they are written to; a write never reaches the file."""
 
-    _live: "weakref.WeakSet[Mapping]" = weakref.WeakSet()
+    _live: ClassVar["weakref.WeakSet[Mapping]"] = weakref.WeakSet()
     path: str
     stamp: Stamp
     address: int
 
-    def __new__(cls, path: str | os.PathLike[str]) -> "Mapping":
+    def __new__(cls, path: str | os.PathLike[str]) -> "Mapping":  # noqa: PYI034 (Python 3.10 has no Self)
         with open(path, "rb") as file:
             if sys.platform == "win32":
                 self = super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_COPY)

@@ -104,7 +104,11 @@ def is_table(module: nn.Module) -> bool:
 
 def _scale_of(module: nn.Module) -> float | None:
     is_scaled = isinstance(module, nn.Embedding) and type(module).__name__.endswith("ScaledWordEmbedding")
-    return getattr(module, "scalar_embed_scale", None) if is_scaled else None
+    # T5Gemma2's has a second parameter, which takes the place of one row.
+    if not is_scaled or len(module._parameters) != 1:
+        return None
+    scale = getattr(module, "scalar_embed_scale", getattr(module, "embed_scale", None))
+    return scale if isinstance(scale, int | float) else None
 
 
 def packed_like(module: Any, blocks: Tensor, kind: str, exact: bool, link: Link | None = None) -> nn.Module | None:

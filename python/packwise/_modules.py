@@ -127,6 +127,12 @@ class PackedExperts(PicklesByReference):
         return type(act) is self._act_class and not is_hooked
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if "parametrizations" in self._modules and any(name in self.parametrizations for name in self.names):
+            raise ValueError(
+                "packed experts are blocks, and peft would add its adapter to their bytes. Adapt only linear modules, "
+                "as with target_modules=['q_proj', 'v_proj'], or load the model dense (a GGUF file with "
+                "quantization_config=GgufConfig(dequantize=True))"
+            )
         blocks, biases = self.parts()
         if self.has_own_activation() and not _ops.needs_gradient(hidden_states, top_k_weights, *biases):
             packed = (blocks, " ".join(self.kinds), biases, *self.activation, self.exact)

@@ -10,7 +10,7 @@ import warnings
 import weakref
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -38,7 +38,7 @@ class PicklesByReference(nn.Module):
 class _StandIn:
     """Takes a parameter's place in a pickle. There is one for each parameter, so that shared weights stay shared."""
 
-    _live: "weakref.WeakValueDictionary[int, _StandIn]" = weakref.WeakValueDictionary()
+    _live: ClassVar["weakref.WeakValueDictionary[int, _StandIn]"] = weakref.WeakValueDictionary()
 
     def __init__(self, parameter: nn.Parameter, mapping: Mapping) -> None:
         self.parameter, self.mapping = parameter, mapping
@@ -63,7 +63,7 @@ class _StandIn:
 class _Source:
     """Unpickles as a new mapping of a file: one for each pickle, so that writing to one copy changes no other."""
 
-    _live: "weakref.WeakValueDictionary[int, _Source]" = weakref.WeakValueDictionary()
+    _live: ClassVar["weakref.WeakValueDictionary[int, _Source]"] = weakref.WeakValueDictionary()
 
     def __init__(self, mapping: Mapping) -> None:
         self.mapping = mapping

@@ -57,11 +57,11 @@ def survey(model: nn.Module, kind: str, skip: Sequence[str], ties: Mapping[str, 
             shared = owner(model, name) if is_experts(owner(model, name)) else parameters[(ties or {}).get(name, name)]
             holders[id(shared)].append(name)
 
-    result, excluded = Survey(), _excluded(model, skip)
+    result, excluded, classes = Survey(), _excluded(model, skip), set(map(type, model.modules()))
     # A weight that several modules share is packed for all of them, or for none.
     for names in holders.values():
         obstacles = [
-            "it was skipped on request" if name in excluded else _obstacle(model, name, kind, ties is not None)
+            "it was skipped on request" if name in excluded else _obstacle(model, name, kind, classes, ties is not None)
             for name in names
         ]
         if len({isinstance(owner(model, name), Conv1D) for name in names}) > 1:
@@ -91,14 +91,14 @@ def _fitting(kind: str, columns: int) -> str | None:
     return next((each for each in (kind, _NARROW.get(kind, kind)) if columns % _native.block_size(each)[0] == 0), None)
 
 
-def _obstacle(model: nn.Module, name: str, kind: str, is_unloaded: bool) -> str | None:
+def _obstacle(model: nn.Module, name: str, kind: str, classes: set[type], is_unloaded: bool) -> str | None:
     (path, _, attribute), module = name.rpartition("."), owner(model, name)
     is_matrix = attribute == "weight" and (is_plain(module, nn.Linear) or is_plain(module, Conv1D) or is_table(module))
     if not (is_matrix or is_experts(module)) or "forward" in vars(module):
         return "it is not a plain linear, embedding or experts module"
     if not path:
         return "it cannot be replaced in place; wrap it in an nn.Sequential"
-    if _is_read_from_above(model, path, attribute):
+    if _is_read_directly(model, path, attribute, classes):
         return "its parent reads its weight"
     weight = getattr(module, attribute)
     is_hooked = hooks_of(module) or module._backward_hooks or module._backward_pre_hooks
@@ -112,23 +112,21 @@ def _obstacle(model: nn.Module, name: str, kind: str, is_unloaded: bool) -> str 
     return None if columns and _fitting(kind, columns) else f"its rows of {columns} values fill no block"
 
 
-def _is_read_from_above(model: nn.Module, path: str, attribute: str) -> bool:
-    """Whether a module above this one spells out its weight, as T5 does in `x.to(self.wo.weight.dtype)`.
+def _is_read_directly(model: nn.Module, path: str, attribute: str, classes: set[type]) -> bool:
+    """Whether some module's code spells out this one's weight, and so would take blocks for values.
 
-    Such code would take blocks for values. What it does with the weight's device stays right.
+    T5 has `x.to(self.wo.weight.dtype)`, and DeBERTa hands its table to a head that reads `word_embeddings.weight`.
     """
     steps = path.split(".")
-    for depth in range(len(steps)):
-        wanted = (*steps[depth:], attribute)
-        for chain in _attribute_chains(type(model.get_submodule(".".join(steps[:depth])))):
-            if chain[: len(wanted)] == wanted and chain[len(wanted) :][:1] != ("device",):
-                return True
-    return False
+    parents = (model.get_submodule(".".join(steps[:depth])) for depth in range(len(steps)))
+    spellings = [(type(parent), ("self", *steps[depth:])) for depth, parent in enumerate(parents)]
+    spellings += [(cls, (steps[-1],)) for cls in classes]
+    return any((*spelling, attribute) in _attributes_read(cls) for cls, spelling in spellings)
 
 
 @functools.cache
-def _attribute_chains(cls: type) -> frozenset[tuple[str, ...]]:
-    """Each `b.c.d` of an `a.b.c.d` in the class's `forward`, or in the methods that it goes on to name."""
+def _attributes_read(cls: type) -> frozenset[tuple[str, ...]]:
+    """Each `a.b.c` in the class's `forward` and the methods that it goes on to name, unless only its device is."""
     chains, waiting, seen = set(), ["forward"], set()
     while waiting:
         if (name := waiting.pop()) in seen:
@@ -139,18 +137,24 @@ def _attribute_chains(cls: type) -> frozenset[tuple[str, ...]]:
             if inspect.isfunction(method) and base is not nn.Module:
                 found = set(_chains_in(inspect.unwrap(method).__code__))
                 chains |= found
-                waiting += [chain[0] for chain in found]
-    return frozenset(chain for chain in chains if len(chain) > 1)
+                waiting += [chain[1] for chain in found]
+    return frozenset(
+        chain[:end] for chain in chains for end in range(2, len(chain) + 1) if chain[end:][:1] != ("device",)
+    )
 
 
 def _chains_in(code: CodeType) -> Iterator[tuple[str, ...]]:
-    chain: tuple[str, ...] = ()
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            chain += (instruction.argval,)
-        elif chain and instruction.opname != "EXTENDED_ARG":
-            yield chain
-            chain = ()
+    """A variable's name, or "" for any other value, and the attributes that are taken of it in turn."""
+    chain: tuple[str, ...] = ("",)
+    for step in dis.get_instructions(code):
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chain += (step.argval,)
+        elif step.opname != "EXTENDED_ARG":
+            if len(chain) > 1:
+                yield chain
+            # From Python 3.13 on, one instruction may name two variables.
+            is_variable = "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF"
+            chain = (step.argrepr.rpartition(" ")[2] if is_variable else "",)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _chains_in(constant)

@@ -118,8 +118,8 @@ class CheckpointPacker(HfQuantizer):
         """`save_pretrained` asks before it writes anything. With an adapter loaded, it saves only that."""
         if not model._hf_peft_config_loaded:
             raise ValueError(
-                "a checkpoint cannot hold packed weights. Keep the dense checkpoint and load it with "
-                "quantization_config=packwise.PackConfig(...), or call torch.save(model, path)"
+                "a checkpoint cannot hold packed weights. Call packwise.save_gguf(model, tokenizer, path) for a language"
+                " model, or keep the dense checkpoint and load it with quantization_config=packwise.PackConfig(...)"
             )
         return None, {}
 
