@@ -68,9 +68,12 @@ def pack(model: "nn.Module", kind: str = "Q4_K", *, exact: bool = False, skip: s
     return _packing.pack(model, kind, exact, skip)
 
 
-def __getattr__(name: str) -> Any:
-    if name != "PackConfig":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from packwise._adapter.packer import PackConfig
+# A type checker would take this for the source of every other name, too.
+if not TYPE_CHECKING:
 
-    return PackConfig
+    def __getattr__(name: str) -> Any:
+        if name != "PackConfig":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from packwise._adapter.packer import PackConfig
+
+        return PackConfig

@@ -38,7 +38,7 @@ class PicklesByReference(nn.Module):
 class _StandIn:
     """Takes a parameter's place in a pickle. There is one for each parameter, so that shared weights stay shared."""
 
-    _live: ClassVar["weakref.WeakValueDictionary[int, _StandIn]"] = weakref.WeakValueDictionary()
+    _live: ClassVar["weakref.WeakValueDictionary[tuple[int, int], _StandIn]"] = weakref.WeakValueDictionary()
 
     def __init__(self, parameter: nn.Parameter, mapping: Mapping) -> None:
         self.parameter, self.mapping = parameter, mapping
@@ -47,7 +47,7 @@ class _StandIn:
     def of(cls, parameter: nn.Parameter | None) -> object:
         if parameter is None or (mapping := Mapping.holding(parameter)) is None:
             return parameter
-        return cls._live.setdefault(id(parameter), cls(parameter, mapping))
+        return cls._live.setdefault((id(parameter), id(mapping)), cls(parameter, mapping))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return copy.deepcopy(self.parameter, memo)

@@ -119,6 +119,7 @@ def _is_read_directly(model: nn.Module, path: str, attribute: str, classes: set[
     """
     steps = path.split(".")
     parents = (model.get_submodule(".".join(steps[:depth])) for depth in range(len(steps)))
+    spellings: list[tuple[Any, tuple[str, ...]]]
     spellings = [(type(parent), ("self", *steps[depth:])) for depth, parent in enumerate(parents)]
     spellings += [(cls, (steps[-1],)) for cls in classes]
     return any((*spelling, attribute) in _attributes_read(cls) for cls, spelling in spellings)

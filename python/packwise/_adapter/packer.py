@@ -72,7 +72,7 @@ class CheckpointPacker(HfQuantizer):
         self.misfits: set[str] = set()
 
     def param_needs_quantization(self, model: Any, name: str, **_: Any) -> bool:
-        return name in vars(self).get("unloaded", ()) and name not in self.misfits
+        return name in getattr(self, "unloaded", ()) and name not in self.misfits
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Pack(self)
@@ -87,7 +87,8 @@ class CheckpointPacker(HfQuantizer):
 
     def finish(self, model: Any, absent: set[str]) -> None:
         """Replace the modules. Weights that the checkpoint lacks stay dense, to be trained."""
-        plan, unloaded = vars(self).pop("plan"), vars(self).pop("unloaded")
+        plan, unloaded = self.plan, self.unloaded
+        del self.plan, self.unloaded
         loaded = {name: model.get_parameter(name) for name in unloaded}
         arrived = {owner(model, name) for name, weight in loaded.items() if weight.dtype == torch.uint8}
         before = sum(parameter.nbytes for parameter in model.parameters() if parameter.dtype != torch.uint8)
