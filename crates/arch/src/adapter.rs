@@ -130,10 +130,13 @@ impl Description {
         let Target { count, outputs, inputs, is_table, .. } = *target;
         let rank = update.rank.next_multiple_of(rank_multiple);
         let mut factor = |suffix: &str, values: &[f32], run: usize, [outputs, inputs]: [usize; 2]| {
-            let zeros = || std::iter::repeat_n(&0.0, run * (rank - update.rank));
-            let padded = values.chunks_exact(run * update.rank).flat_map(|values| values.iter().chain(zeros()));
+            // For each step of the rank, `run` values lie together.
+            let mut floats = vec![[0; 4]; count * outputs * inputs];
+            for (padded, values) in floats.chunks_exact_mut(run * rank).zip(values.chunks_exact(run * update.rank)) {
+                padded.iter_mut().zip(values).for_each(|(bytes, value)| *bytes = value.to_le_bytes());
+            }
             let info = TensorInfo::new(target.link.tensor.clone() + suffix, TensorType::F32, &[inputs, outputs, count]);
-            let tensor = info.and_then(|info| Tensor::from_bytes(info, padded.flat_map(|x| x.to_le_bytes()).collect()));
+            let tensor = info.and_then(|info| Tensor::from_bytes(info, floats.into_flattened()));
             let weight = TensorId(self.links.len() + self.adapter.factors.len());
             self.adapter.factors.push(tensor.expect("the update fits its target"));
             Linear { weight, bias: None, first_row: 0, outputs, inputs }

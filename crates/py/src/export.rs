@@ -115,16 +115,16 @@ impl Export {
         Ok(tensors.iter().map(|info| (info.name().to_owned(), info.kind().name())).collect())
     }
 
-    /// Writes an adapter, and returns the names of the tensors that it adds to. Each layer is a parameter's name,
-    /// peft's two matrices and their scale.
+    /// Writes an adapter, and returns the names of the tensors that it adds to. Each layer is a parameter's name and
+    /// peft's two matrices, with the scale in the second.
     fn write_adapter(
         &self,
         path: PathBuf,
         configs: Vec<String>,
-        layers: Vec<(String, Tensor, Tensor, f32)>,
+        layers: Vec<(String, Tensor, Tensor)>,
     ) -> PyResult<Vec<String>> {
         let matrix = |factor: Tensor| PyResult::Ok((factor.axes("a LoRA matrix")?, factor.floats()?.into_owned()));
-        let layer = |(parameter, a, b, scale)| Ok(PeftLayer { parameter, a: matrix(a)?, b: matrix(b)?, scale });
+        let layer = |(parameter, a, b)| Ok(PeftLayer { parameter, a: matrix(a)?, b: matrix(b)? });
         let layers = layers.into_iter().map(layer).collect::<PyResult<Vec<_>>>()?;
         let configs = configs.iter().map(|config| json(config)).collect::<PyResult<Vec<_>>>()?;
         let adapter = convert::adapter_from_peft(self.0.description(), &configs, &layers).map_err(refusal)?;

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.modeling_utils import unwrap_model
+from accelerate.utils import extract_model_from_parallel
 
 from packwise import _native
 from packwise._file import File
@@ -34,11 +34,11 @@ class Saved:
 
 def _transformers_model(model: Any) -> Any:
     """What is left without the wrappers of torch.compile, of distributed training and of peft."""
-    model = unwrap_model(model)
+    model = extract_model_from_parallel(model, keep_torch_compile=False)
     if holders.is_peft(model, "peft_model", "PeftModel"):
         if model.active_peft_config.is_prompt_learning:
             raise ValueError(f"GGUF cannot hold the learned prompt of {model.peft_type}; call save_pretrained")
-        model = model.get_base_model()
+        model = extract_model_from_parallel(model.get_base_model(), keep_torch_compile=False)
     if not hasattr(getattr(model, "config", None), "model_type"):
         raise TypeError(f"save_gguf takes a transformers model, with or without peft, and not a {type(model).__name__}")
     return model

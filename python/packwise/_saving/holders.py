@@ -26,6 +26,13 @@ def tuners_in(module: Any) -> Iterator[Any]:
         module = module.base_layer
 
 
+class _Detaching(torch.overrides.TorchFunctionMode):
+    """Lets `deepcopy` copy a tensor that was computed from a parameter, as a tied adapter keeps some."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].detach().clone() if function is Tensor.__deepcopy__ else function(*args, **kwargs or {})
+
+
 @dataclass
 class Holder:
     """The module that holds a parameter as `attribute`, and the layers of peft around it."""
@@ -64,7 +71,9 @@ class Holder:
     def _merged(self) -> nn.Module:
         """peft merges a float32 copy of this one module, so every method and variant that it can merge is saved."""
         dense = self._dense_copy()
-        for tuner in tuners_in(copy.deepcopy(self.tuners[0], {id(self.module): dense}).to("cpu", torch.float32)):
+        with _Detaching():
+            wrapped = copy.deepcopy(self.tuners[0], {id(self.module): dense})
+        for tuner in tuners_in(wrapped.to("cpu", torch.float32)):
             try:
                 if tuner.disable_adapters and tuner.merged:
                     tuner.unmerge()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from packwise._file import File
 from packwise._loading import Link, _some
-from packwise._saving.holders import Holder, is_peft
+from packwise._saving.holders import Holder
 from packwise._saving.tensors import Supply, head_parted
 
 
@@ -35,15 +35,15 @@ def _factors(tuner: Any, adapter: str) -> tuple[Tensor, Tensor]:
     return a.unflatten(0, (getattr(tuner, "num_experts", 1), -1)), b * tuner.scaling[adapter]
 
 
-def _active(holder: Holder) -> list[tuple[Any, str]]:
-    """The LoRA layers that add to a parameter, each with the name of its adapter."""
+def _active(holder: Holder, names: set[str]) -> list[tuple[Any, str]]:
+    """The layers that add to a parameter for one of these adapters, each with that adapter's name."""
     found = []
     for tuner in holder.tuners:
         if tuner.merged:
             raise ValueError(f"the adapter is merged into {holder.name}; call unmerge_adapter(), or save the model")
         is_own = getattr(tuner, "parameter_name", "weight") == holder.attribute
-        if is_own and not tuner.disable_adapters and is_peft(tuner, "tuners.lora.layer", "LoraLayer"):
-            found += [(tuner, name) for name in tuner.active_adapters if name in tuner.scaling]
+        if is_own and not tuner.disable_adapters:
+            found += [(tuner, name) for name in tuner.active_adapters if name in names & getattr(tuner, "r", {}).keys()]
     return found
 
 
@@ -57,15 +57,15 @@ def write(export: Any, model: Any, held: dict[str, Holder], other_changes: list[
             f"an adapter GGUF holds only LoRA matrices, and would lose the changes to {_some(other_changes)} (as "
             "modules_to_save and trained biases make); leave out adapter=True to save a merged model"
         )
-    layers = []
+    configs = {name: model.peft_config[name] for tuner in tuners for name in tuner.active_adapters}
+    # The writer refuses other methods by their configs.
+    layers, names = [], {name for name, config in configs.items() if config.peft_type == "LORA"}
     for holder in held.values():
-        if factors := [_factors(*active) for active in _active(holder)]:
+        if factors := [_factors(*active) for active in _active(holder, names)]:
             # The sum of several adapters is one of their ranks together.
             a, b = (torch.cat(parts, dim=1) for parts in zip(*factors, strict=True))
-            layers.append((holder.name, a.flatten(0, 1), b, 1.0))
-    names = {name for tuner in tuners for name in tuner.active_adapters}
-    configs = [json.dumps(model.peft_config[name].to_dict(), default=_plain) for name in sorted(names)]
-    return export.write_adapter(path, configs, layers)
+            layers.append((holder.name, a.flatten(0, 1), b))
+    return export.write_adapter(path, [json.dumps(each.to_dict(), default=_plain) for each in configs.values()], layers)
 
 
 def _plain(value: object) -> object:

@@ -44,7 +44,7 @@ def _as_blocks(values: Tensor) -> Blocks:
 def _expert_blocks(experts: PackedExperts, link: Link) -> Blocks:
     part, is_bias = link.tensor.split(".")[-2].removeprefix("ffn_").removesuffix("_exps"), link.role == "vector"
     index = {"gate": 0, "gate_up": 0, "up": 1, "down": 2}[part]
-    stack = experts.parts()[is_bias][index].detach().cpu()
+    stack = getattr(experts, experts.names[index] + "_bias" * is_bias).detach().cpu()
     if experts.names[index] != f"{part}_proj":
         stack = stack.chunk(2, dim=1)[index]
     return _as_blocks(stack.float()) if is_bias else (experts.kinds[index], stack)
@@ -72,6 +72,11 @@ def _bits(kind: str) -> float:
     return 8 * size / values
 
 
+def _largest(values: Tensor) -> float:
+    """The largest magnitude, or NaN if there is one."""
+    return torch.stack(values.aminmax()).abs().max().item()
+
+
 def _kind_for_change(before: Tensor, after: Tensor, old: str) -> str:
     """The smallest type, no coarser than the old one, that keeps the change.
 
@@ -81,7 +86,7 @@ def _kind_for_change(before: Tensor, after: Tensor, old: str) -> str:
     before, after = before.flatten(0, -2), after.flatten(0, -2)
     rows = (before != after).any(1).nonzero().flatten()
     rows = rows[:: math.ceil(len(rows) / _SAMPLED_ROWS)] if len(rows) else torch.tensor([0])
-    sample, fits_half = after[rows].float(), after.abs().max() <= torch.finfo(torch.float16).max
+    sample, fits_half = after[rows].float(), _largest(after) <= torch.finfo(torch.float16).max
     change = (sample - before[rows]).norm(dim=1)
     for kind in ("BF16", "F16") if old == "BF16" else ("Q8_0", "F16", "BF16"):
         values, size = _native.block_size(kind)
@@ -116,6 +121,7 @@ class Supply:
         for link in base.description["links"] if base and base.description else []:
             self.base_links[link["parameter"]].append(Link(**link))
         self._check_places()
+        self._merged: set[str] = set()
         kinds = {link.tensor: self._kind(link) for link in links if link.parameter in held}
         self.kinds = {name: kind for name, kind in kinds.items() if kind is not None}
         self._latest: tuple[str, Blocks] | None = None
@@ -156,7 +162,9 @@ class Supply:
     def _kind(self, link: Link) -> str | None:
         """The type to write a tensor in, or None if the base's will do."""
         holder, base, adapted = self.held[link.parameter], self.base, self._adapted(link)
-        if adapted is None and (packed := self._blocks(link)):
+        if adapted is not None:
+            self._merged.add(link.tensor)
+        elif packed := self._blocks(link):
             if base is None or link not in self.base_links[link.parameter]:
                 return packed[0]
             if link.role == "vector":
@@ -168,7 +176,7 @@ class Supply:
         values = holder.values(link, merged=False) if adapted is None else adapted
         if adapted is None and self._is_as_loaded(link, values):
             return None
-        if not values.isfinite().all():
+        if not math.isfinite(_largest(values)):
             raise ValueError(f"{holder.name} holds NaN or infinity: its training diverged")
         if link.role not in ("matrix", "table"):
             return "F32"
@@ -195,10 +203,8 @@ class Supply:
         link = self.links[name]
         if self._latest is None or self._latest[0] != name:
             self._latest = None
-            holder, adapted = self.held[link.parameter], self._adapted(link)
-            if adapted is not None:
-                self._latest = name, _as_blocks(_folded(adapted, link))
-            else:
-                self._latest = name, self._blocks(link) or _as_blocks(_folded(holder.values(link, merged=False), link))
+            holder, merged = self.held[link.parameter], name in self._merged
+            packed = None if merged else self._blocks(link)
+            self._latest = name, packed or _as_blocks(_folded(holder.values(link, merged=merged), link))
         kind, blocks = self._latest[1]
         return kind, (blocks[index] if len(link.shape) == 3 else blocks).contiguous()

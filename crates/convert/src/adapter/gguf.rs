@@ -107,7 +107,7 @@ pub fn write_adapter(adapter: &Adapter, description: &Description, path: &Path) 
     metadata.extend(base_keys(description));
     let mut writer = Writer::create(path, &metadata, &infos)?;
     for (values, scale) in factors {
-        writer.write(&values.iter().flat_map(|value| (value * scale).to_le_bytes()).collect::<Vec<_>>())?;
+        writer.write(bytemuck::cast_slice(&values.iter().map(|value| value * scale).collect::<Vec<_>>()))?;
     }
     Ok(writer.finish().map(drop)?)
 }

@@ -17,12 +17,11 @@ use crate::{Error, Result};
 pub fn read_adapter(path: &Path, base: &Gguf) -> Result<Adapter> {
     let description = Description::from_gguf(base)?;
     let is_in_peft_folder = path.is_file() && [peft::WEIGHTS, peft::CONFIG].iter().any(|name| path.ends_with(name));
-    let adapter = match path.parent().filter(|_| is_in_peft_folder) {
-        Some(folder) => peft::read(folder, base, &description)?,
-        None if path.is_dir() => peft::read(path, base, &description)?,
-        None => gguf::read(&Gguf::open(path)?, &description)?,
-    };
-    Ok(adapter)
+    match path.parent().filter(|_| is_in_peft_folder) {
+        Some(folder) => peft::read(folder, base, &description),
+        None if path.is_dir() => peft::read(path, base, &description),
+        None => gguf::read(&Gguf::open(path)?, &description),
+    }
 }
 
 /// Refuses what would make every logit NaN, or leave the model as it is.

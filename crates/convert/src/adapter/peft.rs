@@ -21,21 +21,20 @@ const WRAPPED: &str = ".base_layer";
 const FACTORS: [(&str, usize); 4] =
     [(".lora_A.weight", 0), (".lora_B.weight", 1), (".lora_embedding_A", 0), (".lora_embedding_B", 1)];
 
-/// One parameter's update as peft holds it: `scale * b · a`. For a stack, the matrices' ranks lie side by side.
+/// One parameter's update as peft holds it: `b · a`. For a stack, the matrices' ranks lie side by side.
 pub struct PeftLayer {
     pub parameter: String,
     /// `[count * rank, inputs]`, and the values.
     pub a: ([usize; 2], Vec<f32>),
     /// `[outputs, rank * count]`, and the values.
     pub b: ([usize; 2], Vec<f32>),
-    pub scale: f32,
 }
 
-/// Gives layers their GGUF names and orders. `configs` are those of the adapters that they come from.
+/// Gives layers, whose scales are already in `b`, their GGUF names and orders. `configs` are their adapters'.
 pub fn adapter_from_peft(description: &Description, configs: &[Json], layers: &[PeftLayer]) -> Result<Adapter> {
     configs.iter().try_for_each(peft_config::check)?;
     let mut gathered = Gathered::new(description);
-    layers.iter().try_for_each(|layer| gathered.add(layer, |_| layer.scale))?;
+    layers.iter().try_for_each(|layer| gathered.add(layer, |_| 1.0))?;
     gathered.finish()
 }
 
@@ -62,7 +61,7 @@ pub(super) fn read(folder: &Path, base: &Gguf, description: &Description) -> Res
             Some(parameter) => (parameter.clone(), parameter),
             None => (format!("{module}.weight"), module.to_owned()),
         };
-        let layer = PeftLayer { parameter, a: matrix(a)?, b: matrix(b)?, scale: 1.0 };
+        let layer = PeftLayer { parameter, a: matrix(a)?, b: matrix(b)? };
         gathered.add(&layer, |rank| config.scale(&known_as, rank))?;
     }
     gathered.finish()
