@@ -100,6 +100,10 @@ def test_an_encoder_takes_an_adapter(tmp_path):
         expected = model(torch.arange(20)[None]).last_hidden_state.mean(1)
     ours = logits(tmp_path / "base.gguf", range(20), "--exact", "--embedding", "--lora", tmp_path / "peft")
     np.testing.assert_allclose(ours, expected, atol=1e-5)
+    save_gguf(model, door.tokenizer(tmp_path / "base.gguf"), tmp_path / "merged.gguf")
+    np.testing.assert_allclose(
+        logits(tmp_path / "merged.gguf", range(20), "--exact", "--embedding"), expected, atol=1e-5
+    )
 
 
 def test_packed_logits_depend_on_neither_batch_nor_threads(adapters, tmp_path):
