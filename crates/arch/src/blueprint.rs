@@ -41,6 +41,18 @@ pub struct Embedding {
     pub segments: Option<TensorId>,
     pub norm: Option<Norm>,
     pub side: Option<SideInputs>,
+    /// Only in a [`predictor`](crate::Description::predictor).
+    pub junction: Option<Junction>,
+}
+
+/// Joins each token to the final state that the model had just before it:
+/// `x = projection([token_norm(x), state_norm(state)])`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Junction {
+    pub token_norm: Norm,
+    pub state_norm: Norm,
+    pub projection: Linear,
 }
 
 /// A small extra input for each layer: `(norm(projection(x) / √hidden) + √width * tokens[id]) / √2`.

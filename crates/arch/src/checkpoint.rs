@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value as Json};
 
+use crate::describer::predictor;
 use crate::families::{self, Class, Family};
 use crate::{Error, POOLING_SETTINGS, Result};
 
@@ -25,7 +26,7 @@ const IDLE: &[&str] = &[
     "multi_modal_projector.",
     "embed_vision.",
     "embed_audio.",
-    "mtp.",
+    ".mtp.",
     "rotary_emb.inv_freq",
 ];
 
@@ -68,7 +69,9 @@ pub(crate) fn loaded_name(on_disk: &str, class: &Class) -> String {
     // A checkpoint of the bare body lacks the prefix that the body has in a model with a head, and the reverse.
     match name.strip_prefix(class.body) {
         Some(bare) if !class.has_head => bare.to_owned(),
-        None if class.has_head && !name.starts_with("lm_head.") => format!("{}{name}", class.body),
+        None if class.has_head && !["lm_head.", predictor::PARAMETERS].iter().any(|start| name.starts_with(start)) => {
+            format!("{}{name}", class.body)
+        }
         _ => name,
     }
 }

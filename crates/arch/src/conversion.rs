@@ -5,8 +5,9 @@ use std::collections::HashSet;
 use packwise_gguf::Metadata;
 use serde_json::Value as Json;
 
+use crate::blueprint::Mixer;
 use crate::checkpoint::Checkpoint;
-use crate::describer::{Describer, Source};
+use crate::describer::{Describer, Source, predictor};
 use crate::description::check_shape;
 use crate::{Description, Error, Link, Order, Result, Transform};
 
@@ -56,14 +57,36 @@ impl Conversion {
         let recipes = description.links.iter().map(|link| recipe(link, &checkpoint)).collect::<Result<Vec<_>>>()?;
 
         let used: HashSet<&str> = recipes.iter().flat_map(|recipe| &recipe.sources).map(String::as_str).collect();
-        let idle = |name: &str| description.idle.iter().any(|prefix| name.starts_with(prefix));
+        let idle = || description.idle.iter().map(String::as_str).chain([predictor::PARAMETERS]);
+        let idle = |name: &str| idle().any(|prefix| name.starts_with(prefix));
         let unused = checkpoint.tensors.iter().filter(|(name, (on_disk, _))| !used.contains(on_disk) && !idle(name));
         let unused: Vec<&str> = unused.map(|(_, &(on_disk, _))| on_disk).collect();
         if !unused.is_empty() {
             return Err(Error::unused(unused));
         }
         let (metadata, generated) = (description.metadata.clone(), description.generated.clone());
-        Ok(Self { description, metadata, recipes, generated })
+        let mut conversion = Self { description, metadata, recipes, generated };
+        conversion.add_predictor(&checkpoint)?;
+        Ok(conversion)
+    }
+
+    /// Keeps the prediction block, which a file counts as one more layer. The model's results do not depend on it, so
+    /// a block that is not whole is left out like a vision tower.
+    fn add_predictor(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let source = Source::Checkpoint(checkpoint);
+        let Some(block) = Describer::run_predictor(checkpoint.family, checkpoint.class, source)? else { return Ok(()) };
+        let own = block.links.iter().filter(|link| link.parameter.starts_with(predictor::PARAMETERS));
+        let Ok(recipes) = own.map(|link| recipe(link, checkpoint)).collect::<Result<Vec<_>>>() else { return Ok(()) };
+        self.recipes.extend(recipes);
+
+        let (key, layers) = (|name| format!("{}.{name}", block.architecture), &self.description.blueprint.layers);
+        self.metadata.set(key("block_count"), layers.len() as u32 + 1);
+        self.metadata.set(key("nextn_predict_layers"), 1_u32);
+        if self.metadata.get(&key("attention.recurrent_layers")).is_some() {
+            let recurrent = layers.iter().map(|layer| !matches!(layer.mixer.body, Mixer::Attention(_)));
+            self.metadata.set(key("attention.recurrent_layers"), recurrent.chain([false]).collect::<Vec<_>>());
+        }
+        Ok(())
     }
 }
 

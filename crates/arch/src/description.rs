@@ -41,6 +41,14 @@ impl Description {
         Ok(description)
     }
 
+    /// Describes the file's block for multi-token prediction (MTP), if it has one, as a model of its own.
+    pub fn predictor(file: &Gguf) -> Result<Option<Self>> {
+        let family = families::by_architecture(architecture(file)?)?;
+        let description = Describer::run_predictor(family, &family.classes[0], Source::Gguf(file))?;
+        description.iter().try_for_each(|description| description.check_links(file))?;
+        Ok(description)
+    }
+
     /// The value of `general.architecture`.
     pub fn architecture(&self) -> &'static str {
         self.architecture
@@ -65,11 +73,15 @@ impl Description {
         json!({"architecture": self.architecture, "class": self.class.name, "config": config, "links": self.links})
     }
 
-    fn check_tensors(&self, file: &Gguf) -> Result<()> {
-        for link in &self.links {
+    fn check_links(&self, file: &Gguf) -> Result<()> {
+        self.links.iter().try_for_each(|link| {
             let tensor = file.tensor(&link.tensor).ok_or_else(|| Error::MissingTensor(link.tensor.clone()))?;
-            check_shape(&link.tensor, &shape_of(tensor), &link.shape)?;
-        }
+            check_shape(&link.tensor, &shape_of(tensor), &link.shape)
+        })
+    }
+
+    fn check_tensors(&self, file: &Gguf) -> Result<()> {
+        self.check_links(file)?;
         let linked = self.links.iter().map(|link| &link.tensor);
         let used: HashSet<&str> = linked.chain(self.generated.iter().map(|(name, _)| name)).map(|n| &n[..]).collect();
         let idle = || BESIDE_THE_TEXT_MODEL.iter().copied().chain(self.idle.iter().map(String::as_str));

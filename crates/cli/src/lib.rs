@@ -13,6 +13,7 @@ mod input;
 mod measuring;
 mod runtime;
 mod source;
+mod speculation;
 
 use std::ffi::OsString;
 

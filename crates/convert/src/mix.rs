@@ -66,7 +66,8 @@ impl Mix {
     /// A type for each of the source's weights.
     pub(crate) fn kinds(self, source: &Source, has_importance: bool) -> Vec<TensorType> {
         let blueprint = source.description.blueprint();
-        let traits = Traits::new(blueprint, has_importance);
+        let mut traits = Traits::new(blueprint, has_importance);
+        traits.layers += usize::from(source.weights.iter().any(|weight| source.only_drafts(weight)));
         let head = blueprint.head.map_or("token_embd.weight", |head| &source.description.links()[head.weight.0].tensor);
         let places = source.weights.iter().filter_map(|weight| place(weight.info.name()));
         let mut value_layers: Vec<usize> = places.filter(|(_, part)| holds_values(part)).map(|(at, _)| at).collect();

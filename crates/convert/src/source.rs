@@ -32,7 +32,10 @@ pub struct Weight {
 impl Source {
     pub fn from_gguf(file: &Gguf) -> Result<Self> {
         let description = Description::from_gguf(file)?;
-        let roles: HashMap<&str, Role> = description.links().iter().map(|link| (&*link.tensor, link.role)).collect();
+        // A prediction block that cannot be described is passed on as it is.
+        let predictor = Description::predictor(file).unwrap_or(None);
+        let links = predictor.iter().chain([&description]).flat_map(Description::links);
+        let roles: HashMap<&str, Role> = links.map(|link| (&*link.tensor, link.role)).collect();
         let weight = |tensor: &Tensor| Weight::stored(tensor.clone(), roles.get(tensor.name()).copied());
         let weights: Vec<Weight> = file.tensors().iter().map(weight).collect();
         let packed = weights.iter().map(Weight::info).filter(|info| info.kind().block_values() > 1);
@@ -54,6 +57,12 @@ impl Source {
 
     pub fn weights(&self) -> &[Weight] {
         &self.weights
+    }
+
+    /// Whether a weight belongs to the prediction block, and so affects only the speed of speculation.
+    pub fn only_drafts(&self, weight: &Weight) -> bool {
+        let layers = self.description.blueprint().layers.len();
+        weight.role.is_some() && weight.info.name().starts_with(&format!("blk.{layers}."))
     }
 
     /// The files that it is read from.

@@ -35,6 +35,15 @@ pub enum Error {
     NoTokens,
     #[error("this is an embedding model: it gives no logits and cannot generate text")]
     NoLogits,
+    #[error(
+        "this file has no prediction block (MTP) that packwise knows; use a Qwen3.5 file that kept its block, \
+         or speculate by ngram"
+    )]
+    NoPredictor,
+    #[error("the draft model's vocabulary is not this model's; choose a smaller model of the same family")]
+    DraftVocabulary,
+    #[error("cannot run the draft model: {0}")]
+    Draft(Box<Error>),
     #[error("this sequence belongs to another model")]
     ForeignSequence,
     #[error("a sequence of {length} tokens no longer holds what it needs to go back to {target}")]

@@ -33,4 +33,4 @@ pub use model::{Feed, Model, Want};
 pub use observer::Observer;
 pub use options::{Device, KvType, Options};
 pub use sampler::{Sampler, Sampling, log_probabilities};
-pub use scheduler::{Client, Job, Limits, Outcome, Scheduler, Statistics};
+pub use scheduler::{Client, Guesses, Job, Limits, Outcome, Scheduler, Speculation, Statistics};

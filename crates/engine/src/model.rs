@@ -8,7 +8,7 @@ use packwise_gguf::Gguf;
 
 use crate::backend::{Backend, Buffer, CpuBackend, Plan};
 use crate::cache::{Cache, Layout};
-use crate::pass::Pass;
+use crate::pass::{Pass, States};
 use crate::{Device, Error, Observer, Options, Result, Sequence, Usage};
 
 /// The most tokens that pass through the layers together. It bounds the buffers, whatever the prompt's length.
@@ -55,12 +55,26 @@ pub struct Model {
     /// For each of the plan's wanted rows, its feed and its position.
     owners: Vec<(usize, usize)>,
     logits: Vec<f32>,
+    /// If set, each call leaves every token's final state here.
+    pub(crate) states: Option<States>,
+}
+
+/// What a forward pass reports as it goes.
+pub(crate) enum Progress<'a> {
+    /// Logits are on their way. On a GPU, there is time for other work until they come.
+    Queued,
+    /// A feed's index, a position in its sequence, and the logits there.
+    Row(usize, usize, &'a [f32]),
 }
 
 impl Model {
     /// Checks the file against its architecture. For the CPU, no weights are read or copied.
     pub fn load(file: &Gguf, options: &Options) -> Result<Self> {
         let description = crate::adapter::attach(Description::from_gguf(file)?, options)?;
+        Self::load_as(file, description, options)
+    }
+
+    pub(crate) fn load_as(file: &Gguf, description: Description, options: &Options) -> Result<Self> {
         let blueprint = description.blueprint();
         let context = options.context.unwrap_or(blueprint.context);
         if blueprint.embedding.positions.is_some() && context > blueprint.context {
@@ -75,7 +89,7 @@ impl Model {
             Device::Auto | Device::Cpu => Box::new(CpuBackend::new(file, &description, &layout, context, options)?),
         };
         let (cache, plan) = (Cache::new(layout), Plan::default());
-        Ok(Self { description, context, cache, backend, plan, owners: Vec::new(), logits: Vec::new() })
+        Ok(Self { description, context, cache, backend, plan, owners: Vec::new(), logits: Vec::new(), states: None })
     }
 
     pub fn description(&self) -> &Description {
@@ -101,6 +115,27 @@ impl Model {
         self.backend.device()
     }
 
+    pub(crate) fn is_recurrent(&self) -> bool {
+        self.cache.layout.state_values > 0
+    }
+
+    pub(crate) fn queues(&self) -> bool {
+        self.backend.queues()
+    }
+
+    /// Runs `work` on a guest that has this model's threads meanwhile. Two pools would spin on each other's cores.
+    pub(crate) fn host<R>(&mut self, guest: &mut Self, work: impl FnOnce(&mut Self) -> R) -> R {
+        let mut swap = |guest: &mut Self| {
+            if let (Some(ours), Some(theirs)) = (self.backend.cpu(), guest.backend.cpu()) {
+                std::mem::swap(ours, theirs);
+            }
+        };
+        swap(guest);
+        let result = work(guest);
+        swap(guest);
+        result
+    }
+
     /// False for an encoder, which can only [`embed`](Self::embed).
     pub fn has_logits(&self) -> bool {
         self.description.blueprint().head.is_some()
@@ -108,7 +143,7 @@ impl Model {
 
     /// Whether a sequence can always be truncated. If not, keep clones at the places you may go back to.
     pub fn can_always_truncate(&self) -> bool {
-        self.cache.layout.state_values == 0 && self.cache.layout.pages.iter().all(|kind| kind.window.is_none())
+        !self.is_recurrent() && self.cache.layout.pages.iter().all(|kind| kind.window.is_none())
     }
 
     /// A new, empty sequence. It holds no memory yet.
@@ -140,12 +175,28 @@ impl Model {
         observer: Option<&mut (dyn Observer + '_)>,
         mut receive: impl FnMut(usize, usize, &[f32]),
     ) -> Result<()> {
+        self.forward_reporting(feeds, observer, &mut |progress| {
+            if let Progress::Row(feed, position, logits) = progress {
+                receive(feed, position, logits);
+            }
+        })
+    }
+
+    pub(crate) fn forward_reporting(
+        &mut self,
+        feeds: &mut [Feed],
+        observer: Option<&mut (dyn Observer + '_)>,
+        report: &mut dyn FnMut(Progress),
+    ) -> Result<()> {
         let head = self.description.blueprint().head.ok_or(Error::NoLogits)?;
         self.run(feeds, observer, &mut |pass, owners| {
             for (group, owners) in owners.chunks(LOGIT_ROWS).enumerate() {
-                let logits = pass.logits(&head, group * LOGIT_ROWS..group * LOGIT_ROWS + owners.len());
+                pass.head(&head, group * LOGIT_ROWS..group * LOGIT_ROWS + owners.len());
+                pass.backend.submit();
+                report(Progress::Queued);
+                let logits = pass.backend.read(Buffer::Logits);
                 for (&(feed, position), row) in owners.iter().zip(logits.chunks_exact(head.outputs)) {
-                    receive(feed, position, row);
+                    report(Progress::Row(feed, position, row));
                 }
             }
         })
@@ -210,6 +261,7 @@ impl Model {
             }
             self.check(feed.sequence.len(), feed.tokens, feed.want)?;
         }
+        self.states.iter_mut().for_each(|states| states.made.clear());
         let mut left: usize = feeds.iter().map(|feed| feed.tokens.len()).sum();
         // Where tokens also see those after them, a text cannot be cut.
         let limit = if self.description.blueprint().is_causal() { CHUNK_TOKENS } else { left };
@@ -226,9 +278,9 @@ impl Model {
                 }
             }
             left -= size;
-            let Self { backend, description, cache, plan, owners, .. } = self;
+            let Self { backend, description, cache, plan, owners, states, .. } = self;
             let (backend, layout, observer) = (backend.as_mut(), &cache.layout, observer.as_deref_mut());
-            let mut pass = Pass { backend, description, layout, plan, observer };
+            let mut pass = Pass { backend, description, layout, plan, observer, states: states.as_mut() };
             pass.body();
             if !owners.is_empty() {
                 finish(&mut pass, owners);

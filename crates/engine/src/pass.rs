@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use packwise_arch::Description;
 use packwise_arch::blueprint::{
-    Activation, Attention, Block, DeltaNet, Dense, Embedding, Experts, FeedForward, Layer, Linear, Memory, Mixer, Norm,
-    ShortConv, SideGate, SideInputs,
+    Activation, Attention, Block, DeltaNet, Dense, Embedding, Experts, FeedForward, Junction, Layer, Linear, Memory,
+    Mixer, Norm, ShortConv, SideGate, SideInputs,
 };
 
 use crate::Observer;
@@ -19,12 +19,22 @@ pub(crate) struct Pass<'a, 'o> {
     pub layout: &'a Layout,
     pub plan: &'a Plan,
     pub observer: Option<&'a mut (dyn Observer + 'o)>,
+    pub states: Option<&'a mut States>,
+}
+
+/// The final states that pass from a model to its prediction block. Both have a row for each token of a call.
+#[derive(Default)]
+pub(crate) struct States {
+    /// What a prediction block joins to its tokens.
+    pub given: Vec<f32>,
+    pub made: Vec<f32>,
 }
 
 impl Pass<'_, '_> {
     /// Runs the layers and the final norm. The stream is left with the wanted rows only.
     pub fn body(&mut self) {
         let blueprint = self.description.blueprint();
+        let needs_all_rows = self.observer.is_some() || self.states.is_some();
         self.backend.begin(self.plan);
         self.embed(&blueprint.embedding, blueprint.hidden);
         self.show_stream(0);
@@ -32,7 +42,7 @@ impl Pass<'_, '_> {
             self.backend.begin_layer(index);
             self.mix(layer, index);
             // After the last mixer nothing looks at another row, so rows that nobody wants can stop here.
-            if index + 1 == blueprint.layers.len() && self.observer.is_none() {
+            if index + 1 == blueprint.layers.len() && !needs_all_rows {
                 if self.plan.wanted.is_empty() {
                     return;
                 }
@@ -45,19 +55,21 @@ impl Pass<'_, '_> {
             self.show_stream(index + 1);
         }
         self.normalize(&blueprint.final_norm, Stream);
-        if self.observer.is_some() {
+        if let Some(states) = &mut self.states {
+            states.made.extend_from_slice(self.backend.read(Stream));
+        }
+        if needs_all_rows {
             self.backend.keep_wanted(self.plan, Stream);
         }
     }
 
-    /// The logits of some of the rows that [`Self::body`] left.
-    pub fn logits(&mut self, head: &Linear, rows: Range<usize>) -> &[f32] {
+    /// Fills `Logits` for some of the rows that [`Self::body`] left.
+    pub fn head(&mut self, head: &Linear, rows: Range<usize>) {
         self.backend.copy_rows(Stream, rows, Input);
         self.project(Input, &[(head, Logits)]);
         if let Some(cap) = self.description.blueprint().logit_cap {
             self.backend.rescale(Rescale::SoftCap(cap), Logits);
         }
-        self.backend.read(Logits)
     }
 
     fn embed(&mut self, embedding: &Embedding, hidden: usize) {
@@ -73,6 +85,21 @@ impl Pass<'_, '_> {
         if let Some(side) = &embedding.side {
             self.side_inputs(side);
         }
+        if let Some(junction) = &embedding.junction {
+            self.join(junction, hidden);
+        }
+    }
+
+    fn join(&mut self, junction: &Junction, hidden: usize) {
+        let states = self.states.as_ref().expect("a prediction block is given states");
+        self.backend.write(&states.given[states.made.len()..][..self.plan.tokens.len() * hidden], hidden, Result);
+        self.backend.normalize(&junction.state_norm, Result, Result);
+        self.backend.normalize(&junction.token_norm, Stream, Stream);
+        let tokens = self.backend.read(Stream).to_vec();
+        let pairs = tokens.chunks(hidden).zip(self.backend.read(Result).chunks(hidden));
+        let joined = pairs.flat_map(<[_; 2]>::from).collect::<Vec<_>>().concat();
+        self.backend.write(&joined, 2 * hidden, Input); // [tokens, 2 * hidden]
+        self.project(Input, &[(&junction.projection, Stream)]);
     }
 
     fn side_inputs(&mut self, side: &SideInputs) {

@@ -185,7 +185,7 @@ fn by_falling_value(a: &(u32, f32), b: &(u32, f32)) -> std::cmp::Ordering {
 }
 
 /// Fills `kept` with the ids and values of the `count` largest logits, leaving out NaN and minus infinity.
-fn likeliest(logits: &[f32], count: usize, kept: &mut Vec<(u32, f32)>) {
+pub(crate) fn likeliest(logits: &[f32], count: usize, kept: &mut Vec<(u32, f32)>) {
     const STRIDE: usize = 32;
     kept.clear();
     let mut floor = f32::NEG_INFINITY;

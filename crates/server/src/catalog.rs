@@ -108,6 +108,7 @@ impl Server {
         let model = Model::load(file, &self.config.options)?;
         let (vocabulary, generates) = (model.vocabulary(), model.has_logits());
         let scheduler = Scheduler::new(model, self.config.limits);
+        let scheduler = scheduler.speculating(&self.config.speculation, file, &self.config.options)?;
         if scheduler.context() == 0 {
             return Err("its first tokens alone would overflow the cache; raise --cache-memory".into());
         }

@@ -94,6 +94,7 @@ impl Server {
                 one_call: settings.one_call,
                 usage: Usage { prompt: task.prompt.len(), ..Usage::default() },
                 is_first_choice: choice == 0,
+                unsent: None,
                 outcome: Ok(Ending::Length),
                 queued: Instant::now(),
                 wait: None,
@@ -122,6 +123,8 @@ pub(crate) struct Generation {
     usage: Usage,
     /// A prompt is counted once, however many choices it has.
     is_first_choice: bool,
+    /// The last token, until it is decoded and sent.
+    unsent: Option<(u32, Option<Score>)>,
     outcome: Result<Ending, ApiError>,
     queued: Instant,
     /// The time to the first token.
@@ -170,8 +173,18 @@ impl Client for Generation {
             return None;
         }
         let token = self.choose(logits).map_err(|error| self.outcome = Err(error)).ok()?;
-        let parts = self.reply.push(&self.model.tokenizer, token);
         self.usage.generated += 1;
+        self.unsent = Some((token, self.score(logits, token)));
+        if self.usage.generated < self.limit {
+            return Some(token);
+        }
+        self.has_ended();
+        None
+    }
+
+    fn has_ended(&mut self) -> bool {
+        let Some((token, score)) = self.unsent.take() else { return false };
+        let parts = self.reply.push(&self.model.tokenizer, token);
         if parts.iter().any(|part| matches!(part, Part::Reasoning(_))) {
             self.usage.reasoning = self.usage.generated;
         }
@@ -181,8 +194,8 @@ impl Client for Generation {
         if has_ended {
             self.outcome = Ok(Ending::Stop);
         }
-        self.send(Event::Parts(parts, self.score(logits, token)));
-        (!has_ended && self.usage.generated < self.limit).then_some(token)
+        self.send(Event::Parts(parts, score));
+        has_ended
     }
 
     fn prompt_token(&mut self, token: u32, logits: &[f32]) {

@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use axum::serve::ListenerExt;
 use futures_util::future::{Either, select};
-use packwise_engine::{Limits, Options};
+use packwise_engine::{Limits, Options, Speculation};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use catalog::Catalog;
@@ -40,6 +40,7 @@ pub struct Config {
     pub options: Options,
     /// For each model.
     pub limits: Limits,
+    pub speculation: Speculation,
     /// Sequences that may wait beyond one full batch. More are refused with 429.
     pub queue: usize,
     /// The largest request body, in bytes.
@@ -51,8 +52,8 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        let (options, limits) = Default::default();
-        Self { options, limits, queue: 128, body_limit: 16 << 20, api_key: None, origins: Vec::new() }
+        let (options, limits, speculation) = Default::default();
+        Self { options, limits, speculation, queue: 128, body_limit: 16 << 20, api_key: None, origins: Vec::new() }
     }
 }
 

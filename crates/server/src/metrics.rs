@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use packwise_engine::Statistics;
+use packwise_engine::{Guesses, Statistics};
 
 use crate::Server;
 use crate::generation::Usage;
@@ -26,6 +26,7 @@ pub(crate) struct ModelMetrics {
     pub scheduler: Statistics,
     pub cache: packwise_engine::Usage,
     tokens: Usage,
+    guesses: Guesses,
     first_tokens: usize,
     waits: Duration,
 }
@@ -37,6 +38,11 @@ impl ModelMetrics {
         self.first_tokens += usize::from(wait.is_some());
         self.waits += wait.unwrap_or_default();
     }
+
+    pub fn count_guesses(&mut self, guesses: Guesses) {
+        self.guesses.checked += guesses.checked;
+        self.guesses.accepted += guesses.accepted;
+    }
 }
 
 /// Counts are worth reading even after a panic.
@@ -47,10 +53,12 @@ pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 type Reading = fn(&ModelMetrics) -> f64;
 
 /// Names that end in `_total` are counters, and the others gauges.
-const FOR_EACH_MODEL: [(&str, &str, Reading); 12] = [
+const FOR_EACH_MODEL: [(&str, &str, Reading); 14] = [
     ("prompt_tokens_total", "Prompt tokens, cached or not", |m| m.tokens.prompt as f64),
     ("cached_tokens_total", "Prompt tokens that came from the cache", |m| m.tokens.cached as f64),
     ("generated_tokens_total", "Generated tokens", |m| m.tokens.generated as f64),
+    ("checked_guesses_total", "Tokens that speculation fed before they were chosen", |m| m.guesses.checked as f64),
+    ("accepted_guesses_total", "Those that then were chosen", |m| m.guesses.accepted as f64),
     ("first_tokens_total", "Sequences that reached their first token", |m| m.first_tokens as f64),
     ("first_token_seconds_total", "The time that those took to reach it", |m| m.waits.as_secs_f64()),
     ("preemptions_total", "Times that a sequence gave up its memory", |m| m.scheduler.preemptions as f64),

@@ -5,6 +5,7 @@
 //! whole parts of a layer have files of their own.
 
 mod parts;
+pub(crate) mod predictor;
 mod rope;
 mod setting;
 mod tensors;
@@ -49,6 +50,7 @@ pub(crate) struct Describer<'a> {
     source: Source<'a>,
     family: &'static Family,
     class: &'static Class,
+    wants_predictor: bool,
     asked: HashSet<String>,
     /// What precedes the names of tensors and of parameters in the present layer.
     scope: (String, String),
@@ -62,6 +64,25 @@ pub(crate) struct Describer<'a> {
 
 impl<'a> Describer<'a> {
     pub fn run(family: &'static Family, class: &'static Class, source: Source<'a>) -> Result<Description> {
+        Self::describe(family, class, source, false)
+    }
+
+    /// Describes the source's prediction block, if it has one that the family knows.
+    pub fn run_predictor(
+        family: &'static Family,
+        class: &'static Class,
+        source: Source<'a>,
+    ) -> Result<Option<Description>> {
+        let description = Self::describe(family, class, source, true)?;
+        Ok(description.blueprint.embedding.junction.is_some().then_some(description))
+    }
+
+    fn describe(
+        family: &'static Family,
+        class: &'static Class,
+        source: Source<'a>,
+        wants_predictor: bool,
+    ) -> Result<Description> {
         let mut describer = Self {
             layers: 0,
             hidden: 0,
@@ -72,6 +93,7 @@ impl<'a> Describer<'a> {
             source,
             family,
             class,
+            wants_predictor,
             asked: HashSet::new(),
             scope: Default::default(),
             metadata: Metadata::from_iter([("general.architecture", Value::from(family.architecture))]),

@@ -146,7 +146,7 @@ impl Describer<'_> {
 
     pub fn embedding(&mut self, module: &str) -> Embedding {
         let tokens = self.weight("token_embd", module, &[self.vocabulary, self.hidden], Role::Table, Transform::NONE);
-        Embedding { tokens, scale: 1.0, positions: None, segments: None, norm: None, side: None }
+        Embedding { tokens, scale: 1.0, positions: None, segments: None, norm: None, side: None, junction: None }
     }
 
     /// A model with no final norm and no head.

@@ -47,9 +47,9 @@ fn describe(d: &mut Describer, is_mixture: bool) -> Result<Blueprint> {
     d.stored("feed_forward_length"); // A mixture may have it, though no layer does.
 
     let embedding = d.embedding("model.embed_tokens");
-    let layers = d.each_layer("model.layers", |d, layer| {
+    let layer = |d: &mut Describer, is_recurrent: bool| {
         let norm = d.norm("attn_norm", "input_layernorm");
-        let mixer = match recurrent[layer] {
+        let mixer = match is_recurrent {
             true => Mixer::DeltaNet(delta_net(d, delta)),
             false => Mixer::Attention(d.attention(heads, style)),
         };
@@ -59,7 +59,11 @@ fn describe(d: &mut Describer, is_mixture: bool) -> Result<Blueprint> {
             None => FeedForward::Dense(d.mlp(width, Activation::Silu, false)),
         };
         Layer::new(Block::new(norm, mixer), Block::new(second_norm, feed_forward))
-    });
+    };
+    if d.describes_predictor() {
+        return d.predictor(embedding, |d| layer(d, false));
+    }
+    let layers = d.each_layer("model.layers", |d, index| layer(d, recurrent[index]));
     let norm = d.norm("output_norm", "model.norm");
     d.decoder(embedding, layers, norm)
 }

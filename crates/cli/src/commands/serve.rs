@@ -10,6 +10,7 @@ use packwise_server::{Config, Offer};
 
 use super::convert::parse_size;
 use crate::runtime::RuntimeArgs;
+use crate::speculation::SpeculationArgs;
 use crate::{exit, source};
 
 #[derive(clap::Args)]
@@ -60,6 +61,9 @@ pub(crate) struct Args {
     body_limit: u64,
 
     #[command(flatten)]
+    speculation: SpeculationArgs,
+
+    #[command(flatten)]
     runtime: RuntimeArgs,
 }
 
@@ -85,6 +89,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
 
     let mut config = Config::default();
     config.options = args.runtime.options_for(&offers[0].file, args.ctx.map(NonZeroUsize::get))?;
+    config.speculation = args.speculation.open()?;
     config.limits.batch = args.parallel.get().into();
     config.limits.memory = args.cache_memory.try_into()?;
     config.limits.prefixes = args.cached_prompts.into();

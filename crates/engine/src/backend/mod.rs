@@ -10,6 +10,7 @@ pub(crate) mod gpu;
 use std::ops::Range;
 
 use packwise_arch::blueprint::{Activation, Attention, Conv, DeltaNet, Experts, Linear, Norm, TensorId};
+use packwise_kernels::Cpu;
 
 pub(crate) use self::cpu::CpuBackend;
 use crate::cache::{PagePlace, StatePlace};
@@ -118,6 +119,14 @@ pub(crate) trait Backend: Send {
     fn device(&self) -> String {
         "the CPU".to_owned()
     }
+    /// The threads and scratch memory, if it computes on the processor.
+    fn cpu(&mut self) -> Option<&mut Cpu> {
+        None
+    }
+    /// Whether operations only join a queue, so that the host is free until it reads their result.
+    fn queues(&self) -> bool {
+        false
+    }
 
     /// Makes a page ready for writing, as a copy of another or with any contents.
     fn prepare_page(&mut self, pool: usize, page: usize, copy_of: Option<usize>);
@@ -158,6 +167,10 @@ pub(crate) trait Backend: Send {
     /// Routes each row and sums its experts' weighted results. The buffers are the scores, input and output.
     fn experts(&mut self, experts: &Experts, buffers: [Buffer; 3], observer: Option<&mut (dyn Observer + '_)>);
 
+    /// Fills a buffer from the host.
+    fn write(&mut self, values: &[f32], width: usize, buffer: Buffer);
+    /// Sets the queued operations going, without waiting for them.
+    fn submit(&mut self) {}
     /// Waits for a buffer and brings it to the host.
     fn read(&mut self, buffer: Buffer) -> &[f32];
 }

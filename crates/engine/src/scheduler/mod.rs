@@ -2,65 +2,28 @@
 //! no text.
 //!
 //! A step gives every generating request one token, and spends a bounded number more on the oldest unread prompts.
-//! When memory runs short, saved prefixes go first; then the youngest request gives its pages back and waits, to be
-//! read again later. Logits do not depend on batch or chunking, so none of this changes any request's tokens.
+//! When memory runs short, saved prefixes go first, and then guesses; then the youngest request gives its pages back
+//! and waits, to be read again later. Logits do not depend on batch or chunking, so none of this changes any token.
 
+mod job;
 mod prefixes;
+mod running;
+mod speculation;
 
 use std::collections::VecDeque;
 
+use packwise_gguf::Gguf;
+
+pub use self::job::{Client, Guesses, Job};
+use self::prefixes::Prefixes;
+use self::running::Running;
+pub use self::speculation::Speculation;
+use self::speculation::Speculator;
 use crate::model::CHUNK_TOKENS;
-use crate::{Error, Feed, Model, PAGE_TOKENS, Result, Sequence, Want};
-use prefixes::Prefixes;
+use crate::{Error, Model, Options, Result, Want};
 
 /// The prompt tokens in a step that others are waiting on for their next token.
 const SHARED_STEP_TOKENS: usize = 96;
-
-/// Whoever a job is run for.
-pub trait Client {
-    /// Chooses the next token, or ends the job with `None`. A job also ends when its context is full.
-    fn next_token(&mut self, logits: &[f32]) -> Option<u32>;
-
-    /// If the job scores its prompt: each of the prompt's tokens after the first, with the logits that came before.
-    fn prompt_token(&mut self, _token: u32, _logits: &[f32]) {}
-
-    /// Asked before each step.
-    fn is_cancelled(&self) -> bool {
-        false
-    }
-}
-
-/// A request for tokens.
-#[non_exhaustive]
-pub struct Job<C> {
-    pub client: C,
-    /// Places in the prompt from which later prompts may differ. Models that cannot go back save their state there.
-    pub boundaries: Vec<usize>,
-    /// Whether the client wants [`Client::prompt_token`]. No cached prefix is used then.
-    pub scores_prompt: bool,
-    /// The prompt, then what was generated.
-    tokens: Vec<u32>,
-    prompt_length: usize,
-    /// How many rows of the prompt's logits the client has had.
-    scored: usize,
-    cached: Option<usize>,
-}
-
-impl<C> Job<C> {
-    pub fn new(prompt: Vec<u32>, client: C) -> Self {
-        let (prompt_length, boundaries) = (prompt.len(), Vec::new());
-        Self { client, boundaries, scores_prompt: false, tokens: prompt, prompt_length, scored: 0, cached: None }
-    }
-
-    /// How many of the prompt's tokens came from the cache.
-    pub fn cached_tokens(&self) -> usize {
-        self.cached.unwrap_or(0)
-    }
-
-    fn is_scoring(&self) -> bool {
-        self.scores_prompt && self.scored + 1 < self.prompt_length
-    }
-}
 
 /// A job that is over, with the reason if it was refused.
 pub type Outcome<C> = (Job<C>, Result<()>);
@@ -93,24 +56,6 @@ pub struct Statistics {
     pub preemptions: u64,
 }
 
-struct Running<C> {
-    job: Job<C>,
-    sequence: Sequence,
-    /// The tokens that it feeds in this step.
-    share: usize,
-}
-
-impl<C> Running<C> {
-    fn unread(&self) -> usize {
-        self.job.tokens.len() - self.sequence.len()
-    }
-
-    /// The memory that it refers to once it has read all its tokens, with room to go on for a page.
-    fn demand(&self) -> usize {
-        self.sequence.bytes() + self.sequence.bytes_to_extend(self.unread() + PAGE_TOKENS)
-    }
-}
-
 /// Runs jobs on one model.
 pub struct Scheduler<C> {
     model: Model,
@@ -121,6 +66,7 @@ pub struct Scheduler<C> {
     waiting: VecDeque<Job<C>>,
     over: Vec<Outcome<C>>,
     prefixes: Prefixes,
+    speculator: Option<Speculator>,
     preemptions: u64,
 }
 
@@ -140,8 +86,17 @@ impl<C: Client> Scheduler<C> {
             waiting: VecDeque::new(),
             over: Vec::new(),
             prefixes,
+            speculator: None,
             preemptions: 0,
         }
+    }
+
+    /// Makes steps check guesses at the tokens to come. `file` and `options` are those of the scheduler's model.
+    /// A second model's cache has a limit of its own, as large as the first one's.
+    pub fn speculating(mut self, how: &Speculation, file: &Gguf, options: &Options) -> Result<Self> {
+        self.speculator = Speculator::new(how, &mut self.model, file, options, self.limits)?;
+        self.running.iter_mut().for_each(|running| running.draft = speculation::Draft::new());
+        Ok(self)
     }
 
     pub fn model(&mut self) -> &mut Model {
@@ -182,16 +137,21 @@ impl<C: Client> Scheduler<C> {
         self.waiting = waiting;
         self.over.extend(cancelled.into_iter().map(|job| (job, Ok(()))));
         self.plan();
+        self.guess()?;
         self.make_room();
         self.forward()?;
-        // A client that chose no token has left its job with nothing to read.
         let context = self.context;
-        self.retire(|running| running.unread() == 0 || running.job.tokens.len() > context);
+        self.retire(|running| running.has_ended() || running.job.tokens.len() > context);
         Ok(std::mem::take(&mut self.over))
     }
 
     fn retire(&mut self, is_over: impl Fn(&Running<C>) -> bool) {
-        for Running { job, sequence, .. } in self.running.extract_if(.., |running| is_over(running)) {
+        for mut running in self.running.extract_if(.., |running| is_over(running)) {
+            running.review();
+            let Running { job, sequence, draft, .. } = running;
+            if let Some(speculator) = &mut self.speculator {
+                speculator.save(&job.tokens, draft);
+            }
             self.prefixes.save(&job.tokens, sequence);
             self.over.push((job, Ok(())));
         }
@@ -222,7 +182,7 @@ impl<C: Client> Scheduler<C> {
         job.boundaries.iter().filter_map(|&end| reusable.get(..end)).for_each(|prefix| self.prefixes.renew(prefix));
         let live = self.running.iter().map(|running| (&running.job.tokens[..], &running.sequence));
         let sequence = self.prefixes.longest(reusable, live).unwrap_or_else(|| self.model.sequence());
-        let mut new = Running { job, sequence, share: 0 };
+        let mut new = Running::new(job, sequence);
         let demand: usize = self.running.iter().chain([&new]).map(Running::demand).sum();
         if demand > self.limits.memory && !self.running.is_empty() {
             self.waiting.push_front(new.job);
@@ -233,52 +193,48 @@ impl<C: Client> Scheduler<C> {
         true
     }
 
+    fn guess(&mut self) -> Result<()> {
+        let Some(speculator) = &mut self.speculator else { return Ok(()) };
+        speculator.plan(&mut self.model, &mut self.running, self.context)?;
+        for running in self.running.iter_mut().filter(|running| running.draft.checked > 0) {
+            running.snapshot = (!self.model.can_always_truncate()).then(|| running.sequence.clone());
+        }
+        Ok(())
+    }
+
     fn make_room(&mut self) {
         loop {
-            let growth: usize = self.running.iter().map(|job| job.sequence.bytes_to_extend(job.share)).sum();
+            let growth: usize = self.running.iter().map(Running::growth).sum();
             if self.model.usage().bytes + growth <= self.limits.memory {
                 return;
             }
             if self.prefixes.evict() {
                 continue;
             }
+            if let Some(running) = self.running.iter_mut().rfind(|running| running.draft.checked > 0) {
+                running.drop_guesses();
+                continue;
+            }
             // One job always fits, since the context is no longer than the memory holds.
             let [_, _, ..] = self.running[..] else { return };
-            self.waiting.push_front(self.running.remove(self.running.len() - 1).job);
-            self.preemptions += 1;
+            let mut youngest = self.running.remove(self.running.len() - 1);
+            youngest.review();
+            if youngest.has_ended() {
+                self.over.push((youngest.job, Ok(())));
+            } else {
+                self.waiting.push_front(youngest.job);
+                self.preemptions += 1;
+            }
         }
     }
 
     fn forward(&mut self) -> Result<()> {
-        let (mut feeds, mut readers) = (Vec::new(), Vec::new());
-        for running in self.running.iter_mut().filter(|running| running.share > 0) {
-            let want = match running.share == running.unread() {
-                _ if running.job.is_scoring() => Want::All,
-                true => Want::Last,
-                false => Want::Nothing,
-            };
-            let Running { job: Job { client, tokens, scored, .. }, sequence, share } = running;
-            let fed = &tokens[sequence.len()..][..*share];
-            feeds.push(Feed::new(sequence, fed, want));
-            readers.push((client, &tokens[..], scored, None));
-        }
-        if feeds.is_empty() {
+        let mut jobs: Vec<_> = self.running.iter_mut().filter(|running| running.share > 0).collect();
+        if jobs.is_empty() {
             return Ok(());
         }
-        self.model.forward_each(&mut feeds, None, |feed, position, logits| {
-            let (client, tokens, scored, chosen) = &mut readers[feed];
-            match tokens.get(position + 1) {
-                None => *chosen = client.next_token(logits),
-                Some(&token) if position == **scored => {
-                    client.prompt_token(token, logits);
-                    **scored += 1;
-                }
-                Some(_) => {} // Read again after a preemption.
-            }
-        })?;
-        let chosen: Vec<Option<u32>> = readers.into_iter().map(|(.., chosen)| chosen).collect();
-        for (running, token) in self.running.iter_mut().filter(|running| running.share > 0).zip(chosen) {
-            running.job.tokens.extend(token);
+        running::forward(&mut self.model, &mut jobs)?;
+        for running in jobs {
             if self.prefixes.wants_snapshots() && running.job.boundaries.contains(&running.sequence.len()) {
                 self.prefixes.save(&running.job.tokens, running.sequence.clone());
             }

@@ -5,4 +5,5 @@ mod gpu;
 mod hostile;
 mod sequences;
 mod settings;
+mod speculation;
 mod tiny;

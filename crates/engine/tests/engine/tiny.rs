@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use packwise_arch::{Conversion, Error, Role};
+use packwise_arch::{Conversion, Error, Recipe, Role};
 use packwise_engine::{Feed, Model, Options, Sequence, Want};
 use packwise_gguf::{Gguf, Metadata, Tensor, TensorInfo, TensorType, Writer};
 use serde_json::{Value as Json, json};
@@ -56,7 +56,7 @@ pub fn conversion(config: &Json) -> Result<Conversion, Error> {
 /// A file with random Q8_0 matrices.
 pub fn converted(conversion: &Conversion) -> Gguf {
     let mut random = fastrand::Rng::with_seed(0);
-    let learned = conversion.description.links().iter().map(|link| {
+    let learned = conversion.recipes.iter().map(|Recipe { link, .. }| {
         let offset = if link.tensor.ends_with("ssm_a") { -0.3 } else { f32::from(link.tensor.contains("norm")) };
         let values = (0..link.shape.iter().product()).map(|_: usize| offset + 0.5 * (random.f32() - 0.5)).collect();
         let kind = if link.role == Role::Matrix { TensorType::Q8_0 } else { TensorType::F32 };

@@ -41,7 +41,7 @@ impl Budget {
     /// The bytes that tensors may take. Fails if no mix is that small. `overhead` is the rest of the file.
     pub fn tensor_bytes(self, source: &Source, overhead: u64) -> Result<u64> {
         let values = source.weights().iter().map(|weight| weight.info().values()).sum::<usize>() as f64;
-        let smallest: u64 = source.weights().iter().map(|weight| bytes(weight, kinds(weight)[0])).sum();
+        let smallest: u64 = source.weights().iter().map(|weight| bytes(weight, kinds(source, weight)[0])).sum();
         let allowed = match self {
             Self::BitsPerWeight(bits) => (bits * values / 8.0) as u64,
             Self::Bytes(bytes) => bytes.saturating_sub(overhead),
@@ -66,7 +66,7 @@ impl Sensitivities {
         let probe = Probe::new(file, encoder.threads().get(), corpus)?;
         let weights = source.weights().iter().enumerate().map(|(done, weight)| {
             progress(done, source.weights().len());
-            let kinds = kinds(weight);
+            let kinds = kinds(source, weight);
             if let [kind] = kinds[..] {
                 return Ok(vec![Choice { kind, bytes: bytes(weight, kind), harm: 0.0 }]);
             }
@@ -92,13 +92,17 @@ impl Sensitivities {
 }
 
 /// The types worth trying, smallest first.
-fn kinds(weight: &Weight) -> Vec<TensorType> {
+fn kinds(source: &Source, weight: &Weight) -> Vec<TensorType> {
     if let Some(kind) = weight.fixed_kind() {
         return vec![kind];
     }
     // Nothing larger than the source's own type can be better than it.
     let (row_len, stored) = (weight.info().row_len(), weight.info().kind());
     let is_smaller = |kind: &TensorType| kind.row_bytes(row_len).is_some_and(|row| row < weight.info().row_bytes());
+    if source.only_drafts(weight) {
+        // No run would show any harm in it, and at the smallest type its guesses would be poor.
+        return vec![[Q4_K, IQ4_NL].into_iter().find(is_smaller).unwrap_or(stored)];
+    }
     TYPES.iter().copied().filter(is_smaller).chain(Some(stored).filter(|&kind| kind != F32)).collect()
 }
 

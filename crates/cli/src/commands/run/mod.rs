@@ -11,12 +11,13 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use packwise_engine::Sampling;
+use packwise_engine::{Sampling, Scheduler};
 use packwise_text::{ChatTemplate, Conversation};
 use serde_json::json;
 
 use super::tokenize::load_tokenizer;
 use crate::runtime::RuntimeArgs;
+use crate::speculation::SpeculationArgs;
 use crate::{exit, input, source};
 use session::Session;
 
@@ -57,6 +58,9 @@ pub(crate) struct Args {
     /// Report token counts and speeds, as is always done in a terminal
     #[arg(short, long)]
     verbose: bool,
+
+    #[command(flatten)]
+    speculation: SpeculationArgs,
 
     #[command(flatten)]
     sampling: SamplingArgs,
@@ -124,7 +128,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     };
     let prompt = with_piped_input(prompt)?;
     let file = source::open(model.unwrap_or(source::DEFAULT_MODEL))?;
-    let model = args.runtime.load(&file, args.ctx.map(NonZeroUsize::get))?;
+    let context = args.ctx.map(NonZeroUsize::get);
+    let model = args.runtime.load(&file, context)?;
     if !model.has_logits() {
         bail!(packwise_engine::Error::NoLogits);
     }
@@ -143,7 +148,9 @@ pub(crate) fn run(args: Args) -> Result<()> {
         conversation.set_reasoning_effort(effort);
     }
     let sampling = args.sampling.over(Sampling::recommended(file.metadata()))?;
-    let mut session = Session::new(model, &tokenizer, template, sampling, &args, prompt.is_none());
+    let scheduler = Scheduler::new(model, Session::limits(prompt.is_none()));
+    let scheduler = scheduler.speculating(&args.speculation.open()?, &file, &args.runtime.options(context))?;
+    let mut session = Session::new(scheduler, &tokenizer, template, sampling, &args);
     match prompt {
         Some(prompt) => session.answer(&mut conversation, &prompt),
         None => chat::run(&mut session, conversation),

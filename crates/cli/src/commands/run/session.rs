@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail};
-use packwise_engine::{Client, Job, Limits, Model, Sampler, Sampling, Scheduler};
+use packwise_engine::{Client, Job, Limits, Sampler, Sampling, Scheduler};
 use packwise_text::{ChatTemplate, Conversation, Reply, Tokenizer};
 use serde_json::json;
 
@@ -27,24 +27,20 @@ pub(super) struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
+    pub fn limits(is_chat: bool) -> Limits {
+        let mut limits = Limits::default();
+        limits.prefixes = if is_chat { CHAT_PREFIXES } else { 0 };
+        limits
+    }
+
     pub fn new(
-        model: Model,
+        scheduler: Scheduler<Answer<'a>>,
         tokenizer: &'a Tokenizer,
         template: Option<ChatTemplate>,
         sampling: Sampling,
         args: &'a Args,
-        is_chat: bool,
     ) -> Self {
-        let mut limits = Limits::default();
-        limits.prefixes = if is_chat { CHAT_PREFIXES } else { 0 };
-        Self {
-            scheduler: Scheduler::new(model, limits),
-            tokenizer,
-            template,
-            sampling,
-            args,
-            interrupted: Arc::default(),
-        }
+        Self { scheduler, tokenizer, template, sampling, args, interrupted: Arc::default() }
     }
 
     /// Prints the answer to `text`, and adds both to the conversation. After an error, neither is added.
@@ -75,6 +71,7 @@ impl<'a> Session<'a> {
             screen: Screen::default(),
             limit: most.min(context - read),
             written: 0,
+            unshown: None,
             first_token: None,
             failure: None,
             interrupted: self.interrupted.clone(),
@@ -88,7 +85,7 @@ impl<'a> Session<'a> {
             }
         };
 
-        let cached = job.cached_tokens();
+        let (cached, guesses) = (job.cached_tokens(), job.guesses());
         let Answer { mut reply, mut screen, written, first_token, failure, .. } = job.client;
         failure.map_or(Ok(()), Err)?;
         let was_cut = !reply.has_ended() && written == context - read && written < most;
@@ -99,8 +96,13 @@ impl<'a> Session<'a> {
         }
         if let Some(first) = first_token.filter(|_| self.args.verbose || io::stderr().is_terminal()) {
             let (wait, rate) = ((first - started).as_secs_f64(), (written - 1) as f64 / first.elapsed().as_secs_f64());
+            let guessed = match guesses.checked {
+                0 => String::new(),
+                checked => format!("; {} of {checked} guesses were right", guesses.accepted),
+            };
             Screen::aside(&format!(
-                "[read {read} tokens, {cached} of them cached, in {wait:.2} s; wrote {written} at {rate:.1} tokens/s]\n"
+                "[read {read} tokens, {cached} of them cached, in {wait:.2} s; \
+                 wrote {written} at {rate:.1} tokens/s{guessed}]\n"
             ));
         }
         longer
@@ -111,35 +113,39 @@ impl<'a> Session<'a> {
     }
 }
 
-struct Answer<'a> {
+pub(super) struct Answer<'a> {
     tokenizer: &'a Tokenizer,
     sampler: Sampler,
     reply: Reply,
     screen: Screen,
     limit: usize,
     written: usize,
+    unshown: Option<u32>,
     first_token: Option<Instant>,
     failure: Option<anyhow::Error>,
     interrupted: Arc<AtomicBool>,
 }
 
-impl Answer<'_> {
-    fn write_token(&mut self, logits: &[f32]) -> Result<u32> {
-        let token = self
-            .sampler
-            .sample(logits)
-            .ok_or_else(|| anyhow!("the model gave no finite logit; its file may be damaged"))?;
-        self.first_token.get_or_insert_with(Instant::now);
-        self.written += 1;
-        self.screen.show(self.reply.push(self.tokenizer, token))?;
-        Ok(token)
-    }
-}
-
 impl Client for Answer<'_> {
     fn next_token(&mut self, logits: &[f32]) -> Option<u32> {
-        let token = self.write_token(logits).map_err(|error| self.failure = Some(error)).ok();
-        token.filter(|_| !self.reply.has_ended() && self.written < self.limit)
+        let Some(token) = self.sampler.sample(logits) else {
+            self.failure = Some(anyhow!("the model gave no finite logit; its file may be damaged"));
+            return None;
+        };
+        self.first_token.get_or_insert_with(Instant::now);
+        (self.written, self.unshown) = (self.written + 1, Some(token));
+        if self.written < self.limit {
+            return Some(token);
+        }
+        self.has_ended();
+        None
+    }
+
+    fn has_ended(&mut self) -> bool {
+        if let Some(token) = self.unshown.take() {
+            self.failure = self.screen.show(self.reply.push(self.tokenizer, token)).err().map(Into::into);
+        }
+        self.failure.is_some() || self.reply.has_ended()
     }
 
     fn is_cancelled(&self) -> bool {

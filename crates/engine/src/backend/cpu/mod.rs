@@ -96,6 +96,10 @@ impl Backend for CpuBackend {
         self.cpu.pool().threads()
     }
 
+    fn cpu(&mut self) -> Option<&mut Cpu> {
+        Some(&mut self.cpu)
+    }
+
     fn prepare_page(&mut self, pool: usize, page: usize, copy_of: Option<usize>) {
         self.pages[pool].prepare(page, copy_of, false);
     }
@@ -271,6 +275,10 @@ impl Backend for CpuBackend {
         let Self { cpu, weights, description, routes, .. } = self;
         let mixture = Mixture { cpu, weights, description, experts, routes };
         mixture.run(input, output.shaped_like(input), observer);
+    }
+
+    fn write(&mut self, values: &[f32], width: usize, buffer: Buffer) {
+        self.buffers[buffer].shaped(values.len() / width, width).copy_from_slice(values);
     }
 
     fn read(&mut self, buffer: Buffer) -> &[f32] {

@@ -89,10 +89,6 @@ pub(crate) fn open(
 }
 
 impl GpuBackend {
-    fn write(&mut self, values: &[f32], width: usize, buffer: Buffer) {
-        self.gpu.write_rows(values, width, self.buffers.one(buffer));
-    }
-
     fn map_with(&mut self, function: Function, target: Buffer, other: Buffer) {
         let [target, other] = self.buffers.several([target, other]);
         self.gpu.map(function, target, Some(other));
@@ -106,6 +102,10 @@ impl Backend for GpuBackend {
 
     fn device(&self) -> String {
         self.gpu.name().to_owned()
+    }
+
+    fn queues(&self) -> bool {
+        true
     }
 
     fn prepare_page(&mut self, pool: usize, page: usize, copy_of: Option<usize>) {
@@ -242,6 +242,14 @@ impl Backend for GpuBackend {
             let input = self.buffers.one(buffers[1]);
             let _reported_at_the_end = self.mixture.show(&mut self.gpu, &self.weights, experts, input, observer);
         }
+    }
+
+    fn write(&mut self, values: &[f32], width: usize, buffer: Buffer) {
+        self.gpu.write_rows(values, width, self.buffers.one(buffer));
+    }
+
+    fn submit(&mut self) {
+        let _reported_at_the_end = self.gpu.submit();
     }
 
     fn read(&mut self, buffer: Buffer) -> &[f32] {

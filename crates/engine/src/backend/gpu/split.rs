@@ -51,6 +51,14 @@ impl Backend for SplitBackend {
         format!("{}, with the embedding and {first} of {layers} layers left on the CPU", self.gpu.device())
     }
 
+    fn queues(&self) -> bool {
+        true
+    }
+
+    fn submit(&mut self) {
+        self.gpu.submit();
+    }
+
     fn prepare_page(&mut self, pool: usize, page: usize, copy_of: Option<usize>) {
         self.cpu.prepare_page(pool, page, copy_of);
         self.gpu.prepare_page(pool, page, copy_of);
@@ -96,6 +104,7 @@ impl Backend for SplitBackend {
         fn convolve(plan: &Plan, conv: Conv, place: &StatePlace, silu: bool, input: Buffer, output: Buffer);
         fn delta_net(plan: &Plan, net: &DeltaNet, place: &StatePlace, inputs: [Buffer; 3], output: Buffer);
         fn experts(experts: &Experts, buffers: [Buffer; 3], observer: Option<&mut (dyn Observer + '_)>);
+        fn write(values: &[f32], width: usize, buffer: Buffer);
         fn read(buffer: Buffer) -> &[f32];
     }
 }

@@ -1,0 +1,29 @@
+//! The `--speculate` flag of the commands that generate text.
+
+use anyhow::Context;
+use packwise_engine::Speculation;
+
+use crate::source;
+
+#[derive(clap::Args)]
+pub(crate) struct SpeculationArgs {
+    /// Where guesses at the next tokens come from: off, ngram, mtp, or a smaller MODEL. They change only the speed
+    ///
+    /// ngram looks for the last few tokens earlier in the text. mtp asks Qwen3.5's own prediction block.
+    #[arg(long, value_name = "HOW", default_value = "ngram")]
+    speculate: String,
+}
+
+impl SpeculationArgs {
+    pub(crate) fn open(&self) -> anyhow::Result<Speculation> {
+        let name = &self.speculate;
+        Ok(match name.to_ascii_lowercase().as_str() {
+            "off" => Speculation::Off,
+            "ngram" => Speculation::Ngram,
+            "mtp" => Speculation::Mtp,
+            _ => Speculation::Draft(source::open(name).with_context(|| {
+                format!("--speculate takes off, ngram, mtp or a draft model, and {name:?} cannot be opened as one")
+            })?),
+        })
+    }
+}

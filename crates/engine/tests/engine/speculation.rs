@@ -1,0 +1,146 @@
+//! Whatever is guessed, and whatever comes of it, a client sees the same logits to the bit.
+
+use packwise_arch::{Conversion, Description};
+use packwise_engine::{Client, Error, Guesses, Job, Limits, Model, Options, Scheduler, Speculation};
+use packwise_gguf::{Gguf, Tensor, TensorInfo, TensorType};
+
+use crate::tiny;
+
+/// Mostly does what can be guessed, and now and then something else.
+struct Fickle {
+    number: u64,
+    random: fastrand::Rng,
+    /// If set, it repeats the text this far back. If not, it takes the likeliest token.
+    period: Option<usize>,
+    text: Vec<u32>,
+    length: usize,
+    reviewed: usize,
+    seen: Vec<f32>,
+}
+
+impl Client for Fickle {
+    fn next_token(&mut self, logits: &[f32]) -> Option<u32> {
+        assert_eq!(self.reviewed, self.text.len(), "each token is reviewed before the next is chosen");
+        self.seen.extend(logits);
+        let likeliest = (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap() as u32;
+        let usual = self.period.map_or(likeliest, |period| self.text[self.text.len() - period]);
+        let token = if self.random.f32() < 0.12 { self.random.u32(..tiny::VOCABULARY) } else { usual };
+        // Half of the clients end in each of the two ways.
+        let goes_on = self.number.is_multiple_of(2) || self.text.len() < self.length;
+        goes_on.then_some(token).inspect(|&token| self.text.push(token))
+    }
+
+    fn has_ended(&mut self) -> bool {
+        self.reviewed += 1;
+        self.text.len() >= self.length + usize::from(!self.number.is_multiple_of(2))
+    }
+}
+
+/// Two rounds of jobs, of which the second goes on from the first's texts. Some run into the end of the context.
+pub fn transcripts(
+    file: &Gguf,
+    options: &Options,
+    how: &Speculation,
+    copies: bool,
+    limits: Limits,
+) -> (Vec<(Vec<u32>, Vec<f32>)>, Guesses) {
+    let mut options = options.clone();
+    options.context = Some(200);
+    let model = Model::load(file, &options).unwrap();
+    let mut scheduler = Scheduler::new(model, limits).speculating(how, file, &options).unwrap();
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut prompts = Vec::from([9, 100, 31].map(|length| tiny::tokens(&mut random, length)));
+    let (mut transcripts, mut guesses) = (Vec::new(), Guesses::default());
+    for round in 0..2 {
+        for (number, text) in (3 * round..).zip(prompts.drain(..)) {
+            let (random, period, reviewed) = (fastrand::Rng::with_seed(number), copies.then_some(7), text.len());
+            let client = Fickle { number, random, period, length: text.len() + 60, reviewed, seen: Vec::new(), text };
+            scheduler.submit(Job::new(client.text.clone(), client));
+        }
+        let mut clients = Vec::new();
+        while !scheduler.is_idle() {
+            for (job, outcome) in scheduler.step().unwrap() {
+                outcome.unwrap();
+                guesses.checked += job.guesses().checked;
+                guesses.accepted += job.guesses().accepted;
+                clients.push(job.client);
+            }
+            assert!(scheduler.model().usage().bytes <= limits.memory);
+        }
+        clients.sort_by_key(|client| client.number);
+        assert!(clients.iter().all(|client| client.reviewed == client.text.len()));
+        prompts.extend(clients.iter().map(|client| client.text.clone()));
+        transcripts.extend(clients.into_iter().map(|client| (client.text, client.seen)));
+    }
+    (transcripts, guesses)
+}
+
+/// Returns the guesses made when jobs run one at a time.
+fn assert_lossless(file: &Gguf, how: &Speculation, copies: bool) -> Guesses {
+    let mut options = Options::default();
+    options.threads = Some(2);
+    let (expected, none) = transcripts(file, &options, &Speculation::Off, copies, Limits::default());
+    assert_eq!(none, Guesses::default());
+    let (mut alone, mut tight) = (Limits::default(), Limits::default());
+    alone.batch = 1;
+    tight.memory = Model::load(file, &options).unwrap().sequence().bytes_to_extend(200) * 3 / 2;
+    let [.., guesses] = [Limits::default(), tight, alone].map(|limits| {
+        let (found, guesses) = transcripts(file, &options, how, copies, limits);
+        assert!(found == expected, "{how:?} changed the logits under {limits:?}");
+        guesses
+    });
+    guesses
+}
+
+#[test]
+fn guesses_from_the_text_or_a_draft_model_change_no_logit() {
+    for model_type in tiny::DECODERS {
+        let file = tiny::file(model_type);
+        for (how, copies) in [(Speculation::Ngram, true), (Speculation::Draft(file.clone()), false)] {
+            let Guesses { checked, accepted, .. } = assert_lossless(&file, &how, copies);
+            assert!(accepted > 30 && checked > accepted + 5, "{model_type}: {accepted} of {checked} by {how:?}");
+        }
+    }
+}
+
+#[test]
+fn guesses_that_never_come_true_are_given_up() {
+    let (file, stranger) = (tiny::file("llama"), tiny::file("lfm2"));
+    let Guesses { checked, .. } = assert_lossless(&file, &Speculation::Draft(stranger), false);
+    assert!(checked < 36, "{checked} guesses for some 360 tokens");
+}
+
+/// A Qwen3.5 whose prediction block is shaped like its attention layer.
+pub fn with_prediction_block() -> Gguf {
+    let config = tiny::config("qwen3_5_moe");
+    let recipes = tiny::conversion(&config).unwrap().recipes;
+    let mut shapes: Vec<_> =
+        recipes.iter().map(|recipe| (recipe.sources[0].clone(), recipe.link.parameter_shape.clone())).collect();
+    let layer = shapes.iter().filter_map(|(name, shape)| {
+        Some((format!("mtp.layers.0.{}", name.strip_prefix("model.layers.1.")?), shape.clone()))
+    });
+    shapes.extend(layer.collect::<Vec<_>>());
+    let norms = ["norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"];
+    shapes.extend(norms.map(|name| (format!("mtp.{name}.weight"), vec![32])));
+    shapes.push(("mtp.fc.weight".into(), vec![32, 64]));
+    let conversion = Conversion::new(&config, shapes.iter().map(|(name, shape)| (&name[..], &shape[..]))).unwrap();
+    // Only confident guesses are checked.
+    let norm = TensorInfo::new("blk.2.nextn.shared_head_norm.weight", TensorType::F32, &[32]).unwrap();
+    tiny::converted(&conversion).with_tensors([Tensor::from_bytes(norm, 50_f32.to_le_bytes().repeat(32)).unwrap()])
+}
+
+#[test]
+fn a_prediction_block_changes_no_logit() {
+    let file = with_prediction_block();
+    assert_eq!(Description::from_gguf(&file).unwrap().blueprint().layers.len(), 2);
+    assert!(assert_lossless(&file, &Speculation::Mtp, false).checked > 0);
+}
+
+#[test]
+fn a_file_without_a_prediction_block_is_refused() {
+    for file in ["qwen3_5_moe", "llama"].map(tiny::file) {
+        let scheduler = Scheduler::<Fickle>::new(tiny::load(&file, 1).unwrap(), Limits::default());
+        let outcome = scheduler.speculating(&Speculation::Mtp, &file, &Options::default());
+        assert!(matches!(outcome, Err(Error::NoPredictor)));
+    }
+}
