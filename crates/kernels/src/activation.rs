@@ -1,7 +1,7 @@
 //! Element-wise functions, built on one vector exponential.
 
 use crate::Cpu;
-use crate::isa::{Floats, Ints, Isa, MAX_LANES, dispatch};
+use crate::isa::{Floats, Ints, Isa, MAX_LANES, dispatch_floats};
 
 /// Work is handed out in pieces of this many values.
 const TASK_VALUES: usize = 2048;
@@ -148,14 +148,14 @@ impl Cpu {
     fn map(&self, activation: Activation, values: &mut [f32], up: Option<&[f32]>) {
         self.pool.for_chunks(values, TASK_VALUES, |task, values| {
             let up = up.map(|up| &up[task * TASK_VALUES..][..values.len()]);
-            dispatch!(self.level, |isa| activation.apply_all(isa, values, up));
+            dispatch_floats!(self.level, |isa| activation.apply_all(isa, values, up));
         });
     }
 
     /// `values = cap * tanh(values / cap)`.
     pub fn soft_cap(&self, cap: f32, values: &mut [f32]) {
         self.pool.for_chunks(values, TASK_VALUES, |_, values| {
-            dispatch!(self.level, |isa| for values in values.chunks_mut(isa.lanes()) {
+            dispatch_floats!(self.level, |isa| for values in values.chunks_mut(isa.lanes()) {
                 let mut padded = [0.0; MAX_LANES];
                 padded[..values.len()].copy_from_slice(values);
                 (tanh(isa.load(&padded) / isa.floats(cap)) * isa.floats(cap)).store(&mut padded);

@@ -1,6 +1,6 @@
 //! The short causal convolution of recurrent layers, one filter for each channel.
 
-use crate::isa::dispatch;
+use crate::isa::dispatch_floats;
 use crate::{Activation, Cpu};
 
 impl Cpu {
@@ -24,7 +24,7 @@ impl Cpu {
             let (x, kept) = (&x[range.clone()], state.len() / channels);
             start = range.end;
             self.for_rows(&mut out[range], channels, |token, out| {
-                dispatch!(self.level, |isa| {
+                dispatch_floats!(self.level, |isa| {
                     out.fill(0.0);
                     for (at, taps) in (token..).zip(taps.chunks_exact(channels)) {
                         let inputs = if at < kept { &state[at * channels..] } else { &x[(at - kept) * channels..] };

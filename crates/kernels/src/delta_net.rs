@@ -10,7 +10,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use crate::isa::{Floats, Isa, MAX_LANES, dispatch};
+use crate::isa::{Floats, Isa, MAX_LANES, dispatch_floats};
 use crate::norm::sum_of;
 use crate::pool::Output;
 use crate::{Cpu, grown};
@@ -70,7 +70,7 @@ impl Cpu {
         assert!(log_decay.len() == tokens * value_heads && beta.len() == log_decay.len());
         assert_eq!(out.len(), tokens * value_heads * value_dim);
         self.for_rows(qkv, shape.row_len(), |_, row| {
-            dispatch!(self.level, |_isa| for (index, head) in
+            dispatch_floats!(self.level, |_isa| for (index, head) in
                 row.chunks_exact_mut(key_dim).take(2 * key_heads).enumerate()
             {
                 let length = if index < key_heads { 1.0 / (key_dim as f32).sqrt() } else { 1.0 };
@@ -91,7 +91,7 @@ impl Cpu {
         let work = Work { shape: *shape, qkv, log_decay, beta, out: Output::new(out) };
         self.pool.for_chunks(&mut heads, 1, |_, head| {
             thread_local!(static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) });
-            SCRATCH.with_borrow_mut(|scratch| dispatch!(self.level, |isa| work.run(isa, &mut head[0], scratch)));
+            SCRATCH.with_borrow_mut(|scratch| dispatch_floats!(self.level, |isa| work.run(isa, &mut head[0], scratch)));
         });
     }
 }

@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use packwise_gguf::TensorType;
 
-use crate::isa::dispatch;
+use crate::isa::dispatch_floats;
 use crate::pool::Output;
 use crate::{Cpu, formats, grown};
 use state::State;
@@ -158,7 +158,7 @@ impl Cpu {
         let state_len = State::len(shape.head_dim);
         let states_len = |task: &Task| task.tokens.len() * shape.group() * state_len;
         let attend = |span: &Task, states: &mut [f32], scratch: &mut Vec<f32>| {
-            dispatch!(level, |isa| block::attend(isa, level, shape, queries, cache, span, states, scratch));
+            dispatch_floats!(level, |isa| block::attend(isa, level, shape, queries, cache, span, states, scratch));
         };
         let merge = |total: &mut [f32], part: &mut [f32]| {
             for (total, part) in total.chunks_exact_mut(state_len).zip(part.chunks_exact_mut(state_len)) {

@@ -150,6 +150,7 @@ pub(crate) struct IQ2_XXS;
 impl Format for IQ2_XXS {
     const TYPE: TensorType = TensorType::IQ2_XXS;
     const MAX_CODE: usize = 86;
+    const SLOW: bool = true;
     const OFFSET: i16 = 43;
 
     fn dequantize(block: &[u8], out: &mut [f32]) {
@@ -181,6 +182,7 @@ pub(crate) struct IQ2_XS;
 impl Format for IQ2_XS {
     const TYPE: TensorType = TensorType::IQ2_XS;
     const MAX_CODE: usize = 86;
+    const SLOW: bool = true;
     const OFFSET: i16 = 43;
     const GROUP: usize = 16;
 
@@ -226,6 +228,7 @@ pub(crate) struct IQ2_S;
 impl Format for IQ2_S {
     const TYPE: TensorType = TensorType::IQ2_S;
     const MAX_CODE: usize = 86;
+    const SLOW: bool = true;
     const OFFSET: i16 = 43;
     const GROUP: usize = 16;
 
@@ -256,6 +259,7 @@ pub(crate) struct IQ3_XXS;
 impl Format for IQ3_XXS {
     const TYPE: TensorType = TensorType::IQ3_XXS;
     const MAX_CODE: usize = 124;
+    const SLOW: bool = true;
     const OFFSET: i16 = 62;
 
     fn dequantize(block: &[u8], out: &mut [f32]) {
@@ -292,6 +296,7 @@ pub(crate) struct IQ3_S;
 impl Format for IQ3_S {
     const TYPE: TensorType = TensorType::IQ3_S;
     const MAX_CODE: usize = 30;
+    const SLOW: bool = true;
     const OFFSET: i16 = 15;
 
     fn dequantize(block: &[u8], out: &mut [f32]) {
@@ -332,6 +337,7 @@ pub(crate) struct IQ1_S;
 impl Format for IQ1_S {
     const TYPE: TensorType = TensorType::IQ1_S;
     const MAX_CODE: usize = 18;
+    const SLOW: bool = true;
     const OFFSET: i16 = 9;
 
     fn dequantize(block: &[u8], out: &mut [f32]) {
@@ -369,6 +375,7 @@ pub(crate) struct IQ1_M;
 impl Format for IQ1_M {
     const TYPE: TensorType = TensorType::IQ1_M;
     const MAX_CODE: usize = 18;
+    const SLOW: bool = true;
     const OFFSET: i16 = 9;
     const GROUP: usize = 16;
 

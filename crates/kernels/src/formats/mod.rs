@@ -33,6 +33,8 @@ pub(crate) trait Format: 'static {
     const GROUP: usize = 32;
     const SIGNED_SCALES: bool = false;
     const HAS_MINS: bool = false;
+    /// Whether unpacking takes so long that the speed of memory never matters.
+    const SLOW: bool = false;
 
     const VALUES: usize = Self::TYPE.block_values();
     const BYTES: usize = Self::TYPE.block_bytes();

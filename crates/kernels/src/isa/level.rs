@@ -77,6 +77,22 @@ macro_rules! dispatch_common {
 }
 pub(crate) use dispatch_common;
 
+/// [`dispatch!`] for code that has no use for dot products, but does gain from wider vectors.
+macro_rules! dispatch_floats {
+    ($level:expr, |$isa:ident| $kernel:expr) => {
+        match $level {
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Level::Avx512($isa) => $crate::isa::Isa::enter(
+                $isa,
+                #[inline(always)]
+                || $kernel,
+            ),
+            level => $crate::isa::dispatch_common!(level, |$isa| $kernel),
+        }
+    };
+}
+pub(crate) use dispatch_floats;
+
 /// What all of this target's vector levels have.
 #[cfg(target_arch = "x86_64")]
 type Common = super::avx2::Avx2<false>;
@@ -96,5 +112,9 @@ impl Level {
 
     pub(crate) fn lanes(self) -> usize {
         dispatch!(self, |isa| isa.lanes())
+    }
+
+    pub(crate) fn dot_limit(self) -> usize {
+        dispatch!(self, |isa| isa.dot_limit())
     }
 }

@@ -25,7 +25,7 @@ mod wasm;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
 pub(crate) use gather::{Lookups, Table};
-pub(crate) use level::{Level, dispatch, dispatch_common, with_levels};
+pub(crate) use level::{Level, dispatch, dispatch_common, dispatch_floats, with_levels};
 pub(crate) use rows::Rows;
 
 /// The most lanes that any instruction set has.
@@ -66,6 +66,11 @@ pub(crate) trait Isa: Copy + Send + Sync {
     #[inline(always)]
     fn lanes(self) -> usize {
         Self::LANES
+    }
+
+    #[inline(always)]
+    fn dot_limit(self) -> usize {
+        Self::DOT_LIMIT
     }
 
     #[inline(always)]

@@ -13,12 +13,14 @@ use super::task::{Set, Task};
 use crate::formats::float::{Element, F32, with_element};
 use crate::formats::{self, unroll};
 use crate::grown;
-use crate::isa::{Floats, Isa, Level, Rows, dispatch};
+use crate::isa::{Floats, Isa, Level, Rows, dispatch_floats};
 
 /// The number of rows in a set.
 pub(super) const ROWS: usize = 4;
 /// The fewest sets that make a task worth its while.
 pub(super) const SETS: usize = 8;
+/// Up to this many tokens, memory bounds the speed.
+pub(super) const FEW_TOKENS: usize = 2;
 const TILE_TOKENS: usize = 3;
 const TOKEN_BLOCK: usize = 16 * TILE_TOKENS;
 const STRIP: usize = 1024;
@@ -32,14 +34,14 @@ pub(super) fn run(level: Level, task: &Task, x: &[f32]) {
     SCRATCH.with_borrow_mut(|[sums, expanded]| {
         let few = product.tokens.len() < EXPANDED_TOKENS;
         if matrix.kind == TensorType::F32 || few && super::is_wide(matrix.kind).is_none() {
-            return with_element!(matrix.kind, E => dispatch!(level, |isa| strips::<E, _>(isa, task, None, x, sums)));
+            return with_element!(matrix.kind, E => dispatch_floats!(level, |isa| strips::<E, _>(isa, task, None, x, sums)));
         }
         let expanded = grown(expanded, task.sets.len() * ROWS * matrix.columns);
         for (index, out) in expanded.chunks_exact_mut(matrix.columns).enumerate() {
-            let rows = product.rows(product.set(task.sets.start + index / ROWS, ROWS), 0..ROWS);
+            let rows = product.rows(task.set(task.sets.start + index / ROWS, ROWS), 0..ROWS);
             formats::expand(level, matrix.kind, rows.row(index % ROWS), out);
         }
-        dispatch!(level, |isa| strips::<F32, _>(isa, task, Some(expanded), x, sums));
+        dispatch_floats!(level, |isa| strips::<F32, _>(isa, task, Some(expanded), x, sums));
     });
 }
 
@@ -55,7 +57,7 @@ fn strips<E: Element, I: Isa>(isa: I, task: &Task, expanded: Option<&[f32]>, x: 
             let tiles = x.chunks(TILE_TOKENS * columns).zip(sums.chunks_exact_mut(task.sets.len() * tile_sums));
             for (token, (x, sums)) in (block * TOKEN_BLOCK..).step_by(TILE_TOKENS).zip(tiles) {
                 for (index, sums) in sums.chunks_exact_mut(tile_sums).enumerate() {
-                    let set = product.set(task.sets.start + index, ROWS);
+                    let set = task.set(task.sets.start + index, ROWS);
                     let weights = match expanded {
                         Some(expanded) => Rows::of_floats(&expanded[index * ROWS * columns..], columns, ROWS, columns),
                         None => product.rows(set, 0..ROWS),

@@ -4,14 +4,17 @@
 //! which no order can change; then [`close_span`] adds the span to a float total, first span first. Every path keeps
 //! to that, so they agree to the bit:
 //!
-//! - [`direct`] multiplies codes while they are still in registers, for one token or a few.
+//! - [`direct`] multiplies codes while they are still in registers, for one token.
+//! - [`few`] does so for a few tokens.
 //! - [`panel`] unpacks a block of two vectors of rows into the cache and runs tiles of four tokens over it.
 //! - [`float`] takes unquantized weights, and packed ones in exact mode.
 
 mod direct;
+mod few;
 mod float;
 mod inputs;
 mod panel;
+mod stream;
 mod task;
 
 use packwise_gguf::TensorType;
@@ -27,8 +30,8 @@ use task::Task;
 
 /// Tasks hold at least this many weights: enough to hide the cost of claiming one.
 const TASK_WEIGHTS: usize = 64 * 1024;
-/// Up to this many tokens take the direct path.
-const DIRECT_TOKENS: usize = 2;
+/// The most tokens that are ever multiplied without a panel.
+const FEW_TOKENS: usize = 16;
 
 impl Cpu {
     /// Multiplies the rows of `x` by each matrix, in one job. Each output has a row of `matrix.rows()` values for
@@ -55,11 +58,15 @@ impl Cpu {
         let inputs =
             |product: &Product| is_wide(product.matrix.kind).filter(|_| !exact).map(|wide| self.inputs.get(wide));
         let lanes = level.lanes();
+        let is_banded = |product: &Product| match inputs(product) {
+            Some(_) => product.tokens.len() <= few_tokens(level, product.matrix),
+            None => product.tokens.len() <= float::FEW_TOKENS,
+        };
         // How many sets a product has, and how many of them make a task.
         let plan = |product: &Product| {
             let (size, fewest) = match inputs(product) {
                 None => (float::ROWS, float::SETS),
-                Some(_) if product.tokens.len() <= DIRECT_TOKENS || lanes == 1 => (lanes, 1),
+                Some(_) if is_banded(product) || lanes == 1 => (lanes, 1),
                 Some(_) => (2 * lanes, 1),
             };
             let sets = if product.tokens.is_empty() { 0 } else { product.sets(size) };
@@ -73,7 +80,8 @@ impl Cpu {
             let index = starts.partition_point(|&start| start <= task) - 1;
             let (product, (sets, per_task)) = (&products[index], plan(&products[index]));
             let first = (task - starts[index]) * per_task;
-            let task = Task { product, sets: first..sets.min(first + per_task), all_tokens };
+            let task =
+                Task { product, sets: first..sets.min(first + per_task), all_tokens, is_banded: is_banded(product) };
             match inputs(product) {
                 Some(inputs) => packed(level, &task, inputs),
                 None => float::run(level, &task, x),
@@ -87,13 +95,26 @@ fn is_wide(kind: TensorType) -> Option<bool> {
     with_format!(kind, F => Some(F::WIDE), _ => None)
 }
 
+/// Up to how many tokens [`few`] is faster than [`panel`].
+fn few_tokens(level: Level, matrix: Matrix) -> usize {
+    // Tiles gain little where only two products can be summed before they are scaled.
+    let sums_pairs = with_format!(matrix.kind, F => F::WIDE && level.dot_limit() < 16 * 127 * F::MAX_CODE, _ => false);
+    match matrix.columns {
+        _ if with_format!(matrix.kind, F => F::SLOW, _ => false) => 1,
+        // The results of a set's bands lie far apart, and with short rows, storing them is much of the work.
+        ..1024 => 5,
+        _ if sums_pairs => FEW_TOKENS,
+        _ => 8,
+    }
+}
+
 fn packed(level: Level, task: &Task, inputs: &[Chunk]) {
     with_format!(
         task.product.matrix.kind,
         // With one lane the other paths would gain little, so they are not built.
         F => match task.product.tokens.len() {
-            tokens if tokens == 1 || matches!(level, Level::Portable(_)) => dispatch!(level, |isa| direct::run::<F, _, 1>(isa, task, inputs)),
-            DIRECT_TOKENS => dispatch!(level, |isa| direct::run::<F, _, DIRECT_TOKENS>(isa, task, inputs)),
+            tokens if tokens == 1 || matches!(level, Level::Portable(_)) => dispatch!(level, |isa| direct::run::<F, _>(isa, task, inputs)),
+            _ if task.is_banded => dispatch!(level, |isa| few::run::<F, _>(isa, task, inputs)),
             _ => dispatch!(level, |isa| panel::run::<F, _>(isa, task, inputs)),
         },
         other => unreachable!("{other} is not a packed type"),

@@ -185,7 +185,7 @@ pub(super) fn run<F: Format, I: Isa>(isa: I, task: &Task, inputs: &[Chunk]) {
     for first in (0..product.tokens.len()).step_by(TOKEN_BLOCK) {
         let totals = &mut totals[..TOKEN_BLOCK.min(product.tokens.len() - first)];
         for set in task.sets.clone() {
-            let set = product.set(set, 2 * I::LANES);
+            let set = task.set(set, 2 * I::LANES);
             let next = product.rows(set, 0..1).row(0).as_ptr().wrapping_add(set.distance);
             let mut ahead = Ahead { next, end: next };
             for chunk in 0..blocks.div_ceil(per_chunk) {

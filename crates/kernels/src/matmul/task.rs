@@ -1,13 +1,12 @@
 //! Which rows go together, and how they are fetched.
 //!
-//! Kernels take a *set* of rows at a time, one for each lane. With a token or two, speed is a matter of memory, and one
+//! Kernels take a *set* of rows at a time, one for each lane. With a few tokens, memory bounds the speed, and one
 //! core reads several long streams half again as fast as it reads one. So the matrix is cut into as many bands as a
 //! set has rows, and a set takes the next row of each band. With more tokens a set's rows are neighbours, so that its
 //! results are too, and the whole next set is prefetched.
 
 use std::ops::Range;
 
-use super::DIRECT_TOKENS;
 use crate::Matrix;
 use crate::isa::{Isa, Rows};
 use crate::pool::Output;
@@ -29,6 +28,8 @@ pub(super) struct Task<'a> {
     pub sets: Range<usize>,
     /// The number of tokens in the job.
     pub all_tokens: usize,
+    /// Whether a set takes a row from each band.
+    pub is_banded: bool,
 }
 
 /// The rows `first + lane * step`.
@@ -40,25 +41,28 @@ pub(super) struct Set {
     pub distance: usize,
 }
 
-impl Product<'_> {
-    /// The number of sets of `size` rows.
-    pub(super) fn sets(&self, size: usize) -> usize {
-        if self.matrix.rows < size { self.matrix.rows } else { self.matrix.rows.div_ceil(size) }
-    }
-
+impl Task<'_> {
     /// No set reaches past the matrix. Where the rows do not come out even, some are computed twice.
     #[inline(always)]
     pub(super) fn set(&self, index: usize, size: usize) -> Set {
-        let (rows, whole) = (self.matrix.rows, self.matrix.rows / size);
+        let Matrix { rows, row_bytes, .. } = self.product.matrix;
+        let whole = rows / size;
         // An odd height keeps the bands from falling in the same sets of the cache.
         let band = whole.saturating_sub(1) | 1;
         if whole == 0 {
             Set { first: index, step: 0, distance: DISTANCE }
-        } else if index < band && self.tokens.len() <= DIRECT_TOKENS {
+        } else if index < band && self.is_banded {
             Set { first: index, step: band, distance: DISTANCE }
         } else {
-            Set { first: (index * size).min(rows - size), step: 1, distance: size * self.matrix.row_bytes }
+            Set { first: (index * size).min(rows - size), step: 1, distance: size * row_bytes }
         }
+    }
+}
+
+impl Product<'_> {
+    /// The number of sets of `size` rows.
+    pub(super) fn sets(&self, size: usize) -> usize {
+        if self.matrix.rows < size { self.matrix.rows } else { self.matrix.rows.div_ceil(size) }
     }
 
     /// Some of a set's rows.

@@ -69,7 +69,7 @@ fn extreme_codes_and_inputs_do_not_overflow() {
         for kind in kinds() {
             for fill in [0x00, 0x77, 0x7F, 0x80, 0x88, 0xFF] {
                 let bytes = blocks(&mut rng, kind, 512, Some(fill));
-                for tokens in [1, 2, 4] {
+                for tokens in [1, 2, 7] {
                     let x: Vec<f32> =
                         (0..tokens * 256).map(|at| if (at / 256 + tokens) % 2 == 0 { 127.0 } else { -127.0 }).collect();
                     check(cpu, kind, &bytes, 256, &x, 2e-4);
@@ -108,7 +108,11 @@ fn a_row_does_not_depend_on_its_batch_or_the_threads() {
     let mut rng = Rng::with_seed(4);
     for (alone, together) in cpus(1).iter_mut().zip(&mut cpus(3)) {
         for kind in kinds() {
-            let (rows, columns, tokens) = if kind == TensorType::Q4_K { (300, 256, 263) } else { (21, 512, 9) };
+            let (rows, columns, tokens) = match kind {
+                TensorType::Q4_K => (300, 256, 263),
+                TensorType::Q6_K => (21, 1024, 16),
+                _ => (21, 512, 9),
+            };
             let (bytes, x) = (blocks(&mut rng, kind, rows * columns, None), noise(&mut rng, tokens * columns));
             let matrix = Matrix::new(kind, rows, columns, &bytes).unwrap();
             let whole = bits(&multiply(together, matrix, &x));
