@@ -77,6 +77,8 @@ def test_bench_skips_phases_and_counts_depth_and_batch(tmp_path):
     report = json.loads(packwise("bench", path, "-p", 0, "-n", 32, "-d", 64, "--batch", 3, "--json").stdout)
     assert "prefill_tok_s" not in report
     assert report["kv_bytes"] == 3 * (64 + 32) * (4 * 2 * 2 * 64 * 2)
+    report = json.loads(packwise("bench", path, "-p", 0, "-n", 32, "--width", 5, "--json").stdout)
+    assert report["kv_bytes"] == 64 * (4 * 2 * 2 * 64 * 2)
     table = packwise("bench", path, "-p", 8, "-n", 0).stdout
     assert "prefill" in table
     assert "decode" not in table

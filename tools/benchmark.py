@@ -2,23 +2,31 @@
 """Time packwise and llama.cpp in alternation, and print the median ratio of their rates.
 
     benchmark.py MODEL... [-p 512] [-n 64] [-d DEPTH] [--batch B] [-t 2] [--pairs 5] [--flash on|off|both]
+                 [--width W] [--peer-batch B] [--ik LLAMA_BENCH]
                  [--transformers PYTHON --measure eager,compiled,prefill,batch,batch_compiled]
 
 Run it with a Python that has llama-cpp-python built for this processor (see llama_peer.py). A shared machine's speed
 drifts by more than the differences of interest, so the engines stay loaded and take turns. llama.cpp runs with flash
 attention on and off, and the setting with the better median counts. Each line of output is a JSON object.
 
+--width makes each of packwise's steps check W tokens, while llama.cpp still decodes one. --peer-batch gives llama.cpp
+another number of sequences than packwise.
+
+With --ik, the peer is ik_llama.cpp instead. Its llama-bench runs once for each turn, with run-time repacking on.
+
 With --transformers, a Python that has packwise installed takes turns too, through transformers_bench.py. Its
 `prefill` is compared with llama.cpp's prefill, and its other measures with llama.cpp's decoding.
 """
 
 import argparse
+import contextlib
 import json
 import statistics
 import subprocess
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +57,34 @@ class Paced:
         return answer
 
 
+class Ik:
+    def __init__(self, path: str, flash: bool, args: argparse.Namespace) -> None:
+        flags = ["-m", path, "-t", args.t, "-fa", int(flash), "-rtr", 1, "-r", 1, "-o", "json"]
+        self.command = [args.ik, *map(str, flags)]
+
+    def rate(self, steps: int, width: int) -> float:
+        sizes = ["-p", str(width), "-n", "0"] if width > 1 else ["-p", "0", "-n", str(steps)]
+        output = subprocess.run([*self.command, *sizes], capture_output=True, text=True, check=True).stdout
+        return json.JSONDecoder().raw_decode(output, output.index("[\n"))[0][0]["avg_ts"]
+
+
+@contextlib.contextmanager
+def open_peers(path: str, args: argparse.Namespace) -> Iterator[dict[bool, Any]]:
+    """One for each setting of flash attention."""
+    if args.ik:
+        yield {on: Ik(path, on, args) for on in FLASH_SETTINGS[args.flash]}
+        return
+    model, room, batch = llama_peer.Model(path), max(args.p, args.n, 16), args.peer_batch or args.batch
+    peers = {on: llama_peer.Context(model, args.t, on, room, args.d, batch) for on in FLASH_SETTINGS[args.flash]}
+    for peer in peers.values():
+        peer.rate(1, 16)
+        peer.rate(1, 1)
+    yield peers
+    for peer in peers.values():
+        llama_peer.lib.llama_free(peer.handle)
+    llama_peer.lib.llama_model_free(model.handle)
+
+
 def compare(ours: list[float], theirs: list[float]) -> dict[str, object]:
     ratios = sorted(round(mine / other, 2) for mine, other in zip(ours, theirs, strict=True))
     return {
@@ -59,19 +95,14 @@ def compare(ours: list[float], theirs: list[float]) -> dict[str, object]:
     }
 
 
-def measure(path: str, args: argparse.Namespace) -> dict[str, object]:
+def measure(path: str, peers: dict[bool, Any], args: argparse.Namespace) -> dict[str, object]:
     flags = ["-p", args.p, "-n", args.n, "-d", args.d, "-t", args.t, "-r", args.pairs, "--batch", args.batch]
-    binary = Paced(args.binary, "bench", path, "--json", "--paced", *flags)
+    binary = Paced(args.binary, "bench", path, "--json", "--paced", "--width", args.width, *flags)
     binary.read()
     measures = args.measure.split(",") if args.transformers else []
     if measures:
         python = Paced(args.transformers, TOOLS / "transformers_bench.py", path, "--paced", "-p", args.p, "-t", args.t)
         python.ask("load")
-    model, room = llama_peer.Model(path), max(args.p, args.n, 16)
-    peers = {on: llama_peer.Context(model, args.t, on, room, args.d, args.batch) for on in FLASH_SETTINGS[args.flash]}
-    for peer in peers.values():
-        peer.rate(1, 16)
-        peer.rate(1, 1)
 
     result: dict[str, object] = {"model": Path(path).stem}
     for phase, steps, width in [("prefill", 1, args.p), ("decode", args.n, 1)]:
@@ -90,21 +121,23 @@ def measure(path: str, args: argparse.Namespace) -> dict[str, object]:
     result["packwise"] = binary.ask()
     if measures:
         python.process.communicate()
-    for peer in peers.values():
-        llama_peer.lib.llama_free(peer.handle)
-    llama_peer.lib.llama_model_free(model.handle)
     return result
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", metavar="MODEL")
-    for flag, default in {"-p": 512, "-n": 64, "-d": 0, "-t": 2, "--batch": 1, "--pairs": 5}.items():
+    for flag, default in {"-p": 512, "-n": 64, "-d": 0, "-t": 2, "--batch": 1, "--width": 1, "--pairs": 5}.items():
         parser.add_argument(flag, type=int, default=default)
+    parser.add_argument("--peer-batch", type=int)
+    parser.add_argument("--ik", metavar="LLAMA_BENCH")
     parser.add_argument("--flash", choices=FLASH_SETTINGS, default="both")
     parser.add_argument("--binary", default=TOOLS.parent / "target" / "release" / "packwise")
     parser.add_argument("--transformers", metavar="PYTHON")
     parser.add_argument("--measure", default="eager")
     arguments = parser.parse_args()
+    if arguments.ik and (arguments.d or (arguments.peer_batch or arguments.batch) > 1):
+        parser.error("ik_llama.cpp is timed on one sequence with an empty cache")
     for each in arguments.models:
-        print(json.dumps(measure(each, arguments)), flush=True)
+        with open_peers(each, arguments) as its_peers:
+            print(json.dumps(measure(each, its_peers, arguments)), flush=True)

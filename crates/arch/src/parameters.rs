@@ -5,7 +5,7 @@ use serde_json::Value as Json;
 
 use crate::blueprint::TensorId;
 use crate::checkpoint::{self, Checkpoint};
-use crate::describer::{Describer, Source};
+use crate::describer::{Describer, Source, predictor};
 use crate::{Description, Result};
 
 impl Description {
@@ -42,6 +42,7 @@ impl Description {
 
     /// Whether a model may hold a parameter of this name although text never passes through it.
     pub fn ignores(&self, name: &str) -> bool {
-        checkpoint::is_idle(name) || self.idle.iter().any(|prefix| self.linked_name(name).starts_with(prefix))
+        let mut prefixes = self.idle.iter().map(String::as_str).chain([predictor::PARAMETERS]);
+        checkpoint::is_idle(name) || prefixes.any(|prefix| self.linked_name(name).starts_with(prefix))
     }
 }

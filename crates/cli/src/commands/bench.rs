@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::ensure;
 use packwise_arch::blueprint::FeedForward;
 use packwise_arch::{Description, Role};
-use packwise_engine::{Feed, Model, Sequence};
+use packwise_engine::{Feed, Model, Sequence, Want};
 use packwise_gguf::Gguf;
 use packwise_kernels::{Cpu, Pool};
 use serde_json::{Map, Value};
@@ -42,6 +42,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "B", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1024))]
     batch: u32,
 
+    /// Tokens that each decoding step feeds a sequence, with the logits of all, as when guesses are checked
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=256))]
+    width: u32,
+
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -61,8 +65,9 @@ struct Bench {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    let [prompt, tokens, depth, runs, batch] =
-        [args.prompt, args.tokens, args.depth, args.runs, args.batch].map(|n| n as usize);
+    let [prompt, tokens, depth, runs, batch, width] =
+        [args.prompt, args.tokens, args.depth, args.runs, args.batch, args.width].map(|n| n as usize);
+    let steps = tokens.div_ceil(width);
     let path = source::open(&args.model)?.path().to_owned();
 
     // The time to the first token counts opening the file, but not downloading or converting it.
@@ -70,22 +75,22 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let file = Gguf::open(path)?;
     let mut bench =
         Bench { model: args.runtime.load(&file, None)?, random: fastrand::Rng::with_seed(0), paced: args.paced };
-    let (needed, context) = (depth + prompt.max(tokens), bench.model.context());
+    let (needed, context) = (depth + prompt.max(steps * width), bench.model.context());
     ensure!(
         needed <= context,
         "this needs a context of {needed} tokens, but the model's is {context}; lower -p, -n or -d"
     );
-    bench.feed(&mut [bench.model.sequence()], SHORT_PROMPT.min(context))?;
+    bench.feed(&mut [bench.model.sequence()], SHORT_PROMPT.min(context), Want::Last)?;
     let first_token = start.elapsed().as_secs_f64();
 
-    bench.feed(&mut [bench.model.sequence()], 1)?;
+    bench.feed(&mut [bench.model.sequence()], 1, Want::Last)?;
     let mut starts = vec![bench.model.sequence(); batch];
     if depth > 0 {
-        bench.feed(&mut starts, depth)?;
+        bench.feed(&mut starts, depth, Want::Last)?;
     }
     bench.announce("ready")?;
-    let prefill = (prompt > 0).then(|| bench.rate(&starts, runs, 1, prompt)).transpose()?;
-    let decode = (tokens > 0).then(|| bench.rate(&starts, runs, tokens, 1)).transpose()?;
+    let prefill = (prompt > 0).then(|| bench.rate(&starts, runs, 1, prompt, Want::Last)).transpose()?;
+    let decode = (tokens > 0).then(|| bench.rate(&starts, runs, steps, width, Want::All)).transpose()?;
 
     if args.paced {
         // The bandwidth is measured below, and must not disturb the other engine's last run.
@@ -100,10 +105,10 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     report.insert("threads".into(), bench.model.threads().into());
     if let Some((rate, last_bytes)) = decode {
         let cache_bytes = (starts.iter().map(Sequence::bytes).sum::<usize>() + last_bytes) / 2;
-        let (weight_bytes, always_read) = weights_per_step(&file, bench.model.description(), batch);
+        let (weight_bytes, always_read) = weights_per_step(&file, bench.model.description(), batch * width);
         let cpu = Cpu::new(Pool::new(bench.model.threads())?)?;
         let bandwidth = (0..5).map(|_| cpu.read_bandwidth(&always_read)).fold(0.0, f64::max);
-        let in_use = (weight_bytes + cache_bytes as f64) * rate / batch as f64;
+        let in_use = (weight_bytes + cache_bytes as f64) * rate / (batch * width) as f64;
         report.insert("bandwidth_bytes_s".into(), bandwidth.into());
         report.insert("bandwidth_share".into(), (in_use / bandwidth).into());
     }
@@ -120,17 +125,24 @@ impl Bench {
         if self.paced { writeln!(io::stdout(), "{line}") } else { Ok(()) }
     }
 
-    fn feed(&mut self, sequences: &mut [Sequence], count: usize) -> anyhow::Result<()> {
+    fn feed(&mut self, sequences: &mut [Sequence], count: usize, want: Want) -> anyhow::Result<()> {
         let vocabulary = self.model.vocabulary() as u32;
         let tokens: Vec<u32> = (0..count * sequences.len()).map(|_| self.random.u32(..vocabulary)).collect();
         let feeds =
-            sequences.iter_mut().zip(tokens.chunks(count)).map(|(sequence, tokens)| Feed::last(sequence, tokens));
+            sequences.iter_mut().zip(tokens.chunks(count)).map(|(sequence, tokens)| Feed::new(sequence, tokens, want));
         std::hint::black_box(self.model.forward(&mut feeds.collect::<Vec<_>>())?);
         Ok(())
     }
 
     /// The median rate of runs that each go on from `starts`, and the cache's size at the end of one.
-    fn rate(&mut self, starts: &[Sequence], runs: usize, steps: usize, width: usize) -> anyhow::Result<(f64, usize)> {
+    fn rate(
+        &mut self,
+        starts: &[Sequence],
+        runs: usize,
+        steps: usize,
+        width: usize,
+        want: Want,
+    ) -> anyhow::Result<(f64, usize)> {
         let (mut rates, mut bytes) = (Vec::new(), 0);
         for _ in 0..runs {
             let mut sequences = starts.to_vec();
@@ -138,7 +150,7 @@ impl Bench {
                 io::stdin().read_line(&mut String::new())?;
             }
             let start = Instant::now();
-            (0..steps).try_for_each(|_| self.feed(&mut sequences, width))?;
+            (0..steps).try_for_each(|_| self.feed(&mut sequences, width, want))?;
             rates.push((steps * width * starts.len()) as f64 / start.elapsed().as_secs_f64());
             self.announce(rates[rates.len() - 1])?;
             bytes = self.model.usage().bytes;
