@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import shaped_model
-from support import ROOT, logits, mean_kl, refusal
+from support import BINARY, ROOT, logits, mean_kl, refusal
 
 IDS = range(1, 41)
 ARM = ROOT / "target/foreign/aarch64-unknown-linux-gnu/foreign/foreign"
@@ -44,3 +44,10 @@ def test_an_unknown_instruction_set_is_refused_with_the_choices(model):
     message = refusal("bench", model[0], env={"PACKWISE_ISA": "mmx"})
     assert "mmx" in message
     assert "portable" in message
+
+
+def test_the_pieces_of_kernels_are_inlined():
+    """They are only hinted at, and one that the compiler left as a call would slow its instruction set down."""
+    symbols = subprocess.check_output(["nm", "--demangle", BINARY], text=True)
+    assert "::enter::" in symbols
+    assert "::piece::" not in symbols

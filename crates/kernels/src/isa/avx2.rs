@@ -61,6 +61,22 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
     }
 
     #[inline(always)]
+    fn piece<R>(self, piece: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        #[inline]
+        fn with_features<R>(piece: impl FnOnce() -> R) -> R {
+            piece()
+        }
+        #[cfg_attr(not(feature = "emulated-isa"), target_feature(enable = "avxvnni"))]
+        #[target_feature(enable = "avx2,fma,f16c")]
+        #[inline]
+        fn with_vnni<R>(piece: impl FnOnce() -> R) -> R {
+            piece()
+        }
+        avx2!(if const { VNNI } { with_vnni(piece) } else { with_features(piece) })
+    }
+
+    #[inline(always)]
     fn ints(self, value: u32) -> I32x8<VNNI> {
         I32x8(avx2!(_mm256_set1_epi32(value as i32)))
     }
@@ -83,20 +99,25 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
     #[inline(always)]
     fn load_across(self, rows: Rows, offset: usize) -> [I32x8<VNNI>; 4] {
         let rows = rows.columns(offset, 16);
-        avx2! {
-            let a = _mm256_set_m128i(load_16(rows.row(4)), load_16(rows.row(0)));
-            let b = _mm256_set_m128i(load_16(rows.row(5)), load_16(rows.row(1)));
-            let c = _mm256_set_m128i(load_16(rows.row(6)), load_16(rows.row(2)));
-            let d = _mm256_set_m128i(load_16(rows.row(7)), load_16(rows.row(3)));
-            let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
-            let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
-            [
-                I32x8(_mm256_unpacklo_epi64(ab_low, cd_low)),
-                I32x8(_mm256_unpackhi_epi64(ab_low, cd_low)),
-                I32x8(_mm256_unpacklo_epi64(ab_high, cd_high)),
-                I32x8(_mm256_unpackhi_epi64(ab_high, cd_high)),
-            ]
-        }
+        self.piece(
+            #[inline(always)]
+            || {
+                avx2! {
+                    let a = _mm256_set_m128i(load_16(rows.row(4)), load_16(rows.row(0)));
+                    let b = _mm256_set_m128i(load_16(rows.row(5)), load_16(rows.row(1)));
+                    let c = _mm256_set_m128i(load_16(rows.row(6)), load_16(rows.row(2)));
+                    let d = _mm256_set_m128i(load_16(rows.row(7)), load_16(rows.row(3)));
+                    let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+                    let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+                    [
+                        I32x8(_mm256_unpacklo_epi64(ab_low, cd_low)),
+                        I32x8(_mm256_unpackhi_epi64(ab_low, cd_low)),
+                        I32x8(_mm256_unpacklo_epi64(ab_high, cd_high)),
+                        I32x8(_mm256_unpackhi_epi64(ab_high, cd_high)),
+                    ]
+                }
+            },
+        )
     }
 
     #[inline(always)]

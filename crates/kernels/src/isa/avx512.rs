@@ -34,6 +34,17 @@ macro_rules! avx512 {
     };
 }
 
+impl Avx512 {
+    /// Sixteen bytes of each fourth row, from `first` on.
+    #[inline(always)]
+    fn every_fourth(self, rows: Rows, first: usize) -> I32x16 {
+        self.piece(
+            #[inline(always)]
+            move || I32x16::of(crate::formats::four!(|quarter| load_16(rows.row(4 * quarter + first)))),
+        )
+    }
+}
+
 impl Isa for Avx512 {
     const LANES: usize = 16;
     const DOT_LIMIT: usize = i32::MAX as usize;
@@ -55,6 +66,17 @@ impl Isa for Avx512 {
             kernel()
         }
         avx512!(with_features(kernel))
+    }
+
+    #[inline(always)]
+    fn piece<R>(self, piece: impl FnOnce() -> R) -> R {
+        #[cfg_attr(not(feature = "emulated-isa"), target_feature(enable = "avx512bw,avx512vnni"))]
+        #[target_feature(enable = "avx2,fma,f16c")]
+        #[inline]
+        fn with_features<R>(piece: impl FnOnce() -> R) -> R {
+            piece()
+        }
+        avx512!(with_features(piece))
     }
 
     #[inline(always)]
@@ -81,7 +103,7 @@ impl Isa for Avx512 {
     fn load_across(self, rows: Rows, offset: usize) -> [I32x16; 4] {
         use crate::formats::four;
         let rows = rows.columns(offset, 16);
-        let [a, b, c, d] = four!(|row| I32x16::of(four!(|quarter| load_16(rows.row(4 * quarter + row)))).0);
+        let [a, b, c, d] = four!(|row| self.every_fourth(rows, row).0);
         avx512! {
             let (ab_low, ab_high) = (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
             let (cd_low, cd_high) = (_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));

@@ -52,6 +52,17 @@ pub(crate) trait Isa: Copy + Send + Sync {
     /// Calls `kernel` in a function compiled for this instruction set.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
 
+    /// Calls a piece of a kernel in a function that the compiler simplifies once, and then should inline. For a piece
+    /// that a kernel repeats, that takes a fraction of the time of simplifying every copy.
+    #[inline(always)]
+    fn piece<R>(self, piece: impl FnOnce() -> R) -> R {
+        #[inline]
+        fn call<R>(piece: impl FnOnce() -> R) -> R {
+            piece()
+        }
+        call(piece)
+    }
+
     fn ints(self, value: u32) -> Self::Ints;
     fn load_f32(self, bytes: &[u8]) -> Self::Floats;
     fn load_f16(self, bytes: &[u8]) -> Self::Floats;

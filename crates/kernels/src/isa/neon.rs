@@ -85,6 +85,21 @@ impl<const I8MM: bool> Isa for Neon<I8MM> {
     }
 
     #[inline(always)]
+    fn piece<R>(self, piece: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "dotprod")]
+        #[inline]
+        fn with_features<R>(piece: impl FnOnce() -> R) -> R {
+            piece()
+        }
+        #[target_feature(enable = "dotprod,i8mm")]
+        #[inline]
+        fn with_i8mm<R>(piece: impl FnOnce() -> R) -> R {
+            piece()
+        }
+        neon!(if const { I8MM } { with_i8mm(piece) } else { with_features(piece) })
+    }
+
+    #[inline(always)]
     fn ints(self, value: u32) -> I32x4<I8MM> {
         I32x4(neon!(vdupq_n_u32(value)))
     }

@@ -37,6 +37,11 @@ impl<'a> Rows<'a> {
     }
 
     #[inline(always)]
+    pub(crate) fn width(self) -> usize {
+        self.width
+    }
+
+    #[inline(always)]
     pub(crate) fn stride(self) -> usize {
         self.stride
     }

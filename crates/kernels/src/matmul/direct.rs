@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use super::each_block;
 use super::inputs::{CHUNK, Chunk};
 use super::stream::Block;
 use super::task::Task;
@@ -42,27 +43,22 @@ impl<F: Format, I: Isa> Sink<I> for Multiplier<'_, F, I> {
 }
 
 #[inline(always)]
-pub(super) fn run<F: Format, I: Isa>(isa: I, task: &Task, inputs: &[Chunk]) {
-    let (per_chunk, product) = (CHUNK / F::VALUES, task.product);
-    let blocks = product.matrix.columns / F::VALUES;
+pub(super) fn run<F: Format, I: Isa>(isa: I, task: &Task, inputs: &[Chunk], token: usize) {
+    let product = task.product;
     for set in task.sets.clone() {
         let set = task.set(set, I::LANES);
-        let rows = product.rows(set, 0..I::LANES);
-        for token in 0..product.tokens.len() {
-            let mut total = isa.floats(0.0);
-            for index in 0..blocks.div_ceil(per_chunk) {
-                let chunk = &inputs[index * task.all_tokens + product.tokens.start + token];
-                for place in 0..per_chunk.min(blocks - index * per_chunk) {
-                    let block = Block::new::<F>(isa, rows, set, index, place);
-                    let mut multiplier =
-                        Multiplier::<F, I> { block, chunk, sum: isa.ints(0), total, format: PhantomData };
-                    F::unpack(isa, rows.columns((index * per_chunk + place) * F::BYTES, F::BYTES), &mut multiplier);
-                    total = multiplier.total;
-                }
-            }
-            let mut values = [0.0; MAX_LANES];
-            total.store(&mut values);
-            product.write(token, set, &values[..I::LANES]);
+        let (rows, mut total) = (product.rows(set, 0..I::LANES), isa.floats(0.0));
+        for index in 0..product.matrix.columns.div_ceil(CHUNK) {
+            let chunk = &inputs[index * task.all_tokens + product.tokens.start + token];
+            each_block!(F, rows, index, |place, bytes| {
+                let block = Block::new::<F>(isa, rows, set, index, place);
+                let mut multiplier = Multiplier::<F, I> { block, chunk, sum: isa.ints(0), total, format: PhantomData };
+                F::unpack(isa, bytes, &mut multiplier);
+                total = multiplier.total;
+            });
         }
+        let mut values = [0.0; MAX_LANES];
+        total.store(&mut values);
+        product.write(token, set, &values[..I::LANES]);
     }
 }

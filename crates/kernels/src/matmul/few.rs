@@ -5,10 +5,10 @@
 
 use std::marker::PhantomData;
 
-use super::FEW_TOKENS;
 use super::inputs::{CHUNK, Chunk};
 use super::stream::{Block, Slice};
 use super::task::Task;
+use super::{FEW_TOKENS, each_block};
 use crate::formats::{Format, Sink, unroll};
 use crate::isa::{Floats, Ints, Isa, MAX_LANES};
 
@@ -30,6 +30,22 @@ struct Multiplier<'a, F, I: Isa> {
     format: PhantomData<F>,
 }
 
+/// There is always a token. A loop that is written to test at its end spares the compiler from rewriting it so, which
+/// in a function of this size takes long.
+macro_rules! each_token {
+    ($multiplier:ident, |$chunk:ident, $tally:ident| $body:block) => {
+        let mut token = 0;
+        loop {
+            let ($chunk, $tally) = (&$multiplier.chunks[token], &mut $multiplier.tallies[token]);
+            $body
+            token += 1;
+            if token == $multiplier.chunks.len() {
+                break;
+            }
+        }
+    };
+}
+
 impl<F: Format, I: Isa> Sink<I> for Multiplier<'_, F, I> {
     #[inline(always)]
     fn scales(&mut self, quad: usize, scales: I::Ints) {
@@ -49,10 +65,9 @@ impl<F: Format, I: Isa> Sink<I> for Multiplier<'_, F, I> {
             Some(_) if const { !F::WIDE } => self.held[1] = Some(slice),
             Some(earlier) => {
                 self.held[0] = None;
-                for token in 0..self.chunks.len() {
-                    let (chunk, sum) = (&self.chunks[token], &mut self.tallies[token].sum);
-                    *sum = slice.add_to::<F>(earlier.add_to::<F>(*sum, chunk), chunk);
-                }
+                each_token!(self, |chunk, tally| {
+                    tally.sum = slice.add_to::<F>(earlier.add_to::<F>(tally.sum, chunk), chunk);
+                });
             }
         }
     }
@@ -60,8 +75,7 @@ impl<F: Format, I: Isa> Sink<I> for Multiplier<'_, F, I> {
     #[inline(always)]
     fn steps(&mut self, span: usize, steps: [I::Floats; 2]) {
         let held = std::mem::take(&mut self.held);
-        for token in 0..self.chunks.len() {
-            let (chunk, tally) = (&self.chunks[token], &mut self.tallies[token]);
+        each_token!(self, |chunk, tally| {
             let mut sum = tally.sum.splat(0);
             if const { F::WIDE } {
                 std::mem::swap(&mut sum, &mut tally.sum);
@@ -73,29 +87,26 @@ impl<F: Format, I: Isa> Sink<I> for Multiplier<'_, F, I> {
                 });
             }
             tally.total = self.block.close::<F>(tally.total, sum, steps, chunk, span);
-        }
+        });
     }
 }
 
 #[inline(always)]
 pub(super) fn run<F: Format, I: Isa>(isa: I, task: &Task, inputs: &[Chunk]) {
     assert!(const { I::LANES > 1 && !F::SLOW });
-    let (per_chunk, product) = (CHUNK / F::VALUES, task.product);
-    let (blocks, tokens) = (product.matrix.columns / F::VALUES, product.tokens.len());
+    let (product, tokens) = (task.product, task.product.tokens.len());
     assert!(tokens > 0);
     let mut tallies = [Tally::<I> { sum: isa.ints(0), total: isa.floats(0.0) }; FEW_TOKENS];
     let tallies = &mut tallies[..tokens];
     for set in task.sets.clone() {
         let set = task.set(set, I::LANES);
         let rows = product.rows(set, 0..I::LANES);
-        for index in 0..blocks.div_ceil(per_chunk) {
+        for index in 0..product.matrix.columns.div_ceil(CHUNK) {
             let chunks = &inputs[index * task.all_tokens + product.tokens.start..][..tokens];
-            for place in 0..per_chunk.min(blocks - index * per_chunk) {
-                let block = Block::new::<F>(isa, rows, set, index, place);
-                let mut multiplier =
-                    Multiplier::<F, I> { block, chunks, tallies, held: [None; 2], format: PhantomData };
-                F::unpack(isa, rows.columns((index * per_chunk + place) * F::BYTES, F::BYTES), &mut multiplier);
-            }
+            each_block!(F, rows, index, |place, bytes| {
+                let (block, held) = (Block::new::<F>(isa, rows, set, index, place), [None; 2]);
+                F::unpack(isa, bytes, &mut Multiplier::<F, I> { block, chunks, tallies, held, format: PhantomData });
+            });
         }
         for (token, tally) in tallies.iter_mut().enumerate() {
             let mut values = [0.0; MAX_LANES];

@@ -113,13 +113,37 @@ fn packed(level: Level, task: &Task, inputs: &[Chunk]) {
         task.product.matrix.kind,
         // With one lane the other paths would gain little, so they are not built.
         F => match task.product.tokens.len() {
-            tokens if tokens == 1 || matches!(level, Level::Portable(_)) => dispatch!(level, |isa| direct::run::<F, _>(isa, task, inputs)),
+            tokens if tokens == 1 || matches!(level, Level::Portable(_)) => for token in 0..tokens {
+                dispatch!(level, |isa| direct::run::<F, _>(isa, task, inputs, token))
+            },
             _ if task.is_banded => dispatch!(level, |isa| few::run::<F, _>(isa, task, inputs)),
             _ => dispatch!(level, |isa| panel::run::<F, _>(isa, task, inputs)),
         },
         other => unreachable!("{other} is not a packed type"),
     )
 }
+
+/// Runs `$body` for each block in chunk `$chunk` of `$rows`, with its place in the chunk and its bytes.
+///
+/// A wide format has one block there and gets no loop, which the compiler would take seconds to remove.
+macro_rules! each_block {
+    ($format:ident, $rows:expr, $chunk:expr, |$place:ident, $bytes:ident| $body:block) => {
+        let per_chunk = CHUNK / $format::VALUES;
+        let (first, mut $place) = ($chunk * per_chunk, 0);
+        loop {
+            let $bytes = $rows.columns((first + $place) * $format::BYTES, $format::BYTES);
+            $body
+            $place += 1;
+            if const { $format::WIDE } {
+                break;
+            }
+            if $place == per_chunk || (first + $place) * $format::BYTES == $rows.width() {
+                break;
+            }
+        }
+    };
+}
+use each_block;
 
 /// How many vectors of codes, at most `limit`, can go into one running sum without overflow. A power of two.
 const fn run_length<F: Format, I: Isa>(limit: usize) -> usize {

@@ -8,7 +8,7 @@ use std::slice::{from_mut, from_ref};
 
 use super::inputs::{CHUNK, Chunk};
 use super::task::Task;
-use super::{close_span, run_length, second_term, sum_weights};
+use super::{close_span, each_block, run_length, second_term, sum_weights};
 use crate::formats::{Format, Sink, unroll};
 use crate::isa::{Floats, Ints, Isa, MAX_LANES};
 
@@ -192,10 +192,10 @@ pub(super) fn run<F: Format, I: Isa>(isa: I, task: &Task, inputs: &[Chunk]) {
                 let count = per_chunk.min(blocks - chunk * per_chunk);
                 for (side, half) in panel.iter_mut().enumerate() {
                     let rows = product.rows(set, side * I::LANES..(side + 1) * I::LANES);
-                    for block in 0..count {
-                        let mut filler = Filler::<F, I> { half, block: block % per_chunk, format: PhantomData };
-                        F::unpack(isa, rows.columns((chunk * per_chunk + block) * F::BYTES, F::BYTES), &mut filler);
-                    }
+                    each_block!(F, rows, chunk, |place, bytes| {
+                        let mut filler = Filler::<F, I> { half, block: place % per_chunk, format: PhantomData };
+                        F::unpack(isa, bytes, &mut filler);
+                    });
                 }
                 ahead.end = ahead.end.wrapping_add(2 * I::LANES * count * F::BYTES);
                 let spans = count * F::VALUES / F::SPAN;

@@ -21,6 +21,7 @@ pub(super) struct Block<I: Isa> {
 /// Sixteen codes of each row.
 #[derive(Clone, Copy)]
 pub(super) struct Slice<I: Isa> {
+    isa: I,
     /// Where its inputs begin in a chunk.
     first: usize,
     codes: [I::Ints; 4],
@@ -57,7 +58,7 @@ impl<I: Isa> Block<I> {
         } else {
             self.isa.ints(1).to_scale(0, false)
         };
-        Slice { first: (self.place * (F::VALUES / 16) + index) % 16 * 4, codes, scale }
+        Slice { isa: self.isa, first: (self.place * (F::VALUES / 16) + index) % 16 * 4, codes, scale }
     }
 
     /// Adds one of its spans, whose products come to `sum`, to a token's total.
@@ -95,15 +96,21 @@ impl<I: Isa> Slice<I> {
     /// Adds its scaled products with one token's inputs to `sum`.
     #[inline(always)]
     pub fn add_to<F: Format>(&self, mut sum: I::Ints, chunk: &Chunk) -> I::Ints {
-        // Loops here would be copied sixteen times before the compiler unrolls them, and that triples the build time.
-        let (run, mut running) = (const { run_length::<F, I>(4) }, sum.splat(0));
-        unroll!(j in [0, 1, 2, 3] {
-            let before = if j % run == 0 { sum.splat(0) } else { running };
-            running = before.dot(self.codes[j], sum.splat(chunk.codes[self.first + j]), F::SIGNED);
-            if (j + 1) % run == 0 {
-                sum = sum.add_scaled(running, self.scale);
-            }
-        });
-        sum
+        let Self { isa, first, codes, scale } = *self;
+        let inputs: &[u32; 4] = chunk.codes[first..].first_chunk().expect("a slice has four words");
+        isa.piece(
+            #[inline(always)]
+            move || {
+                let (run, mut running) = (const { run_length::<F, I>(4) }, isa.ints(0));
+                unroll!(j in [0, 1, 2, 3] {
+                    let before = if j % run == 0 { isa.ints(0) } else { running };
+                    running = before.dot(codes[j], isa.ints(inputs[j]), F::SIGNED);
+                    if (j + 1) % run == 0 {
+                        sum = sum.add_scaled(running, scale);
+                    }
+                });
+                sum
+            },
+        )
     }
 }
