@@ -197,11 +197,12 @@ impl Format for Q6_K {
                 let high = isa.load_across(block, 128 + 32 * half + 16 * side);
                 unroll!(odd in [0, 1] {
                     let low = isa.load_across(block, 64 * half + 32 * odd + 16 * side);
-                    unroll!(upper in [0, 1] {
-                        let quarter = 2 * upper + odd;
-                        let codes = four!(|j| low[j].bits(4 * upper, 4, 0) | high[j].bits(2 * quarter, 2, 4));
-                        sink.codes(8 * half + 2 * quarter + side, codes);
-                    });
+                    // A byte of each holds the parts of two codes, a nibble apiece. Swapping two nibbles joins them.
+                    let high = four!(|j| (high[j] >> (2 * odd)).mask(0x3333_3333));
+                    let swap = four!(|j| (low[j] >> 4 ^ high[j]).mask(0x0F0F_0F0F));
+                    let (lower, upper) = (four!(|j| low[j] ^ swap[j] << 4), four!(|j| high[j] ^ swap[j]));
+                    sink.codes(8 * half + 2 * odd + side, lower);
+                    sink.codes(8 * half + 2 * odd + 4 + side, upper);
                 });
             });
         });
