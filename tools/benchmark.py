@@ -2,7 +2,7 @@
 """Time packwise and llama.cpp in alternation, and print the median ratio of their rates.
 
     benchmark.py MODEL... [-p 512] [-n 64] [-d DEPTH] [--batch B] [-t 2] [--pairs 5] [--flash on|off|both]
-                 [--width W] [--peer-batch B] [--ik LLAMA_BENCH]
+                 [--width W] [--peer-batch B] [--small-pages] [--ik LLAMA_BENCH]
                  [--transformers PYTHON --measure eager,compiled,prefill,batch,batch_compiled]
 
 Run it with a Python that has llama-cpp-python built for this processor (see llama_peer.py). A shared machine's speed
@@ -10,7 +10,8 @@ drifts by more than the differences of interest, so the engines stay loaded and 
 attention on and off, and the setting with the better median counts. Each line of output is a JSON object.
 
 --width makes each of packwise's steps check W tokens, while llama.cpp still decodes one. --peer-batch gives llama.cpp
-another number of sequences than packwise.
+another number of sequences than packwise. Each file is first read from disk again, into huge pages unless
+--small-pages is given.
 
 With --ik, the peer is ik_llama.cpp instead. Its llama-bench runs once for each turn, with run-time repacking on.
 
@@ -21,6 +22,8 @@ With --transformers, a Python that has packwise installed takes turns too, throu
 import argparse
 import contextlib
 import json
+import mmap
+import os
 import statistics
 import subprocess
 import sys
@@ -66,6 +69,18 @@ class Ik:
         sizes = ["-p", str(width), "-n", "0"] if width > 1 else ["-p", "0", "-n", str(steps)]
         output = subprocess.run([*self.command, *sizes], capture_output=True, text=True, check=True).stdout
         return json.JSONDecoder().raw_decode(output, output.index("[\n"))[0][0]["avg_ts"]
+
+
+def read_anew(path: str, huge_pages: bool) -> None:
+    """Put the file in the system's cache as packwise's first run does, or as a plain read does. Both engines map it."""
+    if sys.platform != "linux":
+        return
+    with open(path, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapping:
+            if huge_pages:
+                mapping.madvise(mmap.MADV_HUGEPAGE)
+            mapping[:: mmap.PAGESIZE]
 
 
 @contextlib.contextmanager
@@ -130,6 +145,7 @@ if __name__ == "__main__":
     for flag, default in {"-p": 512, "-n": 64, "-d": 0, "-t": 2, "--batch": 1, "--width": 1, "--pairs": 5}.items():
         parser.add_argument(flag, type=int, default=default)
     parser.add_argument("--peer-batch", type=int)
+    parser.add_argument("--small-pages", action="store_true")
     parser.add_argument("--ik", metavar="LLAMA_BENCH")
     parser.add_argument("--flash", choices=FLASH_SETTINGS, default="both")
     parser.add_argument("--binary", default=TOOLS.parent / "target" / "release" / "packwise")
@@ -139,5 +155,6 @@ if __name__ == "__main__":
     if arguments.ik and (arguments.d or (arguments.peer_batch or arguments.batch) > 1):
         parser.error("ik_llama.cpp is timed on one sequence with an empty cache")
     for each in arguments.models:
+        read_anew(each, not arguments.small_pages)
         with open_peers(each, arguments) as its_peers:
             print(json.dumps(measure(each, its_peers, arguments)), flush=True)

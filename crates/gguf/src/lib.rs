@@ -8,6 +8,7 @@ mod cursor;
 mod error;
 mod file;
 mod header;
+mod huge_pages;
 pub mod limits;
 mod mapped;
 mod metadata;
@@ -22,6 +23,8 @@ mod writer;
 
 pub use error::{Error, FormatError, KeyError};
 pub use file::Gguf;
+#[doc(hidden)]
+pub use huge_pages::HUGE_PAGE_BYTES;
 pub use mapped::MappedFile;
 pub use metadata::{FromValue, Metadata};
 pub use shard_name::ShardName;

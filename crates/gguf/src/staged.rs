@@ -9,12 +9,14 @@ use std::path::{Path, PathBuf};
 
 use tempfile::{Builder, TempPath};
 
-use crate::Error;
+use crate::{Error, HUGE_PAGE_BYTES};
 
 /// A file being written. Dropping it without [`Self::commit`] leaves the target as it was.
 #[derive(Debug)]
 pub struct StagedFile {
     file: File,
+    /// The start of the next huge page.
+    pending: Vec<u8>,
     temporary: Option<TempPath>,
     target: PathBuf,
 }
@@ -37,7 +39,7 @@ impl StagedFile {
                 (file, Some(path))
             }
         };
-        Ok(Self { file, temporary, target: target.to_owned() })
+        Ok(Self { file, pending: Vec::new(), temporary, target: target.to_owned() })
     }
 
     pub(crate) fn target(&self) -> &Path {
@@ -46,8 +48,9 @@ impl StagedFile {
 
     /// Flushes the file to disk, and puts it in the target's place.
     pub fn commit(self) -> Result<(), Error> {
-        let Self { file, temporary, target } = self;
+        let Self { mut file, pending, temporary, target } = self;
         let publish = || {
+            file.write_all(&pending)?;
             file.sync_all()?;
             let temporary = match temporary {
                 Some(path) => path,
@@ -62,11 +65,19 @@ impl StagedFile {
 
 impl Write for StagedFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.file.write(bytes)
+        if self.pending.len() == HUGE_PAGE_BYTES {
+            self.flush()?;
+        }
+        if self.pending.is_empty() && bytes.len() >= HUGE_PAGE_BYTES {
+            return self.file.write(&bytes[..bytes.len() / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES]);
+        }
+        self.pending.write(&bytes[..bytes.len().min(HUGE_PAGE_BYTES - self.pending.len())])
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.file.flush()
+        self.file.write_all(&self.pending)?;
+        self.pending.clear();
+        Ok(())
     }
 }
 

@@ -45,6 +45,15 @@ impl Storage {
         }
     }
 
+    /// `model_bytes` counts all shards.
+    #[allow(unused_variables)]
+    pub(crate) fn prefer_huge_pages(&self, model_bytes: u64) {
+        #[cfg(target_os = "linux")]
+        if let Bytes::Mapped(mapping) = &self.bytes {
+            crate::huge_pages::advise(mapping, model_bytes);
+        }
+    }
+
     /// Takes a range's pages out of this process's resident set. They come back if they are read again.
     #[allow(unsafe_code, unused_variables)]
     pub(crate) fn release(&self, range: Range<usize>) {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use aws_lc_rs::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
+use packwise_gguf::HUGE_PAGE_BYTES;
 
 use crate::cache::{RepoCache, make_parent};
 use crate::client::{Client, header};
@@ -158,17 +159,16 @@ impl Transfer<'_> {
         }
         self.bar.set_position(partial.have);
         self.bar.reset_eta();
-        let mut body = response.into_body().into_reader().take(partial.size - partial.have);
-        let mut buffer = vec![0; BUFFER_BYTES];
+        let mut body = self.bar.wrap_read(response.into_body().into_reader().take(partial.size - partial.have));
+        let (page, mut buffer) = (HUGE_PAGE_BYTES as u64, Vec::new());
         while partial.have < partial.size {
-            let cause = match body.read(&mut buffer) {
+            // Whole pages stay in the system's cache in the form that runs fastest.
+            let outcome = body.by_ref().take(page - partial.have % page).read_to_end(&mut buffer);
+            partial.append(&buffer)?;
+            buffer.clear();
+            let cause = match outcome {
                 Ok(0) => "the server closed the connection".to_owned(),
-                Ok(count) => {
-                    partial.append(&buffer[..count])?;
-                    self.bar.set_position(partial.have);
-                    continue;
-                }
-                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => continue,
+                Ok(_) => continue,
                 Err(cause) => cause.to_string(),
             };
             return Err(Error::Interrupted { file: self.path.into(), have: partial.have, size: partial.size, cause });
