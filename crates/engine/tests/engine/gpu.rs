@@ -3,11 +3,11 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use packwise_engine::{Device, Feed, Model, Observer, Options, Want};
+use packwise_engine::{Device, Feed, Limits, Model, Observer, Options, Speculation, Want};
 use packwise_gguf::Gguf;
 use serde_json::json;
 
-use crate::tiny;
+use crate::{speculation, tiny};
 
 fn file(model_type: &str) -> Gguf {
     let mut config = tiny::config(model_type);
@@ -105,4 +105,21 @@ fn a_step_is_one_pass_with_cached_bind_groups_and_only_its_logits_are_waited_for
     assert_eq!([step(Want::Last), step(Want::Last)].map(|[_, waits, _]| waits), [1, 1]);
     assert_eq!(step(Want::Last), [1, 1, 0]);
     assert_eq!(step(Want::Nothing), [1, 0, 0]);
+}
+
+/// Here a client is asked about its last token only once the next step is queued.
+#[test]
+fn speculating_clients_see_what_they_see_on_the_cpu() {
+    let (file, limits, mut options) = (speculation::with_prediction_block(), Limits::default(), Options::default());
+    options.exact = true;
+    let (expected, _) = speculation::transcripts(&file, &options, &Speculation::Off, true, limits);
+    options.device = Device::Gpu;
+    for how in [Speculation::Ngram, Speculation::Mtp] {
+        let (found, guesses) = speculation::transcripts(&file, &options, &how, true, limits);
+        assert!(guesses.checked > guesses.accepted);
+        for ((text, logits), (its_text, its_logits)) in expected.iter().zip(&found) {
+            assert!(text == its_text && logits.len() == its_logits.len());
+            assert!(logits.iter().zip(its_logits).all(|(a, b)| (a - b).abs() < 2e-3), "{how:?}");
+        }
+    }
 }

@@ -67,9 +67,10 @@ impl Drafter {
     fn new(main: &Model, file: &Gguf, description: Description, options: &Options, limits: Limits) -> Result<Self> {
         let weights = |description| weights_per_token(description).iter().sum::<f32>();
         let cost = weights(&description) / weights(main.description());
-        // It borrows the main model's threads.
-        let Options { exact, device, .. } = *options;
-        let options = Options { threads: Some(1), exact, device, ..Options::default() };
+        let Options { threads, exact, device, .. } = *options;
+        // On the CPU it borrows the main model's threads.
+        let threads = if main.queues() { threads } else { Some(1) };
+        let options = Options { threads, exact, device, ..Options::default() };
         let model = Model::load_as(file, description, &options)?;
         let prefixes = Prefixes::new(limits.prefixes, model.can_always_truncate());
         let shared_ids = model.vocabulary().min(main.vocabulary());
