@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from speculation_bench import REWRITE
 
+from speculation_bench import REWRITE
 from support import families, llama_cpp, logits, mean_kl, packwise, refusal
 from support.server import serve
 

@@ -1,7 +1,7 @@
 //! Brings one file into the cache: resumed, retried, and given its name only when its hash is right.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, Write};
+use std::io::{Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;

@@ -36,6 +36,9 @@ impl Client for Fickle {
     }
 }
 
+/// A text, and the logits that its client saw.
+type Transcript = (Vec<u32>, Vec<f32>);
+
 /// Two rounds of jobs, of which the second goes on from the first's texts. Some run into the end of the context.
 pub fn transcripts(
     file: &Gguf,
@@ -43,7 +46,7 @@ pub fn transcripts(
     how: &Speculation,
     copies: bool,
     limits: Limits,
-) -> (Vec<(Vec<u32>, Vec<f32>)>, Guesses) {
+) -> (Vec<Transcript>, Guesses) {
     let mut options = options.clone();
     options.context = Some(200);
     let model = Model::load(file, &options).unwrap();

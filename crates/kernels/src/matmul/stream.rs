@@ -103,9 +103,9 @@ impl<I: Isa> Slice<I> {
             move || {
                 let (run, mut running) = (const { run_length::<F, I>(4) }, isa.ints(0));
                 unroll!(j in [0, 1, 2, 3] {
-                    let before = if j % run == 0 { isa.ints(0) } else { running };
+                    let before = if j.is_multiple_of(run) { isa.ints(0) } else { running };
                     running = before.dot(codes[j], isa.ints(inputs[j]), F::SIGNED);
-                    if (j + 1) % run == 0 {
+                    if (j + 1).is_multiple_of(run) {
                         sum = sum.add_scaled(running, scale);
                     }
                 });
