@@ -1,6 +1,7 @@
 """Model names and downloads, against a mock Hub and the real huggingface_hub client."""
 
 import json
+import random
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -137,6 +138,13 @@ def test_a_broken_transfer_is_resumed(hub, faults, ranges):
     hub.faults = list(faults)
     assert pull(env={"HF_HUB_DOWNLOAD_TIMEOUT": 2 if "stall" in faults else 60}).read_bytes() == gguf_named(FILES[4])
     assert hub.downloads() == ranges
+
+
+def test_a_file_of_several_pages_is_resumed_within_one(hub):
+    content = gguf_named(FILES[4]) + random.Random(0).randbytes(6_900_000)
+    hub.repositories[REPO][FILES[4]], hub.faults = content, ["cut"]
+    assert pull().read_bytes() == content
+    assert hub.downloads() == [None, "bytes=3500000-"]
 
 
 @pytest.mark.parametrize("spoiled", [False, True])

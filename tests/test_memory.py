@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import shaped_model
-from support import BINARY, logits, packwise, refusal
+from support import BINARY, door, logits, packwise, refusal
 
 MB = 10**6
 KV_BYTES_PER_TOKEN = 16 * 2 * 8 * 64 * 2  # layers, keys and values, heads, head size, float16
@@ -53,6 +53,20 @@ def test_peak_memory_is_the_file_and_the_cache_in_use(model):
         0.97 * model.stat().st_size < report["peak_rss_bytes"] <= model.stat().st_size + report["kv_bytes"] + 150 * MB
     )
     assert all(report[key] > 0 for key in ["prefill_tok_s", "decode_tok_s", "first_token_s", "bandwidth_share"])
+
+
+def test_both_doors_ask_for_huge_pages(model):
+    def flags(process_id):
+        mappings = Path(f"/proc/{process_id}/smaps").read_text().split(f"{model}\n")[1:]
+        return [re.search("VmFlags:(.*)", mapping)[1].split() for mapping in mappings]
+
+    with running(model) as process:
+        found = flags(process.pid)
+    packed = door.load(model)
+    found += flags("self")
+    del packed
+    assert len(found) >= 2
+    assert all(("hg" in each) == Path("/sys/kernel/mm/transparent_hugepage").exists() for each in found)
 
 
 def test_two_processes_share_the_weights(model):

@@ -1,5 +1,6 @@
 """A GGUF file's tensors, as torch tensors over a mapping of it."""
 
+import contextlib
 import json
 import mmap
 import os
@@ -93,7 +94,10 @@ class File:
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         if tensor.path not in self._mappings:
-            self._mappings[tensor.path] = Mapping(tensor.path)
+            self._mappings[tensor.path] = mapping = Mapping(tensor.path)
+            if sys.platform == "linux" and _native.huge_pages_suit(sum(each.size for each in self.tensors.values())):
+                with contextlib.suppress(OSError):  # It is only advice, which a kernel may not know.
+                    mapping.madvise(mmap.MADV_HUGEPAGE)
         return self._mappings[tensor.path].tensor(tensor.offset, tensor.size).view(*shape[:-1], -1)
 
     def values(self, name: str, shape: list[int]) -> torch.Tensor:

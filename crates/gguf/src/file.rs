@@ -92,9 +92,10 @@ impl Gguf {
         let metadata = std::mem::take(&mut first.header.metadata);
         let mut file =
             Contents { version, metadata, tensors: Vec::new(), positions: HashMap::new(), shards: Vec::new() };
-        let model_bytes = shards.iter().map(|shard| shard.storage.bytes().len() as u64).sum();
+        if crate::huge_pages::suit(shards.iter().map(|shard| shard.storage.bytes().len() as u64).sum()) {
+            shards.iter().for_each(|shard| shard.storage.prefer_huge_pages());
+        }
         for shard in shards {
-            shard.storage.prefer_huge_pages(model_bytes);
             let storage = Arc::new(shard.storage);
             for (info, offset) in shard.header.tensors {
                 if file.positions.insert(info.name().to_owned(), file.tensors.len()).is_some() {

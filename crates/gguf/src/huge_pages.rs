@@ -5,18 +5,14 @@
 //! alignment of the write if they are written.
 
 /// Files should be written in whole pieces of this size, at multiples of it.
-pub const HUGE_PAGE_BYTES: usize = 2 << 20;
+pub const BYTES: usize = 2 << 20;
 
-/// Asks that whatever is not cached yet be read into huge pages.
-#[cfg(target_os = "linux")]
-pub(crate) fn advise(mapping: &memmap2::Mmap, model_bytes: u64) {
-    // A model that does not fit is read again and again, and should not bring more than each expert that it needs.
-    if room().is_some_and(|room| model_bytes < room) {
-        let _only_advice = mapping.advise(memmap2::Advice::HugePage);
-    }
+/// Whether a model of this size should be read into huge pages. One that does not fit in memory is read again and
+/// again, and should bring no more each time than the expert that it needs.
+pub fn suit(model_bytes: u64) -> bool {
+    cfg!(target_os = "linux") && room().is_some_and(|room| model_bytes < room)
 }
 
-#[cfg(target_os = "linux")]
 fn room() -> Option<u64> {
     let read = |path| std::fs::read_to_string(path).ok();
     let summary = read("/proc/meminfo")?;

@@ -8,7 +8,8 @@ mod cursor;
 mod error;
 mod file;
 mod header;
-mod huge_pages;
+#[doc(hidden)]
+pub mod huge_pages;
 pub mod limits;
 mod mapped;
 mod metadata;
@@ -23,8 +24,6 @@ mod writer;
 
 pub use error::{Error, FormatError, KeyError};
 pub use file::Gguf;
-#[doc(hidden)]
-pub use huge_pages::HUGE_PAGE_BYTES;
 pub use mapped::MappedFile;
 pub use metadata::{FromValue, Metadata};
 pub use shard_name::ShardName;

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use tempfile::{Builder, TempPath};
 
-use crate::{Error, HUGE_PAGE_BYTES};
+use crate::{Error, huge_pages};
 
 /// A file being written. Dropping it without [`Self::commit`] leaves the target as it was.
 #[derive(Debug)]
@@ -65,13 +65,13 @@ impl StagedFile {
 
 impl Write for StagedFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.pending.len() == HUGE_PAGE_BYTES {
+        if self.pending.len() == huge_pages::BYTES {
             self.flush()?;
         }
-        if self.pending.is_empty() && bytes.len() >= HUGE_PAGE_BYTES {
-            return self.file.write(&bytes[..bytes.len() / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES]);
+        if self.pending.is_empty() && bytes.len() >= huge_pages::BYTES {
+            return self.file.write(&bytes[..bytes.len() / huge_pages::BYTES * huge_pages::BYTES]);
         }
-        self.pending.write(&bytes[..bytes.len().min(HUGE_PAGE_BYTES - self.pending.len())])
+        self.pending.write(&bytes[..bytes.len().min(huge_pages::BYTES - self.pending.len())])
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -45,12 +45,11 @@ impl Storage {
         }
     }
 
-    /// `model_bytes` counts all shards.
-    #[allow(unused_variables)]
-    pub(crate) fn prefer_huge_pages(&self, model_bytes: u64) {
+    /// Asks that whatever is not cached yet be read into huge pages.
+    pub(crate) fn prefer_huge_pages(&self) {
         #[cfg(target_os = "linux")]
         if let Bytes::Mapped(mapping) = &self.bytes {
-            crate::huge_pages::advise(mapping, model_bytes);
+            let _only_advice = mapping.advise(memmap2::Advice::HugePage);
         }
     }
 

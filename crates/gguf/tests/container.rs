@@ -171,3 +171,17 @@ fn mutated_files_are_refused_or_whole() {
     }
     assert!((5_000..45_000).contains(&accepted), "{accepted}");
 }
+
+#[test]
+fn a_staged_file_holds_what_was_written_in_pieces_of_any_size() {
+    use std::io::Write;
+
+    const PAGE: usize = packwise_gguf::huge_pages::BYTES;
+    let folder = tempfile::tempdir().unwrap();
+    let sizes = [0, 1, PAGE - 1, 2 * PAGE + 5, PAGE, 7, PAGE - 12, PAGE, 3];
+    let pieces = (1..).zip(sizes).map(|(byte, size)| vec![byte; size]).collect::<Vec<Vec<u8>>>();
+    let mut file = packwise_gguf::StagedFile::create(folder.path().join("file")).unwrap();
+    pieces.iter().for_each(|piece| file.write_all(piece).unwrap());
+    file.commit().unwrap();
+    assert!(fs::read(folder.path().join("file")).unwrap() == pieces.concat());
+}

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use aws_lc_rs::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
-use packwise_gguf::HUGE_PAGE_BYTES;
+use packwise_gguf::huge_pages;
 
 use crate::cache::{RepoCache, make_parent};
 use crate::client::{Client, header};
@@ -160,7 +160,7 @@ impl Transfer<'_> {
         self.bar.set_position(partial.have);
         self.bar.reset_eta();
         let mut body = self.bar.wrap_read(response.into_body().into_reader().take(partial.size - partial.have));
-        let (page, mut buffer) = (HUGE_PAGE_BYTES as u64, Vec::new());
+        let (page, mut buffer) = (huge_pages::BYTES as u64, Vec::new());
         while partial.have < partial.size {
             // Whole pages stay in the system's cache in the form that runs fastest.
             let outcome = body.by_ref().take(page - partial.have % page).read_to_end(&mut buffer);

@@ -33,6 +33,11 @@ struct Vocabulary {
     warning: Option<String>,
 }
 
+#[pyfunction]
+pub fn huge_pages_suit(model_bytes: u64) -> bool {
+    packwise_gguf::huge_pages::suit(model_bytes)
+}
+
 #[pymethods]
 impl File {
     #[new]

@@ -41,7 +41,7 @@ mod native {
     #[pymodule_export]
     use crate::export::Export;
     #[pymodule_export]
-    use crate::file::{File, architectures, shard_names};
+    use crate::file::{File, architectures, huge_pages_suit, shard_names};
     #[pymodule_export]
     use crate::fused::{Fused, run_fused};
     #[pymodule_export]
