@@ -115,7 +115,8 @@ fn guesses_that_never_come_true_are_given_up() {
 
 /// A Qwen3.5 whose prediction block is shaped like its attention layer.
 pub fn with_prediction_block() -> Gguf {
-    let config = tiny::config("qwen3_5_moe");
+    let mut config = tiny::config("qwen3_5_moe");
+    config["linear_value_head_dim"] = 16.into(); // The least that a GPU takes.
     let recipes = tiny::conversion(&config).unwrap().recipes;
     let mut shapes: Vec<_> =
         recipes.iter().map(|recipe| (recipe.sources[0].clone(), recipe.link.parameter_shape.clone())).collect();

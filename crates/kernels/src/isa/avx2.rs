@@ -63,13 +63,15 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
     #[inline(always)]
     fn piece<R>(self, piece: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,fma,f16c")]
-        #[inline]
+        #[cfg_attr(feature = "emulated-isa", inline(never))]
+        #[cfg_attr(not(feature = "emulated-isa"), inline)]
         fn with_features<R>(piece: impl FnOnce() -> R) -> R {
             piece()
         }
         #[cfg_attr(not(feature = "emulated-isa"), target_feature(enable = "avxvnni"))]
         #[target_feature(enable = "avx2,fma,f16c")]
-        #[inline]
+        #[cfg_attr(feature = "emulated-isa", inline(never))]
+        #[cfg_attr(not(feature = "emulated-isa"), inline)]
         fn with_vnni<R>(piece: impl FnOnce() -> R) -> R {
             piece()
         }

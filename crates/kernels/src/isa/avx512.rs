@@ -72,7 +72,8 @@ impl Isa for Avx512 {
     fn piece<R>(self, piece: impl FnOnce() -> R) -> R {
         #[cfg_attr(not(feature = "emulated-isa"), target_feature(enable = "avx512bw,avx512vnni"))]
         #[target_feature(enable = "avx2,fma,f16c")]
-        #[inline]
+        #[cfg_attr(feature = "emulated-isa", inline(never))]
+        #[cfg_attr(not(feature = "emulated-isa"), inline)]
         fn with_features<R>(piece: impl FnOnce() -> R) -> R {
             piece()
         }
