@@ -2,7 +2,7 @@
 """Time packwise and llama.cpp in alternation, and print the median ratio of their rates.
 
     benchmark.py MODEL... [-p 512] [-n 64] [-d DEPTH] [--batch B] [-t 2] [--pairs 5] [--flash on|off|both]
-                 [--width W] [--peer-batch B] [--small-pages] [--ik LLAMA_BENCH]
+                 [--width W] [--peer-batch B] [--small-pages]
                  [--transformers PYTHON --measure eager,compiled,prefill,batch,batch_compiled]
 
 Run it with a Python that has llama-cpp-python built for this processor (see llama_peer.py). A shared machine's speed
@@ -12,8 +12,6 @@ attention on and off, and the setting with the better median counts. Each line o
 --width makes each of packwise's steps check W tokens, while llama.cpp still decodes one. --peer-batch gives llama.cpp
 another number of sequences than packwise. Each file is first read from disk again, into huge pages unless
 --small-pages is given.
-
-With --ik, the peer is ik_llama.cpp instead. Its llama-bench runs once for each turn, with run-time repacking on.
 
 With --transformers, a Python that has packwise installed takes turns too, through transformers_bench.py. Its
 `prefill` is compared with llama.cpp's prefill, and its other measures with llama.cpp's decoding.
@@ -60,17 +58,6 @@ class Paced:
         return answer
 
 
-class Ik:
-    def __init__(self, path: str, flash: bool, args: argparse.Namespace) -> None:
-        flags = ["-m", path, "-t", args.t, "-fa", int(flash), "-rtr", 1, "-r", 1, "-o", "json"]
-        self.command = [args.ik, *map(str, flags)]
-
-    def rate(self, steps: int, width: int) -> float:
-        sizes = ["-p", str(width), "-n", "0"] if width > 1 else ["-p", "0", "-n", str(steps)]
-        output = subprocess.run([*self.command, *sizes], capture_output=True, text=True, check=True).stdout
-        return json.JSONDecoder().raw_decode(output, output.index("[\n"))[0][0]["avg_ts"]
-
-
 def read_anew(path: str, huge_pages: bool) -> None:
     """Put the file in the system's cache as packwise's first run does, or as a plain read does. Both engines map it."""
     if sys.platform != "linux":
@@ -84,11 +71,8 @@ def read_anew(path: str, huge_pages: bool) -> None:
 
 
 @contextlib.contextmanager
-def open_peers(path: str, args: argparse.Namespace) -> Iterator[dict[bool, Any]]:
+def open_peers(path: str, args: argparse.Namespace) -> Iterator[dict[bool, llama_peer.Context]]:
     """One for each setting of flash attention."""
-    if args.ik:
-        yield {on: Ik(path, on, args) for on in FLASH_SETTINGS[args.flash]}
-        return
     model, room, batch = llama_peer.Model(path), max(args.p, args.n, 16), args.peer_batch or args.batch
     peers = {on: llama_peer.Context(model, args.t, on, room, args.d, batch) for on in FLASH_SETTINGS[args.flash]}
     for peer in peers.values():
@@ -110,7 +94,7 @@ def compare(ours: list[float], theirs: list[float]) -> dict[str, object]:
     }
 
 
-def measure(path: str, peers: dict[bool, Any], args: argparse.Namespace) -> dict[str, object]:
+def measure(path: str, peers: dict[bool, llama_peer.Context], args: argparse.Namespace) -> dict[str, object]:
     flags = ["-p", args.p, "-n", args.n, "-d", args.d, "-t", args.t, "-r", args.pairs, "--batch", args.batch]
     binary = Paced(args.binary, "bench", path, "--json", "--paced", "--width", args.width, *flags)
     binary.read()
@@ -146,14 +130,11 @@ if __name__ == "__main__":
         parser.add_argument(flag, type=int, default=default)
     parser.add_argument("--peer-batch", type=int)
     parser.add_argument("--small-pages", action="store_true")
-    parser.add_argument("--ik", metavar="LLAMA_BENCH")
     parser.add_argument("--flash", choices=FLASH_SETTINGS, default="both")
     parser.add_argument("--binary", default=TOOLS.parent / "target" / "release" / "packwise")
     parser.add_argument("--transformers", metavar="PYTHON")
     parser.add_argument("--measure", default="eager")
     arguments = parser.parse_args()
-    if arguments.ik and (arguments.d or (arguments.peer_batch or arguments.batch) > 1):
-        parser.error("ik_llama.cpp is timed on one sequence with an empty cache")
     for each in arguments.models:
         read_anew(each, not arguments.small_pages)
         with open_peers(each, arguments) as its_peers:
