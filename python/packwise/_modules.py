@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from packwise import _ops
+from packwise import _devices, _ops
 from packwise._pickling import PicklesByReference
 
 Activation = tuple[str, tuple[float, ...]]
@@ -154,9 +154,7 @@ class PackedExperts(PicklesByReference):
         gate, up = project(0, x).chunk(2, -1) if blocks[0] is blocks[1] else (project(0, x), project(1, x))
         if self.act_fn is not None:
             return project(2, self.act_fn(gate) * up)
-        alpha, limit = self.activation[1]
-        gate = gate.clamp(max=limit)
-        return project(2, gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1))
+        return project(2, _devices.gated(*self.activation, gate, up))
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, kinds={self.kinds}"

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from packwise import _devices, _heap, _native
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+FLOATS = _devices.FLOATS
 
 # The backward pass expands this many weights at a time.
 _SLAB_VALUES = 1 << 21

@@ -289,6 +289,15 @@ impl Blueprint {
 }
 
 impl Layer {
+    /// The experts that it routes tokens to, if it is a mixture.
+    pub fn experts(&self) -> Option<&Experts> {
+        match &self.feed_forward.body {
+            FeedForward::Dense(_) => None,
+            FeedForward::Experts { routed, .. } => Some(routed),
+            FeedForward::Branches { routed, .. } => Some(&routed.body),
+        }
+    }
+
     pub(crate) fn new(mixer: Block<Mixer>, feed_forward: Block<FeedForward>) -> Self {
         Self { mixer, feed_forward, side: None, output_scale: None }
     }

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from packwise._devices.chunked import Kernels, columns
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _PLAIN_KINDS = ("F32", "F16", "BF16")
 # For each type of device, the module with its kernels and the package which that needs.
 _MODULES = {"cuda": ("cuda", "triton"), "mps": ("metal", "kernels")}
@@ -56,7 +56,7 @@ def _kernels(blocks: Tensor, kind: str, axes: int, *others: Tensor) -> Kernels:
 
 
 def _rows(x: Tensor, width: int) -> Tensor:
-    if x.dtype not in _FLOATS or x.shape[-1:] != (width,):
+    if x.dtype not in FLOATS or x.shape[-1:] != (width,):
         raise ValueError(f"expected rows of {width} floats, not {x.dtype} of the shape {list(x.shape)}")
     return x.reshape(-1, width).contiguous()
 
@@ -104,11 +104,11 @@ def experts(
     rows = x.float() if exact else x
     is_fused = blocks[0].shape[1] == 2 * columns(blocks[2], names[2])
     gate, up = project(0, rows).chunk(2, -1) if is_fused else (project(0, rows), project(1, rows))
-    results = project(2, _gated(activation, constants, gate, up)).view(*indices.shape, x.shape[-1])
+    results = project(2, gated(activation, constants, gate, up)).view(*indices.shape, x.shape[-1])
     return (results.float() * weights[..., None]).sum(1).to(x.dtype)
 
 
-def _gated(activation: str, constants: Sequence[float], gate: Tensor, up: Tensor) -> Tensor:
+def gated(activation: str, constants: Sequence[float], gate: Tensor, up: Tensor) -> Tensor:
     match activation, tuple(constants):
         case "silu", ():
             return torch.nn.functional.silu(gate) * up

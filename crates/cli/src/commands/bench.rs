@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::time::Instant;
 
 use anyhow::ensure;
-use packwise_arch::blueprint::FeedForward;
+use packwise_arch::blueprint::Layer;
 use packwise_arch::{Description, Role};
 use packwise_engine::{Feed, Model, Sequence, Want};
 use packwise_gguf::Gguf;
@@ -163,11 +163,7 @@ impl Bench {
 /// The bytes of weights that one step reads, if tokens choose their experts at random, and those it always reads.
 fn weights_per_step<'a>(file: &'a Gguf, description: &Description, batch: usize) -> (f64, Vec<&'a [u8]>) {
     let blueprint = description.blueprint();
-    let experts = blueprint.layers.iter().find_map(|layer| match &layer.feed_forward.body {
-        FeedForward::Dense(_) => None,
-        FeedForward::Experts { routed, .. } => Some(routed),
-        FeedForward::Branches { routed, .. } => Some(&routed.body),
-    });
+    let experts = blueprint.layers.iter().find_map(Layer::experts);
     let share =
         experts.map_or(1.0, |experts| 1.0 - (1.0 - experts.used as f64 / experts.count as f64).powi(batch as i32));
     let (mut bytes, mut always_read) = (0.0, Vec::new());

@@ -11,9 +11,7 @@ mod weights;
 use std::ops::Range;
 
 use packwise_arch::Description;
-use packwise_arch::blueprint::{
-    Activation, Attention, Conv, DeltaNet, Experts, FeedForward, Layer, Linear, Norm, TensorId,
-};
+use packwise_arch::blueprint::{Activation, Attention, Conv, DeltaNet, Experts, Layer, Linear, Norm, TensorId};
 use packwise_gguf::Gguf;
 use packwise_gpu::{self as gpu, Function, Gpu, Rows, Settings};
 use packwise_kernels::Pairing;
@@ -67,7 +65,7 @@ pub(crate) fn open(
     // What the kernels cannot do is refused before any time goes into the upload.
     weights::check(file, description)?;
     Memory::new(blueprint, layout, 0)?;
-    blueprint.layers.iter().filter_map(experts_of).try_for_each(|experts| gpu::Router::check(experts.used))?;
+    blueprint.layers.iter().filter_map(Layer::experts).try_for_each(|experts| gpu::Router::check(experts.used))?;
 
     let mut gpu = Gpu::open(&Settings::from_env()?)?;
     let weights = Weights::upload(&mut gpu, file, description)?;
@@ -255,14 +253,6 @@ impl Backend for GpuBackend {
     fn read(&mut self, buffer: Buffer) -> &[f32] {
         let _reported_at_the_end = self.gpu.read(self.buffers.one(buffer), &mut self.host);
         &self.host
-    }
-}
-
-fn experts_of(layer: &Layer) -> Option<&Experts> {
-    match &layer.feed_forward.body {
-        FeedForward::Dense(_) => None,
-        FeedForward::Experts { routed, .. } => Some(routed),
-        FeedForward::Branches { routed, .. } => Some(&routed.body),
     }
 }
 

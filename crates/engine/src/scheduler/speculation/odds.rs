@@ -2,7 +2,7 @@
 //!
 //! Costs are reckoned from the model's shape and not from a clock, so that a run can be repeated.
 
-use packwise_arch::blueprint::{Blueprint, FeedForward};
+use packwise_arch::blueprint::{Blueprint, Layer};
 use packwise_arch::{Description, Role};
 
 /// Guesses of like confidence share a record.
@@ -109,10 +109,6 @@ pub(super) fn weights_per_token(description: &Description) -> [f32; 2] {
 }
 
 fn share_of_experts(blueprint: &Blueprint) -> f32 {
-    let experts = blueprint.layers.iter().find_map(|layer| match &layer.feed_forward.body {
-        FeedForward::Dense(_) => None,
-        FeedForward::Experts { routed, .. } => Some(routed),
-        FeedForward::Branches { routed, .. } => Some(&routed.body),
-    });
+    let experts = blueprint.layers.iter().find_map(Layer::experts);
     experts.map_or(1.0, |experts| experts.used as f32 / experts.count as f32)
 }
