@@ -149,7 +149,7 @@ impl Link {
         match values {
             Values::Same => {}
             Values::PlusOne => tensor.iter_mut().for_each(|value| *value += 1.0),
-            Values::NegativeExp => tensor.iter_mut().for_each(|value| *value = -value.exp()),
+            Values::NegativeExp => tensor.iter_mut().for_each(|value| *value = -libm::expf(*value)),
         }
         tensor
     }

@@ -10,11 +10,11 @@ use packwise_gguf::Gguf;
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Running the model")]
 pub(crate) struct RuntimeArgs {
-    /// Threads to compute with [default: the physical cores that this process may use]
+    /// Threads to compute with [default: the physical cores that this process may use, without slow efficiency cores]
     #[arg(short = 't', long, value_name = "N")]
     pub threads: Option<NonZeroUsize>,
 
-    /// Compute in float32 throughout, instead of quantizing activations (slower)
+    /// Compute with the precision of float32, instead of rounding activations to 8 bits (slower prefill)
     #[arg(long)]
     pub exact: bool,
 

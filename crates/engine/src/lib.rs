@@ -12,7 +12,8 @@
 //! ```
 //!
 //! A token's logits are the same to the bit whatever else is in the batch, however its sequence was split between
-//! calls, and on any number of threads. On a GPU they are the same only to rounding.
+//! calls, on any number of threads, and on any processor but WebAssembly. On a GPU
+//! they are the same only to rounding.
 
 #![forbid(unsafe_code)]
 

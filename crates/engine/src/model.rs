@@ -63,8 +63,8 @@ pub struct Model {
 pub(crate) enum Progress<'a> {
     /// Logits are on their way. On a GPU, there is time for other work until they come.
     Queued,
-    /// A feed's index, a position in its sequence, and the logits there.
-    Row(usize, usize, &'a [f32]),
+    /// Rows of logits, in the feeds' order, and for each its feed's index and its position in that sequence.
+    Rows(&'a [(usize, usize)], &'a [f32]),
 }
 
 impl Model {
@@ -115,6 +115,16 @@ impl Model {
         self.backend.device()
     }
 
+    /// The paths that have proved fastest on the CPU so far, as entries of `PACKWISE_TUNING`.
+    pub fn tuning(&mut self) -> Vec<String> {
+        self.backend.cpu().map(|cpu| cpu.tuning()).unwrap_or_default()
+    }
+
+    /// Whether no choice may depend on a clock.
+    pub(crate) fn is_pinned(&mut self) -> bool {
+        self.backend.cpu().is_some_and(|cpu| cpu.is_pinned())
+    }
+
     pub(crate) fn is_recurrent(&self) -> bool {
         self.cache.layout.state_values > 0
     }
@@ -123,7 +133,7 @@ impl Model {
         self.backend.queues()
     }
 
-    /// Runs `work` on a guest that has this model's threads meanwhile. Two pools would spin on each other's cores.
+    /// Runs `work` on a guest that has this model's threads, working memory and choice of paths meanwhile.
     pub(crate) fn host<R>(&mut self, guest: &mut Self, work: impl FnOnce(&mut Self) -> R) -> R {
         let mut swap = |guest: &mut Self| {
             if let (Some(ours), Some(theirs)) = (self.backend.cpu(), guest.backend.cpu()) {
@@ -175,9 +185,12 @@ impl Model {
         observer: Option<&mut (dyn Observer + '_)>,
         mut receive: impl FnMut(usize, usize, &[f32]),
     ) -> Result<()> {
+        let vocabulary = self.vocabulary();
         self.forward_reporting(feeds, observer, &mut |progress| {
-            if let Progress::Row(feed, position, logits) = progress {
-                receive(feed, position, logits);
+            if let Progress::Rows(owners, logits) = progress {
+                for (&(feed, position), row) in owners.iter().zip(logits.chunks_exact(vocabulary)) {
+                    receive(feed, position, row);
+                }
             }
         })
     }
@@ -194,10 +207,7 @@ impl Model {
                 pass.head(&head, group * LOGIT_ROWS..group * LOGIT_ROWS + owners.len());
                 pass.backend.submit();
                 report(Progress::Queued);
-                let logits = pass.backend.read(Buffer::Logits);
-                for (&(feed, position), row) in owners.iter().zip(logits.chunks_exact(head.outputs)) {
-                    report(Progress::Row(feed, position, row));
-                }
+                report(Progress::Rows(owners, pass.backend.read(Buffer::Logits)));
             }
         })
     }

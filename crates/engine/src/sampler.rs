@@ -156,7 +156,7 @@ impl Sampler {
         }
         // Weights are relative to the likeliest token, whose weight is 1.
         candidates.retain(|&(_, logit)| (logit - top) / temperature > NEGLIGIBLE);
-        candidates.iter_mut().for_each(|(_, value)| *value = ((*value - top) / temperature).exp());
+        candidates.iter_mut().for_each(|(_, value)| *value = libm::expf((*value - top) / temperature));
         let sum = |candidates: &[(u32, f32)]| candidates.iter().map(|&(_, weight)| f64::from(weight)).sum::<f64>();
         let total = sum(candidates);
         // Tokens this unlikely cannot add up to what top-p leaves out, so they can go without being sorted.
@@ -213,7 +213,7 @@ pub fn log_probabilities(logits: &[f32], token: u32, alternatives: usize) -> (f3
     likeliest(logits, alternatives.max(1), &mut top);
     top.sort_unstable_by(by_falling_value);
     let largest = top.first().map_or(0.0, |&(_, logit)| logit);
-    let log_sum = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum::<f64>().ln() as f32;
+    let log_sum = libm::log(logits.iter().map(|logit| f64::from(libm::expf(logit - largest))).sum()) as f32;
     top.truncate(alternatives);
     top.iter_mut().for_each(|(_, logit)| *logit = *logit - largest - log_sum);
     (logits[token as usize] - largest - log_sum, top)

@@ -1,137 +1,9 @@
-//! Element-wise functions, built on one vector exponential.
+//! Element-wise functions.
 
-use crate::Cpu;
-use crate::isa::{Floats, Ints, Isa, MAX_LANES, dispatch_floats};
+use crate::{Activation, Cpu};
 
 /// Work is handed out in pieces of this many values.
 const TASK_VALUES: usize = 2048;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Activation {
-    Silu,
-    Sigmoid,
-    /// GELU by the error function.
-    Gelu,
-    /// GELU by its `tanh` approximation.
-    GeluTanh,
-    /// `x * sigmoid(alpha * x)` with `x` at most `limit`. As a gate, it multiplies one plus the value clamped to
-    /// `-limit..=limit`.
-    ClampedSilu {
-        alpha: f32,
-        limit: f32,
-    },
-}
-
-/// `e^x`, within two units in the last place. It is 0 below -87, level above 88, and NaN for NaN.
-#[inline(always)]
-pub(crate) fn exp<V: Floats>(x: V) -> V {
-    // Adding this rounds to an integer, and leaves that integer plus the exponent bias in the mantissa's low bits.
-    const ROUNDER: f32 = 12_582_912.0 + 127.0;
-    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
-    let x = at_most(x, 88.0);
-    let biased = x.mul_add(x.splat(std::f32::consts::LOG2_E), x.splat(ROUNDER));
-    let whole = biased - x.splat(ROUNDER);
-    let rest = whole.mul_add(x.splat(-LN_2[1]), whole.mul_add(x.splat(-LN_2[0]), x));
-    let series = polynomial(rest, &[1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]);
-    x.if_less(x.splat(-87.0), x.splat(0.0), series * (biased.as_ints() << 23).as_floats())
-}
-
-/// Horner's rule, highest power first.
-#[inline(always)]
-fn polynomial<V: Floats>(x: V, coefficients: &[f32]) -> V {
-    let mut value = x.splat(coefficients[0]);
-    for &coefficient in &coefficients[1..] {
-        value = value.mul_add(x, x.splat(coefficient));
-    }
-    value
-}
-
-#[inline(always)]
-fn at_most<V: Floats>(x: V, limit: f32) -> V {
-    x.splat(limit).if_less(x, x.splat(limit), x)
-}
-
-/// `numerator * sigmoid(x)`.
-#[inline(always)]
-pub(crate) fn times_sigmoid<V: Floats>(numerator: V, x: V) -> V {
-    numerator / (x.splat(1.0) + exp(x.splat(0.0) - x))
-}
-
-/// The hyperbolic tangent, with a small relative error near zero too.
-#[inline(always)]
-pub(crate) fn tanh<V: Floats>(x: V) -> V {
-    let square = x * x;
-    let near_zero = x * polynomial(square, &[62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0]);
-    square.if_less(x.splat(0.0625), near_zero, times_sigmoid(x.splat(2.0), x + x) - x.splat(1.0))
-}
-
-/// The normal distribution function, by formula 7.1.26 of Abramowitz and Stegun (absolute error under 1e-7).
-#[inline(always)]
-fn normal_cdf<V: Floats>(x: V) -> V {
-    let (one, size) = (x.splat(1.0), x.as_ints().mask(0x7FFF_FFFF).as_floats());
-    let t = one / size.mul_add(x.splat(0.327_591_1 * std::f32::consts::FRAC_1_SQRT_2), one);
-    let series = polynomial(t, &[1.061_405_4, -1.453_152, 1.421_413_8, -0.284_496_72, 0.254_829_6, 0.0]);
-    let tail = series * exp(x * x * x.splat(-0.5)) * x.splat(0.5);
-    x.if_less(x.splat(0.0), tail, one - tail)
-}
-
-impl Activation {
-    #[inline(always)]
-    fn apply<V: Floats>(self, x: V, gated: Option<V>) -> V {
-        let value = match self {
-            Self::Silu => times_sigmoid(x, x),
-            Self::Sigmoid => times_sigmoid(x.splat(1.0), x),
-            Self::Gelu => x * normal_cdf(x),
-            Self::GeluTanh => {
-                const TWICE_ROOT_2_OVER_PI: f32 = 1.595_769_2;
-                times_sigmoid(x, x * polynomial(x * x, &[0.044_715 * TWICE_ROOT_2_OVER_PI, TWICE_ROOT_2_OVER_PI]))
-            }
-            Self::ClampedSilu { alpha, limit } => times_sigmoid(at_most(x, limit), at_most(x, limit) * x.splat(alpha)),
-        };
-        match (self, gated) {
-            (_, None) => value,
-            (Self::ClampedSilu { limit, .. }, Some(up)) => {
-                value * (up.if_less(x.splat(-limit), x.splat(-limit), at_most(up, limit)) + x.splat(1.0))
-            }
-            (_, Some(up)) => value * up,
-        }
-    }
-
-    /// Applies the function to `values`, and multiplies them by `up` if given.
-    #[inline(always)]
-    pub(crate) fn apply_all<I: Isa>(self, isa: I, values: &mut [f32], up: Option<&[f32]>) {
-        let whole = values.len() - values.len() % I::LANES;
-        let (values, rest) = values.split_at_mut(whole);
-        self.apply_vectors(isa, values, up);
-        if !rest.is_empty() {
-            let (mut padded, mut padded_up) = ([0.0; MAX_LANES], [0.0; MAX_LANES]);
-            padded[..rest.len()].copy_from_slice(rest);
-            if let Some(up) = up {
-                padded_up[..rest.len()].copy_from_slice(&up[whole..]);
-            }
-            self.apply_vectors(isa, &mut padded, up.and(Some(&padded_up)));
-            rest.copy_from_slice(&padded[..rest.len()]);
-        }
-    }
-
-    #[inline(always)]
-    fn apply_vectors<I: Isa>(self, isa: I, values: &mut [f32], up: Option<&[f32]>) {
-        let values = values.chunks_exact_mut(I::LANES);
-        match up {
-            Some(up) => {
-                for (values, up) in values.zip(up.chunks_exact(I::LANES)) {
-                    self.apply(isa.load(values), Some(isa.load(up))).store(values);
-                }
-            }
-            None => {
-                for values in values {
-                    self.apply(isa.load(values), None).store(values);
-                }
-            }
-        }
-    }
-}
 
 impl Cpu {
     /// `values = activation(values)`.
@@ -148,20 +20,13 @@ impl Cpu {
     fn map(&self, activation: Activation, values: &mut [f32], up: Option<&[f32]>) {
         self.pool.for_chunks(values, TASK_VALUES, |task, values| {
             let up = up.map(|up| &up[task * TASK_VALUES..][..values.len()]);
-            dispatch_floats!(self.level, |isa| activation.apply_all(isa, values, up));
+            self.floats.activate(activation, values, up);
         });
     }
 
     /// `values = cap * tanh(values / cap)`.
     pub fn soft_cap(&self, cap: f32, values: &mut [f32]) {
-        self.pool.for_chunks(values, TASK_VALUES, |_, values| {
-            dispatch_floats!(self.level, |isa| for values in values.chunks_mut(isa.lanes()) {
-                let mut padded = [0.0; MAX_LANES];
-                padded[..values.len()].copy_from_slice(values);
-                (tanh(isa.load(&padded) / isa.floats(cap)) * isa.floats(cap)).store(&mut padded);
-                values.copy_from_slice(&padded[..values.len()]);
-            });
-        });
+        self.pool.for_chunks(values, TASK_VALUES, |_, values| self.floats.soft_cap(cap, values));
     }
 
     /// Adds `addend` to each run of as many values: a bias to every row, or one whole buffer to another.
@@ -172,7 +37,7 @@ impl Cpu {
             self.pool
                 .for_chunks(values, 4 * TASK_VALUES, |task, values| add(values, &addend[task * 4 * TASK_VALUES..]));
         } else {
-            self.for_rows(values, addend.len(), |_, row| add(row, addend));
+            self.pool.for_rows(values, addend.len(), |_, row| add(row, addend));
         }
     }
 }

@@ -1,6 +1,5 @@
 //! The short causal convolution of recurrent layers, one filter for each channel.
 
-use crate::isa::dispatch_floats;
 use crate::{Activation, Cpu};
 
 impl Cpu {
@@ -17,29 +16,26 @@ impl Cpu {
         out: &mut [f32],
     ) {
         assert!(out.len() == x.len() && x.len() == channels * sequences.iter().map(|(rows, _)| rows).sum::<usize>());
-        let mut start = 0;
-        for (rows, state) in sequences {
-            assert!(state.len() + channels == taps.len() && taps.len().is_multiple_of(channels));
-            let range = start..start + *rows * channels;
-            let (x, kept) = (&x[range.clone()], state.len() / channels);
-            start = range.end;
-            self.for_rows(&mut out[range], channels, |token, out| {
-                dispatch_floats!(self.level, |isa| {
-                    out.fill(0.0);
-                    for (at, taps) in (token..).zip(taps.chunks_exact(channels)) {
-                        let inputs = if at < kept { &state[at * channels..] } else { &x[(at - kept) * channels..] };
-                        for ((out, input), tap) in out.iter_mut().zip(inputs).zip(taps) {
-                            *out += input * tap;
-                        }
-                    }
-                    if let Some(activation) = activation {
-                        activation.apply_all(isa, out, None);
-                    }
-                });
-            });
-            let (fresh, len) = (x.len().min(state.len()), state.len());
-            state.copy_within(fresh.., 0);
-            state[len - fresh..].copy_from_slice(&x[x.len() - fresh..]);
+        assert!(taps.len().is_multiple_of(channels));
+        assert!(sequences.iter().all(|(_, history)| history.len() + channels == taps.len()));
+        // Each sequence's first row, inputs and history.
+        let (mut parts, mut first) = (Vec::with_capacity(sequences.len()), 0);
+        for (rows, history) in sequences.iter_mut().filter(|(rows, _)| *rows > 0) {
+            parts.push((first, &x[first * channels..][..*rows * channels], &mut **history));
+            first += *rows;
         }
+        self.pool.for_rows(out, channels, |row, out| {
+            let (first, x, history) = &parts[parts.partition_point(|(first, ..)| *first <= row) - 1];
+            self.floats.convolve(history, x, taps, row - first, out);
+            if let Some(activation) = activation {
+                self.floats.activate(activation, out, None);
+            }
+        });
+        self.pool.for_chunks(&mut parts, 1, |_, part| {
+            let (_, x, history) = &mut part[0];
+            let (fresh, len) = (x.len().min(history.len()), history.len());
+            history.copy_within(fresh.., 0);
+            history[len - fresh..].copy_from_slice(&x[x.len() - fresh..]);
+        });
     }
 }

@@ -1,8 +1,9 @@
 //! A mixture of experts: tokens are sorted by expert, so that each expert's weights are read once.
 
+use packwise_simd::{Output, grown};
+
 use crate::matmul::Product;
-use crate::pool::Output;
-use crate::{Activation, Cpu, Matrix, grown};
+use crate::{Activation, Cpu, Matrix};
 
 /// One projection of every expert.
 #[derive(Clone, Copy)]
@@ -36,14 +37,14 @@ impl Cpu {
     /// Sets each row of `out` to the weighted sum, in the order given, of its token's experts' outputs. `routes` has
     /// the same number of entries for every row of `x`.
     pub fn experts(&mut self, experts: &Experts, x: &[f32], routes: &[Route], out: &mut [f32]) {
-        let (hidden, inner) = (experts.gate.matrix.columns, experts.down.matrix.columns);
+        let (hidden, inner) = (experts.gate.matrix.columns(), experts.down.matrix.columns());
         assert!(x.len().is_multiple_of(hidden) && out.len() == x.len(), "the input or output has the wrong size");
         for (part, rows) in [(experts.gate, inner), (experts.up, inner), (experts.down, hidden)] {
             assert!(
-                part.matrix.rows.is_multiple_of(experts.count)
-                    && part.first_row + rows <= part.matrix.rows / experts.count
+                part.matrix.rows().is_multiple_of(experts.count)
+                    && part.first_row + rows <= part.matrix.rows() / experts.count
             );
-            assert!(part.bias.is_none_or(|bias| bias.len() == part.matrix.rows), "the bias has the wrong size");
+            assert!(part.bias.is_none_or(|bias| bias.len() == part.matrix.rows()), "the bias has the wrong size");
         }
         assert!(routes.iter().all(|route| route.expert < experts.count), "a route names no expert");
         let Some(used) = routes.len().checked_div(x.len() / hidden) else { return };
@@ -61,11 +62,11 @@ impl Cpu {
         let [rows, gate, up] = &mut scratch;
         let (rows, gate, up) =
             (grown(rows, routes.len() * hidden), grown(gate, routes.len() * inner), grown(up, routes.len() * inner));
-        self.for_rows(rows, hidden, |at, row| row.copy_from_slice(&x[order[at] / used * hidden..][..hidden]));
+        self.pool.for_rows(rows, hidden, |at, row| row.copy_from_slice(&x[order[at] / used * hidden..][..hidden]));
         self.project(experts.count, &sorted, rows, &mut [(experts.gate, gate), (experts.up, up)]);
         self.gate(experts.activation, gate, up);
         self.project(experts.count, &sorted, gate, &mut [(experts.down, rows)]);
-        self.for_rows(out, hidden, |token, out| {
+        self.pool.for_rows(out, hidden, |token, out| {
             out.fill(0.0);
             for index in token * used..(token + 1) * used {
                 for (out, value) in out.iter_mut().zip(&rows[place[index] * hidden..]) {
@@ -78,21 +79,21 @@ impl Cpu {
 
     /// Applies to each row of `x` the expert that `sorted` names for it.
     fn project(&mut self, count: usize, sorted: &[usize], x: &[f32], parts: &mut [(Projection, &mut [f32])]) {
-        let start_of = |part: &Projection, expert: usize| expert * (part.matrix.rows / count) + part.first_row;
+        let start_of = |part: &Projection, expert: usize| expert * (part.matrix.rows() / count) + part.first_row;
         let mut products = Vec::new();
         for (part, out) in parts.iter_mut() {
             let (rows, mut start, mut rest) = (out.len() / sorted.len(), 0, &mut **out);
             for run in sorted.chunk_by(|a, b| a == b) {
                 let (out, after) = rest.split_at_mut(run.len() * rows);
                 let matrix = part.matrix.slice(start_of(part, run[0])..start_of(part, run[0]) + rows);
-                products.push(Product { matrix, tokens: start..start + run.len(), out: Output::new(out) });
+                products.push(Product { weights: matrix.0, tokens: start..start + run.len(), out: Output::new(out) });
                 (start, rest) = (start + run.len(), after);
             }
         }
         self.multiply(x, x.len() / sorted.len(), &products);
         for (part, out) in parts {
             let Some(bias) = part.bias else { continue };
-            self.for_rows(out, out.len() / sorted.len(), |at, row| {
+            self.pool.for_rows(out, out.len() / sorted.len(), |at, row| {
                 row.iter_mut().zip(&bias[start_of(part, sorted[at])..]).for_each(|(value, bias)| *value += bias);
             });
         }

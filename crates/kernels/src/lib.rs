@@ -1,36 +1,40 @@
 //! CPU kernels that compute on packed GGUF blocks where they lie.
 //!
 //! Every operation is a method of [`Cpu`] on row-major `f32` slices with one row for each token. A row's result is
-//! bit-identical whatever the other rows, and however many threads there are. Operations panic if slice lengths
-//! disagree with each other; sizes that come from a file are checked, with an [`Error`], by [`Matrix::new`].
+//! bit-identical whatever the other rows, the number of threads and the instruction set, WebAssembly's aside.
+//! Operations panic if slice lengths disagree with each other; sizes that come from a file are checked, with an
+//! [`Error`], by [`Matrix::new`].
 
 mod activation;
 mod attention;
 mod bandwidth;
+mod blocks;
 mod convolution;
 mod delta_net;
 mod experts;
-mod formats;
-mod isa;
+mod level;
 mod matmul;
 mod matrix;
 mod norm;
 mod pool;
-mod quantize;
 mod rope;
 mod self_check;
+mod tuning;
 
 use packwise_gguf::TensorType;
+use packwise_simd::kernels::FloatKernels;
 
-pub use activation::Activation;
-pub use attention::{Attention, KV_TILE, KvCache, KvTile, Queries};
-pub use delta_net::DeltaNet;
+pub use blocks::{dequantize, quantize, quantize_weights, supports};
 pub use experts::{Experts, Projection, Route};
-pub use formats::{dequantize, supports};
 pub use matrix::Matrix;
+pub use packwise_simd::activation::Activation;
+pub use packwise_simd::attention::{Attention, KV_TILE, KvCache, KvTile, Queries};
+pub use packwise_simd::delta_net::DeltaNet;
+pub use packwise_simd::rope::Pairing;
 pub use pool::{Launcher, Pool};
-pub use quantize::{quantize, quantize_weights};
-pub use rope::Pairing;
+
+use self::level::Level;
+use self::tuning::Tuner;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -45,38 +49,53 @@ pub enum Error {
     Size { kind: TensorType, rows: usize, columns: usize, bytes: usize },
     #[error("PACKWISE_ISA is {name:?}, which this processor lacks; unset it or choose one of: {available}")]
     Isa { name: String, available: String },
+    #[error("PACKWISE_TUNING has the entry {entry:?}, but {reason}; unset it, or copy entries from `packwise bench`")]
+    Tuning { entry: String, reason: &'static str },
     #[error("cannot run on {0} threads; choose from 1 to {max}", max = Pool::MAX_THREADS)]
     ThreadCount(usize),
     #[error("cannot start a thread ({0}); ask for fewer")]
     Spawn(std::io::Error),
 }
 
-/// The processor: a thread pool, an instruction set, and working memory that is kept between operations.
+/// The processor: a thread pool, the paths that have proved fastest, and working memory that is kept between
+/// operations.
 pub struct Cpu {
     pool: Pool,
-    level: isa::Level,
+    /// The newest instruction set that may be used.
+    level: &'static Level,
+    /// The operations on floats that are not timed follow attention, which is.
+    floats: &'static dyn FloatKernels,
+    tuner: Tuner,
     exact: bool,
     inputs: matmul::Inputs,
     scratch: [Vec<f32>; 3],
 }
 
 impl Cpu {
-    /// Uses the fastest instruction set at hand, or the one that `PACKWISE_ISA` names, if it passes a quick test.
+    /// Chooses among the instruction sets at hand by timing its own work, unless `PACKWISE_ISA` names one or
+    /// `PACKWISE_TUNING` pins the choices.
     pub fn new(pool: Pool) -> Result<Self, Error> {
-        Ok(Self::with_level(pool, self_check::chosen_level()?))
+        let mut cpu = Self::with_levels(pool, self_check::usable_levels()?);
+        if let Some(text) = std::env::var_os(tuning::VARIABLE).filter(|text| !text.is_empty()) {
+            cpu.pin(&text.to_string_lossy())?;
+        }
+        Ok(cpu)
     }
 
     /// A processor for each instruction set at hand, slowest first, so that tests can cover them all.
     #[doc(hidden)]
     pub fn each_isa(threads: usize) -> Result<Vec<Self>, Error> {
-        isa::Level::available().into_iter().map(|level| Ok(Self::with_level(Pool::new(threads)?, level))).collect()
+        Level::available().chunks(1).map(|levels| Ok(Self::with_levels(Pool::new(threads)?, levels))).collect()
     }
 
-    fn with_level(pool: Pool, level: isa::Level) -> Self {
-        Self { pool, level, exact: false, inputs: Default::default(), scratch: Default::default() }
+    fn with_levels(pool: Pool, levels: &'static [Level]) -> Self {
+        let (level, tuner) = (&levels[levels.len() - 1], Tuner::new(levels));
+        let (inputs, scratch) = Default::default();
+        Self { pool, level, floats: level.floats, tuner, exact: false, inputs, scratch }
     }
 
-    /// Chooses between multiplying packed weights by eight-bit inputs (the default) and float32 throughout.
+    /// Chooses between multiplying packed weights by eight-bit inputs (the default) and by inputs with the precision
+    /// of float32, which takes three times the arithmetic.
     pub fn set_exact(&mut self, exact: bool) {
         self.exact = exact;
     }
@@ -85,31 +104,30 @@ impl Cpu {
         &self.pool
     }
 
-    /// The name of the instruction set in use, such as `avx2`.
+    /// Moves to other threads, and keeps what has been measured.
+    pub fn set_pool(&mut self, pool: Pool) {
+        self.pool = pool;
+    }
+
+    /// The name of the newest instruction set in use, such as `avx2`.
     pub fn isa(&self) -> &'static str {
-        self.level.name()
+        self.level.name
     }
 
-    /// Calls `work(index, row)` for each row of `width` values, in parallel if there are enough to gain from it.
-    fn for_rows(&self, data: &mut [f32], width: usize, work: impl Fn(usize, &mut [f32]) + Sync) {
-        const TASK_VALUES: usize = 4096;
-        assert!(width > 0 && data.len().is_multiple_of(width), "{} values are not rows of {width}", data.len());
-        let rows = TASK_VALUES.div_ceil(width);
-        self.pool.for_chunks(data, rows * width, |task, part| {
-            for (index, row) in (task * rows..).zip(part.chunks_exact_mut(width)) {
-                work(index, row);
-            }
-        });
+    /// The fastest path so far for each kind of job that has run, as entries of `PACKWISE_TUNING`.
+    pub fn tuning(&self) -> Vec<String> {
+        self.tuner.choices()
     }
-}
 
-/// The first `len` values of a buffer that only ever grows. They hold whatever was left there.
-fn grown(buffer: &mut Vec<f32>, len: usize) -> &mut [f32] {
-    // Starting on a cache line keeps vector loads from straddling two.
-    const LINE: usize = 16;
-    if buffer.len() < len + LINE {
-        buffer.resize(len + LINE, 0.0);
+    /// Does what `PACKWISE_TUNING` does.
+    #[doc(hidden)]
+    pub fn pin(&mut self, entries: &str) -> Result<(), Error> {
+        self.tuner.pin(entries)
     }
-    let start = buffer.as_ptr().align_offset(4 * LINE).min(LINE);
-    &mut buffer[start..][..len]
+
+    /// Whether no choice may depend on a clock.
+    #[doc(hidden)]
+    pub fn is_pinned(&self) -> bool {
+        self.tuner.is_pinned()
+    }
 }

@@ -1,49 +1,63 @@
-//! Picks the instruction set: the fastest that gives right answers here.
+//! Finds the instruction sets that give right answers here.
 //!
 //! Not every vector path has run on every processor that claims its instructions. So before its first use each one
-//! multiplies every format, on every matmul path, and runs attention and an activation. That takes milliseconds.
+//! multiplies every format, with every kernel, and runs attention and an activation. That takes milliseconds.
 
+use std::slice::from_ref;
 use std::sync::OnceLock;
 
 use packwise_gguf::TensorType;
+use packwise_simd::formats::is_packed;
+use packwise_simd::matmul::Kernel;
 
-use crate::isa::Level;
-use crate::{Activation, Attention, Cpu, Error, KV_TILE, KvCache, KvTile, Matrix, Pool, Queries, formats, quantize};
+use crate::level::Level;
+use crate::tuning::{Class, Plan};
+use crate::{Activation, Attention, Cpu, Error, KV_TILE, KvCache, KvTile, Matrix, Pool, Queries, supports};
 
 const VARIABLE: &str = "PACKWISE_ISA";
 
-/// The fastest sound instruction set that is no faster than the one `PACKWISE_ISA` names.
-pub(crate) fn chosen_level() -> Result<Level, Error> {
-    static CHOSEN: OnceLock<Result<Level, String>> = OnceLock::new();
-    let chosen = CHOSEN.get_or_init(|| {
-        let mut levels = Level::available();
-        if let Some(name) = std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) {
-            let found = levels.iter().position(|level| name.eq_ignore_ascii_case(level.name()));
-            levels.truncate(found.ok_or_else(|| name.to_string_lossy().into_owned())? + 1);
+/// The instruction sets to choose from, oldest first: all the vector ones, or the one that `PACKWISE_ISA` names. The
+/// last has passed the check, and the others are checked when they are first wanted.
+pub(crate) fn usable_levels() -> Result<&'static [Level], Error> {
+    static USABLE: OnceLock<Result<&[Level], String>> = OnceLock::new();
+    let levels = Level::available();
+    let usable = USABLE.get_or_init(|| match std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) {
+        None => Ok(up_to_newest_sound(levels, is_sound)),
+        Some(name) => {
+            let found = levels.iter().position(|level| name.eq_ignore_ascii_case(level.name));
+            let sound = up_to_newest_sound(&levels[..=found.ok_or_else(|| name.display().to_string())?], is_sound);
+            Ok(&sound[sound.len() - 1..])
         }
-        Ok(fastest_sound(&levels, fault))
     });
-    chosen.clone().map_err(|name| Error::Isa {
+    usable.clone().map_err(|name| Error::Isa {
         name,
-        available: Level::available().iter().map(|level| level.name()).collect::<Vec<_>>().join(", "),
+        available: levels.iter().map(|level| level.name).collect::<Vec<_>>().join(", "),
     })
 }
 
-/// [`chosen_level`] for functions that have no way to report a misspelt name.
-pub(crate) fn level() -> Level {
-    chosen_level().unwrap_or(Level::PORTABLE)
+/// The newest usable level, for functions that have no way to report a misspelt name.
+pub(crate) fn level() -> &'static Level {
+    usable_levels().ok().and_then(<[_]>::last).unwrap_or_else(Level::portable)
 }
 
-/// The first of `levels` is the portable one, which is the reference's equal and is not checked.
-fn fastest_sound(levels: &[Level], fault: impl Fn(Level) -> Option<String>) -> Level {
-    for pair in levels.windows(2).rev() {
-        let Some(fault) = fault(pair[1]) else { return pair[1] };
-        let [lower, name] = [pair[0].name(), pair[1].name()];
-        eprintln!(
-            "warning: packwise's {name} code gets {fault} wrong on this processor, so it steps down to {lower}. Please report this."
-        );
+/// The vector levels up to the newest sound one, or else the portable one, which is the first of `levels`.
+fn up_to_newest_sound(levels: &'static [Level], is_sound: impl Fn(&'static Level) -> bool) -> &'static [Level] {
+    match levels[1..].iter().rposition(is_sound) {
+        Some(newest) => &levels[1..=newest + 1],
+        None => &levels[..1],
     }
-    Level::PORTABLE
+}
+
+/// The portable level is the reference's equal and is not checked.
+pub(crate) fn is_sound(level: &'static Level) -> bool {
+    *level.is_sound.get_or_init(|| {
+        let Some(fault) = (level != Level::portable()).then(|| fault(level)).flatten() else { return true };
+        let name = level.name;
+        eprintln!(
+            "warning: packwise's {name} code gets {fault} wrong on this processor, so it is not used. Please report this."
+        );
+        false
+    })
 }
 
 /// A fixed stream of arbitrary bytes.
@@ -52,21 +66,20 @@ fn noise(len: usize) -> impl Iterator<Item = u8> {
 }
 
 /// What `level` gets wrong, if anything.
-fn fault(level: Level) -> Option<String> {
-    let cpu = |level| Cpu::with_level(Pool::alone(), level);
+fn fault(level: &'static Level) -> Option<String> {
+    let cpu = |level| Cpu::with_levels(Pool::alone(), from_ref(level));
     let mut tested = cpu(level);
-    if let Some(kind) = TensorType::ALL.iter().find(|&&kind| formats::supports(kind) && !multiplies(&mut tested, kind))
-    {
+    if let Some(kind) = TensorType::ALL.iter().find(|&&kind| supports(kind) && !multiplies(&mut tested, kind)) {
         return Some(format!("products with {kind} weights"));
     }
-    let agrees = attend(&mut tested).iter().zip(attend(&mut cpu(Level::PORTABLE))).all(|(a, b)| (a - b).abs() < 1e-4);
+    let agrees = attend(&mut tested).iter().zip(attend(&mut cpu(Level::portable()))).all(|(a, b)| (a - b).abs() < 1e-4);
     (!agrees).then(|| "attention".into())
 }
 
 fn multiplies(cpu: &mut Cpu, kind: TensorType) -> bool {
     const COLUMNS: usize = 256;
     // Enough for two full vectors of rows, and for a tile of every width.
-    let (rows, tokens) = (2 * cpu.level.lanes(), 7);
+    let (rows, tokens) = (2 * cpu.floats.lanes(), 9);
     let row_bytes = COLUMNS / kind.block_values() * kind.block_bytes();
     // A float whose top exponent bit is clear is finite. Wherever the steps lie, this clears theirs.
     let bytes: Vec<u8> = noise(rows * row_bytes).map(|byte| byte & 0xBF).collect();
@@ -76,9 +89,11 @@ fn multiplies(cpu: &mut Cpu, kind: TensorType) -> bool {
         .map(|(byte, at)| if at % 32 == 0 { 127.0 } else { f32::from(byte / 2) - 64.0 })
         .collect();
     let mut weights = vec![0.0; rows * COLUMNS];
-    formats::expand(Level::PORTABLE, kind, &bytes, &mut weights);
-    let matrix = Matrix { kind, rows, columns: COLUMNS, row_bytes, data: &bytes };
-    [1, 2, tokens].into_iter().all(|tokens| {
+    Level::portable().blocks.dequantize(kind, &bytes, &mut weights);
+    let matrix = Matrix::new(kind, rows, COLUMNS, &bytes).expect("the bytes were made to fit");
+    let few = if is_packed(kind) { Kernel::SmallBatch } else { Kernel::Gemv };
+    [(Kernel::Gemv, 1), (few, 2), (Kernel::Gemm, tokens)].into_iter().all(|(kernel, tokens)| {
+        cpu.tuner.pin_one(Class::matmul(kind, COLUMNS, tokens), Plan::new(cpu.level, kernel));
         let mut out = vec![0.0; tokens * rows];
         cpu.matmul(&x[..tokens * COLUMNS], &mut [(matrix, &mut out)]);
         // Each row is checked for one token, and each token for some row.
@@ -103,7 +118,7 @@ fn attend(cpu: &mut Cpu) -> Vec<f32> {
     const DIM: usize = 32;
     let values: Vec<f32> = noise(KV_TILE * DIM).map(|byte| f32::from(byte) / 100.0 - 1.28).collect();
     let (mut cache, mut out) = (OneTile(vec![0; 2 * values.len()]), vec![0.0; 6 * DIM]);
-    quantize::narrow(cpu.level, &values, &mut cache.0);
+    cpu.level.blocks.quantize(TensorType::F16, &values, &mut cache.0);
     let (shape, queries) = (Attention::new(3, 1, DIM, TensorType::F16), [Queries { tokens: 2, length: KV_TILE }]);
     cpu.attention(&shape, &values[..6 * DIM], &queries, &cache, &mut out);
     cpu.activate(Activation::Gelu, &mut out);
@@ -117,12 +132,10 @@ mod tests {
     #[test]
     fn a_faulty_level_gives_way_to_the_next() {
         let levels = Level::available();
-        let [.., lower, top] = levels[..] else { panic!("no vector instruction set was detected") };
-        let pick = |faulty: &dyn Fn(Level) -> bool| {
-            fastest_sound(&levels, |level| faulty(level).then(|| "sums".into())).name()
-        };
-        assert_eq!(pick(&|_| false), top.name());
-        assert_eq!(pick(&|level| level.name() == top.name()), lower.name());
-        assert_eq!(pick(&|_| true), "portable");
+        let [.., lower, top] = levels else { panic!("no vector instruction set was detected") };
+        let newest = |is_sound: &dyn Fn(&Level) -> bool| up_to_newest_sound(levels, is_sound).last().unwrap().name;
+        assert_eq!(newest(&|_| true), top.name);
+        assert_eq!(newest(&|level| level != top), lower.name);
+        assert_eq!(newest(&|_| false), "portable");
     }
 }

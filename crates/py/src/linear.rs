@@ -121,17 +121,9 @@ impl Linear {
 /// `x[:, order]`
 fn reorder(cpu: &Cpu, x: &[f32], order: &Tensor) -> PyResult<Buffer> {
     let (order, mut out) = (order.indices()?, Buffer::new(x.len()));
-    for_rows(cpu, &mut out, order.len(), |index, row| {
+    cpu.pool().for_rows(&mut out, order.len(), |index, row| {
         let x = &x[index * order.len()..][..order.len()];
         row.iter_mut().zip(order).for_each(|(value, &source)| *value = x[source as usize]);
     });
     Ok(out)
-}
-
-/// Calls `work(index, row)` for each row of `width` items, in parallel if there are enough to gain from it.
-pub fn for_rows<T: Send>(cpu: &Cpu, items: &mut [T], width: usize, work: impl Fn(usize, &mut [T]) + Sync) {
-    let rows = 16_384_usize.div_ceil(width);
-    cpu.pool().for_chunks(items, rows * width, |task, part| {
-        (task * rows..).zip(part.chunks_exact_mut(width)).for_each(|(index, row)| work(index, row));
-    });
 }

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 
 use crate::attention::{Memory, attend};
 use crate::experts::Experts;
-use crate::linear::{Packed, for_rows, kind_named, multiply};
+use crate::linear::{Packed, kind_named, multiply};
 use crate::tensor::Tensor;
 use crate::{mask, refusal, worker};
 
@@ -73,7 +73,7 @@ fn expand_rows(
     let expand = |index, row: &mut [f32]| matrix.slice(source(index)..source(index) + 1).dequantize(row);
     worker::run(py, true, |cpu| {
         out.update(|out| {
-            for_rows(cpu, out, matrix.columns(), expand);
+            cpu.pool().for_rows(out, matrix.columns(), expand);
             Ok(())
         })
     })
@@ -90,7 +90,7 @@ pub fn quantize(py: Python, values: Tensor, kind: &str, mut out: Tensor) -> PyRe
     worker::run(py, true, |cpu| {
         let (values, failure) = (values.floats()?, OnceLock::new());
         ensure!(values.iter().all(|value| value.is_finite()), "a weight that is NaN or infinite cannot be packed");
-        for_rows(cpu, out.memory_mut(), row_bytes, |row, out| {
+        cpu.pool().for_rows(out.memory_mut(), row_bytes, |row, out| {
             if let Err(error) = packwise_kernels::quantize_weights(kind, &values[row * columns..][..columns], None, out)
             {
                 failure.get_or_init(|| error);

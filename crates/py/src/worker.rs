@@ -4,7 +4,7 @@
 //! torch's own OpenMP threads where there are any. But an OpenMP job waits for every thread, even one that has lost
 //! its core to another process, and ours does not; so while such waits are long, jobs go to threads of our own.
 //!
-//! Each Python thread has its own [`Cpu`], so there is no lock for `fork` to leave held.
+//! Each Python thread has its own [`Cpu`], and a child process starts its own threads, so `fork` leaves no lock held.
 #![allow(unsafe_code)]
 
 use std::cell::{Cell, RefCell};
@@ -75,8 +75,14 @@ pub fn run(py: Python, exact: bool, work: impl FnOnce(&mut Cpu) -> PyResult<()> 
     py.detach(|| {
         CPU.with_borrow_mut(|slot| {
             let cpu = match slot {
-                Some((made_for, cpu)) if *made_for == setting => cpu,
-                _ => &mut slot.insert((setting, pool(setting).and_then(Cpu::new).map_err(refusal)?)).1,
+                Some((made_for, cpu)) => {
+                    if *made_for != setting {
+                        cpu.set_pool(pool(setting).map_err(refusal)?);
+                        *made_for = setting;
+                    }
+                    cpu
+                }
+                None => &mut slot.insert((setting, pool(setting).and_then(Cpu::new).map_err(refusal)?)).1,
             };
             cpu.set_exact(exact);
             work(cpu)
@@ -86,7 +92,7 @@ pub fn run(py: Python, exact: bool, work: impl FnOnce(&mut Cpu) -> PyResult<()> 
 
 fn pool(Setting { threads, parallel, .. }: Setting) -> Result<Pool, packwise_kernels::Error> {
     if parallel == 0 {
-        return Pool::new(threads);
+        return Pool::shared(threads);
     }
     // SAFETY: the package passes `borrow_threads` the address of that function, in a library that stays loaded.
     let parallel = unsafe { std::mem::transmute::<usize, Parallel>(parallel) };

@@ -107,7 +107,7 @@ impl Server {
         let Offer { name, file, .. } = &self.catalog.entries[number].0;
         let model = Model::load(file, &self.config.options)?;
         let (vocabulary, generates) = (model.vocabulary(), model.has_logits());
-        let scheduler = Scheduler::new(model, self.config.limits);
+        let scheduler = Scheduler::new(model, self.config.limits).sampling_in_parallel()?;
         let scheduler = scheduler.speculating(&self.config.speculation, file, &self.config.options)?;
         if scheduler.context() == 0 {
             return Err("its first tokens alone would overflow the cache; raise --cache-memory".into());

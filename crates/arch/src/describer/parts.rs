@@ -48,7 +48,7 @@ impl Heads {
             memory,
             output,
             rope: None,
-            scale: (self.dim as f64).powf(-0.5) as f32,
+            scale: (self.dim as f64).sqrt().recip() as f32,
             score_cap: None,
             window: None,
             sinks: None,

@@ -180,7 +180,7 @@ impl Describer<'_> {
             "longrope" | "su" | "yarn" if settings.field("long_factor").is_set() => {
                 let factors = |name| settings.field(name).list(dims / 2, |item| Ok(item.positive()? as f32));
                 (rotary.factors, rotary.long_factors) = (Some(factors("short_factor")?), Some(factors("long_factor")?));
-                let growth = implied_stretch()?.max(1.0).ln() / (original as f64).ln();
+                let growth = libm::log(implied_stretch()?.max(1.0)) / libm::log(original as f64);
                 rotary.magnitude = attention_factor((1.0 + growth).sqrt())?;
             }
             "yarn" => {
@@ -232,13 +232,13 @@ impl Rotary {
     }
 
     fn unscaled(&self) -> impl Iterator<Item = f64> {
-        (0..self.dims / 2).map(|pair| self.base.powf(-2.0 * pair as f64 / self.dims as f64))
+        (0..self.dims / 2).map(|pair| libm::pow(self.base, -2.0 * pair as f64 / self.dims as f64))
     }
 
     /// What each frequency is divided by, through every scaling together.
     fn divisors(&self, factors: Option<&[f32]>, style: RopeStyle) -> Vec<f64> {
         let pair_that_turns = |turns: f64| {
-            self.dims as f64 * (self.original_context as f64 / (turns * TAU)).ln() / (2.0 * self.base.ln())
+            self.dims as f64 * libm::log(self.original_context as f64 / (turns * TAU)) / (2.0 * libm::log(self.base))
         };
         let ramp = self.ramp.map(|(fast, slow)| {
             let (low, high) = (pair_that_turns(fast), pair_that_turns(slow));
@@ -328,7 +328,7 @@ fn share(part: usize, whole: usize) -> f64 {
 }
 
 fn yarn_magnitude(stretch: f64, weight: f64) -> f64 {
-    1.0 + 0.1 * weight * stretch.max(1.0).ln()
+    1.0 + 0.1 * weight * libm::log(stretch.max(1.0))
 }
 
 fn checked_dims(dims: usize, setting: &Setting, style: RopeStyle) -> Result<usize> {

@@ -36,7 +36,7 @@ fn describe(d: &mut Describer, third: bool) -> Result<Blueprint> {
     let is_27b = d.layers == if third { 62 } else { 46 };
     let scalar = if is_27b { d.hidden / heads.query } else { heads.dim };
     d.fixed("query_pre_attn_scalar", scalar)?;
-    let scale = (scalar as f64).powf(-0.5) as f32;
+    let scale = (scalar as f64).sqrt().recip() as f32;
 
     let plain = RopeStyle::halves(heads.dim);
     let (windows, global, local, score_cap);

@@ -103,10 +103,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     report.insert("kv_bytes".into(), prefill.iter().chain(&decode).map(|&(_, bytes)| bytes).max().into());
     report.insert("first_token_s".into(), first_token.into());
     report.insert("threads".into(), bench.model.threads().into());
+    report.insert("tuning".into(), bench.model.tuning().into());
     if let Some((rate, last_bytes)) = decode {
         let cache_bytes = (starts.iter().map(Sequence::bytes).sum::<usize>() + last_bytes) / 2;
         let (weight_bytes, always_read) = weights_per_step(&file, bench.model.description(), batch * width);
-        let cpu = Cpu::new(Pool::new(bench.model.threads())?)?;
+        let cpu = Cpu::new(Pool::shared(bench.model.threads())?)?;
         let bandwidth = (0..5).map(|_| cpu.read_bandwidth(&always_read)).fold(0.0, f64::max);
         let in_use = (weight_bytes + cache_bytes as f64) * rate / (batch * width) as f64;
         report.insert("bandwidth_bytes_s".into(), bandwidth.into());
@@ -202,6 +203,11 @@ fn print_table(report: &Map<String, Value>) -> io::Result<()> {
         if let Some(value) = report.get(key).and_then(Value::as_f64) {
             writeln!(io::stdout(), "{}", format!("{label:<17}{:>9.digits$} {unit}", value * scale).trim_end())?;
         }
+    }
+    let choices = report.get("tuning").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str);
+    for (index, choice) in choices.enumerate() {
+        let heading = if index == 0 { "\nchosen paths, which PACKWISE_TUNING can pin:\n" } else { "" };
+        writeln!(io::stdout(), "{heading}  {choice}")?;
     }
     Ok(())
 }

@@ -11,12 +11,14 @@ mod running;
 mod speculation;
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use packwise_gguf::Gguf;
+use packwise_kernels::Pool;
 
 pub use self::job::{Client, Guesses, Job};
 use self::prefixes::Prefixes;
-use self::running::Running;
+use self::running::{ClientThreads, Running};
 pub use self::speculation::Speculation;
 use self::speculation::Speculator;
 use crate::model::CHUNK_TOKENS;
@@ -67,6 +69,7 @@ pub struct Scheduler<C> {
     over: Vec<Outcome<C>>,
     prefixes: Prefixes,
     speculator: Option<Speculator>,
+    client_threads: Option<ClientThreads<C>>,
     preemptions: u64,
 }
 
@@ -87,6 +90,7 @@ impl<C: Client> Scheduler<C> {
             over: Vec::new(),
             prefixes,
             speculator: None,
+            client_threads: None,
             preemptions: 0,
         }
     }
@@ -96,6 +100,16 @@ impl<C: Client> Scheduler<C> {
     pub fn speculating(mut self, how: &Speculation, file: &Gguf, options: &Options) -> Result<Self> {
         self.speculator = Speculator::new(how, &mut self.model, file, options, self.limits)?;
         self.running.iter_mut().for_each(|running| running.draft = speculation::Draft::new());
+        Ok(self)
+    }
+
+    /// Lets the clients of a step take their logits on the model's threads, side by side, so that the time for
+    /// sampling and grammar masks does not grow with the batch.
+    pub fn sampling_in_parallel(mut self) -> Result<Self>
+    where
+        C: Send,
+    {
+        self.client_threads = Some(ClientThreads::new(Pool::shared(self.model.threads())?));
         Ok(self)
     }
 
@@ -233,7 +247,14 @@ impl<C: Client> Scheduler<C> {
         if jobs.is_empty() {
             return Ok(());
         }
-        running::forward(&mut self.model, &mut jobs)?;
+        let rows = jobs.iter().map(|running| running.share + running.draft.checked).sum();
+        let is_decoding = jobs.iter().all(|running| running.is_generating());
+        let speculator = self.speculator.as_mut().filter(|speculator| is_decoding && speculator.is_timed);
+        let timed = speculator.map(|speculator| (speculator, Instant::now()));
+        running::forward(&mut self.model, &mut jobs, self.client_threads.as_ref())?;
+        if let Some((speculator, start)) = timed {
+            speculator.record_step(rows, start.elapsed());
+        }
         for running in jobs {
             if self.prefixes.wants_snapshots() && running.job.boundaries.contains(&running.sequence.len()) {
                 self.prefixes.save(&running.job.tokens, running.sequence.clone());

@@ -1,5 +1,7 @@
 //! A job that holds a sequence, and its part in one step.
 
+use packwise_kernels::Pool;
+
 use super::speculation::Draft;
 use super::{Client, Job};
 use crate::model::Progress;
@@ -94,6 +96,7 @@ impl Turn {
 
 /// Takes one job's logits.
 struct Reader<'a, C> {
+    feed: usize,
     job: &'a mut Job<C>,
     turn: &'a mut Turn,
     guesses: &'a [u32],
@@ -124,8 +127,24 @@ impl<C: Client> Reader<'_, C> {
     }
 }
 
+/// Does something with each reader, on a pool's threads.
+type ForEach<C> = fn(&Pool, &mut [Reader<C>], &(dyn Fn(&mut Reader<C>) + Sync));
+
+/// Threads for clients that may be sent to them.
+pub(super) struct ClientThreads<C>(Pool, ForEach<C>);
+
+impl<C: Send> ClientThreads<C> {
+    pub fn new(pool: Pool) -> Self {
+        Self(pool, |pool, readers, work| pool.for_chunks(readers, 1, |_, reader| work(&mut reader[0])))
+    }
+}
+
 /// Runs one forward pass over the jobs' shares and guesses.
-pub(super) fn forward<C: Client>(model: &mut Model, jobs: &mut [&mut Running<C>]) -> Result<()> {
+pub(super) fn forward<C: Client>(
+    model: &mut Model,
+    jobs: &mut [&mut Running<C>],
+    threads: Option<&ClientThreads<C>>,
+) -> Result<()> {
     let input = |job: &Running<C>| {
         let start = job.sequence.len();
         (start, job.tokens()[start..][..job.share].iter().copied().chain(job.draft.tokens()).collect::<Vec<_>>())
@@ -140,11 +159,28 @@ pub(super) fn forward<C: Client>(model: &mut Model, jobs: &mut [&mut Running<C>]
         };
         let Running { job, sequence, share, turn, .. } = running;
         feeds.push(Feed::new(sequence, fed, want));
-        readers.push(Reader { job, turn, guesses: &fed[*share..], chosen: Vec::new() });
+        readers.push(Reader { feed: readers.len(), job, turn, guesses: &fed[*share..], chosen: Vec::new() });
     }
+    let for_each = |readers: &mut [Reader<C>], work: &(dyn Fn(&mut Reader<C>) + Sync)| match threads {
+        Some(ClientThreads(pool, for_each)) => for_each(pool, readers, work),
+        None => readers.iter_mut().for_each(work),
+    };
+    let review = |reader: &mut Reader<C>| reader.turn.review(&mut reader.job.client);
+    let (vocabulary, queues) = (model.vocabulary(), model.queues());
     model.forward_reporting(&mut feeds, None, &mut |progress| match progress {
-        Progress::Queued => readers.iter_mut().for_each(|reader| reader.turn.review(&mut reader.job.client)),
-        Progress::Row(feed, position, logits) => readers[feed].read(position, logits),
+        Progress::Queued if queues => for_each(&mut readers, &review),
+        Progress::Queued => {}
+        Progress::Rows(owners, logits) => for_each(&mut readers[owners[0].0..=owners[owners.len() - 1].0], &|reader| {
+            for (&(feed, position), row) in owners.iter().zip(logits.chunks_exact(vocabulary)) {
+                if feed == reader.feed {
+                    reader.read(position, row);
+                }
+            }
+            // On a GPU this waits until the next step is under way.
+            if !queues {
+                review(reader);
+            }
+        }),
     })?;
 
     let chosen: Vec<Vec<u32>> = readers.into_iter().map(|reader| reader.chosen).collect();
@@ -155,10 +191,6 @@ pub(super) fn forward<C: Client>(model: &mut Model, jobs: &mut [&mut Running<C>]
         }
         row += fed.len();
         running.advance(&chosen)?;
-        // On a GPU this waits until the next step is under way.
-        if !model.queues() {
-            running.review();
-        }
     }
     Ok(())
 }

@@ -51,6 +51,9 @@ pub fn transcripts(
     options.context = Some(200);
     let model = Model::load(file, &options).unwrap();
     let mut scheduler = Scheduler::new(model, limits).speculating(how, file, &options).unwrap();
+    if !matches!(how, Speculation::Off) {
+        scheduler = scheduler.sampling_in_parallel().unwrap();
+    }
     let mut random = fastrand::Rng::with_seed(1);
     let mut prompts = Vec::from([9, 100, 31].map(|length| tiny::tokens(&mut random, length)));
     let (mut transcripts, mut guesses) = (Vec::new(), Guesses::default());

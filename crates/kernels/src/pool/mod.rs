@@ -1,47 +1,24 @@
 //! A thread pool for jobs that last microseconds.
-//!
-//! A decode step is a few hundred jobs in a row, so workers spin briefly between jobs and only then park. No job waits
-//! for a worker to arrive: the caller starts at once, tasks go to whoever claims them, and a worker that comes late
-//! finds the job closed. So a worker that is parked, pre-empted or lost to `fork` costs only its share of the speed.
 #![allow(unsafe_code)]
 
 mod cores;
-mod output;
+mod workers;
 
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, TryLockError};
-use std::thread::{self, Thread};
-use std::time::{Duration, Instant};
 
+use self::workers::Workers;
 use crate::Error;
-pub(crate) use output::Output;
-
-/// How long a worker waits for the next job before it parks.
-const SPIN: Duration = Duration::from_millis(2);
-
-/// The gate's low bits count the workers inside a job; then come these flags, then the job's number.
-const INSIDE: u64 = 0xFFFF;
-const OPEN: u64 = 1 << 16;
-const QUIT: u64 = 1 << 17;
-const NEXT_JOB: u64 = 1 << 18;
 
 type Job<'a> = &'a (dyn Fn(usize) + Sync);
 
 /// Runs `job(index)` for every index below `threads`, on threads of its own, and returns when all have.
 pub type Launcher = Box<dyn Fn(usize, Job) + Send + Sync>;
 
-#[derive(Default)]
-struct Shared {
-    gate: AtomicU64,
-    /// Points at the caller's [`Job`] while the gate is open or anyone is inside.
-    job: AtomicPtr<()>,
-}
-
 enum Threads {
-    Own(Arc<Shared>, Vec<Thread>),
+    Own(Arc<Workers>),
     Hosted(Launcher),
 }
 
@@ -61,28 +38,32 @@ pub struct Pool {
 impl Pool {
     pub const MAX_THREADS: usize = 1024;
 
-    /// The number of physical cores that this process may use, given its affinity and its cgroup's quota.
+    /// The number of physical cores that this process may use, given its affinity and its cgroup's quota. Efficiency
+    /// cores with less than half the speed of the others are left out.
     pub fn default_threads() -> usize {
         cores::usable().min(Self::MAX_THREADS)
     }
 
     /// A pool of `count` threads, the caller's included.
     pub fn new(count: usize) -> Result<Self, Error> {
-        let mut pool = Self::with_threads(count, Threads::Own(Arc::default(), Vec::new()))?;
-        if let Threads::Own(shared, workers) = &mut pool.threads {
-            for index in 1..count {
-                let shared = Arc::clone(shared);
-                let worker =
-                    thread::Builder::new().name(format!("packwise-{index}")).spawn(move || shared.serve(index));
-                workers.push(worker.map_err(Error::Spawn)?.thread().clone());
-            }
-        }
+        Self::with_workers(count, Arc::default())
+    }
+
+    /// The same with threads that all such pools of the process share, so that one pool's idle threads do not spin on
+    /// the cores that another's need. Jobs that come at the same time take turns.
+    pub fn shared(count: usize) -> Result<Self, Error> {
+        Self::with_workers(count, if count > 1 { Workers::of_process() } else { Arc::default() })
+    }
+
+    fn with_workers(count: usize, workers: Arc<Workers>) -> Result<Self, Error> {
+        let pool = Self::with_threads(count, Threads::Own(Arc::clone(&workers)))?;
+        workers.grow(count).map_err(Error::Spawn)?;
         Ok(pool)
     }
 
     /// The caller's thread and no other.
     pub(crate) fn alone() -> Self {
-        Self { threads: Threads::Own(Arc::default(), Vec::new()), count: 1, cursors: Mutex::default() }
+        Self { threads: Threads::Own(Arc::default()), count: 1, cursors: Mutex::default() }
     }
 
     /// A pool that borrows another runtime's threads, so that two sets of spinning threads do not compete for cores.
@@ -121,6 +102,18 @@ impl Pool {
         });
     }
 
+    /// Calls `work(index, row)` for each row of `width` items, in parallel if there are enough to gain from it.
+    pub fn for_rows<T: Send>(&self, items: &mut [T], width: usize, work: impl Fn(usize, &mut [T]) + Sync) {
+        const TASK_ITEMS: usize = 4096;
+        assert!(width > 0 && items.len().is_multiple_of(width), "{} values are not rows of {width}", items.len());
+        let rows = TASK_ITEMS.div_ceil(width);
+        self.for_chunks(items, rows * width, |task, part| {
+            for (index, row) in (task * rows..).zip(part.chunks_exact_mut(width)) {
+                work(index, row);
+            }
+        });
+    }
+
     fn run(&self, tasks: usize, task: Job) {
         let count = self.count;
         let cursors = match (tasks > 1 && count > 1).then(|| self.cursors.try_lock()) {
@@ -150,73 +143,11 @@ impl Pool {
             }
         };
         match &self.threads {
-            Threads::Own(shared, workers) => shared.lead(&job, &workers[..workers.len().min(tasks - 1)]),
+            Threads::Own(workers) => workers.run(count.min(tasks), &job),
             Threads::Hosted(launcher) => launcher(count, &job),
         }
         if let Some(panic) = failure.into_inner().unwrap_or_else(PoisonError::into_inner) {
             panic::resume_unwind(panic);
-        }
-    }
-}
-
-impl Drop for Pool {
-    // The workers are not joined: after `fork` they do not exist.
-    fn drop(&mut self) {
-        if let Threads::Own(shared, workers) = &self.threads {
-            shared.gate.fetch_or(QUIT, Release);
-            workers.iter().for_each(Thread::unpark);
-        }
-    }
-}
-
-/// Waits a moment. Every so often it offers the core to other threads, in case there are more threads than cores,
-/// and then returns true.
-fn pause(turns: &mut u32) -> bool {
-    *turns = turns.wrapping_add(1);
-    let yields = turns.is_multiple_of(128);
-    if yields {
-        thread::yield_now()
-    } else {
-        std::hint::spin_loop()
-    }
-    yields
-}
-
-impl Shared {
-    /// Runs `job`, which must not unwind, on this thread and on every worker that arrives before it is done.
-    fn lead(&self, job: Job, workers: &[Thread]) {
-        self.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
-        self.gate.fetch_add(NEXT_JOB + OPEN, Release);
-        workers.iter().for_each(Thread::unpark);
-        job(0);
-        self.gate.fetch_sub(OPEN, Relaxed);
-        let mut turns = 0;
-        while self.gate.load(Acquire) & INSIDE != 0 {
-            pause(&mut turns);
-        }
-    }
-
-    fn serve(&self, index: usize) {
-        let (mut done, mut turns, mut idle_since) = (0, 0, None);
-        loop {
-            let gate = self.gate.load(Relaxed);
-            if gate & QUIT != 0 {
-                return;
-            }
-            if gate & OPEN != 0 && gate / NEXT_JOB != done {
-                if self.gate.compare_exchange_weak(gate, gate + 1, Acquire, Relaxed).is_ok() {
-                    // SAFETY: this thread entered through the open gate, after the job was stored, and `lead` does
-                    // not return, so the job stays alive, until the gate is closed and everyone has left.
-                    let job = unsafe { *self.job.load(Relaxed).cast::<Job>() };
-                    job(index);
-                    self.gate.fetch_sub(1, Release);
-                    (done, turns, idle_since) = (gate / NEXT_JOB, 0, None);
-                }
-            } else if pause(&mut turns) && idle_since.get_or_insert_with(Instant::now).elapsed() > SPIN {
-                thread::park();
-                // Even if the job that woke it has closed, another is likely to follow.
-                idle_since = None;
-            }
         }
     }
 }

@@ -5,7 +5,7 @@ use packwise_kernels::{Attention, Cpu, KV_TILE, KvCache, KvTile, Queries};
 use crate::support::*;
 
 /// Keys and values as `[position][kv_head][head_dim]`, which every sequence shares.
-struct Cache {
+pub struct Cache {
     keys: Vec<u8>,
     values: Vec<u8>,
     row_bytes: usize,
@@ -19,12 +19,12 @@ impl KvCache for Cache {
     }
 }
 
-fn cache(rng: &mut Rng, shape: &Attention, length: usize) -> Cache {
+pub fn cache(rng: &mut Rng, shape: &Attention, length: usize) -> Cache {
     let [keys, values] = [(); 2].map(|()| pack(shape.kv_type, &noise(rng, length * shape.kv_heads * shape.head_dim)));
     Cache { keys, values, row_bytes: shape.kv_type.row_bytes(shape.head_dim).unwrap(), kv_heads: shape.kv_heads }
 }
 
-fn attend(cpu: &mut Cpu, shape: &Attention, cache: &Cache, queries: &[f32], sequences: &[Queries]) -> Vec<f32> {
+pub fn attend(cpu: &mut Cpu, shape: &Attention, cache: &Cache, queries: &[f32], sequences: &[Queries]) -> Vec<f32> {
     let mut out = vec![f32::NAN; queries.len()];
     cpu.attention(shape, queries, sequences, cache, &mut out);
     out
@@ -53,7 +53,7 @@ fn reference(shape: &Attention, cache: &Cache, queries: &[f32], Queries { tokens
     out
 }
 
-fn shapes() -> Vec<Attention<'static>> {
+pub fn shapes() -> Vec<Attention<'static>> {
     let shape = |heads, kv_heads, dim, kind: TensorType, edit: fn(&mut Attention)| {
         let mut shape = Attention::new(heads, kv_heads, dim, kind);
         shape.scale *= 6.0;

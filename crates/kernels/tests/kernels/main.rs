@@ -6,4 +6,5 @@ mod matmul;
 #[cfg(not(target_family = "wasm"))]
 mod pool;
 mod recurrent;
+mod same_bits;
 mod support;

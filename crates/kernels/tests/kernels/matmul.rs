@@ -4,7 +4,7 @@ use packwise_kernels::{Activation, Cpu, Experts, Matrix, Projection, Route};
 
 use crate::support::*;
 
-fn multiply(cpu: &mut Cpu, matrix: Matrix, x: &[f32]) -> Vec<f32> {
+pub fn multiply(cpu: &mut Cpu, matrix: Matrix, x: &[f32]) -> Vec<f32> {
     let mut out = vec![f32::NAN; x.len() / matrix.columns() * matrix.rows()];
     cpu.matmul(x, &mut [(matrix, &mut out)]);
     out
@@ -36,7 +36,7 @@ fn check(cpu: &mut Cpu, kind: TensorType, bytes: &[u8], columns: usize, x: &[f32
 fn the_fastest_instruction_set_is_detected_and_passes_its_self_check() {
     let names: Vec<&str> = cpus(1).iter().map(Cpu::isa).collect();
     let expected: &[&str] = match std::env::consts::ARCH {
-        "x86_64" if cfg!(feature = "emulated-isa") => &["avx-vnni", "avx512-vnni"],
+        "x86_64" if cfg!(feature = "emulated-isa") => &["avx-vnni", "avx512-vnni", "avx512-vbmi"],
         "x86_64" => &["avx2"],
         "aarch64" if cfg!(target_os = "linux") => &["neon", "neon-i8mm"],
         "aarch64" => &["neon"],
@@ -90,7 +90,7 @@ fn every_mxfp4_exponent_gives_its_step() {
 }
 
 #[test]
-fn ordinary_inputs_are_rounded_to_eight_bits_and_exact_mode_leaves_them_alone() {
+fn ordinary_inputs_are_rounded_to_eight_bits_and_exact_mode_keeps_their_precision() {
     let mut rng = Rng::with_seed(3);
     for cpu in &mut cpus(2) {
         for kind in kinds() {

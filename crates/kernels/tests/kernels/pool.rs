@@ -1,5 +1,7 @@
+use std::collections::HashSet;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Barrier, Mutex};
 use std::thread;
 
 use packwise_kernels::Pool;
@@ -28,6 +30,32 @@ fn a_job_inside_a_job_runs_on_its_caller() {
 }
 
 #[test]
+fn shared_pools_use_the_same_threads_and_keep_to_their_own_count() {
+    let [large, small] = [4, 2].map(|count| Pool::shared(count).unwrap());
+    let threads_of = |pool: &Pool| {
+        let (seen, all) = (Mutex::new(HashSet::new()), Barrier::new(pool.threads()));
+        pool.for_each(20 * pool.threads(), |_| {
+            let is_new = seen.lock().unwrap().insert(thread::current().id());
+            if is_new {
+                all.wait();
+            }
+        });
+        seen.into_inner().unwrap()
+    };
+    let (of_large, of_small) = (threads_of(&large), threads_of(&small));
+    assert!(of_large.len() == 4 && of_small.len() == 2 && of_small.is_subset(&of_large));
+
+    let total = AtomicUsize::new(0);
+    let nested =
+        |outer: &Pool, inner: &Pool| outer.for_each(50, |_| inner.for_each(3, |_| _ = total.fetch_add(1, Relaxed)));
+    thread::scope(|scope| {
+        scope.spawn(|| nested(&large, &small));
+        scope.spawn(|| nested(&small, &large));
+    });
+    assert_eq!(total.into_inner(), 300);
+}
+
+#[test]
 fn a_panic_reaches_the_caller_and_leaves_the_pool_usable() {
     let pool = Pool::new(3).unwrap();
     assert!(panic::catch_unwind(AssertUnwindSafe(|| pool.for_each(50, |index| assert_ne!(index, 40)))).is_err());
@@ -44,8 +72,8 @@ fn impossible_sizes_are_refused() {
 #[test]
 #[cfg(target_os = "linux")]
 fn an_idle_worker_falls_asleep() {
-    let (pool, worker) = (Pool::new(2).unwrap(), std::sync::Mutex::new(None));
-    let (caller, both) = (thread::current().id(), std::sync::Barrier::new(2));
+    let (pool, worker) = (Pool::new(2).unwrap(), Mutex::new(None));
+    let (caller, both) = (thread::current().id(), Barrier::new(2));
     pool.for_each(2, |_| {
         both.wait();
         if thread::current().id() != caller {

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use super::{Call, Norm};
 use crate::attention::{Memory, Strided, attend};
 use crate::buffer::Buffer;
-use crate::linear::{Linear, for_rows};
+use crate::linear::Linear;
 use crate::tensor::Tensor;
 use crate::{mask, refusal};
 
@@ -75,7 +75,7 @@ impl Attention {
     fn split_off_gate(&self, cpu: &Cpu, queries: &mut Buffer) -> Buffer {
         let [plain, gate] = [0, 1].map(|half| {
             let mut part = Buffer::new(queries.len() / 2);
-            for_rows(cpu, &mut part, self.head_dim, |head, row| {
+            cpu.pool().for_rows(&mut part, self.head_dim, |head, row| {
                 row.copy_from_slice(&queries[(2 * head + half) * row.len()..][..row.len()]);
             });
             part
@@ -98,7 +98,7 @@ impl Attention {
         ensure!(turned <= self.head_dim && turned % 2 == 0, "{turned} of a head's values cannot rotate");
         let (cos, sin, pairs) = (cos.floats()?, sin.floats()?, turned / 2);
         for (part, heads) in parts.into_iter().zip([self.heads, self.kv_heads]) {
-            for_rows(cpu, part, heads * self.head_dim, |token, row| {
+            cpu.pool().for_rows(part, heads * self.head_dim, |token, row| {
                 let start = token % (sequences * tokens) * turned;
                 let (cos, sin) = (&cos[start..][..turned], &sin[start..][..turned]);
                 let angles = |from| cos[from..].iter().zip(&sin[from..]);

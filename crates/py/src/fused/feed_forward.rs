@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 
 use crate::buffer::Buffer;
 use crate::experts::{Activation, Experts};
-use crate::linear::{Linear, for_rows};
+use crate::linear::Linear;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -62,7 +62,7 @@ impl Mixture {
         if let Some((gate, mlp)) = &self.shared {
             let (mut gate, shared) = (gate.apply(cpu, x)?, mlp.apply(cpu, x)?);
             cpu.activate(packwise_kernels::Activation::Sigmoid, &mut gate);
-            for_rows(cpu, &mut out, width, |token, row| {
+            cpu.pool().for_rows(&mut out, width, |token, row| {
                 row.iter_mut().zip(&shared[token * width..]).for_each(|(sum, value)| *sum += gate[token] * value);
             });
         }

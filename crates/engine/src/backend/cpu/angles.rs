@@ -1,7 +1,7 @@
 //! The sines and cosines of one chunk's positions, which all its layers share.
 
 use packwise_arch::blueprint::Rope;
-use packwise_kernels::Pairing;
+use packwise_kernels::{Pairing, Pool};
 
 pub(crate) struct Angles {
     frequencies: Vec<f32>,
@@ -20,15 +20,25 @@ impl Angles {
         Self { frequencies, magnitude: rope.magnitude, pairing, cos: Vec::new(), sin: Vec::new() }
     }
 
-    pub fn set(&mut self, positions: &[usize]) {
-        self.cos.clear();
-        self.sin.clear();
-        for &position in positions {
-            for frequency in &self.frequencies {
-                let (sin, cos) = (position as f32 * frequency).sin_cos();
-                self.cos.push(cos * self.magnitude);
-                self.sin.push(sin * self.magnitude);
+    pub fn set(&mut self, positions: &[usize], pool: Option<&Pool>) {
+        const TASK_POSITIONS: usize = 8;
+        let Self { frequencies, magnitude, cos, sin, .. } = self;
+        let pairs = frequencies.len();
+        cos.resize(positions.len() * pairs, 0.0);
+        sin.resize(positions.len() * pairs, 0.0);
+        let mut rows: Vec<_> =
+            positions.iter().zip(cos.chunks_mut(pairs.max(1))).zip(sin.chunks_mut(pairs.max(1))).collect();
+        let fill = |_, rows: &mut [((&usize, &mut [f32]), &mut [f32])]| {
+            for ((position, cos), sin) in rows {
+                for (pair, frequency) in frequencies.iter().enumerate() {
+                    let (sine, cosine) = libm::sincosf(**position as f32 * frequency);
+                    (cos[pair], sin[pair]) = (cosine * *magnitude, sine * *magnitude);
+                }
             }
+        };
+        match pool {
+            Some(pool) => pool.for_chunks(&mut rows, TASK_POSITIONS, fill),
+            None => fill(0, &mut rows),
         }
     }
 }

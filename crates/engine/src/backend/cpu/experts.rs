@@ -9,26 +9,25 @@ use super::kernel_activation;
 use super::weights::Weights;
 use crate::Observer;
 
-/// Appends the best experts for one token's scores, best first. Of equal scores the earlier wins.
-pub(super) fn route(experts: &Experts, scales: Option<&[f32]>, scores: &[f32], routes: &mut Vec<Route>) {
-    let first = routes.len();
+/// Fills `chosen` with the best experts for one token's scores, best first. Of equal scores the earlier wins.
+pub(super) fn route(experts: &Experts, scales: Option<&[f32]>, scores: &[f32], chosen: &mut [Route]) {
+    let last = chosen.len() - 1;
     for (expert, &score) in scores.iter().enumerate() {
-        let chosen = &routes[first..];
-        if chosen.len() == experts.used && chosen[experts.used - 1].weight >= score {
+        if expert > last && chosen[last].weight >= score {
             continue;
         }
-        let place = first + chosen.partition_point(|route| route.weight >= score);
-        routes.insert(place, Route { expert, weight: score });
-        routes.truncate(first + experts.used);
+        let kept = expert.min(last);
+        let place = chosen[..kept].partition_point(|route| route.weight >= score);
+        chosen.copy_within(place..kept, place + 1);
+        chosen[place] = Route { expert, weight: score };
     }
-    let chosen = &mut routes[first..];
     let best = chosen[0].weight;
     let total: f32 = match experts.renormalize {
-        true => chosen.iter().map(|route| (route.weight - best).exp()).sum(),
-        false => scores.iter().map(|score| (score - best).exp()).sum(),
+        true => chosen.iter().map(|route| libm::expf(route.weight - best)).sum(),
+        false => scores.iter().map(|score| libm::expf(score - best)).sum(),
     };
     for route in chosen {
-        route.weight = (route.weight - best).exp() / total * scales.map_or(1.0, |scales| scales[route.expert]);
+        route.weight = libm::expf(route.weight - best) / total * scales.map_or(1.0, |scales| scales[route.expert]);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use packwise_gguf::TensorType;
-use packwise_kernels::{KV_TILE, KvCache, KvTile, quantize};
+use packwise_kernels::{KV_TILE, KvCache, KvTile, Pool, quantize};
 
 use super::buffers::Rows;
 use crate::PAGE_TOKENS;
@@ -40,26 +40,42 @@ impl Blocks {
         self.blocks[number] = block;
     }
 
-    /// Writes one row for each of the plan's tokens, a head at a time, as keys or as values.
+    /// Writes the keys and values of the plan's tokens, with a task for each page.
     pub fn write(
         &mut self,
+        pool: &Pool,
         plan: &Plan,
         place: PagePlace,
         kind: TensorType,
         head_dim: usize,
-        rows: &Rows,
-        values: bool,
+        [keys, values]: [&Rows; 2],
     ) {
+        // Each page's number, its rows, and the slot of the first. No two sequences write to one page.
+        let mut parts = Vec::new();
         for span in &plan.spans {
-            for (row, position) in span.rows.clone().zip(span.start..) {
-                let page: &mut [u8] = bytemuck::cast_slice_mut(&mut self.blocks[plan.page(span, place.pool, position)]);
-                let offset = position % PAGE_TOKENS * place.row_bytes;
-                for (head, floats) in rows.row(row).chunks_exact(head_dim).enumerate() {
-                    let packed = &mut page[place.tile(head, values)][offset..][..place.row_bytes];
-                    quantize(kind, floats, packed).expect("the layout checked the type");
-                }
+            let mut row = span.rows.start;
+            while row < span.rows.end {
+                let position = span.start + row - span.rows.start;
+                let slot = position % PAGE_TOKENS;
+                let count = (PAGE_TOKENS - slot).min(span.rows.end - row);
+                parts.push((plan.page(span, place.pool, position), row..row + count, slot));
+                row += count;
             }
         }
+        let mut pages: Vec<Rows> = parts.iter().map(|(page, ..)| std::mem::take(&mut self.blocks[*page])).collect();
+        pool.for_chunks(&mut pages, 1, |index, page| {
+            let (page, (_, rows, first_slot)) = (bytemuck::cast_slice_mut::<f32, u8>(&mut page[0]), &parts[index]);
+            for (source, are_values) in [(keys, false), (values, true)] {
+                for (row, slot) in rows.clone().zip(*first_slot..) {
+                    for (head, floats) in source.row(row).chunks_exact(head_dim).enumerate() {
+                        let packed =
+                            &mut page[place.tile(head, are_values)][slot * place.row_bytes..][..place.row_bytes];
+                        quantize(kind, floats, packed).expect("the layout checked the type");
+                    }
+                }
+            }
+        });
+        parts.iter().zip(pages).for_each(|((number, ..), page)| self.blocks[*number] = page);
     }
 
     pub fn pages<'a>(&'a self, plan: &'a Plan, place: PagePlace) -> impl KvCache + 'a {

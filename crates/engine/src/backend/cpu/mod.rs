@@ -48,7 +48,7 @@ impl CpuBackend {
         options: &Options,
     ) -> Result<Self> {
         let weights = Weights::new(file, description)?;
-        let mut cpu = Cpu::new(Pool::new(options.threads.unwrap_or_else(Pool::default_threads))?)?;
+        let mut cpu = Cpu::new(Pool::shared(options.threads.unwrap_or_else(Pool::default_threads))?)?;
         cpu.set_exact(options.exact);
         Ok(Self {
             cpu,
@@ -109,7 +109,7 @@ impl Backend for CpuBackend {
     }
 
     fn begin(&mut self, plan: &Plan) {
-        self.angles.iter_mut().for_each(|angles| angles.set(&plan.positions));
+        self.angles.iter_mut().for_each(|angles| angles.set(&plan.positions, Some(self.cpu.pool())));
         let queries =
             plan.spans.iter().map(|span| Queries { tokens: span.rows.len(), length: span.start + span.rows.len() });
         self.queries.clear();
@@ -118,14 +118,14 @@ impl Backend for CpuBackend {
 
     fn look_up(&mut self, plan: &Plan, table: TensorId, width: usize, index: Index, output: Buffer) {
         let table = self.weights.matrix(table, width);
-        for (token, row) in self.buffers[output].shaped(plan.tokens.len(), width).chunks_exact_mut(width).enumerate() {
+        self.cpu.pool().for_rows(self.buffers[output].shaped(plan.tokens.len(), width), width, |token, row| {
             let index = match index {
                 Index::Token => plan.tokens[token] as usize,
                 Index::Position => plan.positions[token],
                 Index::First => 0,
             };
             table.slice(index..index + 1).dequantize(row);
-        }
+        });
     }
 
     fn project(&mut self, input: Buffer, outputs: &[(&Linear, Buffer)]) {
@@ -168,19 +168,20 @@ impl Backend for CpuBackend {
 
     fn combine(&mut self, how: Combine, target: Buffer, other: Buffer) {
         let [target, other] = self.buffers.several([target, other]);
+        let (pool, width) = (self.cpu.pool(), target.width);
         match how {
             Combine::Add => self.cpu.add(target, other),
-            Combine::Multiply => target.iter_mut().zip(other.iter()).for_each(|(value, factor)| *value *= factor),
+            Combine::Multiply => pool.for_rows(target, width, |index, row| {
+                row.iter_mut().zip(other.row(index)).for_each(|(value, factor)| *value *= factor);
+            }),
             Combine::SigmoidGate if other.width == target.width => {
                 self.cpu.gate(kernels::Activation::Sigmoid, other, target);
                 std::mem::swap(target, other);
             }
-            Combine::SigmoidGate => {
-                let width = target.width;
-                for (row, gate) in target.chunks_exact_mut(width).zip(other.iter().map(|&gate| sigmoid(gate))) {
-                    row.iter_mut().for_each(|value| *value *= gate);
-                }
-            }
+            Combine::SigmoidGate => pool.for_rows(target, width, |index, row| {
+                let gate = sigmoid(other[index]);
+                row.iter_mut().for_each(|value| *value *= gate);
+            }),
         }
     }
 
@@ -191,15 +192,16 @@ impl Backend for CpuBackend {
             Rescale::ByTensor(tensor) => self.weights.vector(tensor)[0],
             Rescale::SoftCap(cap) => return self.cpu.soft_cap(cap, target),
         };
-        target.iter_mut().for_each(|value| *value *= factor);
+        let width = target.width;
+        self.cpu.pool().for_rows(target, width, |_, row| row.iter_mut().for_each(|value| *value *= factor));
     }
 
     fn pick_columns(&mut self, input: Buffer, columns: Range<usize>, period: usize, output: Buffer) {
         let [input, output] = self.buffers.several([input, output]);
         let output = output.shaped(input.count, input.width / period * columns.len());
-        for (picked, run) in output.chunks_exact_mut(columns.len()).zip(input.chunks_exact(period)) {
-            picked.copy_from_slice(&run[columns.clone()]);
-        }
+        self.cpu.pool().for_rows(output, columns.len(), |run, picked| {
+            picked.copy_from_slice(&input[run * period..][columns.clone()]);
+        });
     }
 
     fn copy_rows(&mut self, input: Buffer, rows: Range<usize>, output: Buffer) {
@@ -225,11 +227,10 @@ impl Backend for CpuBackend {
     }
 
     fn remember(&mut self, plan: &Plan, attention: &Attention, place: PagePlace, keys: Buffer, values: Buffer) {
-        for (rows, are_values) in [(keys, false), (values, true)] {
-            self.spread_if_quantized(rows, attention.head_dim);
-            let rows = &self.buffers[rows];
-            self.pages[place.pool].write(plan, place, self.kv_type, attention.head_dim, rows, are_values);
-        }
+        self.spread_if_quantized(keys, attention.head_dim);
+        self.spread_if_quantized(values, attention.head_dim);
+        let rows = [&self.buffers[keys], &self.buffers[values]];
+        self.pages[place.pool].write(self.cpu.pool(), plan, place, self.kv_type, attention.head_dim, rows);
     }
 
     fn attend(&mut self, plan: &Plan, attention: &Attention, place: PagePlace, queries: Buffer, output: Buffer) {
@@ -255,9 +256,13 @@ impl Backend for CpuBackend {
     fn delta_net(&mut self, plan: &Plan, net: &DeltaNet, place: &StatePlace, inputs: [Buffer; 3], output: Buffer) {
         let DeltaNet { key_heads, value_heads, key_dim, value_dim, .. } = *net;
         let [qkv, decay, strength, output] = self.buffers.several([inputs[0], inputs[1], inputs[2], output]);
-        let heads = self.weights.vector(net.decay_rate).iter().zip(self.weights.vector(net.decay_bias));
-        decay.iter_mut().zip(heads.cycle()).for_each(|(decay, (rate, bias))| *decay = rate * softplus(*decay + bias));
-        strength.iter_mut().for_each(|strength| *strength = sigmoid(*strength));
+        let (rates, biases) = (self.weights.vector(net.decay_rate), self.weights.vector(net.decay_bias));
+        self.cpu.pool().for_chunks(decay, 8 * value_heads, |_, decay| {
+            for (decay, (rate, bias)) in decay.iter_mut().zip(rates.iter().zip(biases).cycle()) {
+                *decay = rate * softplus(*decay + bias);
+            }
+        });
+        self.cpu.activate(kernels::Activation::Sigmoid, strength);
         let shape = kernels::DeltaNet { key_heads, value_heads, key_dim, value_dim, tiled: true };
         let output = output.shaped(qkv.count, value_heads * value_dim);
         self.states.with_states(plan, &place.matrices, |states| {
@@ -268,10 +273,10 @@ impl Backend for CpuBackend {
     fn experts(&mut self, experts: &Experts, buffers: [Buffer; 3], observer: Option<&mut (dyn Observer + '_)>) {
         let [scores, input, output]: [&mut Rows; 3] = self.buffers.several(buffers);
         let scales = experts.scales.map(|scales| self.weights.vector(scales));
-        self.routes.clear();
-        for scores in scores.chunks_exact(experts.count) {
-            experts::route(experts, scales, scores, &mut self.routes);
-        }
+        self.routes.resize(scores.count * experts.used, Route::default());
+        self.cpu.pool().for_chunks(&mut self.routes, experts.used, |token, chosen| {
+            experts::route(experts, scales, scores.row(token), chosen);
+        });
         let Self { cpu, weights, description, routes, .. } = self;
         let mixture = Mixture { cpu, weights, description, experts, routes };
         mixture.run(input, output.shaped_like(input), observer);
@@ -296,9 +301,9 @@ fn kernel_activation(activation: Activation) -> kernels::Activation {
 }
 
 fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + (-x).exp())
+    1.0 / (1.0 + libm::expf(-x))
 }
 
 fn softplus(x: f32) -> f32 {
-    x.max(0.0) + (-x.abs()).exp().ln_1p()
+    x.max(0.0) + libm::log1pf(libm::expf(-x.abs()))
 }

@@ -123,7 +123,7 @@ impl Backend for GpuBackend {
         self.gpu.write(zeros, &vec![0; plan.tokens.len()]);
         self.gpu.write(&mut self.wanted, &words(&plan.wanted));
         for (angles, rows) in &mut self.angles {
-            angles.set(&plan.positions);
+            angles.set(&plan.positions, None);
             let turns: Vec<f32> = angles.cos.iter().zip(&angles.sin).flat_map(|(&cos, &sin)| [cos, sin]).collect();
             self.gpu.write_rows(&turns, turns.len() / plan.tokens.len(), rows);
         }

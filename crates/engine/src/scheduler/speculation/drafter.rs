@@ -7,7 +7,7 @@ use packwise_arch::Description;
 use packwise_gguf::{Gguf, Strings};
 
 use super::Guess;
-use super::odds::weights_per_token;
+use super::costs::weights_per_token;
 use crate::model::CHUNK_TOKENS;
 use crate::pass::States;
 use crate::scheduler::prefixes::Prefixes;
@@ -22,8 +22,8 @@ pub(super) struct Drafter {
     memory: usize,
     /// Ids from here on are unknown to one of the two models.
     shared_ids: usize,
-    /// One of its steps, as a share of one of the main model's.
-    pub cost: f32,
+    /// One of its steps as a share of one of the main model's, by their numbers of weights.
+    pub estimated_cost: f32,
 }
 
 /// What the drafter knows of one job.
@@ -66,7 +66,7 @@ impl Drafter {
 
     fn new(main: &Model, file: &Gguf, description: Description, options: &Options, limits: Limits) -> Result<Self> {
         let weights = |description| weights_per_token(description).iter().sum::<f32>();
-        let cost = weights(&description) / weights(main.description());
+        let estimated_cost = weights(&description) / weights(main.description());
         let Options { threads, exact, device, .. } = *options;
         // On the CPU it borrows the main model's threads.
         let threads = if main.queues() { threads } else { Some(1) };
@@ -74,7 +74,7 @@ impl Drafter {
         let model = Model::load_as(file, description, &options)?;
         let prefixes = Prefixes::new(limits.prefixes, model.can_always_truncate());
         let shared_ids = model.vocabulary().min(main.vocabulary());
-        Ok(Self { model, prefixes, memory: limits.memory, shared_ids, cost })
+        Ok(Self { model, prefixes, memory: limits.memory, shared_ids, estimated_cost })
     }
 
     pub fn trunk(&mut self, tokens: &[u32]) -> Trunk {
@@ -199,5 +199,5 @@ fn likeliest(logits: &[f32]) -> Guess {
     let mut top = Vec::new();
     crate::sampler::likeliest(logits, RIVALS, &mut top);
     let (token, best) = top.iter().copied().max_by(|a, b| a.1.total_cmp(&b.1).then(b.0.cmp(&a.0))).unwrap_or_default();
-    Guess { token, confidence: top.iter().map(|(_, logit)| (logit - best).exp()).sum::<f32>().recip() }
+    Guess { token, confidence: top.iter().map(|(_, logit)| libm::expf(logit - best)).sum::<f32>().recip() }
 }

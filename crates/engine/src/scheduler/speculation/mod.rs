@@ -3,20 +3,24 @@
 //! The client still chooses every token from the model's own logits, a row at a time, and the next row counts only if
 //! it chose what was guessed. So guesses change no token, greedy or sampled. They only decide how many steps it takes.
 
+mod costs;
 mod drafter;
 mod lookup;
 mod odds;
 
+use std::time::{Duration, Instant};
+
 use packwise_gguf::Gguf;
 
+use self::costs::{CostModel, FEWEST_TIMED_WEIGHTS, weights_per_token};
 use self::drafter::{Drafter, Trunk};
-use self::odds::{Ledger, Odds, Prices, Rate};
+use self::odds::{Ledger, Odds, Rate};
 use super::running::Running;
 use crate::{Limits, Model, Options, Result};
 
 /// The most guesses for one job in one step.
 const DEPTH: usize = 15;
-/// A second model is asked for a first guess, whatever that costs, while its guesses come true this often.
+/// Until its cost is measured, a second model is asked for a first guess while its guesses come true this often.
 const TRUSTED: f32 = 0.6;
 /// How fast, in each step that it is not asked, it regains that trust.
 const FORGIVENESS: f32 = 0.01;
@@ -86,15 +90,15 @@ impl Draft {
     }
 
     /// The chance that all guesses are right with one more of these odds, and the cost of checking it.
-    fn quote(&self, odds: f32, unread: usize, prices: Prices) -> (f32, f32) {
-        (self.chance * odds, prices.guess(unread + self.checked, self.checked, self.chance * (1.0 - odds)))
+    fn quote(&self, odds: f32, unread: usize, costs: &CostModel) -> (f32, f32) {
+        (self.chance * odds, costs.guess(unread + self.checked, self.checked, self.chance * (1.0 - odds)))
     }
 
     /// Takes a guess, and says whether it is worth checking.
-    fn offer(&mut self, guess: Guess, unread: usize, prices: Prices, ledger: &mut Ledger) -> bool {
+    fn offer(&mut self, guess: Guess, unread: usize, costs: &CostModel, ledger: &mut Ledger) -> bool {
         self.guesses.push(guess);
         let odds = self.odds.of(guess.confidence).value;
-        let (chance, cost) = self.quote(odds, unread, prices);
+        let (chance, cost) = self.quote(odds, unread, costs);
         let gains = ledger.gains(chance, cost);
         if gains {
             ledger.add(chance, cost);
@@ -105,7 +109,9 @@ impl Draft {
 }
 
 pub(super) struct Speculator {
-    prices: Prices,
+    costs: CostModel,
+    /// Whether the costs follow the clock.
+    pub is_timed: bool,
     /// With none, guesses are looked up.
     drafter: Option<Drafter>,
 }
@@ -126,20 +132,27 @@ impl Speculator {
             Speculation::Mtp => Some(Drafter::predictor(model, file, options, limits)?),
             Speculation::Draft(draft) => Some(Drafter::model(model, [file, draft], options, limits)?),
         };
-        Ok(Some(Self { prices: Prices::new(model.description(), model.is_recurrent()), drafter }))
+        let weights: f32 = weights_per_token(model.description()).iter().sum();
+        let is_timed = !model.is_pinned() && weights >= FEWEST_TIMED_WEIGHTS;
+        Ok(Some(Self { costs: CostModel::new(model.description(), model.is_recurrent()), is_timed, drafter }))
+    }
+
+    /// Learns from a step in which every job was generating.
+    pub fn record_step(&mut self, rows: usize, time: Duration) {
+        self.costs.record_step(rows, time);
     }
 
     /// Gives each job the guesses that are worth checking in this step. No job goes beyond `context` tokens.
     pub fn plan<C>(&mut self, model: &mut Model, jobs: &mut [Running<C>], context: usize) -> Result<()> {
-        let prices = self.prices;
+        let costs = &mut self.costs;
         let yields = |job: &Running<C>| if job.is_generating() { 1 } else { job.share };
-        let mut ledger = prices.step(jobs.iter().map(|job| job.share).sum(), jobs.iter().map(yields).sum());
+        let mut ledger = Ledger::new(jobs.iter().map(yields).sum(), costs.step(jobs.iter().map(|job| job.share).sum()));
         let depth = |job: &Running<C>| if job.is_generating() { DEPTH.min(context - job.tokens().len()) } else { 0 };
         let Some(drafter) = &mut self.drafter else {
             for job in jobs.iter_mut().filter(|job| depth(job) > 0) {
                 let (depth, unread) = (depth(job), job.unread());
                 let mut guesses = lookup::continuation(&job.job.tokens).take(depth);
-                guesses.all(|guess| job.draft.offer(guess, unread, prices, &mut ledger));
+                guesses.all(|guess| job.draft.offer(guess, unread, costs, &mut ledger));
             }
             return Ok(());
         };
@@ -154,26 +167,33 @@ impl Speculator {
                 drafting.push((job, depth));
             }
         }
+        let measured_cost = costs.draft();
+        let draft_cost = measured_cost.unwrap_or(drafter.estimated_cost);
         loop {
             drafting.retain_mut(|(job, depth)| {
                 let (unread, draft) = (job.unread(), &mut job.draft);
-                let (chance, cost) = draft.quote(draft.overall.value, unread, prices);
+                let (chance, cost) = draft.quote(draft.overall.value, unread, costs);
                 let is_first = draft.checked == 0;
-                let asks = (is_first && chance > TRUSTED) || ledger.gains(chance, cost + drafter.cost);
+                let asks = (is_first && measured_cost.is_none() && chance > TRUSTED)
+                    || ledger.gains(chance, cost + draft_cost);
                 draft.overall.value += if is_first && !asks { FORGIVENESS } else { 0.0 };
                 asks && draft.checked < *depth
             });
             if drafting.is_empty() {
                 return Ok(());
             }
-            ledger.add(0.0, drafter.cost);
+            ledger.add(0.0, draft_cost);
             let requests = drafting.iter_mut().filter_map(|(Running { job, draft, .. }, _)| {
                 Some((draft.trunk.as_mut()?, &job.tokens[..], draft.guesses.last().map(|guess| guess.token)))
             });
+            let start = self.is_timed.then(Instant::now);
             let mut guesses = drafter.guess(model, &mut requests.collect::<Vec<_>>())?.into_iter();
+            if let Some(start) = start {
+                costs.record_draft(start.elapsed());
+            }
             drafting.retain_mut(|(job, _)| {
                 let unread = job.unread();
-                guesses.next().is_some_and(|guess| job.draft.offer(guess, unread, prices, &mut ledger))
+                guesses.next().is_some_and(|guess| job.draft.offer(guess, unread, costs, &mut ledger))
             });
         }
     }

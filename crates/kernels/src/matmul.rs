@@ -1,0 +1,222 @@
+//! Matrix multiplication: plans each product, prepares the inputs that the plans need, and shares out the tasks.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use packwise_simd::formats::is_packed;
+use packwise_simd::kernels::{FloatKernels, PackedKernels};
+use packwise_simd::matmul::{CHUNK, Chunk, InputLayout, Kernel, Task, Weights, float, gemm};
+use packwise_simd::{Output, grown};
+
+use crate::tuning::{Class, Plan, Trial};
+use crate::{Cpu, Matrix, Pool};
+
+/// Each thread gets about this many tasks of a job, so that unequal cores finish together.
+const TASKS_PER_THREAD: usize = 32;
+/// A task has enough multiplications to hide the cost of claiming it, and few enough that a slow core is not waited for.
+const TASK_WORK: Range<usize> = 1 << 16..1 << 19;
+/// The rows of inputs in a task are a multiple of the tiles' widths and of the digits, and within these limits.
+const INPUT_STEP: usize = 12;
+const TASK_INPUTS: Range<usize> = 48..264;
+/// The number of eight-bit digits of an input in exact mode.
+const EXACT_DIGITS: usize = 3;
+
+/// One matrix applied to some of a job's tokens.
+pub(crate) struct Product<'a> {
+    pub weights: Weights<'a>,
+    pub tokens: Range<usize>,
+    /// One row for each of `tokens`.
+    pub out: Output<'a>,
+}
+
+/// A job's inputs in the forms that its kernels take. The memory is kept for the next job.
+#[derive(Default)]
+pub(crate) struct Inputs {
+    /// The layouts in use, each with the buffer in the same place.
+    layouts: Vec<InputLayout>,
+    /// All tokens' first chunks come first, which is the order that a tile reads them in.
+    quantized: Vec<Vec<Chunk>>,
+    packed_floats: Vec<f32>,
+}
+
+/// How a product is cut into tasks.
+struct Split<'a> {
+    product: &'a Product<'a>,
+    trial: &'a Trial,
+    plan: Plan,
+    /// For a block format, its kernels and the place of its layout.
+    packed: Option<(&'static dyn PackedKernels, usize)>,
+    digits: usize,
+    sets: usize,
+    task_sets: usize,
+    task_inputs: usize,
+    /// The job's tasks up to and including its own.
+    end: usize,
+}
+
+impl Cpu {
+    /// Multiplies the rows of `x` by each matrix, in one job. Each output has a row of `matrix.rows()` values for
+    /// every row of `x`.
+    pub fn matmul(&mut self, x: &[f32], products: &mut [(Matrix, &mut [f32])]) {
+        let Some(columns) = products.first().map(|(matrix, _)| matrix.columns()) else { return };
+        let tokens = x.len() / columns;
+        let products = products.iter_mut().map(|(matrix, out)| {
+            assert_eq!(out.len(), tokens * matrix.rows(), "the output has the wrong size");
+            Product { weights: matrix.0, tokens: 0..tokens, out: Output::new(out) }
+        });
+        self.multiply(x, columns, &products.collect::<Vec<_>>());
+    }
+
+    pub(crate) fn multiply(&mut self, x: &[f32], columns: usize, products: &[Product]) {
+        assert!(x.len().is_multiple_of(columns), "{} values are not rows of {columns}", x.len());
+        assert!(products.iter().all(|product| product.weights.columns == columns), "the matrices differ in width");
+        let digits = if self.exact { EXACT_DIGITS } else { 1 };
+        let trials = self.begin_trials(products, digits);
+        self.inputs.layouts.clear();
+        let splits = split(products, &trials, digits, self.pool.threads(), &mut self.inputs.layouts);
+
+        let Inputs { layouts, quantized, packed_floats } = &mut self.inputs;
+        quantized.resize_with(quantized.len().max(layouts.len()), Vec::new);
+        for (&layout, chunks) in layouts.iter().zip(&mut *quantized) {
+            quantize_inputs(&self.pool, self.floats, layout, digits, x, columns, chunks);
+        }
+        let packs_floats = splits.iter().any(|split| split.packed.is_none() && split.plan.kernel == Kernel::Gemm);
+        let width = float::packed_len(columns);
+        let packed_floats = grown(packed_floats, if packs_floats { x.len() / columns * width } else { 0 });
+        self.pool.for_rows(packed_floats, width, |token, out| {
+            self.floats.pack_floats(&x[token * columns..][..columns], out)
+        });
+
+        self.pool.for_each(splits.last().map_or(0, |split| split.end), |index| {
+            thread_local!(static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) });
+            let split = &splits[splits.partition_point(|split| split.end <= index)];
+            let (task, floats) = (split.task(index, x.len() / columns), split.plan.level.floats);
+            split.trial.run(|| {
+                SCRATCH.with_borrow_mut(|scratch| match (split.packed, split.plan.kernel) {
+                    (Some((kernels, layout)), kernel) => kernels.multiply(kernel, &task, &quantized[layout], scratch),
+                    (None, Kernel::Gemm) => floats.float_gemm(&task, packed_floats, scratch),
+                    (None, _) => floats.float_gemv(&task, x),
+                })
+            });
+        });
+        trials.into_iter().for_each(|trial| self.tuner.end(trial));
+    }
+
+    /// One for each class among the products.
+    fn begin_trials(&mut self, products: &[Product], digits: usize) -> Vec<Trial> {
+        let mut classes: Vec<(Class, [usize; 2], usize)> = Vec::new();
+        for product in products {
+            let (class, work) = (product.class(digits), product.work(digits));
+            match classes.iter_mut().find(|(known, ..)| *known == class) {
+                Some((.., total)) => *total += work,
+                None => classes.push((class, [product.weights.columns, product.weights.rows], work)),
+            }
+        }
+        classes.into_iter().map(|(class, shape, work)| self.tuner.begin(class, shape, work)).collect()
+    }
+}
+
+impl Product<'_> {
+    /// Unquantized weights take their inputs as they are.
+    fn digits(&self, digits: usize) -> usize {
+        if is_packed(self.weights.kind) { digits } else { 1 }
+    }
+
+    fn inputs(&self, digits: usize) -> usize {
+        self.tokens.len() * self.digits(digits)
+    }
+
+    fn work(&self, digits: usize) -> usize {
+        (self.weights.rows * self.weights.columns).saturating_mul(self.inputs(digits))
+    }
+
+    fn class(&self, digits: usize) -> Class {
+        Class::matmul(self.weights.kind, self.weights.columns, self.inputs(digits))
+    }
+}
+
+/// Cuts the products into tasks, and collects the layouts of inputs that they need.
+fn split<'a>(
+    products: &'a [Product],
+    trials: &'a [Trial],
+    digits: usize,
+    threads: usize,
+    layouts: &mut Vec<InputLayout>,
+) -> Vec<Split<'a>> {
+    let job_work = products.iter().map(|product| product.work(digits)).fold(0, usize::saturating_add);
+    let task_work = (job_work / (threads * TASKS_PER_THREAD)).clamp(TASK_WORK.start, TASK_WORK.end);
+    let job_rows: usize = products.iter().map(|product| product.weights.rows).sum();
+    let (mut splits, mut end) = (Vec::with_capacity(products.len()), 0);
+    for product in products.iter().filter(|product| product.work(digits) > 0) {
+        let (weights, class, inputs) = (product.weights, product.class(digits), product.inputs(digits));
+        let trial = trials.iter().find(|trial| trial.class == class).expect("every class has a trial");
+        let (mut plan, floats) = (trial.plan, trial.plan.level.floats);
+        let packed = plan.level.packed(plan.kernel, weights.kind).map(|kernels| {
+            let layout = kernels.input_layout(weights.kind);
+            let place = layouts.iter().position(|&known| known == layout).unwrap_or(layouts.len());
+            layouts.resize(layouts.len().max(place + 1), layout);
+            (kernels, place)
+        });
+        if packed.is_none() && weights.rows < floats.lanes() {
+            plan.kernel = Kernel::Gemv;
+        }
+        let (set_rows, panel_sets) = match (packed, plan.kernel) {
+            (Some(_), Kernel::Gemm) => (floats.lanes(), gemm::PANEL_SETS),
+            (Some(_), _) => (floats.lanes(), 1),
+            (None, Kernel::Gemm) => (floats.lanes(), floats.tiles().float_gemm_vectors),
+            (None, _) => (floats.tiles().float_gemv_rows, 1),
+        };
+        // Where the rows alone are too few to keep every thread busy, the tokens are shared out too.
+        let wanted_blocks = (2 * threads * set_rows * panel_sets).div_ceil(job_rows);
+        let blocks = wanted_blocks.min(inputs / TASK_INPUTS.start).max(inputs.div_ceil(TASK_INPUTS.end));
+        let task_inputs = inputs.div_ceil(blocks).next_multiple_of(INPUT_STEP).min(inputs);
+        let task_sets = task_work.div_ceil(set_rows * weights.columns * task_inputs).next_multiple_of(panel_sets);
+        let (sets, digits) = (weights.sets(set_rows), product.digits(digits));
+        end += sets.div_ceil(task_sets) * inputs.div_ceil(task_inputs);
+        splits.push(Split { product, trial, plan, packed, digits, sets, task_sets, task_inputs, end });
+    }
+    splits
+}
+
+impl Split<'_> {
+    /// The job's task `index`. Neighbouring tasks take the same inputs and neighbouring rows.
+    fn task(&self, index: usize, job_tokens: usize) -> Task<'_> {
+        let Self { product, digits, sets, task_sets, task_inputs, .. } = *self;
+        let (inputs, across) = (product.tokens.len() * digits, sets.div_ceil(task_sets));
+        let index = index + across * inputs.div_ceil(task_inputs) - self.end;
+        let (first_set, first_input) = (index % across * task_sets, index / across * task_inputs);
+        let start = product.tokens.start * digits;
+        Task {
+            weights: product.weights,
+            sets: first_set..sets.min(first_set + task_sets),
+            inputs: start + first_input..start + inputs.min(first_input + task_inputs),
+            digits,
+            all_inputs: job_tokens * digits,
+            prefetch: self.plan.prefetch,
+            out: product.out.skip(first_input / digits * product.weights.rows),
+        }
+    }
+}
+
+fn quantize_inputs(
+    pool: &Pool,
+    kernels: &dyn FloatKernels,
+    layout: InputLayout,
+    digits: usize,
+    x: &[f32],
+    columns: usize,
+    chunks: &mut Vec<Chunk>,
+) {
+    const TASK_CHUNKS: usize = 16 * EXACT_DIGITS;
+    let tokens = x.len() / columns;
+    let count = tokens * digits * columns.div_ceil(CHUNK);
+    if chunks.len() < count {
+        chunks.resize(count, Chunk::ZERO);
+    }
+    pool.for_chunks(&mut chunks[..count], TASK_CHUNKS, |task, chunks| {
+        for (index, digits) in (task * TASK_CHUNKS / digits..).zip(chunks.chunks_exact_mut(digits)) {
+            let (row, start) = (&x[index % tokens * columns..][..columns], index / tokens * CHUNK);
+            kernels.quantize_inputs(layout, &row[start..columns.min(start + CHUNK)], digits);
+        }
+    });
+}

@@ -1,0 +1,138 @@
+//! Chooses the instruction set, kernel and prefetch pattern for each kind of job, by timing the jobs themselves.
+//!
+//! Every plan gives the same bits, so a model's first steps can take turns among them. That needs no pause at the
+//! start and no stored profile.
+
+mod chooser;
+mod plan;
+#[cfg(test)]
+mod tests;
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use self::chooser::{Chooser, Shape};
+use self::plan::Entry;
+pub(crate) use self::plan::{Class, Plan};
+use crate::level::Level;
+use crate::{Error, self_check};
+
+pub(crate) const VARIABLE: &str = "PACKWISE_TUNING";
+/// Jobs of fewer multiplications are too short to time.
+const LEAST_WORK: usize = 1 << 17;
+
+/// The time since some fixed moment.
+type Clock = fn() -> Duration;
+
+fn system_clock() -> Duration {
+    static START: OnceLock<Instant> = OnceLock::new();
+    START.get_or_init(Instant::now).elapsed()
+}
+
+pub(crate) struct Tuner {
+    /// The instruction sets to choose from, oldest first.
+    levels: &'static [Level],
+    /// With none, nothing is timed and no plan changes.
+    clock: Option<Clock>,
+    classes: Vec<(Class, Chooser<Plan>)>,
+}
+
+/// The plan for one class's part of a job. If it is on trial, it adds up the time that the job's tasks take.
+pub(crate) struct Trial {
+    pub class: Class,
+    pub plan: Plan,
+    shape: Shape,
+    work: usize,
+    clock: Option<Clock>,
+    nanoseconds: AtomicU64,
+}
+
+impl Trial {
+    pub fn run(&self, task: impl FnOnce()) {
+        let start = self.clock.map(|clock| (clock, clock()));
+        task();
+        if let Some((clock, start)) = start {
+            self.nanoseconds.fetch_add((clock() - start).as_nanos() as u64, Relaxed);
+        }
+    }
+}
+
+impl Tuner {
+    pub fn new(levels: &'static [Level]) -> Self {
+        // Bare WebAssembly has no clock.
+        let clock = cfg!(not(target_family = "wasm")).then_some(system_clock as Clock);
+        Self { levels, clock, classes: Vec::new() }
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.clock.is_none()
+    }
+
+    /// Stops all timing. The classes in `text`, which may be `off`, get their plans and the others their first.
+    pub fn pin(&mut self, text: &str) -> Result<(), Error> {
+        let entries = text.split(|letter: char| letter == ',' || letter.is_whitespace());
+        let mut classes = Vec::new();
+        for text in entries.filter(|entry| !entry.is_empty() && !entry.eq_ignore_ascii_case("off")) {
+            let refusal = |reason| Error::Tuning { entry: text.to_owned(), reason };
+            let Entry(class, plan) = Entry::parse(text).map_err(refusal)?;
+            if !self_check::is_sound(plan.level) {
+                return Err(refusal("that instruction set failed its self-check"));
+            }
+            classes.retain(|(earlier, _)| *earlier != class);
+            classes.push((class, Chooser::new(plan)));
+        }
+        (self.classes, self.clock) = (classes, None);
+        Ok(())
+    }
+
+    /// Stops all timing, with this plan for one class.
+    pub fn pin_one(&mut self, class: Class, plan: Plan) {
+        (self.classes, self.clock) = (vec![(class, Chooser::new(plan))], None);
+    }
+
+    /// The best plan so far for each class that has run, as [`Self::pin`] takes them.
+    pub fn choices(&self) -> Vec<String> {
+        let mut choices: Vec<String> =
+            self.classes.iter().map(|(class, chooser)| Entry(*class, chooser.best()).to_string()).collect();
+        choices.sort();
+        choices
+    }
+
+    fn chooser(&mut self, class: Class) -> &mut Chooser<Plan> {
+        let index = self.classes.iter().position(|(known, _)| *known == class).unwrap_or_else(|| {
+            self.classes.push((class, Chooser::new(class.first_plan(self.levels))));
+            self.classes.len() - 1
+        });
+        &mut self.classes[index].1
+    }
+
+    pub fn best(&mut self, class: Class) -> Plan {
+        self.chooser(class).best()
+    }
+
+    /// `work` counts multiplications. Only jobs of one `shape` are compared with each other.
+    pub fn begin(&mut self, class: Class, shape: Shape, work: usize) -> Trial {
+        let (levels, clock) = (self.levels, self.clock.filter(|_| work >= LEAST_WORK));
+        let chooser = self.chooser(class);
+        let (plan, is_timed) = match clock {
+            Some(_) => chooser.next(shape, work as f64, |plan| sound_rivals(levels, class, plan)),
+            None => (chooser.best(), false),
+        };
+        Trial { class, plan, shape, work, clock: clock.filter(|_| is_timed), nanoseconds: AtomicU64::new(0) }
+    }
+
+    pub fn end(&mut self, trial: Trial) {
+        let (levels, Trial { class, plan, shape, work, clock, nanoseconds }) = (self.levels, trial);
+        if clock.is_some() {
+            let seconds = nanoseconds.into_inner() as f64 * 1e-9;
+            self.chooser(class).record(plan, shape, work as f64, seconds, |plan| sound_rivals(levels, class, plan));
+        }
+    }
+}
+
+fn sound_rivals(levels: &'static [Level], class: Class, plan: Plan) -> Vec<Plan> {
+    let mut rivals = class.rivals(levels, plan);
+    rivals.retain(|rival| self_check::is_sound(rival.level));
+    rivals
+}

@@ -1,0 +1,264 @@
+//! One block of queries against one span of the cache.
+//!
+//! Each tile is expanded once into floats in the first-level cache: keys with a position in each lane, values with a
+//! dimension in each lane. Scores and results are then the same small product, with no sums across lanes.
+
+use packwise_gguf::TensorType;
+
+use super::state::{PADDING, State};
+use super::{KV_TILE, Task, Work};
+use crate::activation::{exp, tanh};
+use crate::formats::float::{F16, F32, widen};
+use crate::grown;
+use crate::isa::{Floats, Ints, Isa, MAX_LANES, Rows};
+use crate::kernels::BlockKernels;
+
+/// Fills `states`, one for each of the task's tokens and heads.
+#[inline(always)]
+pub fn attend<I: Isa>(isa: I, work: &Work, task: &Task, states: &mut [f32], scratch: &mut Vec<f32>) {
+    let Work { shape, queries, cache, blocks } = *work;
+    let (dim, group, state_len) = (shape.head_dim, task.heads.len(), State::len(shape.head_dim));
+    let (padded, rows) = (dim.next_multiple_of(PADDING), task.tokens.len() * group);
+    let scratch = grown(scratch, KV_TILE * (2 * padded + rows) + rows * dim);
+    let (keys, scratch) = scratch.split_at_mut(KV_TILE * padded);
+    let (values, scratch) = scratch.split_at_mut(KV_TILE * padded);
+    let (scores, scaled) = scratch.split_at_mut(KV_TILE * rows);
+    for (token, scaled) in scaled.chunks_exact_mut(group * dim).enumerate() {
+        let start = ((task.row + token) * shape.heads + task.heads.start) * dim;
+        for (scaled, query) in scaled.iter_mut().zip(&queries[start..]) {
+            *scaled = query * shape.scale;
+        }
+    }
+    for state in states.chunks_exact_mut(state_len) {
+        State(state).clear();
+    }
+    if padded > dim {
+        values.fill(0.0);
+    }
+
+    let row_bytes = shape.kv_type.row_bytes(dim).unwrap_or(0);
+    let tiles = task.positions.start / KV_TILE..task.positions.end.div_ceil(KV_TILE);
+    for index in tiles.clone() {
+        let (tile, first) = (cache.tile(task.sequence, task.kv_head, index), index * KV_TILE);
+        let next = cache.tile(task.sequence, task.kv_head, (index + 1).min(tiles.end - 1));
+        let count = KV_TILE.min(task.positions.end - first);
+        let source = Source { blocks, kind: shape.kv_type, dim, count, row_bytes };
+        if shape.kv_type == TensorType::F16 && count == KV_TILE && dim.is_multiple_of(8) {
+            transpose::<I, 2>(isa, tile.keys, tile.stride, dim, keys);
+        } else {
+            source.expand(isa, tile.keys, tile.stride, values);
+            transpose::<I, 1>(isa, bytemuck::cast_slice(values), 4 * padded, dim.next_multiple_of(4), keys);
+        }
+        let ahead = |data: &[u8], row| Ahead { start: data.as_ptr(), stride: next.stride, row_bytes, wanted: row == 0 };
+        let (scaled, keys) = (&*scaled, &*keys);
+        for (row, height) in Heights::of::<I>(rows) {
+            let out = Out { data: &mut scores[row * KV_TILE..], stride: KV_TILE, add: false };
+            product(isa, height, (&scaled[row * dim..], dim), (keys, KV_TILE), out, ahead(next.keys, row));
+        }
+        for (row, (scores, state)) in
+            scores.chunks_exact_mut(KV_TILE).zip(states.chunks_exact_mut(state_len)).enumerate()
+        {
+            let visible = shape.visible(task.tokens.start + row / group, task.length);
+            let visible = visible.start.saturating_sub(first)..visible.end.saturating_sub(first);
+            weigh(isa, scores, visible, shape.soft_cap, State(state));
+        }
+        source.expand(isa, tile.values, tile.stride, values);
+        for (row, height) in Heights::of::<I>(rows) {
+            let out = Out { data: &mut states[row * state_len..], stride: state_len, add: true };
+            product(isa, height, (&scores[row * KV_TILE..], KV_TILE), (values, padded), out, ahead(next.values, row));
+        }
+    }
+}
+
+/// The rows of a tile as the cache holds them.
+struct Source<'a> {
+    blocks: &'a dyn BlockKernels,
+    kind: TensorType,
+    dim: usize,
+    count: usize,
+    row_bytes: usize,
+}
+
+impl Source<'_> {
+    /// Writes the rows to `out`, and zeros for the positions that the sequence lacks.
+    #[inline(always)]
+    fn expand<I: Isa>(&self, isa: I, data: &[u8], stride: usize, out: &mut [f32]) {
+        let padded = out.len() / KV_TILE;
+        // Rows that lie end to end, here and there, are one long row.
+        let joined = stride == self.row_bytes && padded == self.dim;
+        let (runs, length) = if joined { (1, self.count) } else { (self.count, 1) };
+        for run in 0..runs {
+            let (bytes, out) =
+                (&data[run * stride..][..length * self.row_bytes], &mut out[run * padded..][..length * self.dim]);
+            match self.kind {
+                TensorType::F16 => widen::<F16, I>(isa, bytes, out),
+                TensorType::F32 => widen::<F32, I>(isa, bytes, out),
+                kind => self.blocks.dequantize(kind, bytes, out),
+            }
+        }
+        out[self.count * padded..].fill(0.0);
+    }
+}
+
+/// Turns a tile's rows, with `N` values in each word (two halves or one float), into `[dim][KV_TILE]` floats.
+#[inline(always)]
+fn transpose<I: Isa, const N: usize>(isa: I, data: &[u8], stride: usize, dim: usize, out: &mut [f32]) {
+    for position in (0..KV_TILE).step_by(I::LANES) {
+        let rows = Rows::new(&data[position * stride..], stride, I::LANES, dim * 4 / N);
+        for (index, out) in out[..dim * KV_TILE].chunks_exact_mut(4 * N * KV_TILE).enumerate() {
+            for (word, out) in isa.load_across(rows, 16 * index).into_iter().zip(out.chunks_exact_mut(N * KV_TILE)) {
+                let floats = if N == 2 { word.halves() } else { [word.as_floats(); 2] };
+                for (floats, out) in floats.into_iter().zip(out.chunks_exact_mut(KV_TILE)) {
+                    floats.store(&mut out[position..]);
+                }
+            }
+        }
+    }
+}
+
+/// Turns one query's scores into weights, and rescales its state if they hold a new largest score.
+#[inline(always)]
+fn weigh<I: Isa>(isa: I, scores: &mut [f32], visible: std::ops::Range<usize>, soft_cap: Option<f32>, state: State) {
+    let (scores, (values, weights, largest)) = (&mut scores[..KV_TILE], state.parts());
+    if let Some(cap) = soft_cap {
+        for scores in scores.chunks_exact_mut(I::LANES) {
+            (tanh(isa.load(scores) / isa.floats(cap)) * isa.floats(cap)).store(scores);
+        }
+    }
+    if visible.start > 0 || visible.end < KV_TILE {
+        scores[..visible.start.min(KV_TILE)].fill(f32::NEG_INFINITY);
+        scores[visible.end.min(KV_TILE)..].fill(f32::NEG_INFINITY);
+    }
+    let mut top = isa.floats(*largest);
+    for scores in scores.chunks_exact(I::LANES) {
+        top = top.max(isa.load(scores));
+    }
+    let top = top.max_lane();
+    if top > *largest {
+        let factor = exp(isa.floats(*largest - top));
+        for values in values.chunks_exact_mut(I::LANES).chain(weights[..MAX_LANES].chunks_exact_mut(I::LANES)) {
+            (isa.load(values) * factor).store(values);
+        }
+        *largest = top;
+    }
+    for scores in scores.chunks_exact_mut(MAX_LANES) {
+        for (scores, sums) in scores.chunks_exact_mut(I::LANES).zip(weights[..MAX_LANES].chunks_exact_mut(I::LANES)) {
+            let weights = exp(isa.load(scores) - isa.floats(*largest));
+            weights.store(scores);
+            (isa.load(sums) + weights).store(sums);
+        }
+    }
+}
+
+/// Cuts rows into runs as tall as a tile, and the rest into runs of up to four.
+struct Heights {
+    row: usize,
+    rows: usize,
+    tallest: usize,
+}
+
+impl Heights {
+    #[inline(always)]
+    fn of<I: Isa>(rows: usize) -> Self {
+        Self { row: 0, rows, tallest: I::TILES.attention_rows }
+    }
+}
+
+impl Iterator for Heights {
+    type Item = (usize, usize);
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<(usize, usize)> {
+        let (row, left, short) = (self.row, self.rows - self.row, self.tallest.min(4));
+        let height = match left {
+            // A run of one is slow, so its neighbour leaves it a row.
+            _ if left == short + 1 => short - 1,
+            _ if left >= self.tallest => self.tallest,
+            _ => left.min(short),
+        };
+        self.row += height;
+        (height > 0).then_some((row, height))
+    }
+}
+
+struct Out<'a> {
+    data: &'a mut [f32],
+    stride: usize,
+    /// Whether the product is added to what is there.
+    add: bool,
+}
+
+/// The next tile's keys or values, which the first product with this tile prefetches as it goes.
+#[derive(Clone, Copy)]
+struct Ahead {
+    start: *const u8,
+    stride: usize,
+    row_bytes: usize,
+    wanted: bool,
+}
+
+/// `out = a b` for `height` rows of `a`. Each factor comes with its width.
+#[inline(always)]
+fn product<I: Isa>(isa: I, height: usize, a: (&[f32], usize), b: (&[f32], usize), out: Out, ahead: Ahead) {
+    match height {
+        8 if const { I::TILES.attention_rows == 8 } => product_of::<I, 8>(isa, a, b, out, ahead),
+        6 if const { I::TILES.attention_rows == 6 } => product_of::<I, 6>(isa, a, b, out, ahead),
+        4 if const { I::TILES.attention_rows >= 4 } => product_of::<I, 4>(isa, a, b, out, ahead),
+        3 => product_of::<I, 3>(isa, a, b, out, ahead),
+        2 => product_of::<I, 2>(isa, a, b, out, ahead),
+        _ => product_of::<I, 1>(isa, a, b, out, ahead),
+    }
+}
+
+#[inline(always)]
+fn product_of<I: Isa, const R: usize>(
+    isa: I,
+    (a, depth): (&[f32], usize),
+    (b, width): (&[f32], usize),
+    out: Out,
+    ahead: Ahead,
+) {
+    let vectors = (PADDING / I::LANES).min(4);
+    let strip = vectors * I::LANES;
+    let (a, b) = (Rows::of_floats(a, depth, R, depth), Rows::of_floats(b, width, depth, width));
+    let (mut ahead_row, mut ahead_byte) = (if ahead.wanted { 0 } else { KV_TILE }, 0);
+    for column in (0..width).step_by(strip) {
+        let mut sums = [[isa.floats(0.0); 4]; R];
+        if out.add {
+            for (r, sums) in sums.iter_mut().enumerate() {
+                for (sum, values) in
+                    sums.iter_mut().zip(out.data[r * out.stride + column..][..strip].chunks_exact(I::LANES))
+                {
+                    *sum = isa.load(values);
+                }
+            }
+        }
+        let b = b.columns(4 * column, 4 * strip);
+        for k in 0..depth {
+            if ahead_row < KV_TILE {
+                isa.prefetch(ahead.start.wrapping_add(ahead_row * ahead.stride + ahead_byte));
+                ahead_byte += 64;
+                if ahead_byte >= ahead.row_bytes {
+                    (ahead_row, ahead_byte) = (ahead_row + 1, 0);
+                }
+            }
+            let mut factors = [isa.floats(0.0); R];
+            for (r, factor) in factors.iter_mut().enumerate() {
+                *factor = isa.floats(bytemuck::pod_read_unaligned(a.columns(4 * k, 4).row(r)));
+            }
+            for (c, values) in b.row(k).chunks_exact(4 * I::LANES).enumerate() {
+                let values = isa.load_f32(values);
+                for (sums, factor) in sums.iter_mut().zip(factors) {
+                    sums[c] = values.mul_add(factor, sums[c]);
+                }
+            }
+        }
+        for (r, sums) in sums.into_iter().enumerate() {
+            for (sum, out) in
+                sums.into_iter().zip(out.data[r * out.stride + column..][..strip].chunks_exact_mut(I::LANES))
+            {
+                sum.store(out);
+            }
+        }
+    }
+}

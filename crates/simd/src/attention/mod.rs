@@ -1,0 +1,161 @@
+//! Attention over a cache that the caller owns, for many sequences at once.
+//!
+//! The query heads of one KV head, over a few tokens, are a small matrix that meets each tile of keys and values once
+//! (see [`block`]). Tiles and spans begin at fixed positions, and spans are merged first to last whether one thread
+//! computed them or several, so a token's result does not depend on how the work was divided.
+
+mod block;
+mod state;
+
+use std::ops::Range;
+
+use packwise_gguf::TensorType;
+
+use crate::Output;
+use crate::kernels::BlockKernels;
+pub use block::attend;
+pub use state::State;
+
+/// Keys and values are read in tiles of this many positions.
+pub const KV_TILE: usize = 32;
+/// Threads may split a sequence at multiples of this position.
+const SPAN: usize = 512;
+/// About this many pairs of token and head share one pass over the cache.
+const BLOCK_ROWS: usize = 96;
+
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Attention<'a> {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    /// The type of the cache's rows. Any supported type whose blocks fill `head_dim` will do.
+    pub kv_type: TensorType,
+    /// Multiplies the scores.
+    pub scale: f32,
+    /// A token sees only this many positions, its own included. Needs `causal`.
+    pub window: Option<usize>,
+    pub soft_cap: Option<f32>,
+    /// For each head, the score of an extra position whose value is zero.
+    pub sinks: Option<&'a [f32]>,
+    pub causal: bool,
+}
+
+/// A sequence's part in a call: its last `tokens` positions out of `length`, all of which are already in the cache.
+#[derive(Clone, Copy, Debug)]
+pub struct Queries {
+    pub tokens: usize,
+    pub length: usize,
+}
+
+/// The keys and values of one head from some position on. Only positions below the sequence's length are read.
+#[derive(Clone, Copy)]
+pub struct KvTile<'a> {
+    pub keys: &'a [u8],
+    pub values: &'a [u8],
+    /// The distance in bytes from one position's row to the next.
+    pub stride: usize,
+}
+
+pub trait KvCache: Sync {
+    /// The [`KV_TILE`] positions from `tile * KV_TILE` on. Tiles that no query sees are not asked for.
+    fn tile(&self, sequence: usize, kv_head: usize, tile: usize) -> KvTile<'_>;
+}
+
+/// What all tasks of a call share.
+pub struct Work<'a> {
+    pub shape: &'a Attention<'a>,
+    pub queries: &'a [f32],
+    pub cache: &'a dyn KvCache,
+    pub blocks: &'a dyn BlockKernels,
+}
+
+/// Some tokens and query heads of one sequence against some of the positions of one KV head.
+#[derive(Clone)]
+pub struct Task {
+    sequence: usize,
+    kv_head: usize,
+    heads: Range<usize>,
+    /// The first token's row in the call.
+    row: usize,
+    /// The tokens' positions.
+    tokens: Range<usize>,
+    length: usize,
+    positions: Range<usize>,
+}
+
+impl Attention<'_> {
+    /// Causal attention with the usual scale. Set the fields for anything else.
+    pub fn new(heads: usize, kv_heads: usize, head_dim: usize, kv_type: TensorType) -> Self {
+        let scale = 1.0 / (head_dim as f32).sqrt();
+        Self { heads, kv_heads, head_dim, kv_type, scale, window: None, soft_cap: None, sinks: None, causal: true }
+    }
+
+    /// The number of query heads that share a KV head.
+    fn group(&self) -> usize {
+        self.heads / self.kv_heads
+    }
+
+    /// The positions that the token at `position` sees.
+    #[inline(always)]
+    fn visible(&self, position: usize, length: usize) -> Range<usize> {
+        if self.causal {
+            self.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
+        } else {
+            0..length
+        }
+    }
+}
+
+impl Task {
+    /// The tasks of a call. Each takes at most `most_heads` of the query heads that share a KV head.
+    pub fn all(shape: &Attention, sequences: &[Queries], most_heads: usize) -> Vec<Self> {
+        let (mut tasks, mut row, group) = (Vec::new(), 0, shape.group());
+        let step = BLOCK_ROWS.div_ceil(group);
+        for (sequence, &Queries { tokens, length }) in sequences.iter().enumerate() {
+            assert!(tokens <= length, "a sequence has more queries than positions");
+            for kv_head in 0..shape.kv_heads {
+                for start in (0..tokens).step_by(step) {
+                    let block = length - tokens + start..length.min(length - tokens + start + step);
+                    let positions = shape.visible(block.start, length).start..shape.visible(block.end - 1, length).end;
+                    tasks.extend((0..group).step_by(most_heads).map(|first| Self {
+                        sequence,
+                        kv_head,
+                        heads: kv_head * group + first..kv_head * group + group.min(first + most_heads),
+                        row: row + start,
+                        tokens: block.clone(),
+                        length,
+                        positions: positions.clone(),
+                    }));
+                }
+            }
+            row += tokens;
+        }
+        tasks
+    }
+
+    /// The number of its queries: one for each token and head.
+    pub fn queries(&self) -> usize {
+        self.tokens.len() * self.heads.len()
+    }
+
+    pub fn positions(&self) -> usize {
+        self.positions.len()
+    }
+
+    /// The task cut at every multiple of [`SPAN`].
+    pub fn spans(&self) -> impl ExactSizeIterator<Item = Self> {
+        let Range { start, end } = self.positions;
+        (start / SPAN..end.div_ceil(SPAN))
+            .map(move |span| Self { positions: start.max(span * SPAN)..end.min((span + 1) * SPAN), ..self.clone() })
+    }
+
+    /// Writes its results from the states of its queries.
+    pub fn finish(&self, shape: &Attention, states: &mut [f32], out: Output) {
+        for (index, state) in states.chunks_exact_mut(State::len(shape.head_dim)).enumerate() {
+            let (row, head) = (self.row + index / self.heads.len(), self.heads.start + index % self.heads.len());
+            let values = State(state).finish(shape.sinks.map(|sinks| sinks[head]));
+            out.write((row * shape.heads + head) * shape.head_dim, &values[..shape.head_dim]);
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! The inner loops of `packwise-kernels`, generic over the instruction set. This is not a stable interface.
+//!
+//! Nothing here starts a thread or chooses a path. Each `packwise-isa-*` crate implements [`isa::Isa`] and compiles
+//! these loops for it, with the macros in [`kernels`].
+//!
+//! Every instruction set gives the same bits. So a float sum has one order whatever the width of a vector, a
+//! multiplication and an addition are fused either everywhere or nowhere, and no function comes from the system's
+//! math library.
+
+pub mod activation;
+pub mod attention;
+pub mod convolution;
+pub mod delta_net;
+pub mod formats;
+pub mod isa;
+pub mod kernels;
+pub mod matmul;
+pub mod norm;
+mod output;
+pub mod quantize;
+pub mod rope;
+
+pub use output::Output;
+pub use packwise_gguf::TensorType;
+
+/// Repeats `$body` with `$index` as each of the listed constants, so that shifts and offsets become immediates.
+#[macro_export]
+macro_rules! unroll {
+    ($index:ident in [$($value:literal),*] $body:block) => {
+        $({ let $index: usize = $value; $body })*
+    };
+}
+
+/// The array of `$value` for `$index` from 0 to 3.
+#[macro_export]
+macro_rules! four {
+    (|$index:ident| $value:expr) => {
+        $crate::four!($index, $value, 0 1 2 3)
+    };
+    ($index:ident, $value:expr, $($each:literal)*) => {
+        [$({ let $index: usize = $each; $value }),*]
+    };
+}
+
+/// The first `len` values of a buffer that only ever grows. They hold whatever was left there.
+pub fn grown(buffer: &mut Vec<f32>, len: usize) -> &mut [f32] {
+    // Starting on a cache line keeps vector loads from straddling two.
+    const LINE: usize = 16;
+    if buffer.len() < len + LINE {
+        buffer.resize(len + LINE, 0.0);
+    }
+    let start = buffer.as_ptr().align_offset(4 * LINE).min(LINE);
+    &mut buffer[start..][..len]
+}

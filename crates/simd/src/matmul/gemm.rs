@@ -1,0 +1,311 @@
+//! The product with many tokens, which is bound by arithmetic.
+//!
+//! 256 columns of a few vectors of rows are unpacked into a panel that stays in the first-level cache. Tiles of two
+//! vectors and several tokens then pass over it, with four inputs at a time broadcast across the rows.
+
+use std::marker::PhantomData;
+use std::slice::{from_mut, from_ref};
+
+use super::each_block;
+use super::inputs::{CHUNK, Chunk};
+use super::sums::{Short, SpanEnd, biased, close_span, run_length, start, subtracts_offset_last, sum_factors};
+use super::task::{Kernel, NextPanel, Task};
+use crate::formats::{Format, Sink};
+use crate::isa::{Dot, Floats, Ints, Isa};
+use crate::{four, grown, unroll};
+
+pub const KERNEL: Kernel = Kernel::Gemm;
+/// The vectors of rows in a panel. A token's inputs are read from the outer caches once for all of them.
+pub const PANEL_SETS: usize = 4;
+
+/// One vector of rows, unpacked: the parts start at the places below.
+type Unpacked<V> = [V; UNPACKED];
+const CODES: usize = 0;
+const SCALES: usize = 64;
+const SUM_FACTORS: usize = 80;
+/// The bits of a step and a min step for each span.
+const STEPS: usize = 88;
+const UNPACKED: usize = 120;
+
+/// The float totals of one token, as bits.
+type Totals<V> = [[V; 2]; PANEL_SETS / 2];
+
+/// Stores one block in the panel.
+struct Filler<'a, F, I: Isa> {
+    unpacked: &'a mut Unpacked<I::Ints>,
+    /// The block's place in the panel.
+    block: usize,
+    format: PhantomData<F>,
+}
+
+impl<F: Format, I: Isa> Sink<I> for Filler<'_, F, I> {
+    #[inline(always)]
+    fn scales(&mut self, quad: usize, scales: I::Ints) {
+        let short = const { Short::groups::<F, I>() };
+        self.unpacked[SCALES..].as_chunks_mut().0[quad] = four!(|index| short.scale::<F, _>(scales, index));
+        if const { subtracts_offset_last::<F, I>() } {
+            self.mins(quad, scales);
+        }
+    }
+
+    #[inline(always)]
+    fn mins(&mut self, quad: usize, mins: I::Ints) {
+        self.unpacked[SUM_FACTORS..].as_chunks_mut().0[quad] = sum_factors::<F, _>(mins);
+    }
+
+    #[inline(always)]
+    fn codes(&mut self, slice: usize, codes: [I::Ints; 4]) {
+        let mut codes = four!(|j| biased::<F, I>(codes[j]));
+        if const { matches!(I::DOT, Dot::Matrix) } {
+            let ([a, b], [c, d]) = (Ints::interleave([codes[0], codes[1]]), Ints::interleave([codes[2], codes[3]]));
+            codes = [a, b, c, d];
+        }
+        self.unpacked[CODES..].as_chunks_mut().0[(self.block * F::VALUES / 16 + slice) % 16] = codes;
+    }
+
+    #[inline(always)]
+    fn steps(&mut self, span: usize, steps: [I::Floats; 2]) {
+        let at = STEPS + (self.block * F::VALUES / F::SPAN + span) % 16 * 2;
+        self.unpacked[at] = steps[0].as_ints();
+        if F::HAS_MINS {
+            self.unpacked[at + 1] = steps[1].as_ints();
+        }
+    }
+}
+
+/// The running sums of `T` tokens over one run of a group, from its word `first` on.
+#[inline(always)]
+fn run_sums<F: Format, I: Isa, const T: usize>(
+    isa: I,
+    panel: &[Unpacked<I::Ints>; 2],
+    chunks: &[Chunk],
+    group: usize,
+    first: usize,
+) -> [[I::Ints; 2]; T] {
+    let (run, slices) = (const { run_length::<F, I>(F::GROUP / 4) }, F::GROUP / 16);
+    let codes: [&[[I::Ints; 4]]; 2] = [
+        &panel[0][CODES..SCALES].as_chunks().0[group * slices..][..slices],
+        &panel[1][CODES..SCALES].as_chunks().0[group * slices..][..slices],
+    ];
+    let mut running = [[isa.ints(0); 2]; T];
+    for (running, chunk) in running.iter_mut().zip(chunks) {
+        *running = [start::<F, I>(isa, chunk, group * F::GROUP / 4 + first); 2];
+    }
+    if const { matches!(I::DOT, Dot::Matrix) } {
+        for (tokens, running) in chunks.chunks(2).zip(running.chunks_mut(2)) {
+            // A token without a partner is paired with itself.
+            let last = tokens.len() - 1;
+            for (side, codes) in codes.into_iter().enumerate() {
+                let mut mixed = Ints::mix([running[0][side], running[last][side]]);
+                for (slice, &codes) in (group * slices..).zip(codes) {
+                    mixed = Ints::dot_two(mixed, codes, [&tokens[0].codes[slice], &tokens[last].codes[slice]]);
+                }
+                [running[0][side], running[last][side]] = Ints::separate(mixed);
+            }
+        }
+        return running;
+    }
+    unroll!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
+        if step < run {
+            let (slice, word) = ((first + step) / 4, (first + step) % 4);
+            for (running, chunk) in running.iter_mut().zip(chunks) {
+                let inputs = &chunk.codes[group * slices..][slice];
+                unroll!(side in [0, 1] {
+                    running[side] = running[side].dot(codes[side][slice][word], inputs, word, F::SIGNED);
+                });
+            }
+        }
+    });
+    running
+}
+
+/// Adds one run of a group, scaled, to `sums`.
+#[inline(always)]
+fn add_run<F: Format, I: Isa, const T: usize>(
+    isa: I,
+    panel: &[Unpacked<I::Ints>; 2],
+    chunks: &[Chunk],
+    [group, first]: [usize; 2],
+    is_short: bool,
+    sums: &mut [[I::Ints; 2]],
+) {
+    let (short, running) = (const { Short::groups::<F, I>() }, run_sums::<F, I, T>(isa, panel, chunks, group, first));
+    let scales = [panel[0][SCALES + group], panel[1][SCALES + group]];
+    macro_rules! add_all {
+        ($is_short:literal) => {
+            for (sums, running) in sums.iter_mut().zip(running) {
+                unroll!(side in [0, 1] {
+                    sums[side] = short.add_run::<F, I>($is_short, sums[side], running[side], scales[side]);
+                });
+            }
+        };
+    }
+    if is_short { add_all!(true) } else { add_all!(false) }
+}
+
+/// What the tiles of one chunk share.
+struct Panel<'a, I: Isa> {
+    isa: I,
+    pairs: &'a [[Unpacked<I::Ints>; 2]],
+    spans: usize,
+    next: &'a mut NextPanel,
+}
+
+impl<I: Isa> Panel<'_, I> {
+    /// Adds the panel's products with `T` tokens to their totals.
+    #[inline(always)]
+    fn tiles<F: Format, const T: usize>(&mut self, chunks: &[Chunk], totals: &mut [Totals<I::Ints>]) {
+        let (chunks, totals) = (&chunks[..T], &mut totals[..T]);
+        let is_short = const { Short::groups::<F, I>() }.holds_for(chunks);
+        for (pair, panel) in self.pairs.iter().enumerate().take(PANEL_SETS / 2) {
+            self.next.fetch_for_tile(self.isa);
+            // Without scaled sums, 32 registers have room for the totals.
+            let holds_totals = const { !F::WIDE && I::TILES.sums_in_registers };
+            let mut held = [[self.isa.ints(0); 2]; T];
+            for (held, totals) in held.iter_mut().zip(&*totals).filter(|_| holds_totals) {
+                *held = totals[pair];
+            }
+            for span in 0..if F::WIDE { 1 } else { self.spans.min(CHUNK / F::SPAN) } {
+                let sums = self.span_sums::<F, T>(panel, chunks, span, is_short, pair);
+                let ends = [span_end::<I>(&panel[0], span), span_end::<I>(&panel[1], span)];
+                unroll!(token in [0, 1, 2, 3, 4, 5] {
+                    if token < T {
+                        let totals = if holds_totals { &mut held[token] } else { &mut totals[token][pair] };
+                        *totals = close::<F, I>(*totals, sums[token], &ends, &chunks[token], span);
+                    }
+                });
+            }
+            for (held, totals) in held.into_iter().zip(&mut *totals).filter(|_| holds_totals) {
+                totals[pair] = held;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn span_sums<F: Format, const T: usize>(
+        &mut self,
+        panel: &[Unpacked<I::Ints>; 2],
+        chunks: &[Chunk],
+        span: usize,
+        is_short: bool,
+        pair: usize,
+    ) -> [[I::Ints; 2]; T] {
+        let (isa, run, groups) = (self.isa, const { run_length::<F, I>(F::GROUP / 4) }, F::SPAN / F::GROUP);
+        let mut sums = [[isa.ints(0); 2]; T];
+        for group in span * groups..(span + 1) * groups {
+            self.next.fetch_for_step(isa);
+            prefetch_next_inputs::<F, I, T>(isa, chunks, pair * (CHUNK / F::GROUP) + group);
+            for part in 0..F::GROUP / 4 / run {
+                let place = [group, part * run];
+                // Sixteen registers hold the tokens' running sums or their scaled sums. Long runs choose the first.
+                if const { run_length::<F, I>(F::GROUP / 4) > 2 } {
+                    add_run::<F, I, T>(isa, panel, chunks, place, is_short, &mut sums);
+                    if !I::TILES.sums_in_registers && (F::WIDE || run < F::GROUP / 4) {
+                        std::hint::black_box(&mut sums);
+                    }
+                } else {
+                    for (chunk, sums) in chunks.iter().zip(&mut sums) {
+                        add_run::<F, I, 1>(isa, panel, from_ref(chunk), place, is_short, from_mut(sums));
+                    }
+                }
+            }
+        }
+        sums
+    }
+}
+
+/// Asks for a share of the next tile's inputs, which follow `chunks`, in each step of this tile.
+#[inline(always)]
+fn prefetch_next_inputs<F: Format, I: Isa, const T: usize>(isa: I, chunks: &[Chunk], step: usize) {
+    let lines = const { (T * size_of::<Chunk>()).div_ceil(64 * (PANEL_SETS / 2) * (CHUNK / F::GROUP)) };
+    let first = chunks.as_ptr_range().end.cast::<u8>().wrapping_add(64 * lines * step);
+    for line in 0..lines {
+        isa.prefetch(first.wrapping_add(64 * line));
+    }
+}
+
+#[inline(always)]
+fn span_end<I: Isa>(unpacked: &Unpacked<I::Ints>, span: usize) -> SpanEnd<I> {
+    SpanEnd {
+        steps: [unpacked[STEPS + 2 * span].as_floats(), unpacked[STEPS + 2 * span + 1].as_floats()],
+        sum_factors: unpacked[SUM_FACTORS..].as_chunks().0[0],
+    }
+}
+
+/// One token's totals after a span.
+#[inline(always)]
+fn close<F: Format, I: Isa>(
+    totals: [I::Ints; 2],
+    sums: [I::Ints; 2],
+    ends: &[SpanEnd<I>; 2],
+    chunk: &Chunk,
+    span: usize,
+) -> [I::Ints; 2] {
+    [
+        close_span::<F, I>(totals[0].as_floats(), sums[0], &ends[0], chunk, span).as_ints(),
+        close_span::<F, I>(totals[1].as_floats(), sums[1], &ends[1], chunk, span).as_ints(),
+    ]
+}
+
+#[inline(always)]
+pub fn run<F: Format, I: Isa>(isa: I, task: &Task, inputs: &[Chunk], scratch: &mut Vec<f32>) {
+    let (tokens, tile_tokens) = (task.inputs.len(), I::TILES.gemm_tokens);
+    let scratch = isa.vectors(grown(scratch, PANEL_SETS * (UNPACKED + tokens) * I::LANES));
+    let (unpacked, totals) = scratch.split_at_mut(PANEL_SETS * UNPACKED);
+    let unpacked: &mut [Unpacked<I::Ints>] = unpacked.as_chunks_mut().0;
+    let totals: &mut [Totals<I::Ints>] = totals.as_chunks_mut().0.as_chunks_mut().0;
+    let (blocks, per_chunk) = (task.weights.columns / F::VALUES, CHUNK / F::VALUES);
+    let tiles = tokens / tile_tokens + (tokens % tile_tokens).div_ceil(2);
+    for first in task.sets.clone().step_by(PANEL_SETS) {
+        // With an odd number of sets, the last tile also multiplies what was left in the panel, and that is dropped.
+        let sets = PANEL_SETS.min(task.sets.end - first);
+        let mut next = NextPanel::new(task, task.set(first, I::LANES), sets * I::LANES);
+        totals.fill([[isa.ints(0); 2]; PANEL_SETS / 2]);
+        for chunk in 0..blocks.div_ceil(per_chunk) {
+            let count = per_chunk.min(blocks - chunk * per_chunk);
+            for (set, unpacked) in (first..first + sets).zip(&mut *unpacked) {
+                let rows = task.rows(task.set(set, I::LANES), I::LANES);
+                each_block!(F, rows, chunk, |place, bytes| {
+                    let mut filler = Filler::<F, I> { unpacked, block: place % per_chunk, format: PhantomData };
+                    F::unpack(isa, bytes, &mut filler);
+                });
+            }
+            let pairs = &unpacked.as_chunks().0[..sets.div_ceil(2)];
+            next.spread(sets * I::LANES * count * F::BYTES, tiles * pairs.len(), count * F::VALUES / F::GROUP);
+            let mut panel = Panel { isa, pairs, spans: count * F::VALUES / F::SPAN, next: &mut next };
+            let chunks = &inputs[chunk * task.all_inputs + task.inputs.start..][..tokens];
+            let mut token = 0;
+            while token < tokens {
+                let (chunks, totals) = (&chunks[token..], &mut totals[token..]);
+                if (chunk + 1) * per_chunk >= blocks {
+                    for token in token..token + tile_tokens {
+                        task.prefetch_output(isa, token, task.set(first, I::LANES), PANEL_SETS * I::LANES);
+                    }
+                }
+                if chunks.len() >= tile_tokens {
+                    if const { I::TILES.gemm_tokens == 6 } {
+                        panel.tiles::<F, 6>(chunks, totals);
+                    } else {
+                        panel.tiles::<F, 4>(chunks, totals);
+                    }
+                    token += tile_tokens;
+                } else if chunks.len() >= 2 {
+                    panel.tiles::<F, 2>(chunks, totals);
+                    token += 2;
+                } else {
+                    panel.tiles::<F, 1>(chunks, totals);
+                    token += 1;
+                }
+            }
+        }
+        for (token, digits) in totals.chunks_exact(task.digits).enumerate() {
+            for set in 0..sets {
+                let mut total = digits[0].as_flattened()[set].as_floats();
+                for digit in &digits[1..] {
+                    total = total + digit.as_flattened()[set].as_floats();
+                }
+                task.write_vector::<I>(token, task.set(first + set, I::LANES), total);
+            }
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! The one quantization of a matmul's inputs: eight bits, with a float step for every 256 values or every 32.
+//!
+//! Wide formats take the first kind, so that a whole block sums in integers. The others have a float step for each
+//! 32 weights anyway, so the finer kind costs them nothing.
+//!
+//! In exact mode what the rounding left is quantized again, twice. The three *digits* go through the kernels as three
+//! tokens would, and their results are added. That keeps 23 bits of each step's largest input.
+
+use crate::isa::Isa;
+
+/// The number of values in a [`Chunk`].
+pub const CHUNK: usize = 256;
+
+/// What a kernel needs in its [`Chunk`]s.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct InputLayout {
+    /// Whether 256 values share a step.
+    pub(super) is_wide: bool,
+    /// A start is the sum of this many codes, 16 or 32, times `factor`.
+    pub(super) group: usize,
+    pub(super) factor: i16,
+    /// How far the weights' codes reach below and above their offset, if `is_short` is wanted.
+    pub(super) reach: Option<[i16; 2]>,
+}
+
+/// 256 quantized inputs of one token. Words are what the kernels broadcast across lanes.
+#[derive(Clone, Copy)]
+#[repr(C, align(16))]
+pub struct Chunk {
+    /// Four signed bytes in a word, and four words in a slice.
+    pub(super) codes: [[u32; 4]; 16],
+    /// The sums of every 32 codes, two to a word, paired as `Ints::to_pairs` pairs scales. Wide chunks only.
+    pub(super) sums_of_32: [u32; 4],
+    /// Whether every group's sum of products fits 16 bits, whatever the weights.
+    pub(super) is_short: bool,
+    /// The step of every 32 codes. A wide chunk has only the first.
+    pub(super) steps: [f32; 8],
+    /// What running sums begin at; see [`InputLayout`].
+    pub(super) starts: [i32; 16],
+    /// As `sums_of_32`.
+    pub(super) sums_of_16: [u32; 8],
+}
+
+impl Chunk {
+    pub const ZERO: Self = Self {
+        codes: [[0; 4]; 16],
+        sums_of_32: [0; 4],
+        steps: [0.0; 8],
+        is_short: false,
+        starts: [0; 16],
+        sums_of_16: [0; 8],
+    };
+
+    #[inline(always)]
+    fn fill(&mut self, values: &[f32], layout: InputLayout) {
+        let codes: &mut [i8; CHUNK] = bytemuck::cast_mut(&mut self.codes);
+        if layout.is_wide {
+            self.steps[0] = quantize(&values[..CHUNK], codes);
+        } else {
+            for (span, values) in values.as_chunks::<32>().0.iter().enumerate() {
+                self.steps[span] = quantize(values, &mut codes[32 * span..][..32]);
+            }
+        }
+        let sums_of_16 = byte_sums(codes, |code| code as u8 ^ 0x80).map(|biased| biased - 16 * 128);
+        let sums_of_32 = pair_sums(&sums_of_16);
+        let sums = if layout.group == 16 { &sums_of_16 } else { &sums_of_32 };
+        for (start, sum) in self.starts.iter_mut().zip(sums) {
+            *start = sum * i32::from(layout.factor);
+        }
+        if let Some([below, above]) = layout.reach {
+            let sizes = byte_sums(codes, i8::unsigned_abs);
+            let (sizes, mut worst) = (if layout.group == 16 { sizes } else { pair_sums(&sizes) }, 0);
+            // Twice the sum with the weights at whichever ends of their range suit the inputs' signs.
+            for (size, sum) in sizes.iter().zip(sums) {
+                worst = worst.max(i32::from(above + below) * size + i32::from(above - below).abs() * sum.abs());
+            }
+            self.is_short = worst <= 2 * i32::from(i16::MAX);
+        }
+        if layout.is_wide {
+            pair_up(&sums_of_16, &mut self.sums_of_16);
+            pair_up(&sums_of_32, &mut self.sums_of_32);
+        }
+    }
+
+    /// Takes from `values` what this chunk holds of them.
+    #[inline(always)]
+    fn subtract_from(&self, values: &mut [f32], layout: InputLayout) {
+        let codes: &[[i8; 32]; 8] = bytemuck::cast_ref(&self.codes);
+        for (span, (values, codes)) in values.as_chunks_mut::<32>().0.iter_mut().zip(codes).enumerate() {
+            let step = -self.steps[if layout.is_wide { 0 } else { span }];
+            for (value, &code) in values.iter_mut().zip(codes) {
+                *value = f32::from(code).mul_add(step, *value);
+            }
+        }
+    }
+}
+
+/// Quantizes up to [`CHUNK`] values into the first of `digits`, and what each digit leaves into the next.
+#[inline(always)]
+pub fn quantize_inputs<I: Isa>(_: I, layout: InputLayout, values: &[f32], digits: &mut [Chunk]) {
+    if let [only] = digits {
+        return only.fill(values, layout);
+    }
+    let mut rest = [0.0; CHUNK];
+    let rest = &mut rest[..values.len()];
+    rest.copy_from_slice(values);
+    for digit in digits {
+        digit.fill(rest, layout);
+        digit.subtract_from(rest, layout);
+    }
+}
+
+/// Rounds to the nearest of 255 levels and returns their step, which is not finite if any value is not.
+#[inline(always)]
+fn quantize(values: &[f32], codes: &mut [i8]) -> f32 {
+    // Adding this leaves the rounded value in the low bits of the mantissa.
+    const ROUNDER: f32 = 12_582_912.0;
+    let mut largest = 0;
+    for value in values {
+        largest = largest.max(value.abs().to_bits());
+    }
+    let largest = f32::from_bits(largest);
+    let inverse = if largest > 1e-35 { 127.0 / largest } else { 0.0 };
+    for (code, value) in codes.iter_mut().zip(values) {
+        *code = (value * inverse + ROUNDER).to_bits() as i8;
+    }
+    largest / 127.0
+}
+
+/// The sum of `term` over every sixteen codes. Summing unsigned bytes takes one instruction.
+#[inline(always)]
+fn byte_sums(codes: &[i8; CHUNK], term: impl Fn(i8) -> u8) -> [i32; 16] {
+    let mut sums = [0; 16];
+    for (sum, codes) in sums.iter_mut().zip(codes.as_chunks::<16>().0) {
+        for &code in codes {
+            *sum += i32::from(term(code));
+        }
+    }
+    sums
+}
+
+/// The eight sums of neighbours, and then zeros.
+#[inline(always)]
+fn pair_sums(values: &[i32; 16]) -> [i32; 16] {
+    let mut sums = [0; 16];
+    for (sum, [first, second]) in sums.iter_mut().zip(values.as_chunks().0) {
+        *sum = first + second;
+    }
+    sums
+}
+
+/// Of every four sums, puts the first and third in one word, and the second and fourth in the next.
+#[inline(always)]
+fn pair_up(sums: &[i32], out: &mut [u32]) {
+    for (&[a, b, c, d], out) in sums.as_chunks().0.iter().zip(bytemuck::cast_slice_mut::<_, [i16; 4]>(out)) {
+        *out = [a as i16, c as i16, b as i16, d as i16];
+    }
+}
