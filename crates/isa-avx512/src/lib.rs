@@ -1,4 +1,4 @@
-//! AVX-512 with VNNI: Xeon since Cascade Lake. With `VBMI`, also byte permutations, which look up the IQ2 and IQ3
+//! AVX-512 with VNNI: Xeon since Cascade Lake. With `VBMI`, also byte permutations, which look up the IQ1 to IQ3
 //! codebooks in registers: Intel since Ice Lake, and AMD since Zen 4.
 #![cfg(target_arch = "x86_64")]
 #![allow(unsafe_code)]
@@ -45,7 +45,7 @@ mod vbmi {
         Avx512<true>,
         [target_feature(enable = "avx2,fma,f16c"), cfg_attr(not(feature = "emulated"), target_feature(enable = "avx512bw,avx512vnni,avx512vbmi"))],
         [gemv small_batch gemm],
-        [IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S]
+        [IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S]
     );
 }
 

@@ -20,8 +20,11 @@ const INPUT_STEP: usize = 12;
 const TASK_INPUTS: Range<usize> = 48..264;
 /// The number of eight-bit digits of an input in exact mode.
 const EXACT_DIGITS: usize = 3;
+/// A trial takes whole multiples of this many rows, which every panel divides.
+const TRIAL_ROWS: usize = 64;
 
 /// One matrix applied to some of a job's tokens.
+#[derive(Clone)]
 pub(crate) struct Product<'a> {
     pub weights: Weights<'a>,
     pub tokens: Range<usize>,
@@ -39,10 +42,19 @@ pub(crate) struct Inputs {
     packed_floats: Vec<f32>,
 }
 
-/// How a product is cut into tasks.
+/// Some rows of a product, which have one plan.
+struct Part<'a> {
+    product: Product<'a>,
+    /// The length of a row of the whole product's output.
+    out_stride: usize,
+    plan: Plan,
+    /// The place of the trial that its time counts for.
+    trial: Option<usize>,
+}
+
+/// How a part is cut into tasks.
 struct Split<'a> {
-    product: &'a Product<'a>,
-    trial: &'a Trial,
+    part: &'a Part<'a>,
     plan: Plan,
     /// For a block format, its kernels and the place of its layout.
     packed: Option<(&'static dyn PackedKernels, usize)>,
@@ -71,9 +83,10 @@ impl Cpu {
         assert!(x.len().is_multiple_of(columns), "{} values are not rows of {columns}", x.len());
         assert!(products.iter().all(|product| product.weights.columns == columns), "the matrices differ in width");
         let digits = if self.exact { EXACT_DIGITS } else { 1 };
-        let trials = self.begin_trials(products, digits);
+        let mut trials = self.begin_trials(products, digits);
+        let parts = assign_plans(products, &mut trials, digits);
         self.inputs.layouts.clear();
-        let splits = split(products, &trials, digits, self.pool.threads(), &mut self.inputs.layouts);
+        let splits = split(&parts, digits, self.pool.threads(), &mut self.inputs.layouts);
 
         let Inputs { layouts, quantized, packed_floats } = &mut self.inputs;
         quantized.resize_with(quantized.len().max(layouts.len()), Vec::new);
@@ -91,13 +104,14 @@ impl Cpu {
             thread_local!(static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) });
             let split = &splits[splits.partition_point(|split| split.end <= index)];
             let (task, floats) = (split.task(index, x.len() / columns), split.plan.level.floats);
-            split.trial.run(|| {
+            let run = || {
                 SCRATCH.with_borrow_mut(|scratch| match (split.packed, split.plan.kernel) {
                     (Some((kernels, layout)), kernel) => kernels.multiply(kernel, &task, &quantized[layout], scratch),
                     (None, Kernel::Gemm) => floats.float_gemm(&task, packed_floats, scratch),
                     (None, _) => floats.float_gemv(&task, x),
                 })
-            });
+            };
+            split.part.trial.map_or_else(run, |trial| trials[trial].run(run));
         });
         trials.into_iter().for_each(|trial| self.tuner.end(trial));
     }
@@ -135,22 +149,40 @@ impl Product<'_> {
     }
 }
 
-/// Cuts the products into tasks, and collects the layouts of inputs that they need.
-fn split<'a>(
-    products: &'a [Product],
-    trials: &'a [Trial],
-    digits: usize,
-    threads: usize,
-    layouts: &mut Vec<InputLayout>,
-) -> Vec<Split<'a>> {
-    let job_work = products.iter().map(|product| product.work(digits)).fold(0, usize::saturating_add);
-    let task_work = (job_work / (threads * TASKS_PER_THREAD)).clamp(TASK_WORK.start, TASK_WORK.end);
-    let job_rows: usize = products.iter().map(|product| product.weights.rows).sum();
-    let (mut splits, mut end) = (Vec::with_capacity(products.len()), 0);
+/// Gives each trial its sample of the products' rows, and the rest to the best plans.
+fn assign_plans<'a>(products: &[Product<'a>], trials: &mut [Trial], digits: usize) -> Vec<Part<'a>> {
+    let mut parts = Vec::with_capacity(products.len() + trials.len());
     for product in products.iter().filter(|product| product.work(digits) > 0) {
-        let (weights, class, inputs) = (product.weights, product.class(digits), product.inputs(digits));
-        let trial = trials.iter().find(|trial| trial.class == class).expect("every class has a trial");
-        let (mut plan, floats) = (trial.plan, trial.plan.level.floats);
+        let (class, Weights { rows, .. }) = (product.class(digits), product.weights);
+        let index = trials.iter().position(|trial| trial.class == class).expect("every class has a trial");
+        let trial = &mut trials[index];
+        let groups = (rows / TRIAL_ROWS).max(1);
+        let taken = trial.take(groups, product.work(digits) / groups);
+        let end = if taken == groups { rows } else { taken * TRIAL_ROWS };
+        for (range, plan, trial) in [(0..end, trial.plan, Some(index)), (end..rows, trial.best, None)] {
+            if !range.is_empty() {
+                let (out, weights) = (product.out.skip(range.start), product.weights.slice(range));
+                parts.push(Part {
+                    product: Product { weights, out, ..product.clone() },
+                    out_stride: rows,
+                    plan,
+                    trial,
+                });
+            }
+        }
+    }
+    parts
+}
+
+/// Cuts the parts into tasks, and collects the layouts of inputs that they need.
+fn split<'a>(parts: &'a [Part], digits: usize, threads: usize, layouts: &mut Vec<InputLayout>) -> Vec<Split<'a>> {
+    let job_work = parts.iter().map(|part| part.product.work(digits)).fold(0, usize::saturating_add);
+    let task_work = (job_work / (threads * TASKS_PER_THREAD)).clamp(TASK_WORK.start, TASK_WORK.end);
+    let job_rows: usize = parts.iter().map(|part| part.product.weights.rows).sum();
+    let (mut splits, mut end) = (Vec::with_capacity(parts.len()), 0);
+    for part @ Part { product, .. } in parts {
+        let (weights, inputs) = (product.weights, product.inputs(digits));
+        let (mut plan, floats) = (part.plan, part.plan.level.floats);
         let packed = plan.level.packed(plan.kernel, weights.kind).map(|kernels| {
             let layout = kernels.input_layout(weights.kind);
             let place = layouts.iter().position(|&known| known == layout).unwrap_or(layouts.len());
@@ -173,7 +205,7 @@ fn split<'a>(
         let task_sets = task_work.div_ceil(set_rows * weights.columns * task_inputs).next_multiple_of(panel_sets);
         let (sets, digits) = (weights.sets(set_rows), product.digits(digits));
         end += sets.div_ceil(task_sets) * inputs.div_ceil(task_inputs);
-        splits.push(Split { product, trial, plan, packed, digits, sets, task_sets, task_inputs, end });
+        splits.push(Split { part, plan, packed, digits, sets, task_sets, task_inputs, end });
     }
     splits
 }
@@ -181,7 +213,7 @@ fn split<'a>(
 impl Split<'_> {
     /// The job's task `index`. Neighbouring tasks take the same inputs and neighbouring rows.
     fn task(&self, index: usize, job_tokens: usize) -> Task<'_> {
-        let Self { product, digits, sets, task_sets, task_inputs, .. } = *self;
+        let Self { part: Part { product, out_stride, .. }, digits, sets, task_sets, task_inputs, .. } = *self;
         let (inputs, across) = (product.tokens.len() * digits, sets.div_ceil(task_sets));
         let index = index + across * inputs.div_ceil(task_inputs) - self.end;
         let (first_set, first_input) = (index % across * task_sets, index / across * task_inputs);
@@ -193,7 +225,8 @@ impl Split<'_> {
             digits,
             all_inputs: job_tokens * digits,
             prefetch: self.plan.prefetch,
-            out: product.out.skip(first_input / digits * product.weights.rows),
+            out: product.out.skip(first_input / digits * out_stride),
+            out_stride: *out_stride,
         }
     }
 }
@@ -213,10 +246,13 @@ fn quantize_inputs(
     if chunks.len() < count {
         chunks.resize(count, Chunk::ZERO);
     }
+    let values = |index: usize| {
+        let (row, start) = (&x[index % tokens * columns..][..columns], index / tokens * CHUNK);
+        row.get(start..columns.min(start + CHUNK)).unwrap_or_default()
+    };
     pool.for_chunks(&mut chunks[..count], TASK_CHUNKS, |task, chunks| {
         for (index, digits) in (task * TASK_CHUNKS / digits..).zip(chunks.chunks_exact_mut(digits)) {
-            let (row, start) = (&x[index % tokens * columns..][..columns], index / tokens * CHUNK);
-            kernels.quantize_inputs(layout, &row[start..columns.min(start + CHUNK)], digits);
+            kernels.quantize_inputs(layout, values(index), values(index + 1), digits);
         }
     });
 }

@@ -30,11 +30,7 @@ impl<'a> Matrix<'a> {
 
     /// Some of the rows. Panics if they are out of range.
     pub fn slice(&self, rows: Range<usize>) -> Self {
-        Self(Weights {
-            rows: rows.len(),
-            data: &self.0.data[rows.start * self.0.row_bytes..rows.end * self.0.row_bytes],
-            ..self.0
-        })
+        Self(self.0.slice(rows))
     }
 
     /// Expands every row into `out`.

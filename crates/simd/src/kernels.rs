@@ -93,7 +93,7 @@ macro_rules! entry_point {
 macro_rules! with_float_operations {
     ($receiver:ident!($($arguments:tt)*)) => {
         $crate::$receiver! { $($arguments)*;
-            quantize_inputs(layout: $crate::matmul::InputLayout, values: &[f32], digits: &mut [$crate::matmul::Chunk]) = matmul::quantize_inputs;
+            quantize_inputs(layout: $crate::matmul::InputLayout, values: &[f32], next: &[f32], digits: &mut [$crate::matmul::Chunk]) = matmul::quantize_inputs;
             float_gemv(task: &$crate::matmul::Task, x: &[f32]) = matmul::float::gemv;
             float_gemm(task: &$crate::matmul::Task, packed: &[f32], scratch: &mut Vec<f32>) = matmul::float::gemm;
             pack_floats(row: &[f32], out: &mut [f32]) = matmul::float::pack;

@@ -7,6 +7,8 @@
 
 use std::collections::VecDeque;
 
+use super::Plan;
+
 /// A challenger that is still undecided after this many pairs must have won most of them.
 const MOST_PAIRS: usize = 15;
 const WINS_NEEDED: usize = 11;
@@ -32,12 +34,14 @@ struct Half {
     seconds_per_work: f64,
 }
 
-pub(super) struct Chooser<P> {
-    best: P,
+pub(super) struct Chooser {
+    best: Plan,
     /// The first is on trial.
-    challengers: VecDeque<P>,
+    challengers: VecDeque<Plan>,
     /// Every plan that this round has queued.
-    seen: Vec<P>,
+    seen: Vec<Plan>,
+    /// Those that lost by far. Their code is not tried again in this round with another prefetch pattern.
+    outclassed: Vec<Plan>,
     halves: Vec<Half>,
     /// The challenger's time over the best plan's, for each pair.
     ratios: Vec<f64>,
@@ -50,12 +54,13 @@ pub(super) struct Chooser<P> {
     rest: f64,
 }
 
-impl<P: Copy + PartialEq> Chooser<P> {
-    pub fn new(best: P) -> Self {
+impl Chooser {
+    pub fn new(best: Plan) -> Self {
         Self {
             best,
             challengers: VecDeque::new(),
             seen: Vec::new(),
+            outclassed: Vec::new(),
             halves: Vec::new(),
             ratios: Vec::new(),
             lost: 0.0,
@@ -66,19 +71,19 @@ impl<P: Copy + PartialEq> Chooser<P> {
         }
     }
 
-    pub fn best(&self) -> P {
+    pub fn best(&self) -> Plan {
         self.best
     }
 
     /// The plan for a job, and whether its time is to be [recorded](Self::record). `rivals` gives the plans that
     /// differ from one in a single respect.
-    pub fn next(&mut self, shape: Shape, work: f64, rivals: impl Fn(P) -> Vec<P>) -> (P, bool) {
+    pub fn next(&mut self, shape: Shape, work: f64, rivals: impl Fn(Plan) -> Vec<Plan>) -> (Plan, bool) {
         if self.challengers.is_empty() {
             self.rest -= work;
             if self.rest > 0.0 {
                 return (self.best, false);
             }
-            self.seen = vec![self.best];
+            (self.seen, self.outclassed) = (vec![self.best], Vec::new());
             self.queue(rivals(self.best));
         }
         let Some(&challenger) = self.challengers.front() else {
@@ -93,7 +98,7 @@ impl<P: Copy + PartialEq> Chooser<P> {
         (if is_challengers_turn { challenger } else { self.best }, true)
     }
 
-    pub fn record(&mut self, plan: P, shape: Shape, work: f64, seconds: f64, rivals: impl Fn(P) -> Vec<P>) {
+    pub fn record(&mut self, plan: Plan, shape: Shape, work: f64, seconds: f64, rivals: impl Fn(Plan) -> Vec<Plan>) {
         let half = Half { shape, by_challenger: plan != self.best, seconds_per_work: seconds.max(1e-9) / work };
         let Some(earlier) = self.halves.iter().position(|half| half.shape == shape) else {
             if self.halves.len() == OPEN_PAIRS {
@@ -120,6 +125,10 @@ impl<P: Copy + PartialEq> Chooser<P> {
         let (pairs, ratios) = (self.ratios.len(), &self.ratios);
         let median = ratios[(pairs - 1) / 2];
         if HOPELESS.iter().any(|&(least_pairs, ratio)| pairs >= least_pairs && median > ratio) {
+            let loser = self.challengers[0];
+            if median > HOPELESS[0].1 && !loser.has_code_of(self.best) {
+                self.outclassed.push(loser);
+            }
             return Some(false);
         }
         if pairs >= OBVIOUS.0 && ratios[pairs - 1] < OBVIOUS.1 {
@@ -128,7 +137,7 @@ impl<P: Copy + PartialEq> Chooser<P> {
         (pairs == MOST_PAIRS).then(|| ratios[WINS_NEEDED - 1] < 1.0)
     }
 
-    fn end_trial(&mut self, has_won: bool, rivals: impl Fn(P) -> Vec<P>) {
+    fn end_trial(&mut self, has_won: bool, rivals: impl Fn(Plan) -> Vec<Plan>) {
         self.ratios.clear();
         self.halves.clear();
         if let Some(challenger) = self.challengers.pop_front().filter(|_| has_won) {
@@ -143,9 +152,9 @@ impl<P: Copy + PartialEq> Chooser<P> {
         }
     }
 
-    fn queue(&mut self, plans: Vec<P>) {
+    fn queue(&mut self, plans: Vec<Plan>) {
         for plan in plans {
-            if !self.seen.contains(&plan) {
+            if !self.seen.contains(&plan) && !self.outclassed.iter().any(|&loser| loser.has_code_of(plan)) {
                 self.seen.push(plan);
                 self.challengers.push_back(plan);
             }

@@ -21,6 +21,8 @@ use crate::{Error, self_check};
 pub(crate) const VARIABLE: &str = "PACKWISE_TUNING";
 /// Jobs of fewer multiplications are too short to time.
 const LEAST_WORK: usize = 1 << 17;
+/// A trial takes about this many of a larger product's multiplications, so that a slow plan costs only milliseconds.
+const SAMPLE_WORK: usize = 1 << 28;
 
 /// The time since some fixed moment.
 type Clock = fn() -> Duration;
@@ -35,20 +37,35 @@ pub(crate) struct Tuner {
     levels: &'static [Level],
     /// With none, nothing is timed and no plan changes.
     clock: Option<Clock>,
-    classes: Vec<(Class, Chooser<Plan>)>,
+    classes: Vec<(Class, Chooser)>,
 }
 
 /// The plan for one class's part of a job. If it is on trial, it adds up the time that the job's tasks take.
 pub(crate) struct Trial {
     pub class: Class,
     pub plan: Plan,
+    /// For the part of the job that the trial does not [take](Self::take).
+    pub best: Plan,
     shape: Shape,
     work: usize,
+    taken: Option<usize>,
     clock: Option<Clock>,
     nanoseconds: AtomicU64,
 }
 
 impl Trial {
+    /// Takes some of the job's `parts`, which each have `work` multiplications, and returns how many. A job that never
+    /// calls this is taken whole.
+    pub fn take(&mut self, parts: usize, work: usize) -> usize {
+        if self.clock.is_none() {
+            return parts;
+        }
+        let taken = self.taken.get_or_insert(0);
+        let count = parts.min(SAMPLE_WORK.saturating_sub(*taken).div_ceil(work));
+        *taken += count * work;
+        count
+    }
+
     pub fn run(&self, task: impl FnOnce()) {
         let start = self.clock.map(|clock| (clock, clock()));
         task();
@@ -99,7 +116,7 @@ impl Tuner {
         choices
     }
 
-    fn chooser(&mut self, class: Class) -> &mut Chooser<Plan> {
+    fn chooser(&mut self, class: Class) -> &mut Chooser {
         let index = self.classes.iter().position(|(known, _)| *known == class).unwrap_or_else(|| {
             self.classes.push((class, Chooser::new(class.first_plan(self.levels))));
             self.classes.len() - 1
@@ -119,12 +136,14 @@ impl Tuner {
             Some(_) => chooser.next(shape, work as f64, |plan| sound_rivals(levels, class, plan)),
             None => (chooser.best(), false),
         };
-        Trial { class, plan, shape, work, clock: clock.filter(|_| is_timed), nanoseconds: AtomicU64::new(0) }
+        let (best, clock) = (chooser.best(), clock.filter(|_| is_timed));
+        Trial { class, plan, best, shape, work, taken: None, clock, nanoseconds: AtomicU64::new(0) }
     }
 
     pub fn end(&mut self, trial: Trial) {
-        let (levels, Trial { class, plan, shape, work, clock, nanoseconds }) = (self.levels, trial);
+        let (levels, Trial { class, plan, shape, work, taken, clock, nanoseconds, .. }) = (self.levels, trial);
         if clock.is_some() {
+            let work = taken.unwrap_or(work);
             let seconds = nanoseconds.into_inner() as f64 * 1e-9;
             self.chooser(class).record(plan, shape, work as f64, seconds, |plan| sound_rivals(levels, class, plan));
         }

@@ -48,6 +48,11 @@ impl Plan {
         };
         Self { level, kernel, prefetch }
     }
+
+    /// Whether the two differ at most in their prefetch patterns.
+    pub fn has_code_of(self, other: Self) -> bool {
+        self.level == other.level && self.kernel == other.kernel
+    }
 }
 
 impl Class {

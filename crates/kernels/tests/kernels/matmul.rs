@@ -125,6 +125,49 @@ fn a_row_does_not_depend_on_its_batch_or_the_threads() {
 }
 
 #[test]
+#[cfg(not(any(target_family = "wasm", target_arch = "aarch64", feature = "emulated-isa")))] // Too slow in emulation.
+fn trials_on_a_sample_of_the_rows_change_no_result() {
+    let (mut rng, rows, columns) = (Rng::with_seed(7), 2100, 1024);
+    let mut cpu = Cpu::new(packwise_kernels::Pool::new(2).unwrap()).unwrap();
+    for kind in [TensorType::Q6_K, TensorType::F16] {
+        let (bytes, x) = (blocks(&mut rng, kind, rows * columns, None), noise(&mut rng, 300 * columns));
+        let matrix = Matrix::new(kind, rows, columns, &bytes).unwrap();
+        let expected: Vec<f32> = x.chunks(columns).flat_map(|x| multiply(&mut cpu, matrix, x)).collect();
+        for _ in 0..12 {
+            assert!(bits(&multiply(&mut cpu, matrix, &x)) == bits(&expected), "{kind}");
+        }
+    }
+}
+
+#[test]
+fn sums_on_either_side_of_sixteen_bits_are_right() {
+    let mut rng = Rng::with_seed(8);
+    for cpu in &mut cpus(1) {
+        for kind in kinds().filter(|kind| kind.block_values() == 256) {
+            // With extreme codes, a group's sum grows with its inputs until it no longer fits.
+            for (fill, tokens) in [(0x00, 2), (0xFF, 2), (0x00, 18), (0xFF, 18)] {
+                let bytes = blocks(&mut rng, kind, 256, Some(fill));
+                for size in [33.0, 34.0, 47.0, 48.0, 63.0, 64.0, 65.0, 68.0, 69.0] {
+                    let token = |sign: f32| {
+                        (0..256).map(move |at| {
+                            if at == 0 {
+                                127.0
+                            } else if at < 32 {
+                                0.0
+                            } else {
+                                sign * size
+                            }
+                        })
+                    };
+                    let x: Vec<f32> = [1.0, -1.0].into_iter().cycle().take(tokens).flat_map(token).collect();
+                    check(cpu, kind, &bytes, 256, &x, 2e-4);
+                }
+            }
+        }
+    }
+}
+
+#[test]
 fn an_input_that_is_not_finite_spoils_its_own_row_only() {
     let mut rng = Rng::with_seed(5);
     for cpu in &mut cpus(1) {

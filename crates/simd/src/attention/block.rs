@@ -9,9 +9,9 @@ use super::state::{PADDING, State};
 use super::{KV_TILE, Task, Work};
 use crate::activation::{exp, tanh};
 use crate::formats::float::{F16, F32, widen};
-use crate::grown;
 use crate::isa::{Floats, Ints, Isa, MAX_LANES, Rows};
 use crate::kernels::BlockKernels;
+use crate::{grown, unroll};
 
 /// Fills `states`, one for each of the task's tokens and heads.
 #[inline(always)]
@@ -136,17 +136,24 @@ fn weigh<I: Isa>(isa: I, scores: &mut [f32], visible: std::ops::Range<usize>, so
     let top = top.max_lane();
     if top > *largest {
         let factor = exp(isa.floats(*largest - top));
-        for values in values.chunks_exact_mut(I::LANES).chain(weights[..MAX_LANES].chunks_exact_mut(I::LANES)) {
+        for values in values.chunks_exact_mut(I::LANES) {
             (isa.load(values) * factor).store(values);
+        }
+        for at in (0..MAX_LANES).step_by(I::LANES) {
+            (isa.load(&weights[at..]) * factor).store(&mut weights[at..]);
         }
         *largest = top;
     }
-    for scores in scores.chunks_exact_mut(MAX_LANES) {
-        for (scores, sums) in scores.chunks_exact_mut(I::LANES).zip(weights[..MAX_LANES].chunks_exact_mut(I::LANES)) {
-            let weights = exp(isa.load(scores) - isa.floats(*largest));
+    let largest = isa.floats(*largest);
+    for at in (0..MAX_LANES).step_by(I::LANES) {
+        let mut sum = isa.load(&weights[at..]);
+        for part in 0..KV_TILE / MAX_LANES {
+            let scores = &mut scores[part * MAX_LANES + at..];
+            let weights = exp(isa.load(scores) - largest);
             weights.store(scores);
-            (isa.load(sums) + weights).store(sums);
+            sum = sum + weights;
         }
+        sum.store(&mut weights[at..]);
     }
 }
 
@@ -234,24 +241,25 @@ fn product_of<I: Isa, const R: usize>(
             }
         }
         let b = b.columns(4 * column, 4 * strip);
-        for k in 0..depth {
-            if ahead_row < KV_TILE {
+        // Four steps at a time share the arithmetic of their addresses.
+        for first in (0..depth / 4).map(|quad| 4 * quad) {
+            for _ in 0..4 {
+                if ahead_row >= KV_TILE {
+                    break;
+                }
                 isa.prefetch(ahead.start.wrapping_add(ahead_row * ahead.stride + ahead_byte));
                 ahead_byte += 64;
                 if ahead_byte >= ahead.row_bytes {
                     (ahead_row, ahead_byte) = (ahead_row + 1, 0);
                 }
             }
-            let mut factors = [isa.floats(0.0); R];
-            for (r, factor) in factors.iter_mut().enumerate() {
-                *factor = isa.floats(bytemuck::pod_read_unaligned(a.columns(4 * k, 4).row(r)));
-            }
-            for (c, values) in b.row(k).chunks_exact(4 * I::LANES).enumerate() {
-                let values = isa.load_f32(values);
-                for (sums, factor) in sums.iter_mut().zip(factors) {
-                    sums[c] = values.mul_add(factor, sums[c]);
-                }
-            }
+            let a = a.columns(4 * first, 16);
+            unroll!(k in [0, 1, 2, 3] {
+                add_outer_product(isa, a.columns(4 * k, 4), b.row(first + k), &mut sums);
+            });
+        }
+        for k in depth / 4 * 4..depth {
+            add_outer_product(isa, a.columns(4 * k, 4), b.row(k), &mut sums);
         }
         for (r, sums) in sums.into_iter().enumerate() {
             for (sum, out) in
@@ -259,6 +267,21 @@ fn product_of<I: Isa, const R: usize>(
             {
                 sum.store(out);
             }
+        }
+    }
+}
+
+/// Adds to each row of `sums` the floats in `values`, times that row's one float in `column`.
+#[inline(always)]
+fn add_outer_product<I: Isa, const R: usize>(isa: I, column: Rows, values: &[u8], sums: &mut [[I::Floats; 4]; R]) {
+    let mut factors = [isa.floats(0.0); R];
+    for (r, factor) in factors.iter_mut().enumerate() {
+        *factor = isa.floats(bytemuck::pod_read_unaligned(column.row(r)));
+    }
+    for (c, values) in values.chunks_exact(4 * I::LANES).enumerate() {
+        let values = isa.load_f32(values);
+        for r in 0..R {
+            sums[r][c] = values.mul_add(factors[r], sums[r][c]);
         }
     }
 }

@@ -1,14 +1,14 @@
-//! Unpackers for IQ2 and IQ3 that look up 64 codebook points at once, with byte permutations.
+//! Unpackers for IQ1 to IQ3 that look up 64 codebook points at once, with byte permutations.
 //!
 //! A point fits in 16 bits: eight values of two bits, or four of three. A codebook is stored as two planes, one with
 //! every point's low byte and one with its high byte, each cut into tables of 64. The low six bits of an index pick
 //! from every table, and the other bits select among the results. The block layouts are described in [`super::grid`].
 
 use super::grid::{
-    IQ2_LEVELS, IQ3_S_LEVELS, IQ3_XXS_LEVELS, eight_words, send_step, send_trailing_scales, top_nibble_scales,
-    with_parity,
+    IQ1_LEVELS, IQ2_LEVELS, IQ3_S_LEVELS, IQ3_XXS_LEVELS, eight_words, send_step, send_trailing_scales,
+    top_nibble_scales, with_parity,
 };
-use super::{Format, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS, Sink, codebooks};
+use super::{Format, IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS, Sink, codebooks};
 use crate::isa::{Ints, Isa, Rows, Table};
 use crate::{four, unroll};
 
@@ -16,6 +16,7 @@ use crate::{four, unroll};
 #[repr(align(64))]
 struct Planes<const PARTS: usize>([[[[u8; 64]; 4]; PARTS]; 2]);
 
+static IQ1_PLANES: Planes<8> = Planes::new(&codebooks::IQ1, 2);
 static IQ2_XXS_PLANES: Planes<1> = Planes::new(&codebooks::IQ2_XXS, 2);
 static IQ2_XS_PLANES: Planes<2> = Planes::new(&codebooks::IQ2_XS, 2);
 static IQ2_S_PLANES: Planes<4> = Planes::new(&codebooks::IQ2_S, 2);
@@ -45,15 +46,19 @@ impl<const PARTS: usize> Planes<PARTS> {
     fn look_up<V: Ints>(&self, low: V, high: V) -> [V; 2] {
         let mut bytes = [low; 2];
         unroll!(plane in [0, 1] {
-            let parts = four!(|part| {
-                let found = four!(|table| low.look_up_64(&self.0[plane][part % PARTS][table]));
-                low.if_bit(7, low.if_bit(6, found[3], found[2]), low.if_bit(6, found[1], found[0]))
+            let mut parts = [low; 8];
+            unroll!(part in [0, 1, 2, 3, 4, 5, 6, 7] {
+                if part < PARTS {
+                    let found = four!(|table| low.look_up_64(&self.0[plane][part % PARTS][table]));
+                    parts[part] = low.if_bit(7, low.if_bit(6, found[3], found[2]), low.if_bit(6, found[1], found[0]));
+                }
             });
-            bytes[plane] = match PARTS {
-                1 => parts[0],
-                2 => high.if_bit(0, parts[1], parts[0]),
-                _ => high.if_bit(1, high.if_bit(0, parts[3], parts[2]), high.if_bit(0, parts[1], parts[0])),
-            };
+            unroll!(bit in [0, 1, 2] {
+                for pair in 0..PARTS >> (bit + 1) {
+                    parts[pair] = high.if_bit(bit, parts[2 * pair + 1], parts[2 * pair]);
+                }
+            });
+            bytes[plane] = parts[0];
         });
         bytes
     }
@@ -69,12 +74,35 @@ const fn code_table(levels: [i8; 16], width: usize, offset: i16) -> [u8; 64] {
     table
 }
 
-/// The codes of the four values of `width` bits from bit `first` of `values` on, with the signs from `first_sign` on.
+/// The codes of the four values of `width` bits from bit `first` of `values` on, and of the bits `at` in `signs`.
 #[inline(always)]
-fn codes<V: Ints>(values: V, first: usize, width: usize, signs: V, first_sign: usize, table: &[u8; 64]) -> V {
+fn codes<V: Ints>(values: V, first: usize, width: usize, signs: V, at: [usize; 4], table: &[u8; 64]) -> V {
     let values = values.bit_fields(four!(|i| (first + width * i) as i8));
-    let signs = signs.bit_fields(four!(|i| (first_sign + i) as i8 - width as i8));
+    let signs = signs.bit_fields(four!(|i| at[i] as i8 - width as i8));
     values.blend(((1 << width) - 1) * 0x0101_0101, signs).look_up_64(table)
+}
+
+/// Sends a block's codes. `low` has its index bytes, and `fields` 16 bits for each 32 values. There, point `n` has its
+/// other three index bits from bit `n * stride` on, and the sign of its shift in bit `signs[n]`.
+#[inline(always)]
+pub(super) fn send_iq1<I: Isa>(
+    low: [I::Ints; 8],
+    fields: [I::Ints; 4],
+    stride: usize,
+    signs: [usize; 4],
+    sink: &mut impl Sink<I>,
+) {
+    let table = &const { code_table(IQ1_LEVELS, 2, IQ1_S::OFFSET) };
+    for (group, low) in low.into_iter().enumerate() {
+        let fields = fields[group / 2] >> (group % 2 * 16);
+        let planes = IQ1_PLANES.look_up(low, fields.bit_fields(four!(|n| (n * stride) as i8)));
+        unroll!(half in [0, 1] {
+            sink.codes(2 * group + half, four!(|j| {
+                let point = 2 * half + j / 2;
+                codes(planes[j % 2], 8 * point, 2, fields, [signs[point]; 4], table)
+            }));
+        });
+    }
 }
 
 /// Sends 32 values from four points. Point `n` and its signs are in byte `order[n]` of `planes` and `signs`.
@@ -84,7 +112,7 @@ fn send_iq2<I: Isa>(planes: [I::Ints; 2], signs: I::Ints, order: [usize; 4], gro
     unroll!(half in [0, 1] {
         sink.codes(2 * group + half, four!(|j| {
             let byte = order[2 * half + j / 2];
-            codes(planes[j % 2], 8 * byte, 2, signs, 8 * byte + j % 2 * 4, table)
+            codes(planes[j % 2], 8 * byte, 2, signs, four!(|i| 8 * byte + j % 2 * 4 + i), table)
         }));
     });
 }
@@ -93,7 +121,7 @@ fn send_iq2<I: Isa>(planes: [I::Ints; 2], signs: I::Ints, order: [usize; 4], gro
 #[inline(always)]
 fn iq3_codes<V: Ints>([low, high]: [V; 2], signs: V, half: usize, table: &[u8; 64]) -> [V; 4] {
     let even_and_odd = [low.blend(0x00FF_00FF, high << 8), high.blend(0xFF00_FF00, low >> 8)];
-    four!(|j| codes(even_and_odd[j % 2], j / 2 * 16, 3, signs, 16 * half + 4 * j, table))
+    four!(|j| codes(even_and_odd[j % 2], j / 2 * 16, 3, signs, four!(|i| 16 * half + 4 * j + i), table))
 }
 
 /// Four bytes of signs from the four seven-bit fields at the bottom of each lane.

@@ -2,7 +2,7 @@
 //!
 //! A codebook point is a word of nibbles (see [`codebooks`]). The unpackers fetch one word for eight values, put each
 //! value's sign (for IQ1, the sign of its small shift) in its nibble's top bit, and turn nibbles into codes with one
-//! table look-up. Where bytes can be permuted, IQ2 and IQ3 go through [`codebook_registers`](registers) instead.
+//! table look-up. Where bytes can be permuted, the points come from [`codebook_registers`](registers) instead.
 #![allow(non_camel_case_types)]
 
 use packwise_gguf::TensorType;
@@ -23,7 +23,7 @@ const fn signed(magnitudes: [i8; 8]) -> [i8; 16] {
 }
 
 /// Eight times -1, 0 and 1, shifted up by one, then down by one.
-const IQ1_LEVELS: [i8; 16] = [-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0];
+pub(super) const IQ1_LEVELS: [i8; 16] = [-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0];
 pub(super) const IQ2_LEVELS: [i8; 16] = signed([8, 25, 43, 0, 0, 0, 0, 0]);
 pub(super) const IQ3_XXS_LEVELS: [i8; 16] = signed([4, 12, 20, 28, 36, 44, 52, 62]);
 pub(super) const IQ3_S_LEVELS: [i8; 16] = signed([1, 3, 5, 7, 9, 11, 13, 15]);
@@ -341,6 +341,17 @@ fn flag_to_nibbles<V: Ints>(flags: V, from: usize) -> V {
     (flags.spread(from / 8) & bit).equal_bytes(bit).mask(0x8888_8888)
 }
 
+/// A block's points. The arguments are those of [`registers::send_iq1`].
+#[inline(always)]
+fn iq1_points<V: Ints>(low: [V; 8], fields: [V; 4], stride: usize) -> Lookups<'static, V, 2048, 32> {
+    let mut points = Lookups::new(&codebooks::IQ1, low[0]);
+    for (group, low) in low.into_iter().enumerate() {
+        let fields = fields[group / 2] >> (group % 2 * 16);
+        points.set(group, four!(|n| wide_index(low, n, fields, stride * n)));
+    }
+    points
+}
+
 /// The step, an index byte for each 8 values, then 16 bits for each 32: four times three index bits, a three-bit
 /// scale, and the sign of the shift.
 pub struct IQ1_S;
@@ -361,18 +372,21 @@ impl Format for IQ1_S {
 
     #[inline(always)]
     fn unpack<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
-        let (mut points, words) = (Lookups::<_, _, 32>::new(&codebooks::IQ1, isa.ints(0)), isa.load_across(block, 34));
-        for (group, low) in eight_words(isa, block, 2).into_iter().enumerate() {
-            let fields = words[group / 2] >> (group % 2 * 16);
-            points.set(group, four!(|n| wide_index(low, n, fields, 3 * n)));
-        }
-        for quad in 0..2 {
+        let (low, words) = (eight_words(isa, block, 2), isa.load_across(block, 34));
+        unroll!(quad in [0, 1] {
             let tops = four!(|g| words[2 * quad + g / 2] << (16 - g % 2 * 16));
             sink.scales(quad, top_nibble_scales(four!(|g| tops[g].mask(0x7000_0000))));
-            unroll!(g in [0, 1, 2, 3] {
-                let (group, shift) = (4 * quad + g, flag_to_nibbles(tops[g], 31));
-                send(four!(|n| points.get(4 * group + n) | shift), const { codes_of(IQ1_LEVELS, Self::OFFSET) }, group, sink);
-            });
+        });
+        if const { I::PERMUTES_BYTES } {
+            registers::send_iq1(low, words, 3, [15; 4], sink);
+        } else {
+            let points = iq1_points(low, words, 3);
+            for (pair, fields) in words.into_iter().enumerate() {
+                unroll!(g in [0, 1] {
+                    let (group, shift) = (2 * pair + g, flag_to_nibbles(fields, 16 * g + 15));
+                    send(four!(|n| points.get(4 * group + n) | shift), const { codes_of(IQ1_LEVELS, Self::OFFSET) }, group, sink);
+                });
+            }
         }
         send_step(isa, block, 0.125, sink);
     }
@@ -407,17 +421,18 @@ impl Format for IQ1_M {
             let pairs = packed.mask(0x3F) | (packed << 10).mask(0x003F_0000);
             sink.scales(quad, odd((pairs | pairs << 5).mask(0x0707_0707)));
         });
-        let (mut points, words) = (Lookups::<_, _, 32>::new(&codebooks::IQ1, isa.ints(0)), isa.load_across(block, 32));
-        for (group, low) in eight_words(isa, block, 0).into_iter().enumerate() {
-            let fields = words[group / 2] >> (group % 2 * 16);
-            points.set(group, four!(|n| wide_index(low, n, fields, 4 * n)));
-        }
-        for (pair, fields) in words.into_iter().enumerate() {
-            unroll!(g in [0, 1] {
-                let group = 2 * pair + g;
-                let points = four!(|n| points.get(4 * group + n) | flag_to_nibbles(fields, 16 * g + 4 * n + 3));
-                send(points, const { codes_of(IQ1_LEVELS, Self::OFFSET) }, group, sink);
-            });
+        let (low, words) = (eight_words(isa, block, 0), isa.load_across(block, 32));
+        if const { I::PERMUTES_BYTES } {
+            registers::send_iq1(low, words, 4, [3, 7, 11, 15], sink);
+        } else {
+            let points = iq1_points(low, words, 4);
+            for (pair, fields) in words.into_iter().enumerate() {
+                unroll!(g in [0, 1] {
+                    let group = 2 * pair + g;
+                    let points = four!(|n| points.get(4 * group + n) | flag_to_nibbles(fields, 16 * g + 4 * n + 3));
+                    send(points, const { codes_of(IQ1_LEVELS, Self::OFFSET) }, group, sink);
+                });
+            }
         }
         let step = (tail[0] >> 12).mask(0x000F_000F) | (tail[1] >> 4).mask(0x0F00_0F00);
         sink.steps(0, [(step | step >> 12).halves()[0] * isa.floats(0.125); 2]);

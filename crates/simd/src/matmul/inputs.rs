@@ -6,7 +6,7 @@
 //! In exact mode what the rounding left is quantized again, twice. The three *digits* go through the kernels as three
 //! tokens would, and their results are added. That keeps 23 bits of each step's largest input.
 
-use crate::isa::Isa;
+use crate::isa::{Floats, Ints, Isa, Rows};
 
 /// The number of values in a [`Chunk`].
 pub const CHUNK: usize = 256;
@@ -52,7 +52,7 @@ impl Chunk {
     };
 
     #[inline(always)]
-    fn fill(&mut self, values: &[f32], layout: InputLayout) {
+    fn fill<I: Isa>(&mut self, isa: I, values: &[f32], layout: InputLayout) {
         let codes: &mut [i8; CHUNK] = bytemuck::cast_mut(&mut self.codes);
         if layout.is_wide {
             self.steps[0] = quantize(&values[..CHUNK], codes);
@@ -61,14 +61,18 @@ impl Chunk {
                 self.steps[span] = quantize(values, &mut codes[32 * span..][..32]);
             }
         }
-        let sums_of_16 = byte_sums(codes, |code| code as u8 ^ 0x80).map(|biased| biased - 16 * 128);
+        let sums_of_16 = sums_of_16(isa, codes);
         let sums_of_32 = pair_sums(&sums_of_16);
         let sums = if layout.group == 16 { &sums_of_16 } else { &sums_of_32 };
         for (start, sum) in self.starts.iter_mut().zip(sums) {
             *start = sum * i32::from(layout.factor);
         }
         if let Some([below, above]) = layout.reach {
-            let sizes = byte_sums(codes, i8::unsigned_abs);
+            let mut sizes = *codes;
+            for size in &mut sizes {
+                *size = size.wrapping_abs();
+            }
+            let sizes = self::sums_of_16(isa, &sizes);
             let (sizes, mut worst) = (if layout.group == 16 { sizes } else { pair_sums(&sizes) }, 0);
             // Twice the sum with the weights at whichever ends of their range suit the inputs' signs.
             for (size, sum) in sizes.iter().zip(sums) {
@@ -96,16 +100,20 @@ impl Chunk {
 }
 
 /// Quantizes up to [`CHUNK`] values into the first of `digits`, and what each digit leaves into the next.
+/// Meanwhile it prefetches the values that are due `next`.
 #[inline(always)]
-pub fn quantize_inputs<I: Isa>(_: I, layout: InputLayout, values: &[f32], digits: &mut [Chunk]) {
+pub fn quantize_inputs<I: Isa>(isa: I, layout: InputLayout, values: &[f32], next: &[f32], digits: &mut [Chunk]) {
+    for line in next.chunks(16) {
+        isa.prefetch(line.as_ptr().cast());
+    }
     if let [only] = digits {
-        return only.fill(values, layout);
+        return only.fill(isa, values, layout);
     }
     let mut rest = [0.0; CHUNK];
     let rest = &mut rest[..values.len()];
     rest.copy_from_slice(values);
     for digit in digits {
-        digit.fill(rest, layout);
+        digit.fill(isa, rest, layout);
         digit.subtract_from(rest, layout);
     }
 }
@@ -127,16 +135,18 @@ fn quantize(values: &[f32], codes: &mut [i8]) -> f32 {
     largest / 127.0
 }
 
-/// The sum of `term` over every sixteen codes. Summing unsigned bytes takes one instruction.
 #[inline(always)]
-fn byte_sums(codes: &[i8; CHUNK], term: impl Fn(i8) -> u8) -> [i32; 16] {
-    let mut sums = [0; 16];
-    for (sum, codes) in sums.iter_mut().zip(codes.as_chunks::<16>().0) {
-        for &code in codes {
-            *sum += i32::from(term(code));
+fn sums_of_16<I: Isa>(isa: I, codes: &[i8; CHUNK]) -> [i32; 16] {
+    let (mut sums, ones) = ([0.0; 16], isa.ints(0x0001_0001));
+    for first in (0..16).step_by(I::LANES) {
+        let mut sum = isa.ints(0);
+        for word in isa.load_across(Rows::new(bytemuck::cast_slice(&codes[16 * first..]), 16, I::LANES, 16), 0) {
+            let [even, odd] = word.to_pairs(1);
+            sum = sum.add_pair_products(even, ones).add_pair_products(odd, ones);
         }
+        sum.as_floats().store(&mut sums[first..]);
     }
-    sums
+    bytemuck::cast(sums)
 }
 
 /// The eight sums of neighbours, and then zeros.

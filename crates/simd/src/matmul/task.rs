@@ -45,8 +45,9 @@ pub struct Task<'a> {
     /// The number of rows in the job's inputs.
     pub all_inputs: usize,
     pub prefetch: Prefetch,
-    /// A row for each of its tokens.
+    /// A row for each of its tokens, `out_stride` apart.
     pub out: Output<'a>,
+    pub out_stride: usize,
 }
 
 /// The rows `first + lane * step`.
@@ -106,6 +107,10 @@ impl Streams {
 }
 
 impl Weights<'_> {
+    pub fn slice(self, rows: Range<usize>) -> Self {
+        Self { rows: rows.len(), data: &self.data[rows.start * self.row_bytes..rows.end * self.row_bytes], ..self }
+    }
+
     /// The number of sets of `size` rows.
     pub fn sets(&self, size: usize) -> usize {
         if self.rows < size { self.rows } else { self.rows.div_ceil(size) }
@@ -138,14 +143,14 @@ impl Task<'_> {
     /// Stores a set's results for one of the task's tokens.
     #[inline(always)]
     pub(super) fn write(&self, token: usize, set: Set, values: &[f32]) {
-        self.out.scatter(token * self.weights.rows + set.first, set.step, values);
+        self.out.scatter(token * self.out_stride + set.first, set.step, values);
     }
 
     /// The same for a set with a row in each lane.
     #[inline(always)]
     pub(super) fn write_vector<I: Isa>(&self, token: usize, set: Set, results: I::Floats) {
         if set.step == 1 {
-            return results.store_shared(self.out.cells(token * self.weights.rows + set.first));
+            return results.store_shared(self.out.cells(token * self.out_stride + set.first));
         }
         let mut values = [0.0; MAX_LANES];
         results.store(&mut values);
@@ -156,7 +161,7 @@ impl Task<'_> {
     #[inline(always)]
     pub(super) fn prefetch_output(&self, isa: impl Isa, token: usize, set: Set, count: usize) {
         for row in (0..count).step_by(16) {
-            isa.prefetch(self.out.address(token * self.weights.rows + set.first + row));
+            isa.prefetch(self.out.address(token * self.out_stride + set.first + row));
         }
     }
 }

@@ -18,7 +18,7 @@ pub(super) const FEWEST_TIMED_WEIGHTS: f32 = 4e6;
 /// About this many of the latest steps count.
 const MEMORY: f32 = 48.0;
 /// The estimate of a row so far counts as much as this sum of squared differences in the number of rows.
-const INERTIA: f32 = 12.0;
+const INERTIA: f32 = 3.0;
 /// A step counts as at most this many times as long or as short as expected, since it may have been interrupted.
 const OUTLIER: f32 = 1.5;
 /// The steps of each model that it takes to call the costs measured.
@@ -102,7 +102,7 @@ impl CostModel {
             // How much the logarithm of that ratio grows with the cost of a row.
             let share = |rows: usize| (rows - 1) as f32 / self.step(rows);
             let slope = share(rows) - share(last_rows);
-            self.evidence = (self.evidence * (1.0 - MEMORY.recip())).max(INERTIA / 4.0) + slope * slope;
+            self.evidence = (self.evidence * (1.0 - MEMORY.recip())).max(INERTIA) + slope * slope;
             self.row = (self.row + slope * libm::logf(surprise) / self.evidence).clamp(0.02, 1.0);
         }
         self.step_seconds.add_time(seconds / self.step(rows));
