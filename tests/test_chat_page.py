@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support import models
+from support import models, tools
 from support.server import PATIENCE, serve, write_parrot
 
 HOSTILE = '<img src=x onerror="window.ran=1"><script>window.ran=1</script> [a](javascript:window.ran=1)'
@@ -24,7 +24,7 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 @pytest.fixture(scope="module")
 def page():
     chromium = os.environ.get("PACKWISE_CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
-    assert chromium, "install Chromium, or set PACKWISE_CHROMIUM to the path of Chrome"
+    tools.require(chromium, "Chromium (or PACKWISE_CHROMIUM, the path of Chrome)")
     expect.set_options(timeout=1000 * PATIENCE)
     with sync_playwright() as playwright:
         # The page must be safe by its own code, with its content security policy as a second line only.

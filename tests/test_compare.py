@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 from html.parser import HTMLParser
 
 import numpy as np
@@ -10,7 +9,7 @@ import pytest
 from gguf import GGUFValueType
 
 import awkward_files
-from support import TOOLS, families, llama_cpp, logits, mean_kl, packwise, refusal, wide_model
+from support import families, llama_cpp, logits, mean_kl, packwise, refusal, wide_model
 
 
 @pytest.fixture(scope="module")
@@ -119,10 +118,8 @@ def test_perplexity_is_llama_cpps(wide, tmp_path, add_bos):
     awkward_files.rewrite(wide / "f16.gguf", model, {"tokenizer.ggml.add_bos_token": flag})
     (tmp_path / "text.txt").write_text(wide_model.TEXT.replace("lazy", "<|endoftext|>") + "\n")
     ours = json.loads(packwise("perplexity", model, "--file", tmp_path / "text.txt", "--ctx", 64, "--json").stdout)
-    command = [TOOLS / "llama/bin/llama-perplexity", "-m", model, "-f", tmp_path / "text.txt", "-c", "64", "-t", "2"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    value, error = map(float, re.search(r"PPL = (\S+) \+/- (\S+)", done.stdout + done.stderr).groups())
-    assert (ours["perplexity"], ours["standard_error"]) == pytest.approx((value, error), rel=1e-3)
+    expected = llama_cpp.perplexity(model, tmp_path / "text.txt", 64)
+    assert (ours["perplexity"], ours["standard_error"]) == pytest.approx(expected, rel=1e-3)
 
 
 def test_text_reads_the_same_however_it_was_saved(wide, tmp_path):

@@ -46,7 +46,7 @@ def test_minilm_agrees_with_transformers_and_llama_cpp(tmp_path):
     assert len(ids) > 256
 
     flags = ["--embd-output-format", "array", "-t", 2, "-fit", "off"]
-    [peer] = json.loads(llama_cpp.run("llama-embedding", "-m", float32, "-p", SENTENCE, *flags))
+    [peer] = json.loads(llama_cpp.run("llama-embedding", "-m", float32, "-p", SENTENCE, *flags).stdout)
     assert cosine(embedding(float32, tokenizer(SENTENCE).input_ids, "--exact"), peer) > 0.99999
 
     assert "--embedding" in refusal("logits", packed, "--ids", "1", "-o", tmp_path / "out.npy")

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 
 import packwise
-from support import ROOT, door
+from support import ROOT, door, tools
 
 EXAMPLES = ROOT / "examples"
 
@@ -74,7 +74,7 @@ def test_pack_vision(example):
 
 def test_pack_speech(example, tmp_path):
     sentence, path = "My sister is learning to play the piano.", tmp_path / "speech.wav"
-    subprocess.run(["espeak-ng", "-v", "en-us", "-s", "140", "-w", path, sentence], check=True)
+    subprocess.run([tools.program("espeak-ng"), "-v", "en-us", "-s", "140", "-w", path, sentence], check=True)
     lines = example("pack_speech", path)
     assert lines[0].startswith("Packed 66 as Q8_0")
     assert lines[-1] == f"{path}: {sentence}"

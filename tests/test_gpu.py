@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import awkward_files
-from support import door, families, gpu, logits, mean_kl, packwise, tuned
+from support import door, families, gpu, logits, mean_kl, packwise, tools, tuned
 
 IDS = list(range(3, 1000, 27))
 NO_DRIVER = {"VK_DRIVER_FILES": "/nonexistent.json", "LD_LIBRARY_PATH": "", "WGPU_BACKEND": "vulkan"}
@@ -113,6 +113,7 @@ def test_a_gpu_is_chosen_by_name(shaped, tmp_path):
         assert ("software adapter" in done.stderr) != gpu.ON_CARD
 
 
+@tools.on_linux
 def test_without_a_driver_only_the_gpu_is_refused(shaped, tmp_path):
     assert "no GPU was found" in refusal(shaped("tiny-llama"), tmp_path, **NO_DRIVER)
     ours, _ = gpu.logits_and_log(shaped("tiny-llama"), IDS, device="auto", **NO_DRIVER)

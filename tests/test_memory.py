@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import shaped_model
-from support import BINARY, door, logits, packwise, refusal
+from support import BINARY, door, logits, packwise, refusal, tools
 
 MB = 10**6
 KV_BYTES_PER_TOKEN = 16 * 2 * 8 * 64 * 2  # layers, keys and values, heads, head size, float16
@@ -46,6 +46,7 @@ def running(path):
             process.kill()
 
 
+@tools.on_linux
 def test_peak_memory_is_the_file_and_the_cache_in_use(model):
     report = json.loads(packwise("bench", model, "-p", 256, "-n", 2, "-r", 1, "--json").stdout)
     assert report["kv_bytes"] == 256 * KV_BYTES_PER_TOKEN
@@ -55,6 +56,7 @@ def test_peak_memory_is_the_file_and_the_cache_in_use(model):
     assert all(report[key] > 0 for key in ["prefill_tok_s", "decode_tok_s", "first_token_s", "bandwidth_share"])
 
 
+@tools.on_linux
 def test_both_doors_ask_for_huge_pages(model):
     def flags(process_id):
         mappings = Path(f"/proc/{process_id}/smaps").read_text().split(f"{model}\n")[1:]
@@ -69,6 +71,7 @@ def test_both_doors_ask_for_huge_pages(model):
     assert all(("hg" in each) == Path("/sys/kernel/mm/transparent_hugepage").exists() for each in found)
 
 
+@tools.on_linux
 def test_two_processes_share_the_weights(model):
     with running(model) as first, running(model) as second:
         accounts = [mapping(process, model) for process in (first, second)]
@@ -77,6 +80,7 @@ def test_two_processes_share_the_weights(model):
     assert all(account["Anonymous"] == account["Locked"] == 0 for account in accounts)
 
 
+@tools.on_linux
 def test_a_model_runs_with_a_tenth_of_its_size_to_itself(model, tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_DATA, (model.stat().st_size // 10,) * 2)

@@ -56,7 +56,8 @@ def check_installed(scripts, model, folder):
 
 
 def test_a_built_wheel_runs_outside_the_checkout(smollm2_q4_1, tmp_path):
-    run(sys.executable, "-m", "maturin", "build", "--release", "--compatibility", "linux", "-o", tmp_path, cwd=ROOT)
+    any_system = ["--compatibility", "linux"] if sys.platform == "linux" else []
+    run(sys.executable, "-m", "maturin", "build", "--release", *any_system, "-o", tmp_path, cwd=ROOT)
     [wheel] = tmp_path.glob("packwise-*-abi3-*.whl")
     with zipfile.ZipFile(wheel) as archive:
         [library] = [name for name in archive.namelist() if name.endswith(".so")]

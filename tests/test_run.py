@@ -24,7 +24,9 @@ def test_a_prompt_may_be_piped_in_whole_or_in_part(smollm2_q8_0):
         return packwise("run", smollm2_q8_0, *prompt, "--temp", 0, "-n", 12, **options)
 
     done = run(QUESTION)
-    assert (done.stdout, done.stderr) == ("The capital of France is Paris.\n", "")
+    # What follows the first sentence is a near tie.
+    assert done.stdout.startswith("The capital of France is Paris.")
+    assert (done.stdout[-1], done.stderr) == ("\n", "")
     assert run(stdin=f"\ufeff{QUESTION}").stdout == done.stdout
     assert run("Translate:", stdin="Bonjour").stdout == run("Translate:\n\nBonjour").stdout
     assert run(QUESTION, "--stop", "never", "--stop", " is").stdout == "The capital of France\n"

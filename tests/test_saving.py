@@ -317,6 +317,6 @@ def test_smollm2_learns_a_task_that_the_binary_and_llama_cpp_then_perform(exampl
         assert packwise("run", *model, *ours).stdout == "Japan has Tokyo!\n"
         assert (
             llama_cpp.run("llama-completion", "-m", *model, *theirs)
-            .decode()
+            .stdout.decode()
             .startswith("Japan has Tokyo! [end of text]")
         )

@@ -1,10 +1,11 @@
-"""What goes out with the binary: completions, the library example and the release workflow."""
+"""What goes out with the binary: completions, the library example, the release workflow and the figures."""
 
 import subprocess
 
 import pytest
 
-from support import BINARY, ROOT, TOOLS, packwise
+import speed_report
+from support import BINARY, ROOT, TOOLS, packwise, tools
 
 
 def test_bash_completes_commands_and_flags():
@@ -30,6 +31,11 @@ def test_the_rust_example_answers_as_the_command_does(smollm2_q8_0):
 
 
 def test_the_release_workflow_passes_actionlint():
-    command = [TOOLS / "actionlint" / "bin" / "actionlint", ROOT / ".github" / "workflows" / "release.yml"]
+    command = [tools.program(TOOLS / "actionlint/bin/actionlint"), ROOT / ".github" / "workflows" / "release.yml"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout) == (0, "")
+
+
+def test_the_chart_and_tables_show_the_recorded_results():
+    current = tuple(path.read_text("utf-8") for path in (speed_report.PAGE, speed_report.CHART))
+    assert current == speed_report.page_and_chart(), "run tools/speed_report.py"

@@ -19,21 +19,25 @@ from support.server import serve
 ANSWER_TOKENS = 48
 
 
-def answer(model, prompt, how, *flags):
-    """The text, and how many guesses were right and checked."""
-    done = packwise("run", model, prompt, "-n", ANSWER_TOKENS, "-v", *["--speculate", how] * bool(how), *flags)
+def answer(model, prompt, how, *flags, tuning="off"):
+    """The text, and how many guesses were right and checked. With tuning off, no clock has a say in those counts."""
+    flags = ["-n", ANSWER_TOKENS, "-v", *["--speculate", how] * bool(how), *flags]
+    done = packwise("run", model, prompt, *flags, env={"PACKWISE_TUNING": tuning})
     counts = re.search(r"(\d+) of (\d+) guesses were right", done.stderr)
     return done.stdout, *(map(int, counts.groups()) if counts else (0, 0))
 
 
-@pytest.mark.parametrize("sampling", [("--temp", 0), ("--temp", 0.9, "--seed", 3)], ids=["greedy", "seeded"])
+@pytest.mark.parametrize("sampling", [("--temp", 0), ("--temp", 0.7, "--seed", 3)], ids=["greedy", "seeded"])
 def test_a_trained_model_writes_the_same_text_in_fewer_steps(smollm2_q8_0, smollm2_q4_1, sampling):
-    plain, *guesses = answer(smollm2_q8_0, REWRITE, "off", *sampling)
+    # The text has begun to repeat itself, so it goes on doing so whichever way a close choice falls.
+    prompt, sampling = f"{REWRITE}\n\n{REWRITE}\n\n{REWRITE[:200]}", ("--raw", *sampling)
+    plain, *guesses = answer(smollm2_q8_0, prompt, "off", *sampling)
     assert guesses == [0, 0]
     for how in None, smollm2_q4_1:
-        text, right, _ = answer(smollm2_q8_0, REWRITE, how, *sampling)
+        text, right, _ = answer(smollm2_q8_0, prompt, how, *sampling)
         assert text == plain
-        assert right > (ANSWER_TOKENS / 3 if sampling[1] == 0 else 0)
+        assert right > ANSWER_TOKENS / 3
+        assert answer(smollm2_q8_0, prompt, how, *sampling, tuning="")[0] == plain
 
 
 def test_sampled_tokens_follow_the_models_distribution(tmp_path):

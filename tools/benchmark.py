@@ -1,13 +1,17 @@
 #!/usr/bin/env python3
-"""Time packwise and llama.cpp in alternation, and print the median ratio of their rates.
+"""Time packwise and its peers in alternation, and print the median ratio of their rates.
 
     benchmark.py MODEL... [-p 512] [-n 64] [-d DEPTH] [--batch B] [-t 2] [--pairs 5] [--flash on|off|both]
-                 [--width W] [--peer-batch B] [--small-pages]
-                 [--transformers PYTHON --measure eager,compiled,prefill,batch,batch_compiled]
+                 [--width W] [--peer-batch B] [--small-pages] [--exact] [--ik LLAMA_BENCH] [--isa NAME]...
+                 [--transformers PYTHON --measure eager,compiled,prefill,batch,batch_compiled] [--record PROCESSOR]
 
 Run it with a Python that has llama-cpp-python built for this processor (see llama_peer.py). A shared machine's speed
 drifts by more than the differences of interest, so the engines stay loaded and take turns. llama.cpp runs with flash
 attention on and off, and the setting with the better median counts. Each line of output is a JSON object.
+
+--ik adds ik_llama.cpp, by the path of its llama-bench, with its default settings. Each --isa adds packwise itself
+with that PACKWISE_ISA, and the one with the best median counts. --record also writes the results to
+docs/benchmarks.jsonl, under that name for the processor.
 
 --width makes each of packwise's steps check W tokens, while llama.cpp still decodes one. --peer-batch gives llama.cpp
 another number of sequences than packwise. Each file is first read from disk again, into huge pages unless
@@ -27,11 +31,13 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import llama_peer
+import results
 
 TOOLS = Path(__file__).resolve().parent
 FLASH_SETTINGS = {"on": [True], "off": [False], "both": [True, False]}
@@ -42,9 +48,12 @@ REST_SECONDS = 0.05
 class Paced:
     """A program that answers each line of input with a line of JSON."""
 
-    def __init__(self, *command: object) -> None:
+    def __init__(self, *command: object, isa: str | None = None) -> None:
         self.command = [str(part) for part in command]
-        self.process = subprocess.Popen(self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        environment = os.environ | ({"PACKWISE_ISA": isa} if isa else {})
+        self.process = subprocess.Popen(
+            self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+        )
 
     def read(self) -> str:
         assert self.process.stdout
@@ -84,43 +93,91 @@ def open_peers(path: str, args: argparse.Namespace) -> Iterator[dict[bool, llama
     llama_peer.lib.llama_model_free(model.handle)
 
 
-def compare(ours: list[float], theirs: list[float]) -> dict[str, object]:
-    ratios = sorted(round(mine / other, 2) for mine, other in zip(ours, theirs, strict=True))
-    return {
-        "ratio": round(statistics.median(ratios), 2),
-        "range": [ratios[0], ratios[-1]],
-        "packwise_tok_s": round(statistics.median(ours), 1),
-        "llama_cpp_tok_s": round(statistics.median(theirs), 1),
-    }
+def ik_rate(path: str, phase: str, args: argparse.Namespace) -> float:
+    """Its llama-bench cannot be paced, so it starts anew for each turn. Decoding is short, and gets a first run free."""
+    sizes = ["-p", args.p, "-n", 0, "-r", 1] if phase == "prefill" else ["-p", 0, "-n", args.n, "-r", 2]
+    command = [str(part) for part in [args.ik, "-m", path, "-t", args.t, "-o", "json", *sizes]]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return json.loads(output[output.index("[") :])[0]["samples_ts"][-1]
 
 
-def measure(path: str, peers: dict[bool, llama_peer.Context], args: argparse.Namespace) -> dict[str, object]:
+def ik_opens(path: str, args: argparse.Namespace) -> bool:
+    command = [args.ik, "-m", path, "-p", "1", "-n", "0", "-r", "1"]
+    if failed := subprocess.run(command, capture_output=True, check=False).returncode:
+        print(f"ik_llama.cpp cannot run {path}, and is left out", file=sys.stderr)
+    return not failed
+
+
+def start_packwise(path: str, args: argparse.Namespace, isa: str | None = None) -> Paced:
     flags = ["-p", args.p, "-n", args.n, "-d", args.d, "-t", args.t, "-r", args.pairs, "--batch", args.batch]
-    binary = Paced(args.binary, "bench", path, "--json", "--paced", "--width", args.width, *flags)
+    binary = Paced(
+        args.binary,
+        "bench",
+        path,
+        "--json",
+        "--paced",
+        "--width",
+        args.width,
+        *flags,
+        *["--exact"] * args.exact,
+        isa=isa,
+    )
     binary.read()
+    return binary
+
+
+def unusual_flags(args: argparse.Namespace) -> str:
+    """Those that make a result another case."""
+    flags = {"-d": (args.d, 0), "-t": (args.t, 2), "--batch": (args.batch, 1), "--width": (args.width, 1)}
+    flags["--peer-batch"] = (args.peer_batch or args.batch, args.batch)
+    switches = {"--exact": args.exact, "--small-pages": args.small_pages}
+    valued = [f"{flag} {value}" for flag, (value, usual) in flags.items() if value != usual]
+    return " ".join([*valued, *(flag for flag, is_set in switches.items() if is_set)])
+
+
+def measure(path: str, peers: dict[bool, llama_peer.Context], args: argparse.Namespace) -> Iterator[results.Result]:
+    binary, forced = start_packwise(path, args), {isa: start_packwise(path, args, isa) for isa in args.isa}
     measures = args.measure.split(",") if args.transformers else []
     if measures:
         python = Paced(args.transformers, TOOLS / "transformers_bench.py", path, "--paced", "-p", args.p, "-t", args.t)
         python.ask("load")
 
-    result: dict[str, object] = {"model": Path(path).stem}
+    def in_transformers(name: str) -> float:
+        return python.ask(name)[f"{name}_tok_s"]
+
+    has_ik = args.ik and ik_opens(path, args)
+    case = {"model": Path(path).stem, "flags": unusual_flags(args)}
     for phase, steps, width in [("prefill", 1, args.p), ("decode", args.n, 1)]:
         if not steps * width:
             continue
-        ours, theirs = defaultdict(list), defaultdict(list)
+        # Who takes turns: by engine and setting, or for packwise's default settings by measure.
+        runners: dict[tuple[str, str], Callable[[], float]] = {("packwise", phase): binary.ask}
+        runners |= {("PACKWISE_ISA", isa): each.ask for isa, each in forced.items()}
+        for flash, peer in peers.items():
+            runners["llama.cpp", f"flash attention {'on' if flash else 'off'}"] = partial(peer.rate, steps, width)
+        if has_ik:
+            runners["ik_llama.cpp", "default"] = partial(ik_rate, path, phase, args)
+        for name in measures:
+            if (name == "prefill") == (phase == "prefill"):
+                runners["packwise", f"transformers {name}"] = partial(in_transformers, name)
+        rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         for _ in range(args.pairs):
-            ours[phase].append(binary.ask())
-            for flash, peer in peers.items():
-                theirs[flash].append(peer.rate(steps, width))
-            for name in measures:
-                if (name == "prefill") == (phase == "prefill"):
-                    ours[f"transformers_{name}"].append(python.ask(name)[f"{name}_tok_s"])
-        best = max(theirs, key=lambda flash: statistics.median(theirs[flash]))
-        result |= {name: compare(rates, theirs[best]) | {"flash_attention": best} for name, rates in ours.items()}
-    result["packwise"] = binary.ask()
+            for (engine, setting), run in runners.items():
+                rates[engine][setting].append(run())
+        ours = rates.pop("packwise")
+        for engine, settings in rates.items():
+            setting, theirs = max(settings.items(), key=lambda item: statistics.median(item[1]))
+            for name, mine in ours.items():
+                peer_case = {"measure": name, "against": engine, "setting": setting, "tokens": steps * width}
+                yield case | peer_case | results.compare(mine, theirs)
+
+    report = [each.ask() for each in [*forced.values(), binary]][-1]
+    if args.p >= 512:
+        sizes = {"file": os.path.getsize(path), "cache": report["kv_bytes"], "peak_rss": report["peak_rss_bytes"]}
+        yield case | {"measure": "memory", "bytes": sizes}
+    print(*report["tuning"], file=sys.stderr)
     if measures:
         python.process.communicate()
-    return result
 
 
 if __name__ == "__main__":
@@ -130,6 +187,10 @@ if __name__ == "__main__":
         parser.add_argument(flag, type=int, default=default)
     parser.add_argument("--peer-batch", type=int)
     parser.add_argument("--small-pages", action="store_true")
+    parser.add_argument("--exact", action="store_true")
+    parser.add_argument("--ik", metavar="LLAMA_BENCH")
+    parser.add_argument("--isa", action="append", default=[])
+    parser.add_argument("--record", metavar="PROCESSOR")
     parser.add_argument("--flash", choices=FLASH_SETTINGS, default="both")
     parser.add_argument("--binary", default=TOOLS.parent / "target" / "release" / "packwise")
     parser.add_argument("--transformers", metavar="PYTHON")
@@ -138,4 +199,5 @@ if __name__ == "__main__":
     for each in arguments.models:
         read_anew(each, not arguments.small_pages)
         with open_peers(each, arguments) as its_peers:
-            print(json.dumps(measure(each, its_peers, arguments)), flush=True)
+            for result in measure(each, its_peers, arguments):
+                results.report(result, arguments.record)

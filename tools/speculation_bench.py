@@ -1,18 +1,18 @@
 #!/usr/bin/env python3
 """Time `packwise run` with and without speculation, in turns, and print the median ratio of their rates.
 
-    speculation_bench.py MODEL [--speculate ngram] [-n 256] [--pairs 5] [--temp 0]
+    speculation_bench.py MODEL [--speculate ngram] [-n 256] [--pairs 5] [--temp 0] [--record PROCESSOR]
 
 MODEL must be a trained chat model: random weights say nothing about how many guesses come true. The rates leave out
-the prompt. Each line of output is a JSON object.
+the prompt. Each line of output is a JSON object, which --record also writes to docs/benchmarks.jsonl.
 """
 
 import argparse
-import json
 import re
-import statistics
 import subprocess
 from pathlib import Path
+
+import results
 
 REWRITE = '''Rename the variable `total` to `amount` in this function, and show the whole function.
 
@@ -57,7 +57,7 @@ def run(prompt: str, how: str, seed: int, args: argparse.Namespace) -> tuple[str
     return done.stdout, float(report[2]), f"{report[1]} tokens{report[3]}"
 
 
-def measure(prompt: str, args: argparse.Namespace) -> dict[str, object]:
+def measure(prompt: str, args: argparse.Namespace) -> results.Result:
     plain_rates, rates = [], []
     for seed in range(args.pairs):
         plain_text, plain_rate, _ = run(prompt, "off", seed, args)
@@ -65,14 +65,7 @@ def measure(prompt: str, args: argparse.Namespace) -> dict[str, object]:
         assert text == plain_text, "speculation changed the answer"
         plain_rates.append(plain_rate)
         rates.append(rate)
-    ratios = sorted(round(rate / plain, 2) for rate, plain in zip(rates, plain_rates, strict=True))
-    return {
-        "ratio": statistics.median(ratios),
-        "range": [ratios[0], ratios[-1]],
-        "tok_s": statistics.median(rates),
-        "plain_tok_s": statistics.median(plain_rates),
-        "last_run": guesses,
-    }
+    return results.compare(rates, plain_rates) | {"last_run": guesses}
 
 
 if __name__ == "__main__":
@@ -83,6 +76,9 @@ if __name__ == "__main__":
     parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--temp", type=float, default=0)
     parser.add_argument("--binary", default=Path(__file__).resolve().parents[1] / "target" / "release" / "packwise")
+    parser.add_argument("--record", metavar="PROCESSOR")
     arguments = parser.parse_args()
+    flags = f"--speculate {Path(arguments.speculate).stem} --temp {arguments.temp:g}"
     for name, task in TASKS.items():
-        print(json.dumps({"task": name} | measure(task, arguments)), flush=True)
+        case = {"model": Path(arguments.model).stem, "flags": flags, "measure": name, "against": "--speculate off"}
+        results.report(case | measure(task, arguments), arguments.record)

@@ -33,9 +33,9 @@ def refusal(*arguments, **options):
     return packwise(*arguments, code=1, **options).stderr
 
 
-def logits(model, ids, *flags):
+def logits(model, ids, *flags, env=None):
     """Our logits, [tokens, vocabulary]."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "logits.npy"
-        packwise("logits", model, "--ids", ",".join(map(str, ids)), "-o", output, *flags)
+        packwise("logits", model, "--ids", ",".join(map(str, ids)), "-o", output, *flags, env=env)
         return np.load(output)

@@ -4,12 +4,13 @@ The stand-ins are Mesa's lavapipe for the binary, and Triton's interpreter on CP
 """
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from support import families
+from support import families, tools
 from support.binary import packwise
 from support.paths import TOOLS
 
@@ -19,8 +20,9 @@ ON_CARD = bool(os.environ.get("PACKWISE_TEST_CARD"))
 def environment(**settings):
     folder = TOOLS / "lavapipe"
     drivers = list(folder.glob("share/vulkan/icd.d/*.json"))
-    if ON_CARD or not drivers:
+    if ON_CARD or sys.platform != "linux":
         return settings
+    tools.require(drivers, "lavapipe")
     paths = {"LD_LIBRARY_PATH": folder / "loader", "MESA_SHADER_CACHE_DIR": folder / "cache"}
     # lavapipe's time goes into compiling, and narrow vectors compile sooner.
     return {"VK_DRIVER_FILES": drivers[0], "LP_NATIVE_VECTOR_WIDTH": 128} | paths | settings

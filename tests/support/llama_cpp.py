@@ -1,6 +1,7 @@
 """llama.cpp's programs, as oracles. This build has no vector kernels, so never time it."""
 
 import json
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from support import tools
 from support.paths import TOOLS
 
 FLOAT32 = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
@@ -18,11 +20,11 @@ QUANTIZED_ACTIVATIONS = ("-ub", "8")
 
 
 def run(program, *arguments):
-    path = TOOLS / "llama" / "bin" / program
-    assert path.exists(), f"{path} is missing: run scripts/test setup"
+    """The finished process."""
+    path = tools.program(TOOLS / "llama" / "bin" / program)
     done = subprocess.run([path, *map(str, arguments)], stdin=subprocess.DEVNULL, capture_output=True, check=False)
     assert done.returncode == 0, f"{program} failed:\n{done.stderr.decode(errors='replace')[-3000:]}"
-    return done.stdout
+    return done
 
 
 def logits(model, text, *flags):
@@ -43,7 +45,19 @@ def tokenize(model, text):
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder) / "text"
         source.write_bytes(text.encode())
-        return json.loads(run("llama-tokenize", "-m", model, "-f", source, "--ids", "--no-escape", "--log-disable"))
+        return json.loads(
+            run("llama-tokenize", "-m", model, "-f", source, "--ids", "--no-escape", "--log-disable").stdout
+        )
+
+
+def perplexity(model, text_file, context):
+    """The perplexity and its standard error."""
+    # A thread of its own prints the log, and on a busy machine the program can end before that has printed the result.
+    for _ in range(5):
+        done = run("llama-perplexity", "-m", model, "-f", text_file, "-c", context, "-t", 2)
+        if found := re.search(rb"PPL = (\S+) \+/- (\S+)", done.stdout + done.stderr):
+            return tuple(map(float, found.groups()))
+    raise AssertionError(f"llama-perplexity printed no result:\n{done.stderr.decode(errors='replace')[-3000:]}")
 
 
 def quantize(source, target, kind, *flags):

@@ -11,6 +11,7 @@
 //! Whatever the source holds that the function did not ask for is refused by name.
 
 #![forbid(unsafe_code)]
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 mod adapter;
 pub mod blueprint;

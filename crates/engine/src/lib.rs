@@ -16,6 +16,7 @@
 //! they are the same only to rounding.
 
 #![forbid(unsafe_code)]
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 mod adapter;
 mod backend;

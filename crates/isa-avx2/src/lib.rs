@@ -283,7 +283,7 @@ unsafe impl<const VNNI: bool> Ints for I32x8<VNNI> {
     }
 
     #[inline(always)]
-    fn dot(self, codes: Self, inputs: &[u32; 4], word: usize, signed: bool) -> Self {
+    fn dot(self, codes: Self, inputs: &[u32], word: usize, signed: bool) -> Self {
         let inputs = self.splat(inputs[word]);
         if const { VNNI } {
             return Self(avx2!(vnni::dot_bytes(self.0, codes.0, inputs.0)));

@@ -276,7 +276,7 @@ unsafe impl<const VBMI: bool> Ints for I32x16<VBMI> {
     }
 
     #[inline(always)]
-    fn dot(self, codes: Self, inputs: &[u32; 4], word: usize, _: bool) -> Self {
+    fn dot(self, codes: Self, inputs: &[u32], word: usize, _: bool) -> Self {
         Self(avx512!(_mm512_dpbusd_epi32(self.0, codes.0, self.splat(inputs[word]).0)))
     }
 

@@ -237,8 +237,8 @@ unsafe impl<const I8MM: bool> Ints for I32x4<I8MM> {
     }
 
     #[inline(always)]
-    fn dot(self, codes: Self, inputs: &[u32; 4], word: usize, _: bool) -> Self {
-        let inputs = Self::of(*inputs).0;
+    fn dot(self, codes: Self, inputs: &[u32], word: usize, _: bool) -> Self {
+        let inputs = load_16(bytemuck::cast_slice(inputs));
         Self(neon!(match word {
             0 => sdot::<0>(self.0, codes.0, inputs),
             1 => sdot::<1>(self.0, codes.0, inputs),

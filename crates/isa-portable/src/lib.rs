@@ -158,7 +158,7 @@ unsafe impl Ints for Word {
     }
 
     #[inline(never)] // Inlined into every unrolled kernel, this would dominate the crate's build time.
-    fn dot(self, codes: Self, inputs: &[u32; 4], word: usize, _: bool) -> Self {
+    fn dot(self, codes: Self, inputs: &[u32], word: usize, _: bool) -> Self {
         let inputs = Self(inputs[word]);
         self + Self((0..4).map(|i| codes.signed_byte(i) * inputs.signed_byte(i)).sum::<i32>() as u32)
     }

@@ -188,7 +188,7 @@ unsafe impl Ints for I32x4 {
     }
 
     #[inline(always)]
-    fn dot(self, codes: Self, inputs: &[u32; 4], word: usize, _: bool) -> Self {
+    fn dot(self, codes: Self, inputs: &[u32], word: usize, _: bool) -> Self {
         let (codes, inputs) = (codes.widen_bytes(), self.splat(inputs[word]).widen_bytes());
         self.add_pair_products(codes[0], inputs[0]).add_pair_products(codes[1], inputs[1])
     }

@@ -5,6 +5,8 @@
 //! Operations panic if slice lengths disagree with each other; sizes that come from a file are checked, with an
 //! [`Error`], by [`Matrix::new`].
 
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
+
 mod activation;
 mod attention;
 mod bandwidth;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use packwise_simd::formats::is_packed;
 use packwise_simd::kernels::{FloatKernels, PackedKernels};
-use packwise_simd::matmul::{CHUNK, Chunk, InputLayout, Kernel, Task, Weights, float, gemm};
+use packwise_simd::matmul::{CHUNK, Chunk, InputLayout, Kernel, PANEL_SETS, Task, Weights, float};
 use packwise_simd::{Output, grown};
 
 use crate::tuning::{Class, Plan, Trial};
@@ -193,9 +193,8 @@ fn split<'a>(parts: &'a [Part], digits: usize, threads: usize, layouts: &mut Vec
             plan.kernel = Kernel::Gemv;
         }
         let (set_rows, panel_sets) = match (packed, plan.kernel) {
-            (Some(_), Kernel::Gemm) => (floats.lanes(), gemm::PANEL_SETS),
+            (_, Kernel::Gemm) => (floats.lanes(), PANEL_SETS),
             (Some(_), _) => (floats.lanes(), 1),
-            (None, Kernel::Gemm) => (floats.lanes(), floats.tiles().float_gemm_vectors),
             (None, _) => (floats.tiles().float_gemv_rows, 1),
         };
         // Where the rows alone are too few to keep every thread busy, the tokens are shared out too.

@@ -7,6 +7,8 @@
 //! multiplication and an addition are fused either everywhere or nowhere, and no function comes from the system's
 //! math library.
 
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
+
 pub mod activation;
 pub mod attention;
 pub mod convolution;

@@ -1,15 +1,21 @@
 //! Reads a GGUF file from its input and writes the float32 logits of tokens 1 to 40 to its output: the first 37 in
-//! one batch, then two together, then one, so that every matmul path runs.
+//! one batch, then two together, then one, so that every matmul path runs. Those of tokens 1 to 6 in
+//! exact mode follow.
 
 use packwise_engine::{Feed, Model, Options, Want};
 use packwise_gguf::Gguf;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let mut model = Model::load(&Gguf::from_bytes(host::input())?, &Options::default())?;
-    let mut sequence = model.sequence();
-    for tokens in [1..38, 38..40, 40..41].map(Vec::from_iter) {
-        let logits = model.forward(&mut [Feed::new(&mut sequence, &tokens, Want::All)])?;
-        host::output(&logits.iter().flat_map(|logit| logit.to_le_bytes()).collect::<Vec<u8>>());
+    let file = Gguf::from_bytes(host::input())?;
+    for (exact, batches) in [(false, &[1..38, 38..40, 40..41][..]), (true, &[1..6, 6..7])] {
+        let mut options = Options::default();
+        options.exact = exact;
+        let mut model = Model::load(&file, &options)?;
+        let mut sequence = model.sequence();
+        for tokens in batches.iter().cloned().map(Vec::from_iter) {
+            let logits = model.forward(&mut [Feed::new(&mut sequence, &tokens, Want::All)])?;
+            host::output(&logits.iter().flat_map(|logit| logit.to_le_bytes()).collect::<Vec<u8>>());
+        }
     }
     Ok(())
 }

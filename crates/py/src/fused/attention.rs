@@ -52,7 +52,7 @@ impl Attention {
 
         let start = call.counter()?.map(|counter| usize::try_from(*counter).unwrap_or(usize::MAX));
         let (memory, kind, length) = if let Some(cache) = &mut call.state {
-            self.store(cache, start, [batches, tokens], [&keys, &values])?;
+            self.store(cpu, cache, start, [batches, tokens], [&keys, &values])?;
             let (memory, kind, shape) = Memory::of(&cache[0], &cache[1])?;
             (memory, kind, shape[2])
         } else {
@@ -116,6 +116,7 @@ impl Attention {
     /// Writes the new keys and values from position `start`, or else at the cache's end.
     fn store(
         &self,
+        cpu: &Cpu,
         cache: &mut [Tensor; 2],
         start: Option<usize>,
         [batches, tokens]: [usize; 2],
@@ -129,13 +130,21 @@ impl Attention {
             start.saturating_add(tokens) <= length,
             "the cache has {length} positions, too few for {tokens} after {start}; make a longer one"
         );
+        let (row_bytes, sequence_len) = (self.head_dim * kind.block_bytes(), tokens * self.kv_heads * self.head_dim);
         for (cache, fresh) in cache.iter_mut().zip(fresh) {
-            for (index, row) in fresh.chunks_exact(self.head_dim).enumerate() {
-                let (token, head) = (index / self.kv_heads, index % self.kv_heads);
-                let offset = Strided::offset(&cache.strides, [token / tokens, head, start + token % tokens]);
-                let slot = &mut cache.memory_mut()[offset..][..row.len() * kind.block_bytes()];
-                packwise_kernels::quantize(kind, row, slot).map_err(refusal)?;
-            }
+            let strides = cache.strides.clone();
+            let extent = Strided::offset(&strides, [0, self.kv_heads - 1, length.saturating_sub(1)]) + row_bytes;
+            // Each sequence is a task, unless their rows are interleaved.
+            let (together, task_bytes) = if strides[0] >= extent { (1, strides[0]) } else { (batches, usize::MAX) };
+            cpu.pool().for_chunks(cache.memory_mut(), task_bytes, |task, memory| {
+                let fresh = &fresh[task * sequence_len..][..together * sequence_len];
+                for (index, row) in fresh.chunks_exact(self.head_dim).enumerate() {
+                    let (token, head) = (index / self.kv_heads, index % self.kv_heads);
+                    let offset = Strided::offset(&strides, [token / tokens, head, start + token % tokens]);
+                    packwise_kernels::quantize(kind, row, &mut memory[offset..][..row_bytes])
+                        .expect("it is a float type");
+                }
+            });
         }
         Ok(())
     }

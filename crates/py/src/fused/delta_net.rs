@@ -89,20 +89,25 @@ impl DeltaNet {
         let (channels, taps) = (self.channels(), self.conv.width());
         let (weights, mut out) = (transposed(&self.conv.floats()?, taps), Buffer::new(inputs.len()));
         let sequences = inputs.chunks_exact(tokens * channels).zip(out.chunks_exact_mut(tokens * channels));
-        for ((inputs, out), recent) in sequences.zip(recent.chunks_exact_mut(channels * taps)) {
-            let mut history = transposed(recent, taps);
-            let oldest = match tokens.checked_sub(taps) {
-                Some(token) => &inputs[token * channels..],
-                None => &history[tokens * channels..],
-            };
-            let oldest = Buffer::copy_of(&oldest[..channels]);
-            let state = &mut [(tokens, &mut history[channels..])];
-            cpu.causal_conv(inputs, &weights, channels, Some(Activation::Silu), state, out);
-            history[..channels].copy_from_slice(&oldest);
-            for (tap, row) in history.chunks_exact(channels).enumerate() {
-                recent.chunks_exact_mut(taps).zip(row).for_each(|(channel, &value)| channel[tap] = value);
+        let mut sequences: Vec<_> = sequences.zip(recent.chunks_exact_mut(channels * taps)).collect();
+        // The threads share out the sequences of a decoding step, or else each sequence's tokens.
+        let together = if tokens == 1 { 1 } else { sequences.len().max(1) };
+        cpu.pool().for_chunks(&mut sequences, together, |_, sequences| {
+            for ((inputs, out), recent) in sequences {
+                let mut history = transposed(recent, taps);
+                let oldest = match tokens.checked_sub(taps) {
+                    Some(token) => &inputs[token * channels..],
+                    None => &history[tokens * channels..],
+                };
+                let oldest = Buffer::copy_of(&oldest[..channels]);
+                let state = &mut [(tokens, &mut history[channels..])];
+                cpu.causal_conv(inputs, &weights, channels, Some(Activation::Silu), state, out);
+                history[..channels].copy_from_slice(&oldest);
+                for (tap, row) in history.chunks_exact(channels).enumerate() {
+                    recent.chunks_exact_mut(taps).zip(row).for_each(|(channel, &value)| channel[tap] = value);
+                }
             }
-        }
+        });
         Ok(out)
     }
 }

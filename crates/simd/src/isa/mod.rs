@@ -149,8 +149,8 @@ pub unsafe trait Ints:
 
     /// Multiplies each lane's four codes by the four bytes of `inputs[word]`, and adds the products to a running sum
     /// (see [`Dot`]). Inputs lie in -127..=127. Codes lie in 0..=127, or with [`Dot::Vnni`] in 0..=255. Without
-    /// that they may be `signed`, in -128..=127.
-    fn dot(self, codes: Self, inputs: &[u32; 4], word: usize, signed: bool) -> Self;
+    /// that they may be `signed`, in -128..=127. With 32-bit sums, `inputs` has at least four words.
+    fn dot(self, codes: Self, inputs: &[u32], word: usize, signed: bool) -> Self;
     /// Byte `index` of each lane, in the form that [`Ints::add_scaled`] takes.
     fn to_scale(self, index: usize, signed: bool) -> Self;
     /// Adds to each lane a running sum from [`Ints::dot`] times a scale from [`Ints::to_scale`].

@@ -6,6 +6,7 @@
 //! In the GEMV the partial sums are the lanes of a vector, or of several narrower ones. The GEMM transposes the
 //! weights so that each lane holds a row, and computes one partial sum after another.
 
+use super::PANEL_SETS;
 use super::task::{NextPanel, Streams, Task};
 use crate::formats::float::{Element, F32, with_element};
 use crate::isa::{Floats, Ints, Isa, MAX_LANES, Rows};
@@ -16,6 +17,8 @@ const PARTS: usize = MAX_LANES;
 const STEPS: usize = 64;
 const STRIP: usize = PARTS * STEPS;
 const TILE_TOKENS: usize = 6;
+/// The GEMV takes this many tokens past a strip while that is in the first-level cache.
+const GEMV_TOKENS: usize = 16;
 
 /// Multiplies each of the task's rows of `x` by its sets of `float_gemv_rows` rows.
 #[inline(always)]
@@ -29,45 +32,80 @@ pub fn gemv<I: Isa>(isa: I, task: &Task, x: &[f32]) {
 
 #[inline(always)]
 fn gemv_of<E: Element, I: Isa, const R: usize>(isa: I, task: &Task, x: &[f32]) {
-    let (columns, line) = (task.weights.columns, 64 / E::BYTES);
-    let mut streams = Streams::new(R, 64);
-    for set in task.sets.clone() {
-        let set = task.set(set, R);
-        let rows = task.rows(set, R);
-        streams.begin(task, set);
-        for (token, x) in x.chunks_exact(columns).skip(task.inputs.start).take(task.inputs.len()).enumerate() {
-            let mut totals = [0.0; R];
-            for (first, x) in (0..).step_by(STRIP).zip(x.chunks(STRIP)) {
-                let mut sums = [[isa.floats(0.0); PARTS]; R];
-                let mut lines = x.chunks_exact(line);
-                for (column, x) in (first..).step_by(line).zip(&mut lines) {
-                    let round = streams.round(column * E::BYTES);
-                    for row in 0..R {
-                        streams.fetch(isa, round, row, 0);
-                    }
-                    add_line::<E, I, R>(isa, rows.columns(column * E::BYTES, 64), x, &mut sums);
-                }
-                let rest = lines.remainder();
-                if !rest.is_empty() {
-                    let (mut weights, mut inputs) = ([[0; 64]; R], [0.0; 32]);
-                    copy_ends(rows, rest.len() * E::BYTES, &mut weights);
-                    inputs[..rest.len()].copy_from_slice(rest);
-                    add_line::<E, I, R>(isa, Rows::new(weights.as_flattened(), 64, R, 64), &inputs[..line], &mut sums);
-                }
-                let mut parts = [[0.0; PARTS]; R];
-                for row in 0..R {
-                    for vector in 0..PARTS / I::LANES {
-                        sums[row][vector].store(&mut parts[row][vector * I::LANES..]);
-                    }
-                }
-                // Through memory, each part is one load. Taken from a register, it would cost shuffles.
-                for (total, parts) in totals.iter_mut().zip(std::hint::black_box(&parts)) {
-                    for part in parts {
-                        *total += part;
-                    }
+    let (columns, mut streams) = (task.weights.columns, Streams::new(R, 64));
+    let x = &x[task.inputs.start * columns..task.inputs.end * columns];
+    for (block, x) in x.chunks(GEMV_TOKENS * columns).enumerate() {
+        let tokens = x.len() / columns;
+        for set in task.sets.clone() {
+            let set = task.set(set, R);
+            let (rows, mut totals) = (task.rows(set, R), [[0.0; R]; GEMV_TOKENS]);
+            streams.begin(task, set);
+            for first in (0..columns).step_by(STRIP) {
+                let width = STRIP.min(columns - first);
+                let strip = rows.columns(first * E::BYTES, width * E::BYTES);
+                // Several tokens share the prefetching of the next strip, so that memory is busy all the while.
+                let start = (if tokens > 1 { first + width } else { first }) * E::BYTES;
+                let each_line = 64_usize.div_ceil(tokens);
+                for (token, x) in x.chunks_exact(columns).enumerate() {
+                    let ahead = Ahead {
+                        streams: &streams,
+                        passed: start + token * width * E::BYTES * each_line / 64,
+                        each_line,
+                    };
+                    add_strip::<E, I, R>(isa, strip, &x[first..][..width], ahead, &mut totals[token]);
                 }
             }
-            task.write(token, set, &totals);
+            for (token, totals) in (block * GEMV_TOKENS..).zip(&totals[..tokens]) {
+                task.write(token, set, totals);
+            }
+        }
+    }
+}
+
+/// How far the prefetches have come in each row, and how many bytes they advance with each line that is multiplied.
+struct Ahead<'a> {
+    streams: &'a Streams,
+    passed: usize,
+    each_line: usize,
+}
+
+#[inline(always)]
+fn add_strip<E: Element, I: Isa, const R: usize>(
+    isa: I,
+    rows: Rows,
+    x: &[f32],
+    mut ahead: Ahead,
+    totals: &mut [f32; R],
+) {
+    let (line, mut sums) = (64 / E::BYTES, [[isa.floats(0.0); PARTS]; R]);
+    for index in 0..x.len() / line {
+        let round = ahead.streams.round(ahead.passed);
+        ahead.passed += ahead.each_line;
+        if ahead.passed % 64 < ahead.each_line {
+            for row in 0..R {
+                ahead.streams.fetch(isa, round, row, 0);
+            }
+        }
+        add_line::<E, I, R>(isa, rows.columns(64 * index, 64), &x[index * line..][..line], &mut sums);
+    }
+    let rest = &x[x.len() / line * line..];
+    if !rest.is_empty() {
+        let (mut weights, mut inputs) = ([[0; 64]; R], [0.0; 32]);
+        copy_ends(rows, rest.len() * E::BYTES, &mut weights);
+        inputs[..rest.len()].copy_from_slice(rest);
+        add_line::<E, I, R>(isa, Rows::new(weights.as_flattened(), 64, R, 64), &inputs[..line], &mut sums);
+    }
+    let mut parts = [[0.0; PARTS]; R];
+    for row in 0..R {
+        for vector in 0..PARTS / I::LANES {
+            sums[row][vector].store(&mut parts[row][vector * I::LANES..]);
+        }
+    }
+    // Through memory, each part is one load. Taken from a register, it would cost shuffles.
+    let parts = std::hint::black_box(&parts);
+    for row in 0..R {
+        for part in parts[row] {
+            totals[row] += part;
         }
     }
 }
@@ -130,31 +168,31 @@ pub fn gemm<I: Isa>(isa: I, task: &Task, packed: &[f32], scratch: &mut Vec<f32>)
 }
 
 /// The weights of one partial sum, as bits. The last step is padding, as in [`packed_len`].
-type Part<V, const R: usize> = [[V; R]; STEPS + 1];
+type Part<V> = [[V; PANEL_SETS]; STEPS + 1];
 
 #[inline(always)]
 fn gemm_of<I: Isa, const R: usize>(isa: I, task: &Task, packed: &[f32], scratch: &mut Vec<f32>) {
     let (tokens, columns) = (task.inputs.len(), task.weights.columns);
-    let scratch = isa.vectors(grown(scratch, (PARTS * (STEPS + 1) + tokens) * R * I::LANES));
-    let (panel, totals) = scratch.as_chunks_mut::<R>().0.split_at_mut(PARTS * (STEPS + 1));
-    let panel: &mut [Part<I::Ints, R>; PARTS] = panel.as_chunks_mut().0.first_chunk_mut().expect("it was sized so");
+    let scratch = isa.vectors(grown(scratch, (PARTS * (STEPS + 1) + tokens) * PANEL_SETS * I::LANES));
+    let (panel, totals) = scratch.as_chunks_mut::<PANEL_SETS>().0.split_at_mut(PARTS * (STEPS + 1));
+    let panel: &mut [Part<I::Ints>; PARTS] = panel.as_chunks_mut().0.first_chunk_mut().expect("it was sized so");
     let stride = packed_len(columns);
     let packed = &packed[task.inputs.start * stride..];
-    for first in task.sets.clone().step_by(R) {
+    for first in task.sets.clone().step_by(PANEL_SETS) {
         // Vectors beyond the last set are multiplied with what was left in the panel, and dropped.
-        let sets = R.min(task.sets.end - first);
+        let sets = PANEL_SETS.min(task.sets.end - first);
         let mut next = NextPanel::new(task, task.set(first, I::LANES), sets * I::LANES);
-        totals.fill([isa.ints(0); R]);
+        totals.fill([isa.ints(0); PANEL_SETS]);
         for column in (0..columns).step_by(STRIP) {
             let width = STRIP.min(columns - column);
             let steps = width.div_ceil(PARTS);
             for set in 0..sets {
                 let rows = task.rows(task.set(first + set, I::LANES), I::LANES);
                 with_element!(task.weights.kind, E => {
-                    transpose::<E, I, R>(isa, rows.columns(column * E::BYTES, width * E::BYTES), set, panel)
+                    transpose::<E, I>(isa, rows.columns(column * E::BYTES, width * E::BYTES), set, panel)
                 });
             }
-            let tiles = PARTS * (tokens / TILE_TOKENS + (tokens % TILE_TOKENS).div_ceil(2));
+            let tiles = PARTS * sets.div_ceil(R) * (tokens / TILE_TOKENS + (tokens % TILE_TOKENS).div_ceil(2));
             next.spread(
                 sets * I::LANES * width * (task.weights.row_bytes / columns),
                 tiles,
@@ -165,11 +203,16 @@ fn gemm_of<I: Isa, const R: usize>(isa: I, task: &Task, packed: &[f32], scratch:
                 while token < tokens {
                     let inputs = &packed[token * stride + column + part * STEPS..];
                     let totals = &mut totals[token..];
-                    token += match totals.len() {
-                        TILE_TOKENS.. => tile::<I, R, TILE_TOKENS>(isa, weights, inputs, stride, totals, &mut next),
-                        2.. => tile::<I, R, 2>(isa, weights, inputs, stride, totals, &mut next),
-                        _ => tile::<I, R, 1>(isa, weights, inputs, stride, totals, &mut next),
-                    };
+                    let count = if totals.len() >= TILE_TOKENS { TILE_TOKENS } else { totals.len().min(2) };
+                    for side in 0..sets.div_ceil(R).min(PANEL_SETS / R) {
+                        let tile = Tile { isa, weights, side, inputs, stride, next: &mut next };
+                        match count {
+                            TILE_TOKENS => tile.add_to::<R, TILE_TOKENS>(totals),
+                            2 => tile.add_to::<R, 2>(totals),
+                            _ => tile.add_to::<R, 1>(totals),
+                        }
+                    }
+                    token += count;
                 }
             }
         }
@@ -183,12 +226,8 @@ fn gemm_of<I: Isa, const R: usize>(isa: I, task: &Task, packed: &[f32], scratch:
 
 /// Widens one strip of a set's rows into the panel.
 #[inline(always)]
-fn transpose<E: Element, I: Isa, const R: usize>(
-    isa: I,
-    rows: Rows,
-    set: usize,
-    panel: &mut [Part<I::Ints, R>; PARTS],
-) {
+#[expect(clippy::needless_range_loop, reason = "`step` is the second index")]
+fn transpose<E: Element, I: Isa>(isa: I, rows: Rows, set: usize, panel: &mut [Part<I::Ints>; PARTS]) {
     let (step_bytes, per_word) = (PARTS * E::BYTES, 4 / E::BYTES);
     let mut ends;
     for step in 0..rows.width().div_ceil(step_bytes).min(STEPS) {
@@ -213,38 +252,45 @@ fn transpose<E: Element, I: Isa, const R: usize>(
 /// The steps that one cache line of inputs holds.
 const STEPS_PER_FETCH: usize = 16;
 
-/// Adds one partial sum to the totals of `T` tokens, and returns `T`.
-#[inline(always)]
-fn tile<I: Isa, const R: usize, const T: usize>(
+/// One partial sum of some of the panel's sets, for the tokens whose rows of inputs begin `inputs`.
+struct Tile<'a, I: Isa> {
     isa: I,
-    weights: &[[I::Ints; R]],
-    inputs: &[f32],
+    weights: &'a [[I::Ints; PANEL_SETS]],
+    /// Which of the panel's groups of sets it takes.
+    side: usize,
+    inputs: &'a [f32],
     stride: usize,
-    totals: &mut [[I::Ints; R]],
-    next: &mut NextPanel,
-) -> usize {
-    next.fetch_for_tile(isa);
-    let mut sums = [[isa.floats(0.0); R]; T];
-    for (line, weights) in weights.chunks(STEPS_PER_FETCH).enumerate() {
-        let inputs = Rows::of_floats(&inputs[line * STEPS_PER_FETCH..], stride, T, STEPS_PER_FETCH);
-        next.fetch_for_step(isa);
-        for token in 0..T {
-            isa.prefetch(inputs.row(token).as_ptr().wrapping_add(T * inputs.stride()));
-        }
-        for (step, weights) in weights.iter().enumerate().take(STEPS_PER_FETCH) {
-            let inputs = inputs.columns(step * F32::BYTES, F32::BYTES);
-            for (token, sums) in sums.iter_mut().enumerate() {
-                let input = isa.floats(bytemuck::pod_read_unaligned(inputs.row(token)));
-                for (sum, weights) in sums.iter_mut().zip(weights) {
-                    *sum = weights.as_floats().mul_add(input, *sum);
+    next: &'a mut NextPanel,
+}
+
+impl<I: Isa> Tile<'_, I> {
+    /// For `R` sets and `T` tokens.
+    #[inline(always)]
+    fn add_to<const R: usize, const T: usize>(self, totals: &mut [[I::Ints; PANEL_SETS]]) {
+        let Self { isa, weights, side, inputs, stride, next } = self;
+        next.fetch_for_tile(isa);
+        let mut sums = [[isa.floats(0.0); R]; T];
+        for (line, weights) in weights.chunks(STEPS_PER_FETCH).enumerate() {
+            let inputs = Rows::of_floats(&inputs[line * STEPS_PER_FETCH..], stride, T, STEPS_PER_FETCH);
+            next.fetch_for_step(isa);
+            for token in 0..T {
+                isa.prefetch(inputs.row(token).as_ptr().wrapping_add(T * inputs.stride()));
+            }
+            for (step, weights) in weights.iter().enumerate().take(STEPS_PER_FETCH) {
+                let (weights, inputs) =
+                    (weights.as_chunks::<R>().0[side], inputs.columns(step * F32::BYTES, F32::BYTES));
+                for (token, sums) in sums.iter_mut().enumerate() {
+                    let input = isa.floats(bytemuck::pod_read_unaligned(inputs.row(token)));
+                    for set in 0..R {
+                        sums[set] = weights[set].as_floats().mul_add(input, sums[set]);
+                    }
                 }
             }
         }
-    }
-    for (totals, sums) in totals[..T].iter_mut().zip(sums) {
-        for (total, sum) in totals.iter_mut().zip(sums) {
-            *total = (total.as_floats() + sum).as_ints();
+        for (totals, sums) in totals[..T].iter_mut().zip(sums) {
+            for (total, sum) in totals.as_chunks_mut::<R>().0[side].iter_mut().zip(sums) {
+                *total = (total.as_floats() + sum).as_ints();
+            }
         }
     }
-    T
 }

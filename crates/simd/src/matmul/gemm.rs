@@ -6,17 +6,15 @@
 use std::marker::PhantomData;
 use std::slice::{from_mut, from_ref};
 
-use super::each_block;
 use super::inputs::{CHUNK, Chunk};
 use super::sums::{Short, SpanEnd, biased, close_span, run_length, start, subtracts_offset_last, sum_factors};
 use super::task::{Kernel, NextPanel, Task};
+use super::{PANEL_SETS, each_block};
 use crate::formats::{Format, Sink};
 use crate::isa::{Dot, Floats, Ints, Isa};
 use crate::{four, grown, unroll};
 
 pub const KERNEL: Kernel = Kernel::Gemm;
-/// The vectors of rows in a panel. A token's inputs are read from the outer caches once for all of them.
-pub const PANEL_SETS: usize = 4;
 
 /// One vector of rows, unpacked: the parts start at the places below.
 type Unpacked<V> = [V; UNPACKED];
@@ -82,14 +80,12 @@ fn run_sums<F: Format, I: Isa, const T: usize>(
     group: usize,
     first: usize,
 ) -> [[I::Ints; 2]; T] {
-    let (run, slices) = (const { run_length::<F, I>(F::GROUP / 4) }, F::GROUP / 16);
-    let codes: [&[[I::Ints; 4]]; 2] = [
-        &panel[0][CODES..SCALES].as_chunks().0[group * slices..][..slices],
-        &panel[1][CODES..SCALES].as_chunks().0[group * slices..][..slices],
-    ];
+    let run = const { run_length::<F, I>(F::GROUP / 4) };
+    let word = group * F::GROUP / 4 + first;
+    let codes = [&panel[0][CODES + word..][..run], &panel[1][CODES + word..][..run]];
     let mut running = [[isa.ints(0); 2]; T];
     for (running, chunk) in running.iter_mut().zip(chunks) {
-        *running = [start::<F, I>(isa, chunk, group * F::GROUP / 4 + first); 2];
+        *running = [start::<F, I>(isa, chunk, word); 2];
     }
     if const { matches!(I::DOT, Dot::Matrix) } {
         for (tokens, running) in chunks.chunks(2).zip(running.chunks_mut(2)) {
@@ -97,7 +93,7 @@ fn run_sums<F: Format, I: Isa, const T: usize>(
             let last = tokens.len() - 1;
             for (side, codes) in codes.into_iter().enumerate() {
                 let mut mixed = Ints::mix([running[0][side], running[last][side]]);
-                for (slice, &codes) in (group * slices..).zip(codes) {
+                for (slice, &codes) in (word / 4..).zip(codes.as_chunks().0) {
                     mixed = Ints::dot_two(mixed, codes, [&tokens[0].codes[slice], &tokens[last].codes[slice]]);
                 }
                 [running[0][side], running[last][side]] = Ints::separate(mixed);
@@ -107,11 +103,10 @@ fn run_sums<F: Format, I: Isa, const T: usize>(
     }
     unroll!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
         if step < run {
-            let (slice, word) = ((first + step) / 4, (first + step) % 4);
             for (running, chunk) in running.iter_mut().zip(chunks) {
-                let inputs = &chunk.codes[group * slices..][slice];
+                let inputs = &chunk.codes.as_flattened()[word..][..run][step / 4 * 4..];
                 unroll!(side in [0, 1] {
-                    running[side] = running[side].dot(codes[side][slice][word], inputs, word, F::SIGNED);
+                    running[side] = running[side].dot(codes[side][step], inputs, step % 4, F::SIGNED);
                 });
             }
         }

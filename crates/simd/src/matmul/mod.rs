@@ -25,6 +25,9 @@ pub use task::{Kernel, Prefetch, Task, Weights};
 
 use crate::isa::Isa;
 
+/// The vectors of rows in a GEMM's panel. A token's inputs are read from the outer caches once for all of them.
+pub const PANEL_SETS: usize = 4;
+
 /// Runs `$body` for each block in chunk `$chunk` of `$rows`, with its place in the chunk and its bytes.
 ///
 /// A wide format has one block there and gets no loop, which the compiler would take seconds to remove.

@@ -26,12 +26,11 @@ impl Angles {
         let pairs = frequencies.len();
         cos.resize(positions.len() * pairs, 0.0);
         sin.resize(positions.len() * pairs, 0.0);
-        let mut rows: Vec<_> =
-            positions.iter().zip(cos.chunks_mut(pairs.max(1))).zip(sin.chunks_mut(pairs.max(1))).collect();
-        let fill = |_, rows: &mut [((&usize, &mut [f32]), &mut [f32])]| {
-            for ((position, cos), sin) in rows {
+        let mut rows: Vec<_> = cos.chunks_mut(pairs.max(1)).zip(sin.chunks_mut(pairs.max(1))).collect();
+        let fill = |task: usize, rows: &mut [(&mut [f32], &mut [f32])]| {
+            for ((cos, sin), &position) in rows.iter_mut().zip(&positions[task * TASK_POSITIONS..]) {
                 for (pair, frequency) in frequencies.iter().enumerate() {
-                    let (sine, cosine) = libm::sincosf(**position as f32 * frequency);
+                    let (sine, cosine) = libm::sincosf(position as f32 * frequency);
                     (cos[pair], sin[pair]) = (cosine * *magnitude, sine * *magnitude);
                 }
             }
