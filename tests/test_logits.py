@@ -9,7 +9,7 @@ import pytest
 
 import awkward_files
 import shaped_model
-from support import families, llama_cpp, logits, mean_kl, packwise, refusal
+from support import ROOT, families, llama_cpp, logits, mean_kl, packwise, refusal
 
 PROSE = (
     "The sky looks blue because air scatters short wavelengths of sunlight far more strongly than long ones. "
@@ -49,7 +49,9 @@ def test_a_trained_model_is_as_close_to_float32_as_llama_cpp(smollm2_q4_1, tmp_p
 
 @pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
 def test_a_quantized_cache_is_as_close_as_llama_cpp(kind, smollm2_q4_1):
-    ids, peer = llama_cpp.logits(smollm2_q4_1, PROSE, "-fa", "on", "-ctk", kind, "-ctv", kind)
+    # Any change of rounding draws the cache's errors anew, and over a short text one token can double their mean.
+    text = PROSE + (ROOT / "crates/measure/src/sample.txt").read_text()[:1500]
+    ids, peer = llama_cpp.logits(smollm2_q4_1, text, "-fa", "on", "-ctk", kind, "-ctv", kind)
     reference = logits(smollm2_q4_1, ids, "--exact")
     ours = logits(smollm2_q4_1, ids, "--exact", "--kv-type", kind)
     assert mean_kl(reference, ours) <= 1.25 * mean_kl(reference, peer)

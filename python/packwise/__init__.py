@@ -24,7 +24,7 @@ __all__ = ["PackConfig", "__version__", "disable", "enable", "pack", "save_gguf"
 def enable(*, exact: bool = False) -> None:
     """Make transformers' `from_pretrained(..., gguf_file=...)` keep weights packed.
 
-    With `exact`, models loaded from now on compute in float32 throughout, and not on eight-bit activations.
+    With `exact`, models loaded from now on compute with the precision of float32, not on eight-bit activations.
     """
     from packwise._adapter import loader
 

@@ -179,15 +179,15 @@ fn gemm_of<I: Isa, const R: usize>(isa: I, task: &Task, packed: &[f32], scratch:
     let stride = packed_len(columns);
     let packed = &packed[task.inputs.start * stride..];
     for first in task.sets.clone().step_by(PANEL_SETS) {
-        // Vectors beyond the last set are multiplied with what was left in the panel, and dropped.
         let sets = PANEL_SETS.min(task.sets.end - first);
         let mut next = NextPanel::new(task, task.set(first, I::LANES), sets * I::LANES);
         totals.fill([isa.ints(0); PANEL_SETS]);
         for column in (0..columns).step_by(STRIP) {
             let width = STRIP.min(columns - column);
             let steps = width.div_ceil(PARTS);
-            for set in 0..sets {
-                let rows = task.rows(task.set(first + set, I::LANES), I::LANES);
+            // The last set fills up its tile. Leftovers there could be slow subnormals.
+            for set in 0..sets.next_multiple_of(R) {
+                let rows = task.rows(task.set(first + set.min(sets - 1), I::LANES), I::LANES);
                 with_element!(task.weights.kind, E => {
                     transpose::<E, I>(isa, rows.columns(column * E::BYTES, width * E::BYTES), set, panel)
                 });

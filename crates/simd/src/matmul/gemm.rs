@@ -252,14 +252,14 @@ pub fn run<F: Format, I: Isa>(isa: I, task: &Task, inputs: &[Chunk], scratch: &m
     let (blocks, per_chunk) = (task.weights.columns / F::VALUES, CHUNK / F::VALUES);
     let tiles = tokens / tile_tokens + (tokens % tile_tokens).div_ceil(2);
     for first in task.sets.clone().step_by(PANEL_SETS) {
-        // With an odd number of sets, the last tile also multiplies what was left in the panel, and that is dropped.
         let sets = PANEL_SETS.min(task.sets.end - first);
         let mut next = NextPanel::new(task, task.set(first, I::LANES), sets * I::LANES);
         totals.fill([[isa.ints(0); 2]; PANEL_SETS / 2]);
         for chunk in 0..blocks.div_ceil(per_chunk) {
             let count = per_chunk.min(blocks - chunk * per_chunk);
-            for (set, unpacked) in (first..first + sets).zip(&mut *unpacked) {
-                let rows = task.rows(task.set(set, I::LANES), I::LANES);
+            // A last set that has no partner is paired with itself. Leftovers there could be slow subnormals.
+            for (set, unpacked) in unpacked[..sets.next_multiple_of(2)].iter_mut().enumerate() {
+                let rows = task.rows(task.set(first + set.min(sets - 1), I::LANES), I::LANES);
                 each_block!(F, rows, chunk, |place, bytes| {
                     let mut filler = Filler::<F, I> { unpacked, block: place % per_chunk, format: PhantomData };
                     F::unpack(isa, bytes, &mut filler);
