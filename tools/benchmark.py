@@ -1,17 +1,19 @@
 #!/usr/bin/env python3
 """Time packwise and its peers in alternation, and print the median ratio of their rates.
 
-    benchmark.py MODEL... [-p 512] [-n 64] [-d DEPTH] [--batch B] [-t 2] [--pairs 5] [--flash on|off|both]
-                 [--width W] [--peer-batch B] [--small-pages] [--exact] [--ik LLAMA_BENCH] [--isa NAME]...
+    benchmark.py MODEL... [-p 512] [-n 64] [-d DEPTH] [--batch B] [-t 2] [--pairs 5] [--flash on|off|both|none]
+                 [--width W] [--peer-batch B] [--small-pages] [--exact] [--ik LLAMA_BENCH [--ik-repack]] [--isa NAME]...
                  [--transformers PYTHON --measure eager,compiled,prefill,batch,batch_compiled] [--record PROCESSOR]
 
 Run it with a Python that has llama-cpp-python built for this processor (see llama_peer.py). A shared machine's speed
 drifts by more than the differences of interest, so the engines stay loaded and take turns. llama.cpp runs with flash
-attention on and off, and the setting with the better median counts. Each line of output is a JSON object.
+attention on and off, and the setting with the better median counts. `--flash none` leaves llama.cpp out. Each line
+of output is a JSON object.
 
---ik adds ik_llama.cpp, by the path of its llama-bench, with its default settings. Each --isa adds packwise itself
-with that PACKWISE_ISA, and the one with the best median counts. --record also writes the results to
-docs/benchmarks.jsonl, under that name for the processor.
+--ik adds ik_llama.cpp, by the path of its llama-bench, with its default settings, and --ik-repack adds it with
+-rtr too, which copies the weights. Each --isa adds packwise itself with that PACKWISE_ISA. Of an engine's settings, the
+one with the best median counts. --record also writes the results to docs/benchmarks.jsonl, under that name for the
+processor.
 
 --width makes each of packwise's steps check W tokens, while llama.cpp still decodes one. --peer-batch gives llama.cpp
 another number of sequences than packwise. Each file is first read from disk again, into huge pages unless
@@ -40,7 +42,7 @@ import llama_peer
 import results
 
 TOOLS = Path(__file__).resolve().parent
-FLASH_SETTINGS = {"on": [True], "off": [False], "both": [True, False]}
+FLASH_SETTINGS = {"on": [True], "off": [False], "both": [True, False], "none": []}
 # Long enough for any engine's idle threads to stop spinning.
 REST_SECONDS = 0.05
 
@@ -93,10 +95,10 @@ def open_peers(path: str, args: argparse.Namespace) -> Iterator[dict[bool, llama
     llama_peer.lib.llama_model_free(model.handle)
 
 
-def ik_rate(path: str, phase: str, args: argparse.Namespace) -> float:
+def ik_rate(path: str, phase: str, repack: bool, args: argparse.Namespace) -> float:
     """Its llama-bench cannot be paced, so it starts anew for each turn. Decoding is short, and gets a first run free."""
     sizes = ["-p", args.p, "-n", 0, "-r", 1] if phase == "prefill" else ["-p", 0, "-n", args.n, "-r", 2]
-    command = [str(part) for part in [args.ik, "-m", path, "-t", args.t, "-o", "json", *sizes]]
+    command = [str(part) for part in [args.ik, "-m", path, "-t", args.t, "-o", "json", "-rtr", int(repack), *sizes]]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return json.loads(output[output.index("[") :])[0]["samples_ts"][-1]
 
@@ -156,14 +158,17 @@ def measure(path: str, peers: dict[bool, llama_peer.Context], args: argparse.Nam
         for flash, peer in peers.items():
             runners["llama.cpp", f"flash attention {'on' if flash else 'off'}"] = partial(peer.rate, steps, width)
         if has_ik:
-            runners["ik_llama.cpp", "default"] = partial(ik_rate, path, phase, args)
+            runners["ik_llama.cpp", "default"] = partial(ik_rate, path, phase, False, args)
+        if has_ik and args.ik_repack:
+            runners["ik_llama.cpp", "-rtr 1"] = partial(ik_rate, path, phase, True, args)
         for name in measures:
             if (name == "prefill") == (phase == "prefill"):
                 runners["packwise", f"transformers {name}"] = partial(in_transformers, name)
         rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-        for _ in range(args.pairs):
-            for (engine, setting), run in runners.items():
-                rates[engine][setting].append(run())
+        for pair in range(args.pairs):
+            # Every other round goes backwards, so that no engine always follows the same one.
+            for engine, setting in reversed(runners) if pair % 2 else runners:
+                rates[engine][setting].append(runners[engine, setting]())
         ours = rates.pop("packwise")
         for engine, settings in rates.items():
             setting, theirs = max(settings.items(), key=lambda item: statistics.median(item[1]))
@@ -189,6 +194,7 @@ if __name__ == "__main__":
     parser.add_argument("--small-pages", action="store_true")
     parser.add_argument("--exact", action="store_true")
     parser.add_argument("--ik", metavar="LLAMA_BENCH")
+    parser.add_argument("--ik-repack", action="store_true")
     parser.add_argument("--isa", action="append", default=[])
     parser.add_argument("--record", metavar="PROCESSOR")
     parser.add_argument("--flash", choices=FLASH_SETTINGS, default="both")

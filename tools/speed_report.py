@@ -65,12 +65,10 @@ def of_shapes(data: list[Result]) -> list[Result]:
 
 def phase_table(data: list[Result], phase: str) -> Table:
     data = find(of_shapes(data), measure=phase)
-    table = [
-        ["Shape", "Over llama.cpp", "Rates", "Over ik_llama.cpp", "Rates", "Over the best `PACKWISE_ISA`", "Pairs"]
-    ]
+    table = [["Shape", "Over llama.cpp", "Rates", "Over ik_llama.cpp", "Rates", "Over the best `PACKWISE_ISA`"]]
     for model in models(data):
         [llama], [ik], [own] = (find(data, model=model, against=against) for against in (*PEERS, "PACKWISE_ISA"))
-        table.append([model, ratio(llama), rates(llama), ratio(ik), rates(ik), ratio(own), str(llama["pairs"])])
+        table.append([model, ratio(llama), rates(llama), ratio(ik), rates(ik), ratio(own)])
     return table
 
 
