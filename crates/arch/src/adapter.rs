@@ -1,6 +1,6 @@
 //! LoRA adapters: low-rank products that are added to those of a model's matrices.
 //!
-//! An [`Adapter`] is in GGUF's spelling, whatever it was read from. [`Description::adapted`] turns its factors into
+//! An [`Adapter`] uses GGUF's names and row order, whatever it was read from. [`Description::adapted`] turns its factors into
 //! further matrices of the model, so that a back end needs no operation for them beyond a product and a sum.
 
 use std::collections::{BTreeMap, HashMap};
@@ -12,7 +12,7 @@ use packwise_gguf::{Tensor, TensorInfo, TensorType};
 use crate::blueprint::{Linear, TensorId};
 use crate::{Description, Error, Link, Order, Result, Role};
 
-/// What an adapter adds to a matrix: `b · a`, with any scale already in `b`.
+/// The LoRA update of a matrix: `b · a`, with any scale already in `b`.
 #[derive(Clone)]
 pub struct LowRank {
     pub rank: usize,
@@ -43,7 +43,7 @@ pub struct Adapter {
 
 /// An adapter as part of a description.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Attached {
+pub(crate) struct AttachedLora {
     factors: Vec<Tensor>,
     /// By the tensor and whether it is looked up: a tied table is also multiplied by, with an update of its own.
     projections: HashMap<(usize, bool), [Linear; 2]>,
@@ -98,7 +98,7 @@ impl Description {
         let tied_head = self.tied_head().map(|link| (embedding.tokens, link));
         let links = (0..).map(TensorId).zip(self.links.iter().cloned()).chain(tied_head);
         let target = |(id, link): (TensorId, Link)| {
-            let is_table = link.role == Role::Table || [embedding.positions, embedding.segments].contains(&Some(id));
+            let is_table = link.role == Role::Table || [embedding.positions, embedding.token_types].contains(&Some(id));
             let mut axes = link.shape.iter().rev().copied();
             let [columns, rows, count] = [(); 3].map(|()| axes.next().unwrap_or(1));
             let (outputs, inputs) = if is_table { (columns, rows) } else { (rows, columns) };
@@ -117,7 +117,7 @@ impl Description {
     /// The model with this adapter in place of any other. Zeros fill each rank up to a multiple of `rank_multiple`.
     pub fn adapted(mut self, adapter: &Adapter, rank_multiple: usize) -> Result<Self> {
         let targets = self.targets();
-        self.adapter = Attached::default();
+        self.adapter = AttachedLora::default();
         for (name, update) in adapter.updates.iter() {
             let fits = |target: &&Target| target.link.tensor == *name && target.fits(update);
             let target = targets.iter().find(fits).filter(|_| adapter.architecture == self.architecture);
@@ -151,14 +151,14 @@ impl Description {
         &self.adapter.factors
     }
 
-    /// The two projections, one after the other, whose result the adapter adds to this one's.
-    pub fn update_of(&self, linear: &Linear) -> Option<[Linear; 2]> {
+    /// The LoRA matrices A and B of a projection.
+    pub fn lora_of(&self, linear: &Linear) -> Option<[Linear; 2]> {
         let &[a, b] = self.adapter.projections.get(&(linear.weight.0, false))?;
         Some([a, Linear { first_row: linear.first_row, outputs: linear.outputs, ..b }])
     }
 
-    /// A narrow table, and the projection that makes of its rows what the adapter adds to this table's.
-    pub fn update_of_table(&self, table: TensorId) -> Option<(TensorId, Linear)> {
+    /// The LoRA matrices A and B of an embedding table. A is itself a table, with rows as long as the rank.
+    pub fn lora_of_table(&self, table: TensorId) -> Option<(TensorId, Linear)> {
         self.adapter.projections.get(&(table.0, true)).map(|&[a, b]| (a.weight, b))
     }
 }

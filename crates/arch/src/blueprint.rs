@@ -38,27 +38,27 @@ pub struct Embedding {
     /// A learned row to add for each position.
     pub positions: Option<TensorId>,
     /// A table of segment embeddings, whose first row is added to every token.
-    pub segments: Option<TensorId>,
+    pub token_types: Option<TensorId>,
     pub norm: Option<Norm>,
-    pub side: Option<SideInputs>,
-    /// Only in a [`predictor`](crate::Description::predictor).
-    pub junction: Option<Junction>,
+    pub per_layer: Option<PerLayerEmbedding>,
+    /// Only in a [`mtp`](crate::Description::predictor).
+    pub mtp_input: Option<MtpInput>,
 }
 
 /// Joins each token to the final state that the model had just before it:
-/// `x = projection([token_norm(x), state_norm(state)])`.
+/// `x = projection([embedding_norm(x), hidden_norm(state)])`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Junction {
-    pub token_norm: Norm,
-    pub state_norm: Norm,
+pub struct MtpInput {
+    pub embedding_norm: Norm,
+    pub hidden_norm: Norm,
     pub projection: Linear,
 }
 
 /// A small extra input for each layer: `(norm(projection(x) / √hidden) + √width * tokens[id]) / √2`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct SideInputs {
+pub struct PerLayerEmbedding {
     /// One layer's share of each row.
     pub width: usize,
     pub tokens: TensorId,
@@ -78,20 +78,20 @@ pub enum Pooling {
 pub struct Layer {
     pub mixer: Block<Mixer>,
     pub feed_forward: Block<FeedForward>,
-    /// Mixes in the layer's share of [`SideInputs`].
-    pub side: Option<Block<SideGate>>,
+    /// Mixes in the layer's share of [`PerLayerEmbedding`].
+    pub per_layer: Option<Block<PerLayerGate>>,
     /// A single number that multiplies the residual stream at the end.
     pub output_scale: Option<TensorId>,
 }
 
-/// One step along the residual stream: `x = after_sum(x + after(body(before(x))))`.
+/// One step along the residual stream: `x = residual_norm(x + after(body(before(x))))`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Block<T> {
-    pub before: Option<Norm>,
+    pub pre_norm: Option<Norm>,
     pub body: T,
-    pub after: Option<Norm>,
-    pub after_sum: Option<Norm>,
+    pub post_norm: Option<Norm>,
+    pub residual_norm: Option<Norm>,
 }
 
 /// Normalizes each run of `width` values.
@@ -136,12 +136,12 @@ pub struct Attention {
     /// Each head's query is followed by as many gate values, whose sigmoid scales that head's result.
     pub gated: bool,
     pub query_norm: Option<Norm>,
-    pub memory: Memory,
+    pub kv: KvSource,
     pub output: Linear,
     /// An index into [`Blueprint::ropes`].
     pub rope: Option<usize>,
     pub scale: f32,
-    pub score_cap: Option<f32>,
+    pub soft_cap: Option<f32>,
     /// A token sees itself and the `window - 1` tokens before it.
     pub window: Option<usize>,
     /// One score per head that joins the softmax and has no value.
@@ -152,7 +152,7 @@ pub struct Attention {
 /// Where an attention layer's keys and values come from.
 #[derive(Clone, Debug)]
 #[allow(clippy::large_enum_variant)] // There is one per layer.
-pub enum Memory {
+pub enum KvSource {
     /// Without a `value` projection, values start as a copy of the keys.
     Own { key: Linear, value: Option<Linear>, key_norm: Option<Norm>, value_norm: Option<Norm> },
     /// Those of an earlier layer with the same heads and window.
@@ -167,7 +167,7 @@ pub struct Rope {
     pub interleaved: bool,
     pub frequencies: Vec<f32>,
     /// Other frequencies, for a context longer than the given length.
-    pub beyond: Option<(usize, Vec<f32>)>,
+    pub long_context: Option<(usize, Vec<f32>)>,
     /// Multiplies the sines and cosines.
     pub magnitude: f32,
 }
@@ -188,7 +188,7 @@ pub struct DeltaNet {
     pub decay_bias: TensorId,
     pub decay_rate: TensorId,
     /// The sigmoid of this is how strongly a token is written to the state.
-    pub strength: Linear,
+    pub beta: Linear,
     pub norm: Norm,
     pub gate: Linear,
     pub output: Linear,
@@ -211,7 +211,7 @@ pub struct ShortConv {
 pub struct Conv {
     pub weight: TensorId,
     pub channels: usize,
-    pub taps: usize,
+    pub kernel_size: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -263,7 +263,7 @@ pub struct Experts {
 /// `output(activation(gate(x)) * side_input)`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct SideGate {
+pub struct PerLayerGate {
     pub gate: Linear,
     pub output: Linear,
     pub activation: Activation,
@@ -299,22 +299,22 @@ impl Layer {
     }
 
     pub(crate) fn new(mixer: Block<Mixer>, feed_forward: Block<FeedForward>) -> Self {
-        Self { mixer, feed_forward, side: None, output_scale: None }
+        Self { mixer, feed_forward, per_layer: None, output_scale: None }
     }
 }
 
 impl<T> Block<T> {
     /// The usual block, with a norm before its body.
-    pub(crate) fn new(before: Norm, body: T) -> Self {
-        Self { before: Some(before), body, after: None, after_sum: None }
+    pub(crate) fn new(pre_norm: Norm, body: T) -> Self {
+        Self { pre_norm: Some(pre_norm), body, post_norm: None, residual_norm: None }
     }
 
-    pub(crate) fn sandwiched(before: Norm, body: T, after: Norm) -> Self {
-        Self { after: Some(after), ..Self::new(before, body) }
+    pub(crate) fn sandwiched(pre_norm: Norm, body: T, post_norm: Norm) -> Self {
+        Self { post_norm: Some(post_norm), ..Self::new(pre_norm, body) }
     }
 
-    pub(crate) fn post_norm(body: T, after_sum: Norm) -> Self {
-        Self { before: None, body, after: None, after_sum: Some(after_sum) }
+    pub(crate) fn post_normed(body: T, residual_norm: Norm) -> Self {
+        Self { pre_norm: None, body, post_norm: None, residual_norm: Some(residual_norm) }
     }
 }
 

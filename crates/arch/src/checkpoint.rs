@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value as Json};
 
-use crate::describer::predictor;
+use crate::describer::mtp;
 use crate::families::{self, Class, Family};
 use crate::{Error, POOLING_SETTINGS, Result};
 
@@ -18,8 +18,8 @@ const RENAMED: &[(&str, &str)] = &[
     ("LayerNorm.beta", "LayerNorm.bias"),
 ];
 
-/// Parts of the names of tensors that text never passes through, or that only cache what the config implies.
-const IDLE: &[&str] = &[
+/// Parts of the names of tensors that the text model does not use, or that only cache what the config implies.
+const IGNORED: &[&str] = &[
     "visual.",
     "vision_tower.",
     "audio_tower.",
@@ -54,22 +54,22 @@ impl<'a> Checkpoint<'a> {
             settings.extend(config.get(name).map(|value| (name.to_owned(), value.clone())));
         }
 
-        let tensors = tensors.into_iter().filter(|(name, _)| !is_idle(name));
-        let tensors = tensors.map(|(name, shape)| (loaded_name(name, class), (name, shape))).collect();
+        let tensors = tensors.into_iter().filter(|(name, _)| !is_ignored(name));
+        let tensors = tensors.map(|(name, shape)| (canonical_name(name, class), (name, shape))).collect();
         Ok(Self { family, class, config: settings, tensors })
     }
 }
 
-pub(crate) fn is_idle(name: &str) -> bool {
-    IDLE.iter().any(|part| name.contains(part))
+pub(crate) fn is_ignored(name: &str) -> bool {
+    IGNORED.iter().any(|part| name.contains(part))
 }
 
-pub(crate) fn loaded_name(on_disk: &str, class: &Class) -> String {
+pub(crate) fn canonical_name(on_disk: &str, class: &Class) -> String {
     let name = RENAMED.iter().fold(on_disk.to_owned(), |name, (old, new)| name.replacen(old, new, 1));
     // A checkpoint of the bare body lacks the prefix that the body has in a model with a head, and the reverse.
     match name.strip_prefix(class.body) {
         Some(bare) if !class.has_head => bare.to_owned(),
-        None if class.has_head && !["lm_head.", predictor::PARAMETERS].iter().any(|start| name.starts_with(start)) => {
+        None if class.has_head && !["lm_head.", mtp::PARAMETERS].iter().any(|start| name.starts_with(start)) => {
             format!("{}{name}", class.body)
         }
         _ => name,

@@ -7,7 +7,7 @@ use serde_json::Value as Json;
 
 use crate::blueprint::Mixer;
 use crate::checkpoint::Checkpoint;
-use crate::describer::{Describer, Source, predictor};
+use crate::describer::{Describer, Source, mtp};
 use crate::description::check_shape;
 use crate::{Description, Error, Link, Order, Result, Transform};
 
@@ -57,25 +57,25 @@ impl Conversion {
         let recipes = description.links.iter().map(|link| recipe(link, &checkpoint)).collect::<Result<Vec<_>>>()?;
 
         let used: HashSet<&str> = recipes.iter().flat_map(|recipe| &recipe.sources).map(String::as_str).collect();
-        let idle = || description.idle.iter().map(String::as_str).chain([predictor::PARAMETERS]);
-        let idle = |name: &str| idle().any(|prefix| name.starts_with(prefix));
-        let unused = checkpoint.tensors.iter().filter(|(name, (on_disk, _))| !used.contains(on_disk) && !idle(name));
+        let ignored = || description.ignored.iter().map(String::as_str).chain([mtp::PARAMETERS]);
+        let ignored = |name: &str| ignored().any(|prefix| name.starts_with(prefix));
+        let unused = checkpoint.tensors.iter().filter(|(name, (on_disk, _))| !used.contains(on_disk) && !ignored(name));
         let unused: Vec<&str> = unused.map(|(_, &(on_disk, _))| on_disk).collect();
         if !unused.is_empty() {
             return Err(Error::unused(unused));
         }
         let (metadata, generated) = (description.metadata.clone(), description.generated.clone());
         let mut conversion = Self { description, metadata, recipes, generated };
-        conversion.add_predictor(&checkpoint)?;
+        conversion.add_mtp(&checkpoint)?;
         Ok(conversion)
     }
 
-    /// Keeps the prediction block, which a file counts as one more layer. The model's results do not depend on it, so
+    /// Keeps the MTP block, which a file counts as one more layer. The model's results do not depend on it, so
     /// a block that is not whole is left out like a vision tower.
-    fn add_predictor(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+    fn add_mtp(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let source = Source::Checkpoint(checkpoint);
-        let Some(block) = Describer::run_predictor(checkpoint.family, checkpoint.class, source)? else { return Ok(()) };
-        let own = block.links.iter().filter(|link| link.parameter.starts_with(predictor::PARAMETERS));
+        let Some(block) = Describer::run_mtp(checkpoint.family, checkpoint.class, source)? else { return Ok(()) };
+        let own = block.links.iter().filter(|link| link.parameter.starts_with(mtp::PARAMETERS));
         let Ok(recipes) = own.map(|link| recipe(link, checkpoint)).collect::<Result<Vec<_>>>() else { return Ok(()) };
         self.recipes.extend(recipes);
 
@@ -95,7 +95,7 @@ fn recipe(link: &Link, checkpoint: &Checkpoint) -> Result<Recipe> {
         let (on_disk, shape) = checkpoint.tensors.get(name).ok_or_else(|| Error::MissingTensor(name.into()))?;
         check_shape(on_disk, shape, expected).map(|()| (*on_disk).to_owned())
     };
-    if let Some((experts, names)) = names_within_an_expert(link)
+    if let Some((experts, names)) = per_expert_names(link)
         && let Some(name) = names.iter().find(|name| checkpoint.tensors.contains_key(&format!("{experts}.0.{name}")))
     {
         let sources = (0..link.shape[0]).map(|expert| source(&format!("{experts}.{expert}.{name}"), &link.shape[1..]));
@@ -107,14 +107,14 @@ fn recipe(link: &Link, checkpoint: &Checkpoint) -> Result<Recipe> {
 impl Link {
     /// Which matrix of this stack a parameter is, if that is one expert's by itself.
     pub fn expert_in(&self, parameter: &str) -> Option<usize> {
-        let (experts, names) = names_within_an_expert(self)?;
+        let (experts, names) = per_expert_names(self)?;
         let (expert, name) = parameter.strip_prefix(experts)?.strip_prefix('.')?.split_once('.')?;
         expert.parse().ok().filter(|&expert| expert < self.shape[0] && names.contains(&name))
     }
 }
 
 /// A loaded model stacks its experts, but most checkpoints store each by itself, under one of these names.
-fn names_within_an_expert(link: &Link) -> Option<(&str, [&'static str; 2])> {
+fn per_expert_names(link: &Link) -> Option<(&str, [&'static str; 2])> {
     let (experts, name) = link.parameter.rsplit_once('.').filter(|_| link.shape.len() == 3)?;
     let names = match (name, link.transform.rows) {
         _ if link.transform.transposed => return None,

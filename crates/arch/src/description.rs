@@ -9,10 +9,10 @@ use crate::describer::{Describer, Source};
 use crate::families::{self, Class};
 use crate::{Blueprint, Error, Link, Result};
 
-/// Prefixes of tensors that text never passes through: bundled vision and audio towers, and a draft block.
-const BESIDE_THE_TEXT_MODEL: &[&str] = &["v.", "a.", "mm.", "mtp.", "model.vision_tower."];
+/// Prefixes of tensors that the text model does not use: bundled vision and audio towers, and an MTP block.
+const IGNORED_PREFIXES: &[&str] = &["v.", "a.", "mm.", "mtp.", "model.vision_tower."];
 
-/// One model in both spellings.
+/// One model, under both its GGUF names and its transformers names.
 #[derive(Clone, Debug)]
 pub struct Description {
     pub(crate) architecture: &'static str,
@@ -24,8 +24,8 @@ pub struct Description {
     /// Vectors that are settings to transformers and tensors to GGUF.
     pub(crate) generated: Vec<(String, Vec<f32>)>,
     /// Names, or prefixes of names, of tensors that the source may hold and the result does not depend on.
-    pub(crate) idle: Vec<String>,
-    pub(crate) adapter: crate::adapter::Attached,
+    pub(crate) ignored: Vec<String>,
+    pub(crate) adapter: crate::adapter::AttachedLora,
 }
 
 impl Description {
@@ -42,9 +42,9 @@ impl Description {
     }
 
     /// Describes the file's block for multi-token prediction (MTP), if it has one, as a model of its own.
-    pub fn predictor(file: &Gguf) -> Result<Option<Self>> {
+    pub fn mtp(file: &Gguf) -> Result<Option<Self>> {
         let family = families::by_architecture(architecture(file)?)?;
-        let description = Describer::run_predictor(family, &family.classes[0], Source::Gguf(file))?;
+        let description = Describer::run_mtp(family, &family.classes[0], Source::Gguf(file))?;
         description.iter().try_for_each(|description| description.check_links(file))?;
         Ok(description)
     }
@@ -84,10 +84,10 @@ impl Description {
         self.check_links(file)?;
         let linked = self.links.iter().map(|link| &link.tensor);
         let used: HashSet<&str> = linked.chain(self.generated.iter().map(|(name, _)| name)).map(|n| &n[..]).collect();
-        let idle = || BESIDE_THE_TEXT_MODEL.iter().copied().chain(self.idle.iter().map(String::as_str));
+        let ignored = || IGNORED_PREFIXES.iter().copied().chain(self.ignored.iter().map(String::as_str));
         let names = file.tensors().iter().map(|tensor| tensor.name());
         let unused: Vec<&str> =
-            names.filter(|name| !used.contains(name) && !idle().any(|prefix| name.starts_with(prefix))).collect();
+            names.filter(|name| !used.contains(name) && !ignored().any(|prefix| name.starts_with(prefix))).collect();
         if unused.is_empty() { Ok(()) } else { Err(Error::unused(unused)) }
     }
 }

@@ -1,7 +1,7 @@
 //! Model architectures, each described once.
 //!
-//! A family is one function that names every setting and tensor twice, as GGUF spells it and as transformers does.
-//! The function runs against either a GGUF file or a checkpoint, and records both spellings as it goes. The one
+//! A family is one function that names every setting and tensor twice, first for GGUF and then for transformers.
+//! The function runs against either a GGUF file or a checkpoint, and records both names as it goes. The one
 //! resulting [`Description`] therefore serves three readers:
 //!
 //! - the engine takes its [`Blueprint`];

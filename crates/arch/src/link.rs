@@ -63,7 +63,7 @@ pub enum Values {
     NegativeExp,
 }
 
-/// A choice of indices along one axis. It serializes as the plain list.
+/// A permutation or a selection of indices along one axis. It serializes as the plain list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Order {
@@ -77,8 +77,8 @@ pub enum Order {
 }
 
 impl Order {
-    /// Makes neighbours of the values that rotate together, which transformers keeps half a head apart.
-    pub(crate) fn rotary_pairs(heads: usize, head_dim: usize) -> Self {
+    /// Interleaves each head's RoPE pairs, whose two values transformers keeps half a head apart.
+    pub(crate) fn interleaved_rope(heads: usize, head_dim: usize) -> Self {
         Self::Swapped { skip: 0, groups: heads, outer: 2, inner: head_dim / 2, run: 1 }
     }
 
@@ -188,7 +188,7 @@ mod tests {
 
     #[test]
     fn rotary_pairs_become_neighbours() {
-        assert_eq!(Order::rotary_pairs(2, 6).indices(), [0, 3, 1, 4, 2, 5, 6, 9, 7, 10, 8, 11]);
+        assert_eq!(Order::interleaved_rope(2, 6).indices(), [0, 3, 1, 4, 2, 5, 6, 9, 7, 10, 8, 11]);
     }
 
     #[test]

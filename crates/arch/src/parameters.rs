@@ -5,7 +5,7 @@ use serde_json::Value as Json;
 
 use crate::blueprint::TensorId;
 use crate::checkpoint::{self, Checkpoint};
-use crate::describer::{Describer, Source, predictor};
+use crate::describer::{Describer, Source, mtp};
 use crate::{Description, Result};
 
 impl Description {
@@ -35,14 +35,14 @@ impl Description {
         &self.generated
     }
 
-    /// What links call a parameter or module of any class that has this body: bare, with a head, or multimodal.
+    /// The name that links use for a parameter or module of the base model, the causal LM or the multimodal class.
     pub fn linked_name(&self, name: &str) -> String {
-        checkpoint::loaded_name(name, self.class)
+        checkpoint::canonical_name(name, self.class)
     }
 
-    /// Whether a model may hold a parameter of this name although text never passes through it.
+    /// Whether a model may hold a parameter of this name although the text model does not use it.
     pub fn ignores(&self, name: &str) -> bool {
-        let mut prefixes = self.idle.iter().map(String::as_str).chain([predictor::PARAMETERS]);
-        checkpoint::is_idle(name) || prefixes.any(|prefix| self.linked_name(name).starts_with(prefix))
+        let mut prefixes = self.ignored.iter().map(String::as_str).chain([mtp::PARAMETERS]);
+        checkpoint::is_ignored(name) || prefixes.any(|prefix| self.linked_name(name).starts_with(prefix))
     }
 }

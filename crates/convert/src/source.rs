@@ -33,7 +33,7 @@ impl Source {
     pub fn from_gguf(file: &Gguf) -> Result<Self> {
         let description = Description::from_gguf(file)?;
         // A prediction block that cannot be described is passed on as it is.
-        let predictor = Description::predictor(file).unwrap_or(None);
+        let predictor = Description::mtp(file).unwrap_or(None);
         let links = predictor.iter().chain([&description]).flat_map(Description::links);
         let roles: HashMap<&str, Role> = links.map(|link| (&*link.tensor, link.role)).collect();
         let weight = |tensor: &Tensor| Weight::stored(tensor.clone(), roles.get(tensor.name()).copied());

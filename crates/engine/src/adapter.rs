@@ -19,7 +19,7 @@ impl Pass<'_, '_> {
     /// Adds the adapter's share to products that have just been made of `input`.
     pub(crate) fn adapt(&mut self, input: Buffer, outputs: &[(&Linear, Buffer)]) {
         for &(linear, output) in outputs {
-            if let Some([a, b]) = self.description.update_of(linear) {
+            if let Some([a, b]) = self.description.lora_of(linear) {
                 self.backend.project(input, &[(&a, Narrow)]); // [tokens, rank]
                 self.widen(&b, output);
             }
@@ -29,7 +29,7 @@ impl Pass<'_, '_> {
     /// Takes a row of a table for each token, with the adapter's share.
     pub(crate) fn look_up(&mut self, table: TensorId, width: usize, index: Index, output: Buffer) {
         self.backend.look_up(self.plan, table, width, index, output);
-        if let Some((a, b)) = self.description.update_of_table(table) {
+        if let Some((a, b)) = self.description.lora_of_table(table) {
             self.backend.look_up(self.plan, a, b.inputs, index, Narrow); // [tokens, rank]
             self.widen(&b, output);
         }

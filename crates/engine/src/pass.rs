@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use packwise_arch::Description;
 use packwise_arch::blueprint::{
-    Activation, Attention, Block, DeltaNet, Dense, Embedding, Experts, FeedForward, Junction, Layer, Linear, Memory,
-    Mixer, Norm, ShortConv, SideGate, SideInputs,
+    Activation, Attention, Block, DeltaNet, Dense, Embedding, Experts, FeedForward, KvSource, Layer, Linear, Mixer,
+    MtpInput, Norm, PerLayerEmbedding, PerLayerGate, ShortConv,
 };
 
 use crate::Observer;
@@ -47,7 +47,7 @@ impl Pass<'_, '_> {
                     return;
                 }
                 self.backend.keep_wanted(self.plan, Stream);
-                if layer.side.is_some() {
+                if layer.per_layer.is_some() {
                     self.backend.keep_wanted(self.plan, Side);
                 }
             }
@@ -75,39 +75,39 @@ impl Pass<'_, '_> {
     fn embed(&mut self, embedding: &Embedding, hidden: usize) {
         self.look_up(embedding.tokens, hidden, Index::Token, Stream);
         self.scale(embedding.scale, Stream);
-        for (table, index) in [(embedding.segments, Index::First), (embedding.positions, Index::Position)] {
+        for (table, index) in [(embedding.token_types, Index::First), (embedding.positions, Index::Position)] {
             if let Some(table) = table {
                 self.look_up(table, hidden, index, Result);
                 self.backend.combine(Combine::Add, Stream, Result);
             }
         }
         self.normalize(&embedding.norm, Stream);
-        if let Some(side) = &embedding.side {
-            self.side_inputs(side);
+        if let Some(per_layer) = &embedding.per_layer {
+            self.per_layer_embedding(per_layer);
         }
-        if let Some(junction) = &embedding.junction {
-            self.join(junction, hidden);
+        if let Some(mtp_input) = &embedding.mtp_input {
+            self.join(mtp_input, hidden);
         }
     }
 
-    fn join(&mut self, junction: &Junction, hidden: usize) {
+    fn join(&mut self, mtp_input: &MtpInput, hidden: usize) {
         let states = self.states.as_ref().expect("a prediction block is given states");
         self.backend.write(&states.given[states.made.len()..][..self.plan.tokens.len() * hidden], hidden, Result);
-        self.backend.normalize(&junction.state_norm, Result, Result);
-        self.backend.normalize(&junction.token_norm, Stream, Stream);
+        self.backend.normalize(&mtp_input.hidden_norm, Result, Result);
+        self.backend.normalize(&mtp_input.embedding_norm, Stream, Stream);
         let tokens = self.backend.read(Stream).to_vec();
         let pairs = tokens.chunks(hidden).zip(self.backend.read(Result).chunks(hidden));
         let joined = pairs.flat_map(<[_; 2]>::from).collect::<Vec<_>>().concat();
         self.backend.write(&joined, 2 * hidden, Input); // [tokens, 2 * hidden]
-        self.project(Input, &[(&junction.projection, Stream)]);
+        self.project(Input, &[(&mtp_input.projection, Stream)]);
     }
 
-    fn side_inputs(&mut self, side: &SideInputs) {
-        self.project(Stream, &[(&side.projection, Side)]); // [tokens, layers * width]
-        self.scale((side.projection.inputs as f32).sqrt().recip(), Side);
-        self.backend.normalize(&side.norm, Side, Side);
-        self.look_up(side.tokens, side.projection.outputs, Index::Token, Up);
-        self.scale((side.width as f32).sqrt(), Up);
+    fn per_layer_embedding(&mut self, per_layer: &PerLayerEmbedding) {
+        self.project(Stream, &[(&per_layer.projection, Side)]); // [tokens, layers * width]
+        self.scale((per_layer.projection.inputs as f32).sqrt().recip(), Side);
+        self.backend.normalize(&per_layer.norm, Side, Side);
+        self.look_up(per_layer.tokens, per_layer.projection.outputs, Index::Token, Up);
+        self.scale((per_layer.width as f32).sqrt(), Up);
         self.backend.combine(Combine::Add, Side, Up);
         self.scale(std::f32::consts::FRAC_1_SQRT_2, Side);
     }
@@ -123,8 +123,8 @@ impl Pass<'_, '_> {
 
     fn finish_layer(&mut self, layer: &Layer, index: usize) {
         self.residual(&layer.feed_forward, Self::feed_forward);
-        if let Some(side) = &layer.side {
-            self.residual(side, |pass, gate, input| pass.side_gate(gate, index, input));
+        if let Some(per_layer) = &layer.per_layer {
+            self.residual(per_layer, |pass, gate, input| pass.per_layer_gate(gate, index, input));
         }
         if let Some(scale) = layer.output_scale {
             self.backend.rescale(Rescale::ByTensor(scale), Stream);
@@ -135,25 +135,25 @@ impl Pass<'_, '_> {
     fn residual<T>(&mut self, block: &Block<T>, body: impl FnOnce(&mut Self, &T, Buffer)) {
         self.branch(block, body);
         self.backend.combine(Combine::Add, Stream, Result);
-        self.normalize(&block.after_sum, Stream);
+        self.normalize(&block.residual_norm, Stream);
     }
 
     /// Runs a block's body between its norms. The body reads the buffer it is given, and writes `Result`.
     fn branch<T>(&mut self, block: &Block<T>, body: impl FnOnce(&mut Self, &T, Buffer)) {
-        let input = block.before.as_ref().map_or(Stream, |norm| {
+        let input = block.pre_norm.as_ref().map_or(Stream, |norm| {
             self.backend.normalize(norm, Stream, Input);
             Input
         });
         body(self, &block.body, input);
-        self.normalize(&block.after, Result);
+        self.normalize(&block.post_norm, Result);
     }
 
     fn attention(&mut self, attention: &Attention, place: PagePlace, input: Buffer) {
         let dim = attention.head_dim;
         let query = (&attention.query, if attention.gated { Up } else { Query }); // [tokens, heads * dim]
-        match &attention.memory {
-            Memory::SharedWith(_) => self.project(input, &[query]),
-            Memory::Own { key, value, key_norm, value_norm } => {
+        match &attention.kv {
+            KvSource::SharedWith(_) => self.project(input, &[query]),
+            KvSource::Own { key, value, key_norm, value_norm } => {
                 if let Some(value) = value {
                     self.project(input, &[query, (key, Key), (value, Value)]); // [tokens, kv_heads * dim]
                 } else {
@@ -186,10 +186,10 @@ impl Pass<'_, '_> {
     }
 
     fn delta_net(&mut self, net: &DeltaNet, place: &StatePlace, input: Buffer) {
-        let (decay, strength) = (Key, Value); // [tokens, value_heads]
-        self.project(input, &[(&net.qkv, Up), (&net.gate, Gate), (&net.decay, decay), (&net.strength, strength)]);
+        let (decay, beta) = (Key, Value); // [tokens, value_heads]
+        self.project(input, &[(&net.qkv, Up), (&net.gate, Gate), (&net.decay, decay), (&net.beta, beta)]);
         self.backend.convolve(self.plan, net.conv, place, true, Up, Query);
-        self.backend.delta_net(self.plan, net, place, [Query, decay, strength], Mixed); // [tokens, value_heads * dim]
+        self.backend.delta_net(self.plan, net, place, [Query, decay, beta], Mixed); // [tokens, value_heads * dim]
         self.backend.normalize(&net.norm, Mixed, Mixed);
         self.backend.activate(Activation::Silu, Gate, Some(Mixed));
         self.project(Gate, &[(&net.output, Result)]);
@@ -243,12 +243,12 @@ impl Pass<'_, '_> {
         self.backend.experts(experts, [scores, input, Result], self.observer.as_deref_mut());
     }
 
-    fn side_gate(&mut self, side: &SideGate, layer: usize, input: Buffer) {
-        let (width, layers) = (side.gate.outputs, self.description.blueprint().layers.len());
-        self.project(input, &[(&side.gate, Gate)]);
+    fn per_layer_gate(&mut self, per_layer: &PerLayerGate, layer: usize, input: Buffer) {
+        let (width, layers) = (per_layer.gate.outputs, self.description.blueprint().layers.len());
+        self.project(input, &[(&per_layer.gate, Gate)]);
         self.backend.pick_columns(Side, layer * width..(layer + 1) * width, layers * width, Up);
-        self.backend.activate(side.activation, Gate, Some(Up));
-        self.project(Gate, &[(&side.output, Result)]);
+        self.backend.activate(per_layer.activation, Gate, Some(Up));
+        self.project(Gate, &[(&per_layer.output, Result)]);
     }
 
     fn project(&mut self, input: Buffer, outputs: &[(&Linear, Buffer)]) {

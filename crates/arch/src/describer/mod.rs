@@ -1,11 +1,11 @@
-//! The vocabulary in which families are written.
+//! The helpers with which families are written.
 //!
 //! Every method takes a GGUF name first and a transformers name second. It reads from whichever of the two the
-//! source has, and records the value under both. This file holds the settings; tensors, rotary embeddings and
-//! whole parts of a layer have files of their own.
+//! source has, and records the value under both. This file holds the settings; tensors, RoPE and the usual
+//! attention and MLP modules have files of their own.
 
+pub(crate) mod mtp;
 mod parts;
-pub(crate) mod predictor;
 mod rope;
 mod setting;
 mod tensors;
@@ -25,7 +25,7 @@ use crate::{Blueprint, Description, Link, POOLING_SETTINGS, Result, Values};
 
 const MAX_LAYERS: usize = 1024;
 
-/// Starts of keys that do not change what a text model computes.
+/// Prefixes of keys that do not change what a text model computes.
 const HARMLESS_KEYS: &[&str] =
     &["vocab_size", "vision.", "vision_", "audio.", "mm.", "image_", "attention.layer_norm_", "rope.scaling.finetuned"];
 /// Keys that change nothing at 1. Any other key that no family asked for is taken to change nothing at 0.
@@ -50,15 +50,15 @@ pub(crate) struct Describer<'a> {
     source: Source<'a>,
     family: &'static Family,
     class: &'static Class,
-    wants_predictor: bool,
-    asked: HashSet<String>,
-    /// What precedes the names of tensors and of parameters in the present layer.
+    wants_mtp: bool,
+    read_keys: HashSet<String>,
+    /// The prefixes of tensor names and of parameter names in the current layer.
     scope: (String, String),
     metadata: Metadata,
     config: Map<String, Json>,
     links: Vec<Link>,
     generated: Vec<(String, Vec<f32>)>,
-    idle: Vec<String>,
+    ignored: Vec<String>,
     ropes: Vec<Rope>,
 }
 
@@ -67,21 +67,17 @@ impl<'a> Describer<'a> {
         Self::describe(family, class, source, false)
     }
 
-    /// Describes the source's prediction block, if it has one that the family knows.
-    pub fn run_predictor(
-        family: &'static Family,
-        class: &'static Class,
-        source: Source<'a>,
-    ) -> Result<Option<Description>> {
+    /// Describes the source's MTP block, if it has one that the family knows.
+    pub fn run_mtp(family: &'static Family, class: &'static Class, source: Source<'a>) -> Result<Option<Description>> {
         let description = Self::describe(family, class, source, true)?;
-        Ok(description.blueprint.embedding.junction.is_some().then_some(description))
+        Ok(description.blueprint.embedding.mtp_input.is_some().then_some(description))
     }
 
     fn describe(
         family: &'static Family,
         class: &'static Class,
         source: Source<'a>,
-        wants_predictor: bool,
+        wants_mtp: bool,
     ) -> Result<Description> {
         let mut describer = Self {
             layers: 0,
@@ -93,23 +89,23 @@ impl<'a> Describer<'a> {
             source,
             family,
             class,
-            wants_predictor,
-            asked: HashSet::new(),
+            wants_mtp,
+            read_keys: HashSet::new(),
             scope: Default::default(),
             metadata: Metadata::from_iter([("general.architecture", Value::from(family.architecture))]),
             config: Map::new(),
             links: Vec::new(),
             generated: Vec::new(),
-            idle: Vec::new(),
+            ignored: Vec::new(),
             ropes: Vec::new(),
         };
         let blueprint = (family.describe)(&mut describer)?;
         let pooling = describer.pooling(&blueprint)?;
-        describer.stored("attention.causal").absent_or(blueprint.is_causal())?;
-        describer.configured("is_causal").absent_or(blueprint.is_causal())?;
+        describer.gguf_value("attention.causal").require_absent_or(blueprint.is_causal())?;
+        describer.config_value("is_causal").require_absent_or(blueprint.is_causal())?;
         describer.refuse_unequal_layers()?;
         describer.refuse_other_keys()?;
-        let Self { class, links, config, metadata, generated, idle, ropes, .. } = describer;
+        let Self { class, links, config, metadata, generated, ignored, ropes, .. } = describer;
         let blueprint = Blueprint { ropes, pooling, ..blueprint };
         Ok(Description {
             architecture: family.architecture,
@@ -119,7 +115,7 @@ impl<'a> Describer<'a> {
             config,
             metadata,
             generated,
-            idle,
+            ignored,
             adapter: Default::default(),
         })
     }
@@ -141,45 +137,45 @@ impl<'a> Describer<'a> {
     }
 
     /// A key of the file, without the architecture's prefix. Absent when the source is a checkpoint.
-    pub fn stored(&mut self, key: &str) -> Setting {
+    pub fn gguf_value(&mut self, key: &str) -> Setting {
         let name = format!("{}.{key}", self.family.architecture);
         let value = if let Source::Gguf(file) = self.source { file.get(&name) } else { None };
-        self.asked.insert(key.to_owned());
+        self.read_keys.insert(key.to_owned());
         Setting::from_gguf(name, value)
     }
 
     /// A setting of the config. Absent when the source is a GGUF file.
-    pub fn configured(&self, name: &str) -> Setting {
+    pub fn config_value(&self, name: &str) -> Setting {
         let value = if let Source::Checkpoint(checkpoint) = self.source { checkpoint.config.get(name) } else { None };
         Setting { name: format!("config.json's {name}"), value: value.cloned().unwrap_or_default() }
     }
 
-    pub fn either(&mut self, key: &str, name: &str) -> Setting {
-        if self.reads_gguf() { self.stored(key) } else { self.configured(name) }
+    pub fn setting(&mut self, key: &str, name: &str) -> Setting {
+        if self.reads_gguf() { self.gguf_value(key) } else { self.config_value(name) }
     }
 
-    pub fn store(&mut self, key: &str, value: impl Into<Value>) {
+    pub fn set_gguf(&mut self, key: &str, value: impl Into<Value>) {
         self.metadata.set(format!("{}.{key}", self.family.architecture), value);
     }
 
     /// Stores a key that lacks the architecture's prefix.
-    pub fn store_shared(&mut self, key: &str, value: impl Into<Value>) {
+    pub fn set_gguf_unprefixed(&mut self, key: &str, value: impl Into<Value>) {
         self.metadata.set(key, value);
     }
 
-    pub fn store_count(&mut self, key: &str, count: usize) {
-        self.store(key, count as u32);
+    pub fn set_gguf_count(&mut self, key: &str, count: usize) {
+        self.set_gguf(key, count as u32);
     }
 
     /// Stores one count for each layer, or a single one if they agree.
-    pub fn store_counts(&mut self, key: &str, counts: &[usize]) {
+    pub fn set_gguf_counts(&mut self, key: &str, counts: &[usize]) {
         match counts {
-            [first, rest @ ..] if rest.iter().all(|count| count == first) => self.store_count(key, *first),
-            _ => self.store(key, counts.iter().map(|&count| count as i32).collect::<Vec<_>>()),
+            [first, rest @ ..] if rest.iter().all(|count| count == first) => self.set_gguf_count(key, *first),
+            _ => self.set_gguf(key, counts.iter().map(|&count| count as i32).collect::<Vec<_>>()),
         }
     }
 
-    pub fn configure(&mut self, name: &str, value: impl Into<Json>) {
+    pub fn set_config(&mut self, name: &str, value: impl Into<Json>) {
         self.config.insert(name.into(), value.into());
     }
 
@@ -188,35 +184,35 @@ impl<'a> Describer<'a> {
     }
 
     pub fn count_or(&mut self, key: &str, name: &str, default: impl Into<Option<usize>>) -> Result<usize> {
-        let count = self.either(key, name).or_value(default.into()).count()?;
-        self.store_count(key, count);
-        self.configure(name, count);
+        let count = self.setting(key, name).or_value(default.into()).count()?;
+        self.set_gguf_count(key, count);
+        self.set_config(name, count);
         Ok(count)
     }
 
     /// A positive number, where zero or no value means that the feature is off.
     pub fn optional_number(&mut self, key: &str, name: &str) -> Result<Option<f32>> {
-        let setting = self.either(key, name);
+        let setting = self.setting(key, name);
         let number = if setting.value.as_f64() == Some(0.0) { None } else { setting.optional(Setting::positive)? };
         if let Some(number) = number {
-            self.store(key, number as f32);
+            self.set_gguf(key, number as f32);
         }
-        self.configure(name, number);
+        self.set_config(name, number);
         Ok(number.map(|number| number as f32))
     }
 
     /// A setting that GGUF cannot store, and which must therefore have this value.
-    pub fn fixed(&mut self, name: &str, value: impl Into<Json>) -> Result<()> {
+    pub fn require_config(&mut self, name: &str, value: impl Into<Json>) -> Result<()> {
         let value = value.into();
-        self.configured(name).absent_or(value.clone())?;
-        self.configure(name, value);
+        self.config_value(name).require_absent_or(value.clone())?;
+        self.set_config(name, value);
         Ok(())
     }
 
-    /// A switch in the config, which a file shows by holding `tensor`.
-    pub fn switch(&mut self, tensor: &str, name: &str) -> Result<bool> {
-        let on = self.configured(name).or_value(self.file_shape(tensor).is_some()).flag()?;
-        self.configure(name, on);
+    /// A boolean in the config. For a GGUF file, it is whether `tensor` is present.
+    pub fn flag_or_tensor(&mut self, tensor: &str, name: &str) -> Result<bool> {
+        let on = self.config_value(name).or_value(self.file_shape(tensor).is_some()).flag()?;
+        self.set_config(name, on);
         Ok(on)
     }
 
@@ -227,45 +223,45 @@ impl<'a> Describer<'a> {
     }
 
     pub fn sizes_named(&mut self, [layers, hidden, context]: [&str; 3]) -> Result<()> {
-        // Blocks that draft further tokens are counted with the layers, and need not be in the file.
-        let drafts = self.stored("nextn_predict_layers").count_or_zero()?.min(MAX_LAYERS);
-        self.layers = self.either("block_count", layers).within(drafts + 1, MAX_LAYERS)? - drafts;
-        self.idle.extend((0..drafts).map(|draft| format!("blk.{}.", self.layers + draft)));
-        self.context = self.either("context_length", context).length()?;
+        // MTP blocks are counted with the layers, and need not be in the file.
+        let mtp_layers = self.gguf_value("nextn_predict_layers").count_or_zero()?.min(MAX_LAYERS);
+        self.layers = self.setting("block_count", layers).within(mtp_layers + 1, MAX_LAYERS)? - mtp_layers;
+        self.ignored.extend((0..mtp_layers).map(|draft| format!("blk.{}.", self.layers + draft)));
+        self.context = self.setting("context_length", context).length()?;
         self.hidden = self.count("embedding_length", hidden)?;
         self.vocabulary = match self.source {
             Source::Gguf(_) => self.file_rows("token_embd.weight")?,
-            Source::Checkpoint(_) => self.configured("vocab_size").count()?,
+            Source::Checkpoint(_) => self.config_value("vocab_size").count()?,
         };
         let sizes = [("block_count", layers, self.layers), ("context_length", context, self.context)];
         for (key, name, size) in sizes.into_iter().chain([("vocab_size", "vocab_size", self.vocabulary)]) {
-            self.store_count(key, size);
-            self.configure(name, size);
+            self.set_gguf_count(key, size);
+            self.set_config(name, size);
         }
         Ok(())
     }
 
     pub fn norm_epsilon(&mut self, key: &str, name: &str) -> Result<()> {
-        let epsilon = self.either(key, name).positive()?;
+        let epsilon = self.setting(key, name).positive()?;
         self.epsilon = epsilon as f32;
-        self.store(key, self.epsilon);
-        self.configure(name, epsilon);
+        self.set_gguf(key, self.epsilon);
+        self.set_config(name, epsilon);
         Ok(())
     }
 
     /// For each layer, whether the config's `layer_types` calls it `kind` and not `full_attention`.
-    pub fn configured_layer_types(&self, kind: &str) -> Result<Option<Vec<bool>>> {
+    pub fn config_layer_types(&self, kind: &str) -> Result<Option<Vec<bool>>> {
         let is_kind = |item: &Setting| match item.text()? {
             "full_attention" => Ok(false),
             other if other == kind => Ok(true),
             _ => Err(item.unsupported()),
         };
-        self.configured("layer_types").optional(|types| types.list(self.layers, is_kind))
+        self.config_value("layer_types").optional(|types| types.list(self.layers, is_kind))
     }
 
-    pub fn configure_layer_types(&mut self, kind: &str, layers: &[bool]) {
+    pub fn set_config_layer_types(&mut self, kind: &str, layers: &[bool]) {
         let types: Json = layers.iter().map(|&is_kind| if is_kind { kind } else { "full_attention" }).collect();
-        self.configure("layer_types", types);
+        self.set_config("layer_types", types);
     }
 
     /// For each layer, true unless it is the last of a `period`.
@@ -285,7 +281,7 @@ impl<'a> Describer<'a> {
             (Pooling::First, 2, "pooling_mode_cls_token", "cls"),
             (Pooling::Last, 3, "pooling_mode_lasttoken", "lasttoken"),
         ];
-        let setting = self.either("pooling_type", POOLING_SETTINGS);
+        let setting = self.setting("pooling_type", POOLING_SETTINGS);
         let switched_on = |mode: &str| {
             let modes = setting.value.as_object().into_iter().flatten();
             let on = modes.filter(|(name, value)| name.starts_with("pooling_mode_") && **value == true);
@@ -300,20 +296,20 @@ impl<'a> Describer<'a> {
             blueprint.head.is_none().then_some(MODES[0])
         };
         if let Some((_, id, ..)) = mode {
-            self.store("pooling_type", id);
+            self.set_gguf("pooling_type", id);
         }
         Ok(mode.map(|(pooling, ..)| pooling))
     }
 
-    /// Any config can make its layers differ, and only some families look for that.
+    /// Refuses per-layer settings in a config, unless the family has read them.
     fn refuse_unequal_layers(&self) -> Result<()> {
-        let (overrides, types) = (self.configured("per_layer_config"), self.configured("layer_types"));
+        let (overrides, types) = (self.config_value("per_layer_config"), self.config_value("layer_types"));
         if !self.config.contains_key("per_layer_config") {
-            overrides.absent_or(Map::new())?;
+            overrides.require_absent_or(Map::new())?;
         }
         if !self.config.contains_key("layer_types") {
             let slides = self.config.get("sliding_window").is_some_and(|window| !window.is_null());
-            types.absent_or(vec![if slides { "sliding_attention" } else { "full_attention" }; self.layers])?;
+            types.require_absent_or(vec![if slides { "sliding_attention" } else { "full_attention" }; self.layers])?;
         }
         Ok(())
     }
@@ -326,7 +322,7 @@ impl<'a> Describer<'a> {
             let neutral = value.as_float() == Some(NEUTRAL_AT_ONE.contains(&key).into())
                 || value.as_float() == Some(0.0)
                 || *value == Value::Bool(false);
-            if !neutral && !self.asked.contains(key) && !HARMLESS_KEYS.iter().any(|start| key.starts_with(start)) {
+            if !neutral && !self.read_keys.contains(key) && !HARMLESS_KEYS.iter().any(|start| key.starts_with(start)) {
                 return Err(Setting::from_gguf(name.to_owned(), Some(value)).unsupported());
             }
         }

@@ -1,7 +1,7 @@
 //! Attention and feed-forward parts under the names that most families give them.
 
 use super::{Describer, Setting};
-use crate::blueprint::{Activation, Attention, Dense, Experts, FeedForward, Linear, Memory};
+use crate::blueprint::{Activation, Attention, Dense, Experts, FeedForward, KvSource, Linear};
 use crate::{Order, Result, Role, Transform};
 
 #[derive(Clone, Copy)]
@@ -34,10 +34,10 @@ pub(crate) struct ExpertSizes {
 impl Heads {
     /// Causal attention over everything before, with the usual scale.
     pub fn attention(self, [query, key, value]: [Linear; 3], output: Linear) -> Attention {
-        self.attention_to(query, Memory::Own { key, value: Some(value), key_norm: None, value_norm: None }, output)
+        self.attention_to(query, KvSource::Own { key, value: Some(value), key_norm: None, value_norm: None }, output)
     }
 
-    pub fn attention_to(self, query: Linear, memory: Memory, output: Linear) -> Attention {
+    pub fn attention_to(self, query: Linear, kv: KvSource, output: Linear) -> Attention {
         Attention {
             heads: self.query,
             kv_heads: self.kv,
@@ -45,11 +45,11 @@ impl Heads {
             query,
             gated: false,
             query_norm: None,
-            memory,
+            kv,
             output,
             rope: None,
             scale: (self.dim as f64).sqrt().recip() as f32,
-            score_cap: None,
+            soft_cap: None,
             window: None,
             sinks: None,
             causal: true,
@@ -72,40 +72,40 @@ impl Describer<'_> {
         let query = self.count("attention.head_count", "num_attention_heads")?;
         let kv = self.count_or("attention.head_count_kv", "num_key_value_heads", query)?;
         let dim = self.count_or("attention.key_length", "head_dim", self.hidden / query)?;
-        self.stored("attention.value_length").absent_or(dim)?;
-        self.store_count("attention.value_length", dim);
-        Heads { query, kv, dim }.check_groups(&self.either("attention.head_count_kv", "num_key_value_heads"))
+        self.gguf_value("attention.value_length").require_absent_or(dim)?;
+        self.set_gguf_count("attention.value_length", dim);
+        Heads { query, kv, dim }.check_groups(&self.setting("attention.head_count_kv", "num_key_value_heads"))
     }
 
-    /// Heads that split the residual stream between them, each with keys and values of its own.
-    pub fn plain_heads(&mut self, name: &str) -> Result<Heads> {
+    /// Multi-head attention: as many KV heads as query heads, and `head_dim = hidden / heads`.
+    pub fn multi_head(&mut self, name: &str) -> Result<Heads> {
         let query = self.count("attention.head_count", name)?;
         if !self.hidden.is_multiple_of(query) {
-            return Err(self.either("attention.head_count", name).bad("a divisor of the hidden size"));
+            return Err(self.setting("attention.head_count", name).bad("a divisor of the hidden size"));
         }
         let dim = self.hidden / query;
         for (key, size) in [("head_count_kv", query), ("key_length", dim), ("value_length", dim)] {
-            self.stored(&format!("attention.{key}")).absent_or(size)?;
+            self.gguf_value(&format!("attention.{key}")).require_absent_or(size)?;
         }
         Ok(Heads { query, kv: query, dim })
     }
 
     /// A sliding window, where zero or no value means none.
     pub fn window(&mut self) -> Result<Option<usize>> {
-        let setting = self.either("attention.sliding_window", "sliding_window");
+        let setting = self.setting("attention.sliding_window", "sliding_window");
         let window = if setting.value == 0 { None } else { setting.optional(Setting::length)? };
         if let Some(window) = window {
-            self.store_count("attention.sliding_window", window);
+            self.set_gguf_count("attention.sliding_window", window);
         }
-        self.configure("sliding_window", window);
+        self.set_config("sliding_window", window);
         Ok(window)
     }
 
     /// Each layer's window. Unless the source says otherwise, the last layer of each `period` has none.
     pub fn windows(&mut self, period: usize) -> Result<Vec<Option<usize>>> {
         const KEY: &str = "attention.sliding_window_pattern";
-        let (window, pattern) = (self.window()?, self.either(KEY, "sliding_window_pattern").or_value(period));
-        let sliding = match self.configured_layer_types("sliding_attention")? {
+        let (window, pattern) = (self.window()?, self.setting(KEY, "sliding_window_pattern").or_value(period));
+        let sliding = match self.config_layer_types("sliding_attention")? {
             _ if window.is_none() => vec![false; self.layers],
             Some(sliding) => sliding,
             None if pattern.value.is_array() => pattern.list(self.layers, Setting::flag)?,
@@ -113,10 +113,10 @@ impl Describer<'_> {
         };
         match self.period_of(&sliding) {
             _ if sliding == self.periodic(period) => {}
-            Some(period) => self.store_count(KEY, period),
-            None => self.store(KEY, sliding.clone()),
+            Some(period) => self.set_gguf_count(KEY, period),
+            None => self.set_gguf(KEY, sliding.clone()),
         }
-        self.configure_layer_types("sliding_attention", &sliding);
+        self.set_config_layer_types("sliding_attention", &sliding);
         Ok(sliding.into_iter().map(|slides| window.filter(|_| slides)).collect())
     }
 
@@ -124,8 +124,10 @@ impl Describer<'_> {
     pub fn attention(&mut self, heads: Heads, style: AttentionStyle) -> Attention {
         let (hidden, [queries, keys, values], bias) = (self.hidden, heads.widths(), style.qkv_bias);
         let interleaved = style.rope.is_some_and(|rope| self.ropes[rope].interleaved);
-        let pairs =
-            |count| Transform { rows: interleaved.then(|| Order::rotary_pairs(count, heads.dim)), ..Transform::NONE };
+        let pairs = |count| Transform {
+            rows: interleaved.then(|| Order::interleaved_rope(count, heads.dim)),
+            ..Transform::NONE
+        };
         let query_rows = if style.gated { 2 * queries } else { queries };
         let query = self.linear_as("attn_q", "self_attn.q_proj", [query_rows, hidden], bias, pairs(heads.query));
         let key = self.linear_as("attn_k", "self_attn.k_proj", [keys, hidden], bias, pairs(heads.kv));
@@ -133,7 +135,7 @@ impl Describer<'_> {
         let output = self.linear("attn_output", "self_attn.o_proj", [hidden, queries], style.output_bias);
         let query_norm = style.qk_norm.then(|| self.norm_of("attn_q_norm", "self_attn.q_norm", heads.dim));
         let key_norm = style.qk_norm.then(|| self.norm_of("attn_k_norm", "self_attn.k_norm", heads.dim));
-        let attention = heads.attention_to(query, Memory::Own { key, value, key_norm, value_norm: None }, output);
+        let attention = heads.attention_to(query, KvSource::Own { key, value, key_norm, value_norm: None }, output);
         Attention { query_norm, gated: style.gated, rope: style.rope, window: style.window, ..attention }
     }
 
@@ -162,14 +164,15 @@ impl Describer<'_> {
     /// Reads the number of experts, how many a token uses, and their width, from settings of these names.
     pub fn expert_sizes(&mut self, [count, used, width]: [&str; 3], renormalize: bool) -> Result<ExpertSizes> {
         // transformers takes two names for the number of experts, and checkpoints use both.
-        let alias = self.configured("num_experts").or(self.configured("num_local_experts")).optional(Setting::count)?;
+        let alias =
+            self.config_value("num_experts").or(self.config_value("num_local_experts")).optional(Setting::count)?;
         let count = self.count_or("expert_count", count, alias)?;
-        self.either("expert_used_count", used).within(1, count)?;
+        self.setting("expert_used_count", used).within(1, count)?;
         let used = self.count("expert_used_count", used)?;
         let width =
             self.count_or("expert_feed_forward_length", width, self.file_columns("blk.0.ffn_down_exps.weight"))?;
-        self.stored("expert_weights_norm").absent_or(renormalize)?;
-        self.stored("expert_gating_func").absent_or(1)?; // softmax
+        self.gguf_value("expert_weights_norm").require_absent_or(renormalize)?;
+        self.gguf_value("expert_gating_func").require_absent_or(1)?; // softmax
         Ok(ExpertSizes { count, used, width, renormalize })
     }
 
@@ -182,10 +185,10 @@ impl Describer<'_> {
     pub fn experts(&mut self, module: &str, sizes: ExpertSizes, router: Linear, activation: Activation) -> Experts {
         let (ExpertSizes { count, used, width, renormalize }, hidden) = (sizes, self.hidden);
         let fused = self.file_has("ffn_gate_up_exps.weight");
-        let mut stack = |tensor: &str, parameter: &str, [outputs, inputs]: [usize; 2], how| {
+        let mut stack = |tensor: &str, parameter: &str, [outputs, inputs]: [usize; 2], transform| {
             let parameter = format!("{module}.{parameter}");
             let weight =
-                self.link(&format!("{tensor}.weight"), &parameter, &[count, outputs, inputs], Role::Matrix, how);
+                self.link(&format!("{tensor}.weight"), &parameter, &[count, outputs, inputs], Role::Matrix, transform);
             Linear { weight, bias: None, first_row: 0, outputs, inputs }
         };
         let [gate, up] = if fused {
@@ -199,8 +202,8 @@ impl Describer<'_> {
         Experts { count, used, router, router_scale: 1.0, renormalize, scales: None, gate, up, down, activation }
     }
 
-    /// The `mlp` module of a mixture, with a gated shared expert if one has a width.
-    pub fn mixture(&mut self, sizes: ExpertSizes, shared_width: Option<usize>) -> FeedForward {
+    /// The `mlp` module of an MoE layer, with a gated shared expert if `shared_width` is given.
+    pub fn moe(&mut self, sizes: ExpertSizes, shared_width: Option<usize>) -> FeedForward {
         let router = self.router("ffn_gate_inp", "mlp.gate", sizes.count, false);
         let routed = self.experts("mlp.experts", sizes, router, Activation::Silu);
         let shared = shared_width.map(|width| {
@@ -213,7 +216,7 @@ impl Describer<'_> {
 
     /// The width of the shared expert.
     pub fn shared_width(&mut self) -> Result<usize> {
-        let shown = self.file_columns("blk.0.ffn_down_shexp.weight");
-        self.count_or("expert_shared_feed_forward_length", "shared_expert_intermediate_size", shown)
+        let in_file = self.file_columns("blk.0.ffn_down_shexp.weight");
+        self.count_or("expert_shared_feed_forward_length", "shared_expert_intermediate_size", in_file)
     }
 }

@@ -1,6 +1,6 @@
-//! Rotary embeddings and their scalings.
+//! RopeParameters position embeddings (RoPE) and their scalings.
 //!
-//! Both formats are read into [`Rotary`] and written from it. They differ most over per-frequency scalings, which
+//! Both formats are read into [`RopeParameters`] and written from it. They differ most over per-frequency scalings, which
 //! transformers computes from a few numbers and GGUF stores as a tensor of divisors.
 
 use std::f64::consts::TAU;
@@ -17,8 +17,8 @@ use crate::{Error, Result};
 const FACTORS: &str = "rope_freqs.weight";
 const SHORT_FACTORS: &str = "rope_factors_short.weight";
 const LONG_FACTORS: &str = "rope_factors_long.weight";
-/// The divisor that stands for a pair that does not turn.
-const STILL: f32 = 1e30;
+/// The frequency divisor with which GGUF marks a pair that is not rotated.
+const NO_ROTATION: f32 = 1e30;
 
 #[derive(Clone, Copy)]
 pub(crate) struct RopeStyle {
@@ -51,13 +51,13 @@ impl RopeStyle {
 }
 
 #[derive(Default)]
-struct Rotary {
+struct RopeParameters {
     base: f64,
     dims: usize,
-    /// How many times the context is stretched.
-    stretch: f64,
-    /// YaRN's `beta_fast` and `beta_slow`: pairs that turn more often than the first over the original context are
-    /// left alone, and those that turn less often than the second are stretched in full.
+    /// The factor by which the context is extended.
+    scaling_factor: f64,
+    /// YaRN's `beta_fast` and `beta_slow`: pairs with more rotations than the first over the original context are
+    /// left alone, and those with fewer than the second are fully interpolated.
     ramp: Option<(f64, f64)>,
     original_context: usize,
     magnitude: f64,
@@ -67,70 +67,70 @@ struct Rotary {
 }
 
 impl Describer<'_> {
-    /// Adds a rotary embedding, and returns the index by which layers refer to it.
+    /// Adds a RoPE, and returns the index by which layers refer to it.
     pub fn rope(&mut self, style: RopeStyle) -> Result<Option<usize>> {
-        let rotary = if self.reads_gguf() { self.stored_rotary(style)? } else { self.configured_rotary(style)? };
-        self.store_rotary(&rotary, style);
-        let parameters = rotary.parameters(style, self.context);
+        let rope = if self.reads_gguf() { self.rope_from_gguf(style)? } else { self.rope_from_config(style)? };
+        self.set_gguf_rope(&rope, style);
+        let parameters = rope.parameters(style, self.context);
         match style.layer_type {
             Some(kind) => self.config.entry("rope_parameters").or_insert(json!({}))[kind] = parameters,
-            None => self.configure("rope_parameters", parameters),
+            None => self.set_config("rope_parameters", parameters),
         }
-        let frequencies = |factors: &Option<_>| rotary.frequencies(factors.as_deref(), style);
-        let beyond =
-            rotary.long_factors.is_some().then(|| (rotary.original_context, frequencies(&rotary.long_factors)));
-        let (interleaved, magnitude) = (style.interleaved, rotary.magnitude as f32);
-        self.ropes.push(Rope { interleaved, frequencies: frequencies(&rotary.factors), beyond, magnitude });
+        let frequencies = |factors: &Option<_>| rope.frequencies(factors.as_deref(), style);
+        let long_context =
+            rope.long_factors.is_some().then(|| (rope.original_context, frequencies(&rope.long_factors)));
+        let (interleaved, magnitude) = (style.interleaved, rope.magnitude as f32);
+        self.ropes.push(Rope { interleaved, frequencies: frequencies(&rope.factors), long_context, magnitude });
         Ok(Some(self.ropes.len() - 1))
     }
 
     /// Adds to the `rope_parameters` that [`Self::rope`] wrote.
-    pub fn configure_rope(&mut self, name: &str, value: impl Into<Json>) {
+    pub fn set_config_rope(&mut self, name: &str, value: impl Into<Json>) {
         self.config["rope_parameters"][name] = value.into();
     }
 
     /// The context that LongRoPE's short factors are for.
     pub fn original_context(&self) -> usize {
-        self.ropes.iter().find_map(|rope| rope.beyond.as_ref()).map_or(self.context, |(length, _)| *length)
+        self.ropes.iter().find_map(|rope| rope.long_context.as_ref()).map_or(self.context, |(length, _)| *length)
     }
 
-    fn stored_rotary(&mut self, style: RopeStyle) -> Result<Rotary> {
-        let base = self.stored(&style.key("freq_base")).or_value(style.base).positive()?;
-        let dims = self.stored(&style.key("dimension_count")).or_value(style.head_dim);
-        let mut rotary = Rotary::plain(base, checked_dims(dims.count()?, &dims, style)?, self.context);
+    fn rope_from_gguf(&mut self, style: RopeStyle) -> Result<RopeParameters> {
+        let base = self.gguf_value(&style.key("freq_base")).or_value(style.base).positive()?;
+        let dims = self.gguf_value(&style.key("dimension_count")).or_value(style.head_dim);
+        let mut rope = RopeParameters::plain(base, checked_dims(dims.count()?, &dims, style)?, self.context);
         if style.is_local() {
-            return Ok(rotary);
+            return Ok(rope);
         }
-        let legacy_factor = self.stored("rope.scale_linear");
-        let mut scaling = |key: &str| self.stored(&format!("rope.scaling.{key}"));
+        let legacy_factor = self.gguf_value("rope.scale_linear");
+        let mut scaling = |key: &str| self.gguf_value(&format!("rope.scaling.{key}"));
         let (kind, factor) = (scaling("type").or_value("linear"), scaling("factor").or(legacy_factor).or_value(1));
         let original = scaling("original_context_length");
         if original.is_set() && original.value != 0 {
-            rotary.original_context = original.length()?;
+            rope.original_context = original.length()?;
         }
-        rotary.magnitude = scaling("attn_factor").or_value(1).positive()?;
+        rope.magnitude = scaling("attn_factor").or_value(1).positive()?;
         match kind.text()? {
             "none" => {}
             "linear" | "longrope" | "yarn" if factor.value.as_f64() == Some(0.0) => {}
-            "linear" | "longrope" => rotary.stretch = factor.positive()?,
+            "linear" | "longrope" => rope.scaling_factor = factor.positive()?,
             "yarn" => {
-                rotary.stretch = factor.positive()?;
+                rope.scaling_factor = factor.positive()?;
                 let (fast, slow) = (scaling("yarn_beta_fast").or_value(32), scaling("yarn_beta_slow").or_value(1));
-                rotary.ramp = Some((fast.positive()?, slow.positive()?));
-                rotary.magnitude *=
-                    scaling("yarn_attn_factor").or_value(yarn_magnitude(rotary.stretch, 1.0)).positive()?;
-                scaling("yarn_ext_factor").absent_or(1)?;
+                rope.ramp = Some((fast.positive()?, slow.positive()?));
+                rope.magnitude *=
+                    scaling("yarn_attn_factor").or_value(yarn_mscale(rope.scaling_factor, 1.0)).positive()?;
+                scaling("yarn_ext_factor").require_absent_or(1)?;
             }
             _ => return Err(kind.unsupported()),
         }
-        let pairs = rotary.dims / 2;
-        rotary.long_factors = self.file_factors(LONG_FACTORS, pairs)?;
-        let name = if rotary.long_factors.is_some() { SHORT_FACTORS } else { FACTORS };
-        rotary.factors = self.file_factors(name, pairs)?;
-        if rotary.long_factors.is_some() && rotary.factors.is_none() {
+        let pairs = rope.dims / 2;
+        rope.long_factors = self.file_factors(LONG_FACTORS, pairs)?;
+        let name = if rope.long_factors.is_some() { SHORT_FACTORS } else { FACTORS };
+        rope.factors = self.file_factors(name, pairs)?;
+        if rope.long_factors.is_some() && rope.factors.is_none() {
             return Err(Error::MissingTensor(name.into()));
         }
-        Ok(rotary)
+        Ok(rope)
     }
 
     fn file_factors(&self, name: &str, pairs: usize) -> Result<Option<Vec<f32>>> {
@@ -145,80 +145,82 @@ impl Describer<'_> {
     }
 
     /// Reads `rope_parameters`, or the older `rope_scaling` with `rope_theta` beside it.
-    fn configured_rotary(&self, style: RopeStyle) -> Result<Rotary> {
-        let modern = self.configured("rope_parameters");
+    fn rope_from_config(&self, style: RopeStyle) -> Result<RopeParameters> {
+        let modern = self.config_value("rope_parameters");
         let modern = style.layer_type.map_or(modern.clone(), |kind| modern.field(kind));
         let (settings, outer_base) = match style.is_local() {
-            true => (modern, self.configured("rope_local_base_freq")),
-            false => (self.configured("rope_scaling").or(modern), self.configured("rope_theta")),
+            true => (modern, self.config_value("rope_local_base_freq")),
+            false => (self.config_value("rope_scaling").or(modern), self.config_value("rope_theta")),
         };
         let base = settings.field("rope_theta").or(outer_base).or_value(style.base).positive()?;
-        let share = settings.field("partial_rotary_factor").or(self.configured("partial_rotary_factor")).or_value(1);
-        let rotated = (style.head_dim as f64 * share.positive()?) as usize;
+        let fraction =
+            settings.field("partial_rotary_factor").or(self.config_value("partial_rotary_factor")).or_value(1);
+        let rotated = (style.head_dim as f64 * fraction.positive()?) as usize;
         let kind = settings.field("rope_type").or(settings.field("type")).or_value("default");
         let dims = if kind.value == "proportional" { style.head_dim } else { rotated };
-        let mut rotary = Rotary::plain(base, checked_dims(dims, &share, style)?, self.context);
+        let mut rope = RopeParameters::plain(base, checked_dims(dims, &fraction, style)?, self.context);
 
         let original = "original_max_position_embeddings";
-        let original = self.configured(original).or(settings.field(original)).or_value(self.context).length()?;
-        rotary.original_context = original;
+        let original = self.config_value(original).or(settings.field(original)).or_value(self.context).length()?;
+        rope.original_context = original;
         let number = |name| settings.field(name).positive();
-        let implied_stretch = || settings.field("factor").or_value(self.context as f64 / original as f64).positive();
+        let implied_factor = || settings.field("factor").or_value(self.context as f64 / original as f64).positive();
         let attention_factor = |default: f64| settings.field("attention_factor").or_value(default).positive();
         match kind.text()? {
             "default" => {}
             _ if style.is_local() => return Err(kind.unsupported()),
-            "linear" => rotary.stretch = number("factor")?,
+            "linear" => rope.scaling_factor = number("factor")?,
             "llama3" => {
                 let band = (number("low_freq_factor")?, number("high_freq_factor")?);
-                rotary.factors = Some(rotary.llama3_factors(number("factor")?, band, original));
+                rope.factors = Some(rope.llama3_factors(number("factor")?, band, original));
             }
             "proportional" => {
-                rotary.stretch = settings.field("factor").or_value(1).positive()?;
-                rotary.factors = Some((0..dims / 2).map(|pair| if pair < rotated / 2 { 1.0 } else { STILL }).collect());
+                rope.scaling_factor = settings.field("factor").or_value(1).positive()?;
+                rope.factors =
+                    Some((0..dims / 2).map(|pair| if pair < rotated / 2 { 1.0 } else { NO_ROTATION }).collect());
             }
             "longrope" | "su" | "yarn" if settings.field("long_factor").is_set() => {
                 let factors = |name| settings.field(name).list(dims / 2, |item| Ok(item.positive()? as f32));
-                (rotary.factors, rotary.long_factors) = (Some(factors("short_factor")?), Some(factors("long_factor")?));
-                let growth = libm::log(implied_stretch()?.max(1.0)) / libm::log(original as f64);
-                rotary.magnitude = attention_factor((1.0 + growth).sqrt())?;
+                (rope.factors, rope.long_factors) = (Some(factors("short_factor")?), Some(factors("long_factor")?));
+                let growth = libm::log(implied_factor()?.max(1.0)) / libm::log(original as f64);
+                rope.magnitude = attention_factor((1.0 + growth).sqrt())?;
             }
             "yarn" => {
-                settings.field("truncate").or_value(true).absent_or(style.round_ramp)?;
-                rotary.stretch = implied_stretch()?;
+                settings.field("truncate").or_value(true).require_absent_or(style.round_ramp)?;
+                rope.scaling_factor = implied_factor()?;
                 let beta = |name, default| settings.field(name).or_value(default).positive();
-                rotary.ramp = Some((beta("beta_fast", 32)?, beta("beta_slow", 1)?));
-                let grown = |weight| yarn_magnitude(rotary.stretch, weight);
+                rope.ramp = Some((beta("beta_fast", 32)?, beta("beta_slow", 1)?));
+                let grown = |weight| yarn_mscale(rope.scaling_factor, weight);
                 let weights = number("mscale").ok().zip(number("mscale_all_dim").ok());
-                rotary.magnitude = attention_factor(weights.map_or(grown(1.0), |(own, all)| grown(own) / grown(all)))?;
+                rope.magnitude = attention_factor(weights.map_or(grown(1.0), |(own, all)| grown(own) / grown(all)))?;
             }
             _ => return Err(kind.unsupported()),
         }
-        Ok(rotary)
+        Ok(rope)
     }
 
-    fn store_rotary(&mut self, rotary: &Rotary, style: RopeStyle) {
-        self.store(&style.key("freq_base"), rotary.base as f32);
-        self.store_count(&style.key("dimension_count"), rotary.dims);
-        let mut magnitude = rotary.magnitude;
-        if rotary.stretch != 1.0 || rotary.ramp.is_some() {
-            self.store("rope.scaling.type", if rotary.ramp.is_some() { "yarn" } else { "linear" });
-            self.store("rope.scaling.factor", rotary.stretch as f32);
+    fn set_gguf_rope(&mut self, rope: &RopeParameters, style: RopeStyle) {
+        self.set_gguf(&style.key("freq_base"), rope.base as f32);
+        self.set_gguf_count(&style.key("dimension_count"), rope.dims);
+        let mut magnitude = rope.magnitude;
+        if rope.scaling_factor != 1.0 || rope.ramp.is_some() {
+            self.set_gguf("rope.scaling.type", if rope.ramp.is_some() { "yarn" } else { "linear" });
+            self.set_gguf("rope.scaling.factor", rope.scaling_factor as f32);
         }
-        if let Some((fast, slow)) = rotary.ramp {
-            magnitude /= yarn_magnitude(rotary.stretch, 1.0);
-            self.store("rope.scaling.yarn_beta_fast", fast as f32);
-            self.store("rope.scaling.yarn_beta_slow", slow as f32);
+        if let Some((fast, slow)) = rope.ramp {
+            magnitude /= yarn_mscale(rope.scaling_factor, 1.0);
+            self.set_gguf("rope.scaling.yarn_beta_fast", fast as f32);
+            self.set_gguf("rope.scaling.yarn_beta_slow", slow as f32);
         }
         if magnitude as f32 != 1.0 {
-            self.store("rope.scaling.attn_factor", magnitude as f32);
+            self.set_gguf("rope.scaling.attn_factor", magnitude as f32);
         }
-        if rotary.ramp.is_some() || rotary.long_factors.is_some() {
-            self.store_count("rope.scaling.original_context_length", rotary.original_context);
+        if rope.ramp.is_some() || rope.long_factors.is_some() {
+            self.set_gguf_count("rope.scaling.original_context_length", rope.original_context);
         }
-        match (rotary.factors.clone(), rotary.long_factors.clone()) {
+        match (rope.factors.clone(), rope.long_factors.clone()) {
             (Some(short), Some(long)) => {
-                self.store("rope.scaling.type", "longrope");
+                self.set_gguf("rope.scaling.type", "longrope");
                 self.generated.extend([(LONG_FACTORS.into(), long), (SHORT_FACTORS.into(), short)]);
             }
             (factors, _) => self.generated.extend(factors.map(|factors| (FACTORS.into(), factors))),
@@ -226,9 +228,9 @@ impl Describer<'_> {
     }
 }
 
-impl Rotary {
+impl RopeParameters {
     fn plain(base: f64, dims: usize, context: usize) -> Self {
-        Self { base, dims, stretch: 1.0, original_context: context, magnitude: 1.0, ..Self::default() }
+        Self { base, dims, scaling_factor: 1.0, original_context: context, magnitude: 1.0, ..Self::default() }
     }
 
     fn unscaled(&self) -> impl Iterator<Item = f64> {
@@ -237,18 +239,18 @@ impl Rotary {
 
     /// What each frequency is divided by, through every scaling together.
     fn divisors(&self, factors: Option<&[f32]>, style: RopeStyle) -> Vec<f64> {
-        let pair_that_turns = |turns: f64| {
+        let correction_dim = |turns: f64| {
             self.dims as f64 * libm::log(self.original_context as f64 / (turns * TAU)) / (2.0 * libm::log(self.base))
         };
         let ramp = self.ramp.map(|(fast, slow)| {
-            let (low, high) = (pair_that_turns(fast), pair_that_turns(slow));
+            let (low, high) = (correction_dim(fast), correction_dim(slow));
             let (low, high) = if style.round_ramp { (low.floor(), high.ceil()) } else { (low, high) };
             (low.max(0.0), high.min(self.dims as f64 - 1.0))
         });
         let divisor = |pair: usize| {
             let stretched =
                 ramp.map_or(1.0, |(low, high)| ((pair as f64 - low) / (high - low).max(0.001)).clamp(0.0, 1.0));
-            factors.map_or(1.0, |factors| factors[pair].into()) / (1.0 - stretched + stretched / self.stretch)
+            factors.map_or(1.0, |factors| factors[pair].into()) / (1.0 - stretched + stretched / self.scaling_factor)
         };
         (0..self.dims / 2).map(divisor).collect()
     }
@@ -260,12 +262,12 @@ impl Rotary {
             .collect()
     }
 
-    /// Llama 3 stretches the pairs that turn less often than `low` over the original context, and none above `high`.
-    fn llama3_factors(&self, stretch: f64, (low, high): (f64, f64), original_context: usize) -> Vec<f32> {
+    /// Llama 3 scales the pairs with fewer than `low` rotations over the original context, and none above `high`.
+    fn llama3_factors(&self, scaling_factor: f64, (low, high): (f64, f64), original_context: usize) -> Vec<f32> {
         let factor = |frequency: f64| {
             let turns = original_context as f64 * frequency / TAU;
             let kept = if turns >= high { 1.0 } else { ((turns - low) / (high - low)).max(0.0) };
-            (1.0 / (kept + (1.0 - kept) / stretch)) as f32
+            (1.0 / (kept + (1.0 - kept) / scaling_factor)) as f32
         };
         self.unscaled().map(factor).collect()
     }
@@ -275,12 +277,12 @@ impl Rotary {
         let original = self.original_context;
         let named = match (&self.factors, self.ramp) {
             (None, Some((fast, slow))) => Some(json!({
-                "rope_type": "yarn", "factor": self.stretch, "original_max_position_embeddings": original,
+                "rope_type": "yarn", "factor": self.scaling_factor, "original_max_position_embeddings": original,
                 "beta_fast": fast, "beta_slow": slow, "attention_factor": self.magnitude, "truncate": style.round_ramp,
             })),
             _ if self.magnitude != 1.0 || self.ramp.is_some() || self.long_factors.is_some() => None,
-            (None, _) if self.stretch == 1.0 => Some(json!({"rope_type": "default"})),
-            (None, _) => Some(json!({"rope_type": "linear", "factor": self.stretch})),
+            (None, _) if self.scaling_factor == 1.0 => Some(json!({"rope_type": "default"})),
+            (None, _) => Some(json!({"rope_type": "linear", "factor": self.scaling_factor})),
             (Some(factors), _) => self.as_proportional(factors).or_else(|| self.as_llama3(factors)),
         };
         // LongRoPE takes a divisor for each frequency, so it can stand for any scaling.
@@ -294,41 +296,41 @@ impl Rotary {
         });
         parameters["rope_theta"] = self.base.into();
         if style.partial {
-            parameters["partial_rotary_factor"] = share(self.dims, style.head_dim).into();
+            parameters["partial_rotary_factor"] = fraction(self.dims, style.head_dim).into();
         }
         parameters
     }
 
     fn as_proportional(&self, factors: &[f32]) -> Option<Json> {
-        let turning = factors.iter().position(|&factor| factor != 1.0)?;
-        factors[turning..].iter().all(|&factor| factor >= STILL / 2.0).then(|| {
-            let share = share(2 * turning, self.dims);
-            json!({"rope_type": "proportional", "factor": self.stretch, "partial_rotary_factor": share})
+        let rotated_pairs = factors.iter().position(|&factor| factor != 1.0)?;
+        factors[rotated_pairs..].iter().all(|&factor| factor >= NO_ROTATION / 2.0).then(|| {
+            let fraction = fraction(2 * rotated_pairs, self.dims);
+            json!({"rope_type": "proportional", "factor": self.scaling_factor, "partial_rotary_factor": fraction})
         })
     }
 
     /// Recognizes the band that all Llama 3 models use, over an original context that is a power of two.
     fn as_llama3(&self, factors: &[f32]) -> Option<Json> {
-        let stretch = decimal(*factors.last().filter(|_| self.stretch == 1.0)?);
+        let scaling_factor = decimal(*factors.last().filter(|_| self.scaling_factor == 1.0)?);
         let original = (4..24).map(|power| 1 << power).find(|&original| {
-            let expected = self.llama3_factors(stretch, (1.0, 4.0), original);
+            let expected = self.llama3_factors(scaling_factor, (1.0, 4.0), original);
             expected.iter().zip(factors).all(|(expected, found)| (expected / found - 1.0).abs() < 1e-5)
         })?;
         Some(json!({
-            "rope_type": "llama3", "factor": stretch, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+            "rope_type": "llama3", "factor": scaling_factor, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
             "original_max_position_embeddings": original,
         }))
     }
 }
 
 /// A fraction that gives `part` again when transformers multiplies by `whole` and rounds down.
-fn share(part: usize, whole: usize) -> f64 {
-    let share = part as f64 / whole as f64;
-    if ((share * whole as f64) as usize) < part { share.next_up() } else { share }
+fn fraction(part: usize, whole: usize) -> f64 {
+    let fraction = part as f64 / whole as f64;
+    if ((fraction * whole as f64) as usize) < part { fraction.next_up() } else { fraction }
 }
 
-fn yarn_magnitude(stretch: f64, weight: f64) -> f64 {
-    1.0 + 0.1 * weight * libm::log(stretch.max(1.0))
+fn yarn_mscale(scaling_factor: f64, weight: f64) -> f64 {
+    1.0 + 0.1 * weight * libm::log(scaling_factor.max(1.0))
 }
 
 fn checked_dims(dims: usize, setting: &Setting, style: RopeStyle) -> Result<usize> {

@@ -99,7 +99,7 @@ impl Setting {
     }
 
     /// Refuses any value but `expected`.
-    pub fn absent_or(&self, expected: impl Into<Json>) -> Result<()> {
+    pub fn require_absent_or(&self, expected: impl Into<Json>) -> Result<()> {
         let expected = expected.into();
         let same_number = self.value.as_f64().zip(expected.as_f64()).is_some_and(|(a, b)| a as f32 == b as f32);
         if !self.is_set() || self.value == expected || same_number { Ok(()) } else { Err(self.unsupported()) }
@@ -109,13 +109,13 @@ impl Setting {
         if !self.is_set() {
             return Error::MissingSetting(self.name.clone());
         }
-        Error::BadSetting { name: self.name.clone(), value: self.shown(), expected: expected.into() }
+        Error::BadSetting { name: self.name.clone(), value: self.display(), expected: expected.into() }
     }
 
     pub fn unsupported(&self) -> Error {
         Error::UnsupportedSetting {
             name: self.name.escape_debug().collect::<String>().replace("\\'", "'"),
-            value: self.shown(),
+            value: self.display(),
         }
     }
 
@@ -123,7 +123,7 @@ impl Setting {
         Self { name: self.name.clone(), value: value.clone() }
     }
 
-    fn shown(&self) -> String {
+    fn display(&self) -> String {
         let text = self.value.to_string();
         text.char_indices().nth(100).map_or_else(|| text.clone(), |(cut, _)| format!("{}...", &text[..cut]))
     }

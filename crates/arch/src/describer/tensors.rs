@@ -1,4 +1,4 @@
-//! Naming tensors. These methods only record links; the source is checked against them all at the end.
+//! Tensor and parameter names. These methods only record links; the source is checked against them all at the end.
 
 use super::{Describer, Source};
 use crate::blueprint::{Conv, Embedding, Layer, Linear, Norm, TensorId};
@@ -6,7 +6,7 @@ use crate::description::shape_of;
 use crate::{Blueprint, Error, Link, Result, Role, Transform};
 
 impl Describer<'_> {
-    /// Links a tensor to a parameter. Both names are whole, but for the layer's prefix.
+    /// Links a tensor to a parameter. Both names are relative to the current layer.
     pub fn link(
         &mut self,
         tensor: &str,
@@ -52,16 +52,23 @@ impl Describer<'_> {
         self.linear_as(tensor, module, shape, bias, Transform::NONE)
     }
 
-    pub fn linear_as(&mut self, tensor: &str, module: &str, shape: [usize; 2], bias: bool, how: Transform) -> Linear {
+    pub fn linear_as(
+        &mut self,
+        tensor: &str,
+        module: &str,
+        shape: [usize; 2],
+        bias: bool,
+        transform: Transform,
+    ) -> Linear {
         let [outputs, inputs] = shape;
-        let weight = self.weight(tensor, module, &shape, Role::Matrix, how);
-        let rows = Transform { rows: how.rows, ..Transform::NONE };
+        let weight = self.weight(tensor, module, &shape, Role::Matrix, transform);
+        let rows = Transform { rows: transform.rows, ..Transform::NONE };
         let bias = bias
             .then(|| self.link(&format!("{tensor}.bias"), &format!("{module}.bias"), &[outputs], Role::Vector, rows));
         Linear { weight, bias, first_row: 0, outputs, inputs }
     }
 
-    /// A linear module that decides a route, and so is never quantized.
+    /// An MoE router or gate, which is never quantized.
     pub fn router(&mut self, tensor: &str, module: &str, outputs: usize, bias: bool) -> Linear {
         let router = self.linear(tensor, module, [outputs, self.hidden], bias);
         self.links[router.weight.0].role = Role::Precise;
@@ -72,14 +79,20 @@ impl Describer<'_> {
     }
 
     /// A small table of rows to add to the residual stream.
-    pub fn precise_table(&mut self, tensor: &str, module: &str, rows: usize) -> TensorId {
+    pub fn f32_table(&mut self, tensor: &str, module: &str, rows: usize) -> TensorId {
         self.weight(tensor, module, &[rows, self.hidden], Role::Precise, Transform::NONE)
     }
 
-    pub fn conv(&mut self, tensor: &str, module: &str, [channels, taps]: [usize; 2], how: Transform) -> Conv {
-        let weight = self.weight(tensor, module, &[channels, taps], Role::Vector, how);
-        self.reshape_parameter(weight, &[channels, 1, taps]);
-        Conv { weight, channels, taps }
+    pub fn conv(
+        &mut self,
+        tensor: &str,
+        module: &str,
+        [channels, kernel_size]: [usize; 2],
+        transform: Transform,
+    ) -> Conv {
+        let weight = self.weight(tensor, module, &[channels, kernel_size], Role::Vector, transform);
+        self.reshape_parameter(weight, &[channels, 1, kernel_size]);
+        Conv { weight, channels, kernel_size }
     }
 
     /// An RMS norm of the residual stream.
@@ -88,12 +101,15 @@ impl Describer<'_> {
     }
 
     pub fn norm_of(&mut self, tensor: &str, module: &str, width: usize) -> Norm {
-        let how = Transform { values: self.norm_values, ..Transform::NONE };
-        Norm { weight: Some(self.weight(tensor, module, &[width], Role::Vector, how)), ..self.bare_norm(width) }
+        let transform = Transform { values: self.norm_values, ..Transform::NONE };
+        Norm {
+            weight: Some(self.weight(tensor, module, &[width], Role::Vector, transform)),
+            ..self.unweighted_norm(width)
+        }
     }
 
     /// An RMS norm with no weight.
-    pub fn bare_norm(&self, width: usize) -> Norm {
+    pub fn unweighted_norm(&self, width: usize) -> Norm {
         Norm { centered: false, width, epsilon: self.epsilon, weight: None, bias: None }
     }
 
@@ -111,10 +127,10 @@ impl Describer<'_> {
         } else {
             Some(format!("{parameters}{parameter}"))
         };
-        self.idle.extend(name);
+        self.ignored.extend(name);
     }
 
-    /// Whether the source is a file that holds this tensor in the present layer.
+    /// Whether the source is a file that holds this tensor in the current layer.
     pub fn file_has(&self, tensor: &str) -> bool {
         self.file_shape(&format!("{}{tensor}", self.scope.0)).is_some()
     }
@@ -146,7 +162,15 @@ impl Describer<'_> {
 
     pub fn embedding(&mut self, module: &str) -> Embedding {
         let tokens = self.weight("token_embd", module, &[self.vocabulary, self.hidden], Role::Table, Transform::NONE);
-        Embedding { tokens, scale: 1.0, positions: None, segments: None, norm: None, side: None, junction: None }
+        Embedding {
+            tokens,
+            scale: 1.0,
+            positions: None,
+            token_types: None,
+            norm: None,
+            per_layer: None,
+            mtp_input: None,
+        }
     }
 
     /// A model with no final norm and no head.
@@ -172,11 +196,11 @@ impl Describer<'_> {
         let tied = match self.source {
             Source::Gguf(_) => !self.file_has("output.weight"),
             Source::Checkpoint(checkpoint) => {
-                let tied = self.configured("tie_word_embeddings").or_value(false).flag()?;
+                let tied = self.config_value("tie_word_embeddings").or_value(false).flag()?;
                 tied && !checkpoint.tensors.contains_key("lm_head.weight")
             }
         };
-        self.configure("tie_word_embeddings", tied);
+        self.set_config("tie_word_embeddings", tied);
         let (outputs, inputs) = (self.vocabulary, self.hidden);
         let head = match tied {
             true => Linear { weight: embedding.tokens, bias: None, first_row: 0, outputs, inputs },

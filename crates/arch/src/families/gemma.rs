@@ -26,46 +26,46 @@ const GEMMA3: Class = Class::new(
         "tie_word_embeddings": true}"#,
 );
 
-fn describe(d: &mut Describer, third: bool) -> Result<Blueprint> {
+fn describe(d: &mut Describer, is_v3: bool) -> Result<Blueprint> {
     d.sizes()?;
     d.norm_values = Values::PlusOne;
-    d.fixed("hidden_activation", "gelu_pytorch_tanh")?;
-    d.fixed("use_bidirectional_attention", false)?;
+    d.require_config("hidden_activation", "gelu_pytorch_tanh")?;
+    d.require_config("use_bidirectional_attention", false)?;
     let (heads, width) = (d.heads()?, d.count("feed_forward_length", "intermediate_size")?);
     // A file does not store the attention scale. Only the 27B models, known by their depth, have an unusual one.
-    let is_27b = d.layers == if third { 62 } else { 46 };
+    let is_27b = d.layers == if is_v3 { 62 } else { 46 };
     let scalar = if is_27b { d.hidden / heads.query } else { heads.dim };
-    d.fixed("query_pre_attn_scalar", scalar)?;
+    d.require_config("query_pre_attn_scalar", scalar)?;
     let scale = (scalar as f64).sqrt().recip() as f32;
 
     let plain = RopeStyle::halves(heads.dim);
-    let (windows, global, local, score_cap);
-    if third {
+    let (windows, global, local, soft_cap);
+    if is_v3 {
         windows = d.windows(6)?;
         global = d.rope(RopeStyle { layer_type: Some("full_attention"), ..plain })?;
         local = d.rope(RopeStyle { layer_type: Some("sliding_attention"), ..plain })?;
-        score_cap = None;
+        soft_cap = None;
     } else {
         // Other readers take these to be on even where a file leaves them out.
-        d.either("attention.sliding_window", "sliding_window").length()?;
+        d.setting("attention.sliding_window", "sliding_window").length()?;
         for cap in ["attn_logit_softcapping", "final_logit_softcapping"] {
-            d.either(cap, cap).positive()?;
+            d.setting(cap, cap).positive()?;
         }
         windows = d.windows(2)?;
         global = d.rope(plain)?;
         local = global;
-        score_cap = d.optional_number("attn_logit_softcapping", "attn_logit_softcapping")?;
+        soft_cap = d.optional_number("attn_logit_softcapping", "attn_logit_softcapping")?;
     }
     let logit_cap = d.optional_number("final_logit_softcapping", "final_logit_softcapping")?;
-    let bias = d.switch("blk.0.attn_q.bias", "attention_bias")?;
+    let bias = d.flag_or_tensor("blk.0.attn_q.bias", "attention_bias")?;
 
     let embedding = Embedding { scale: (d.hidden as f32).sqrt(), ..d.embedding("model.embed_tokens") };
     let layers = d.each_layer("model.layers", |d, layer| {
         let (window, rope) = (windows[layer], if windows[layer].is_some() { local } else { global });
-        let style = AttentionStyle { rope, window, qkv_bias: bias, output_bias: bias, qk_norm: third, gated: false };
+        let style = AttentionStyle { rope, window, qkv_bias: bias, output_bias: bias, qk_norm: is_v3, gated: false };
         let mixer = Block::sandwiched(
             d.norm("attn_norm", "input_layernorm"),
-            Mixer::Attention(Attention { scale, score_cap, ..d.attention(heads, style) }),
+            Mixer::Attention(Attention { scale, soft_cap, ..d.attention(heads, style) }),
             d.norm("post_attention_norm", "post_attention_layernorm"),
         );
         let feed_forward = Block::sandwiched(

@@ -19,14 +19,14 @@ const GPT2: Class = Class {
 fn describe(d: &mut Describer) -> Result<Blueprint> {
     d.sizes_named(["n_layer", "n_embd", "n_positions"])?;
     d.norm_epsilon("attention.layer_norm_epsilon", "layer_norm_epsilon")?;
-    d.fixed("activation_function", "gelu_new")?;
-    d.fixed("scale_attn_weights", true)?;
-    d.fixed("scale_attn_by_inverse_layer_idx", false)?;
-    let (hidden, heads) = (d.hidden, d.plain_heads("n_head")?);
+    d.require_config("activation_function", "gelu_new")?;
+    d.require_config("scale_attn_weights", true)?;
+    d.require_config("scale_attn_by_inverse_layer_idx", false)?;
+    let (hidden, heads) = (d.hidden, d.multi_head("n_head")?);
     let width = d.count_or("feed_forward_length", "n_inner", 4 * hidden)?;
 
     let embedding = d.embedding("transformer.wte");
-    let positions = d.precise_table("position_embd", "transformer.wpe", d.context);
+    let positions = d.f32_table("position_embd", "transformer.wpe", d.context);
     let layers = d.each_layer("transformer.h", |d, _| {
         // Older checkpoints saved the causal mask.
         d.ignore(None, "attn.bias");

@@ -19,11 +19,11 @@ const LIMIT: f64 = 7.0;
 
 fn describe(d: &mut Describer) -> Result<Blueprint> {
     d.sizes()?;
-    d.fixed("swiglu_alpha", ALPHA)?;
-    d.fixed("swiglu_limit", LIMIT)?;
+    d.require_config("swiglu_alpha", ALPHA)?;
+    d.require_config("swiglu_limit", LIMIT)?;
     let (heads, windows) = (d.heads()?, d.windows(2)?);
     let rope = d.rope(RopeStyle { round_ramp: false, ..RopeStyle::halves(heads.dim) })?;
-    let bias = d.switch("blk.0.attn_q.bias", "attention_bias")?;
+    let bias = d.flag_or_tensor("blk.0.attn_q.bias", "attention_bias")?;
     d.count("feed_forward_length", "intermediate_size")?;
     let sizes = d.expert_sizes(["num_local_experts", "num_experts_per_tok", "intermediate_size"], true)?;
 
@@ -45,11 +45,12 @@ fn describe(d: &mut Describer) -> Result<Blueprint> {
 fn experts(d: &mut Describer, ExpertSizes { count, used, width, renormalize }: ExpertSizes) -> Experts {
     let (hidden, router) = (d.hidden, d.router("ffn_gate_inp", "mlp.router", count, true));
     let mut stack = |tensor: &str, parameter: &str, [outputs, inputs]: [usize; 2], rows: Option<Order>| {
-        let (parameter, how) = (format!("mlp.experts.{parameter}"), Transform { rows, ..Transform::TRANSPOSED });
-        let weight = d.link(&format!("{tensor}.weight"), &parameter, &[count, outputs, inputs], Role::Matrix, how);
-        let how = rows.map_or(Transform::NONE, Transform::columns);
+        let (parameter, transform) = (format!("mlp.experts.{parameter}"), Transform { rows, ..Transform::TRANSPOSED });
+        let weight =
+            d.link(&format!("{tensor}.weight"), &parameter, &[count, outputs, inputs], Role::Matrix, transform);
+        let transform = rows.map_or(Transform::NONE, Transform::columns);
         let bias =
-            d.link(&format!("{tensor}.bias"), &format!("{parameter}_bias"), &[count, outputs], Role::Vector, how);
+            d.link(&format!("{tensor}.bias"), &format!("{parameter}_bias"), &[count, outputs], Role::Vector, transform);
         Linear { weight, bias: Some(bias), first_row: 0, outputs, inputs }
     };
     let alternate = |odd| Some(Order::Alternate { odd, length: width });

@@ -1,7 +1,7 @@
 //! LFM2: gated short convolutions, with attention in some layers.
 
 use super::{Class, Family};
-use crate::blueprint::{Activation, Attention, Block, FeedForward, Layer, Memory, Mixer, ShortConv};
+use crate::blueprint::{Activation, Attention, Block, FeedForward, KvSource, Layer, Mixer, ShortConv};
 use crate::describer::{Describer, Heads, RopeStyle, Setting};
 use crate::{Blueprint, Result, Transform};
 
@@ -17,17 +17,17 @@ const LFM2: Class = Class::new(
 fn describe(d: &mut Describer) -> Result<Blueprint> {
     d.sizes_named(["num_hidden_layers", "hidden_size", "max_position_embeddings"])?;
     d.norm_epsilon("attention.layer_norm_rms_epsilon", "norm_eps")?;
-    d.fixed("conv_bias", false)?;
+    d.require_config("conv_bias", false)?;
     let heads = d.heads()?;
     let rope = d.rope(RopeStyle::halves(heads.dim))?;
-    let (convolves, width) = (convolving_layers(d, heads)?, width(d)?);
-    let taps = d.count("shortconv.l_cache", "conv_L_cache")?;
+    let (is_conv, width) = (conv_layers(d, heads)?, width(d)?);
+    let kernel_size = d.count("shortconv.l_cache", "conv_L_cache")?;
 
     let embedding = d.embedding("model.embed_tokens");
     let layers = d.each_layer("model.layers", |d, layer| {
         let norm = d.norm("attn_norm", "operator_norm");
-        let mixer = match convolves[layer] {
-            true => Mixer::ShortConv(short_conv(d, taps)),
+        let mixer = match is_conv[layer] {
+            true => Mixer::ShortConv(short_conv(d, kernel_size)),
             false => Mixer::Attention(Attention { rope, ..attention(d, heads) }),
         };
         let second_norm = d.norm("ffn_norm", "ffn_norm");
@@ -41,40 +41,42 @@ fn describe(d: &mut Describer) -> Result<Blueprint> {
 }
 
 /// A file marks a convolution by giving its layer no key and value heads.
-fn convolving_layers(d: &mut Describer, heads: Heads) -> Result<Vec<bool>> {
-    let attending = d.configured("full_attn_idxs");
-    let convolves = match (d.configured_layer_types("conv")?, attending.value.as_array()) {
-        _ if d.reads_gguf() => d.stored("attention.head_count_kv").per_layer(d.layers, |count| Ok(count.value == 0))?,
-        (Some(convolves), _) => convolves,
+fn conv_layers(d: &mut Describer, heads: Heads) -> Result<Vec<bool>> {
+    let attending = d.config_value("full_attn_idxs");
+    let is_conv = match (d.config_layer_types("conv")?, attending.value.as_array()) {
+        _ if d.reads_gguf() => {
+            d.gguf_value("attention.head_count_kv").per_layer(d.layers, |count| Ok(count.value == 0))?
+        }
+        (Some(is_conv), _) => is_conv,
         (None, list) => (0..d.layers).map(|layer| list.is_some_and(|list| !list.contains(&layer.into()))).collect(),
     };
-    let counts: Vec<usize> = convolves.iter().map(|&convolves| if convolves { 0 } else { heads.kv }).collect();
-    d.store_counts("attention.head_count_kv", &counts);
-    d.configure_layer_types("conv", &convolves);
-    Ok(convolves)
+    let counts: Vec<usize> = is_conv.iter().map(|&is_conv| if is_conv { 0 } else { heads.kv }).collect();
+    d.set_gguf_counts("attention.head_count_kv", &counts);
+    d.set_config_layer_types("conv", &is_conv);
+    Ok(is_conv)
 }
 
 /// A config may give a nominal width, from which the class derives the true one.
 fn width(d: &mut Describer) -> Result<usize> {
-    let mut width = d.configured("block_ff_dim").or(d.either("feed_forward_length", "intermediate_size")).count()?;
-    if d.configured("block_auto_adjust_ff_dim").or_value(false).flag()? {
+    let mut width = d.config_value("block_ff_dim").or(d.setting("feed_forward_length", "intermediate_size")).count()?;
+    if d.config_value("block_auto_adjust_ff_dim").or_value(false).flag()? {
         width = 2 * width / 3;
-        if let Some(multiplier) = d.configured("block_ffn_dim_multiplier").optional(Setting::positive)? {
+        if let Some(multiplier) = d.config_value("block_ffn_dim_multiplier").optional(Setting::positive)? {
             let scaled = (multiplier * width as f64).min(u32::MAX.into()) as usize;
-            width = scaled.next_multiple_of(d.configured("block_multiple_of").count()?);
+            width = scaled.next_multiple_of(d.config_value("block_multiple_of").count()?);
         }
     }
-    d.store_count("feed_forward_length", width);
-    d.configure("intermediate_size", width);
-    d.configure("block_auto_adjust_ff_dim", false);
+    d.set_gguf_count("feed_forward_length", width);
+    d.set_config("intermediate_size", width);
+    d.set_config("block_auto_adjust_ff_dim", false);
     Ok(width)
 }
 
-fn short_conv(d: &mut Describer, taps: usize) -> ShortConv {
+fn short_conv(d: &mut Describer, kernel_size: usize) -> ShortConv {
     let hidden = d.hidden;
     let fused = d.linear("shortconv.in_proj", "conv.in_proj", [3 * hidden, hidden], false);
     let [input_gate, output_gate, input] = fused.split([hidden; 3]);
-    let conv = d.conv("shortconv.conv", "conv.conv", [hidden, taps], Transform::NONE);
+    let conv = d.conv("shortconv.conv", "conv.conv", [hidden, kernel_size], Transform::NONE);
     let output = d.linear("shortconv.out_proj", "conv.out_proj", [hidden, hidden], false);
     ShortConv { input_gate, output_gate, input, conv, output }
 }
@@ -83,12 +85,12 @@ fn attention(d: &mut Describer, heads: Heads) -> Attention {
     let (hidden, [queries, keys, values]) = (d.hidden, heads.widths());
     let query = d.linear("attn_q", "self_attn.q_proj", [queries, hidden], false);
     let query_norm = Some(d.norm_of("attn_q_norm", "self_attn.q_layernorm", heads.dim));
-    let memory = Memory::Own {
+    let kv = KvSource::Own {
         key: d.linear("attn_k", "self_attn.k_proj", [keys, hidden], false),
         value: Some(d.linear("attn_v", "self_attn.v_proj", [values, hidden], false)),
         key_norm: Some(d.norm_of("attn_k_norm", "self_attn.k_layernorm", heads.dim)),
         value_norm: None,
     };
     let output = d.linear("attn_output", "self_attn.out_proj", [hidden, queries], false);
-    Attention { query_norm, ..heads.attention_to(query, memory, output) }
+    Attention { query_norm, ..heads.attention_to(query, kv, output) }
 }

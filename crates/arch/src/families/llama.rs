@@ -23,16 +23,16 @@ const MIXTRAL: Class = Class::new(
 
 fn describe(d: &mut Describer) -> Result<Blueprint> {
     d.sizes()?;
-    d.fixed("hidden_act", "silu")?;
+    d.require_config("hidden_act", "silu")?;
     let heads = d.heads()?;
     let rope = d.rope(RopeStyle { interleaved: true, ..RopeStyle::halves(heads.dim) })?;
     let width = d.count("feed_forward_length", "intermediate_size")?;
     let (bias, mlp_bias) =
-        (d.switch("blk.0.attn_q.bias", "attention_bias")?, d.switch("blk.0.ffn_up.bias", "mlp_bias")?);
+        (d.flag_or_tensor("blk.0.attn_q.bias", "attention_bias")?, d.flag_or_tensor("blk.0.ffn_up.bias", "mlp_bias")?);
 
-    let is_mixture = d.is_class(&MIXTRAL) || d.stored("expert_count").count_or_zero()? > 0;
+    let is_moe = d.is_class(&MIXTRAL) || d.gguf_value("expert_count").count_or_zero()? > 0;
     let names = ["num_local_experts", "num_experts_per_tok", "intermediate_size"];
-    let experts = is_mixture.then(|| d.expert_sizes(names, true)).transpose()?;
+    let experts = is_moe.then(|| d.expert_sizes(names, true)).transpose()?;
     // Some Llama configs carry a window that their class ignores.
     let window = if d.is_class(&LLAMA) { None } else { d.window()? };
     match (experts, window) {
@@ -47,7 +47,7 @@ fn describe(d: &mut Describer) -> Result<Blueprint> {
         let mixer = Block::new(d.norm("attn_norm", "input_layernorm"), Mixer::Attention(d.attention(heads, style)));
         let norm = d.norm("ffn_norm", "post_attention_layernorm");
         let feed_forward = match experts {
-            Some(sizes) => d.mixture(sizes, None),
+            Some(sizes) => d.moe(sizes, None),
             None => FeedForward::Dense(d.mlp(width, Activation::Silu, mlp_bias)),
         };
         Layer::new(mixer, Block::new(norm, feed_forward))

@@ -12,10 +12,10 @@ const PHI3: Class =
 
 fn describe(d: &mut Describer) -> Result<Blueprint> {
     d.sizes()?;
-    d.fixed("hidden_act", "silu")?;
+    d.require_config("hidden_act", "silu")?;
     let (heads, window) = (d.heads()?, d.window()?);
     let rope = d.rope(RopeStyle { partial: true, ..RopeStyle::halves(heads.dim) })?;
-    d.configure("original_max_position_embeddings", d.original_context());
+    d.set_config("original_max_position_embeddings", d.original_context());
     let (hidden, width) = (d.hidden, d.count("feed_forward_length", "intermediate_size")?);
 
     let embedding = d.embedding("model.embed_tokens");

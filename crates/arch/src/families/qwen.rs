@@ -40,27 +40,27 @@ enum Version {
     Three,
 }
 
-fn describe(d: &mut Describer, version: Version, is_mixture: bool) -> Result<Blueprint> {
-    let third = version == Version::Three;
+fn describe(d: &mut Describer, version: Version, is_moe: bool) -> Result<Blueprint> {
+    let is_v3 = version == Version::Three;
     d.sizes()?;
-    d.fixed("hidden_act", "silu")?;
-    d.fixed("use_sliding_window", false)?;
+    d.require_config("hidden_act", "silu")?;
+    d.require_config("use_sliding_window", false)?;
     let heads = d.heads()?;
     let rope = d.rope(RopeStyle::halves(heads.dim))?;
-    let qkv_bias = match (third, is_mixture) {
-        (true, _) => d.switch("blk.0.attn_q.bias", "attention_bias")?,
-        (false, true) => d.switch("blk.0.attn_q.bias", "qkv_bias")?,
+    let qkv_bias = match (is_v3, is_moe) {
+        (true, _) => d.flag_or_tensor("blk.0.attn_q.bias", "attention_bias")?,
+        (false, true) => d.flag_or_tensor("blk.0.attn_q.bias", "qkv_bias")?,
         (false, false) => true,
     };
-    let style = AttentionStyle { rope, qkv_bias, output_bias: third && qkv_bias, qk_norm: third, ..Default::default() };
+    let style = AttentionStyle { rope, qkv_bias, output_bias: is_v3 && qkv_bias, qk_norm: is_v3, ..Default::default() };
 
     let mut mixture = None;
-    if is_mixture {
-        d.fixed("norm_topk_prob", third)?;
-        d.fixed("decoder_sparse_step", 1)?;
-        d.fixed("mlp_only_layers", Vec::<usize>::new())?;
-        let sizes = d.expert_sizes(["num_experts", "num_experts_per_tok", "moe_intermediate_size"], third)?;
-        mixture = Some((sizes, (!third).then(|| d.shared_width()).transpose()?));
+    if is_moe {
+        d.require_config("norm_topk_prob", is_v3)?;
+        d.require_config("decoder_sparse_step", 1)?;
+        d.require_config("mlp_only_layers", Vec::<usize>::new())?;
+        let sizes = d.expert_sizes(["num_experts", "num_experts_per_tok", "moe_intermediate_size"], is_v3)?;
+        mixture = Some((sizes, (!is_v3).then(|| d.shared_width()).transpose()?));
     }
     let width = d.count_or("feed_forward_length", "intermediate_size", mixture.map(|(sizes, _)| sizes.width))?;
 
@@ -69,7 +69,7 @@ fn describe(d: &mut Describer, version: Version, is_mixture: bool) -> Result<Blu
         let mixer = Block::new(d.norm("attn_norm", "input_layernorm"), Mixer::Attention(d.attention(heads, style)));
         let norm = d.norm("ffn_norm", "post_attention_layernorm");
         let feed_forward = match mixture {
-            Some((sizes, shared_width)) => d.mixture(sizes, shared_width),
+            Some((sizes, shared_width)) => d.moe(sizes, shared_width),
             None => FeedForward::Dense(d.mlp(width, Activation::Silu, false)),
         };
         Layer::new(mixer, Block::new(norm, feed_forward))

@@ -26,25 +26,25 @@ struct DeltaSizes {
     value_heads: usize,
     key_dim: usize,
     value_dim: usize,
-    taps: usize,
+    kernel_size: usize,
 }
 
-fn describe(d: &mut Describer, is_mixture: bool) -> Result<Blueprint> {
+fn describe(d: &mut Describer, is_moe: bool) -> Result<Blueprint> {
     d.sizes()?;
     d.norm_values = Values::PlusOne;
-    d.fixed("hidden_act", "silu")?;
+    d.require_config("hidden_act", "silu")?;
     let heads = d.heads()?;
     let rope = d.rope(RopeStyle { partial: true, ..RopeStyle::halves(heads.dim) })?;
     rope_sections(d)?;
     let (recurrent, delta) = (recurrent_layers(d)?, delta_sizes(d)?);
     let first_attention = recurrent.iter().take_while(|&&recurrent| recurrent).count();
-    let bias = d.switch(&format!("blk.{first_attention}.attn_q.bias"), "attention_bias")?;
+    let bias = d.flag_or_tensor(&format!("blk.{first_attention}.attn_q.bias"), "attention_bias")?;
     let style = AttentionStyle { rope, qkv_bias: bias, output_bias: bias, qk_norm: true, gated: true, window: None };
 
     let names = ["num_experts", "num_experts_per_tok", "moe_intermediate_size"];
-    let experts = is_mixture.then(|| d.expert_sizes(names, true)).transpose()?;
-    let width = if is_mixture { d.shared_width()? } else { d.count("feed_forward_length", "intermediate_size")? };
-    d.stored("feed_forward_length"); // A mixture may have it, though no layer does.
+    let experts = is_moe.then(|| d.expert_sizes(names, true)).transpose()?;
+    let width = if is_moe { d.shared_width()? } else { d.count("feed_forward_length", "intermediate_size")? };
+    d.gguf_value("feed_forward_length"); // An MoE file may have this key, although no layer uses it.
 
     let embedding = d.embedding("model.embed_tokens");
     let layer = |d: &mut Describer, is_recurrent: bool| {
@@ -55,45 +55,45 @@ fn describe(d: &mut Describer, is_mixture: bool) -> Result<Blueprint> {
         };
         let second_norm = d.norm("post_attention_norm", "post_attention_layernorm");
         let feed_forward = match experts {
-            Some(sizes) => d.mixture(sizes, Some(width)),
+            Some(sizes) => d.moe(sizes, Some(width)),
             None => FeedForward::Dense(d.mlp(width, Activation::Silu, false)),
         };
         Layer::new(Block::new(norm, mixer), Block::new(second_norm, feed_forward))
     };
-    if d.describes_predictor() {
-        return d.predictor(embedding, |d| layer(d, false));
+    if d.describes_mtp() {
+        return d.mtp(embedding, |d| layer(d, false));
     }
     let layers = d.each_layer("model.layers", |d, index| layer(d, recurrent[index]));
     let norm = d.norm("output_norm", "model.norm");
     d.decoder(embedding, layers, norm)
 }
 
-/// The sections share the rotating pairs among an image's three axes. Text has the same position on all three, so
-/// they change nothing here and are only carried along. Ollama's files repeat them under other keys.
+/// M-RoPE's sections divide the rotated pairs among the time, height and width axes.
+/// Ollama's files repeat them under other keys.
 fn rope_sections(d: &mut Describer) -> Result<()> {
     for key in ["mrope_sections", "rope.mrope_section", "rope.mrope_interleaved"] {
-        d.stored(key);
+        d.gguf_value(key);
     }
-    let configured = d.configured("rope_scaling").or(d.configured("rope_parameters")).field("mrope_section");
-    let sections = d.stored("rope.dimension_sections").or(configured).or_value(vec![11, 11, 10]);
+    let configured = d.config_value("rope_scaling").or(d.config_value("rope_parameters")).field("mrope_section");
+    let sections = d.gguf_value("rope.dimension_sections").or(configured).or_value(vec![11, 11, 10]);
     let length = if sections.value.get(3).is_some() { 4 } else { 3 };
     let mut sections = sections.list(length, |item| Ok(item.count_or_zero()? as i32))?;
-    d.configure_rope("mrope_section", &sections[..3]);
-    d.configure_rope("mrope_interleaved", true);
+    d.set_config_rope("mrope_section", &sections[..3]);
+    d.set_config_rope("mrope_interleaved", true);
     sections.resize(4, 0);
-    d.store("rope.dimension_sections", sections);
+    d.set_gguf("rope.dimension_sections", sections);
     Ok(())
 }
 
 fn recurrent_layers(d: &mut Describer) -> Result<Vec<bool>> {
-    let interval = d.either("full_attention_interval", "full_attention_interval").or_value(4).count()?;
-    let (listed, kv_heads) = (d.stored("attention.recurrent_layers"), d.stored("attention.head_count_kv"));
+    let interval = d.setting("full_attention_interval", "full_attention_interval").or_value(4).count()?;
+    let (listed, kv_heads) = (d.gguf_value("attention.recurrent_layers"), d.gguf_value("attention.head_count_kv"));
     let first_of = |list: &Setting, read: fn(&Setting) -> Result<bool>| {
-        // The list may go on to the draft block.
+        // The list may have an entry for the MTP block too.
         let length = list.value.as_array().map_or(0, Vec::len).max(d.layers);
         list.list(length, read).map(|flags| flags[..d.layers].to_vec())
     };
-    let recurrent = match d.configured_layer_types("linear_attention")? {
+    let recurrent = match d.config_layer_types("linear_attention")? {
         Some(recurrent) => recurrent,
         None if listed.is_set() => first_of(&listed, Setting::flag)?,
         None if kv_heads.value.as_array().is_some_and(|counts| counts.contains(&0.into())) => {
@@ -102,10 +102,10 @@ fn recurrent_layers(d: &mut Describer) -> Result<Vec<bool>> {
         None => d.periodic(interval),
     };
     match d.period_of(&recurrent) {
-        Some(period) => d.store_count("full_attention_interval", period),
-        None => d.store("attention.recurrent_layers", recurrent.clone()),
+        Some(period) => d.set_gguf_count("full_attention_interval", period),
+        None => d.set_gguf("attention.recurrent_layers", recurrent.clone()),
     }
-    d.configure_layer_types("linear_attention", &recurrent);
+    d.set_config_layer_types("linear_attention", &recurrent);
     Ok(recurrent)
 }
 
@@ -113,33 +113,33 @@ fn delta_sizes(d: &mut Describer) -> Result<DeltaSizes> {
     let key_heads = d.count("ssm.group_count", "linear_num_key_heads")?;
     let value_heads = d.count("ssm.time_step_rank", "linear_num_value_heads")?;
     if !value_heads.is_multiple_of(key_heads) {
-        return Err(d.either("ssm.time_step_rank", "linear_num_value_heads").bad("a multiple of the key heads"));
+        return Err(d.setting("ssm.time_step_rank", "linear_num_value_heads").bad("a multiple of the key heads"));
     }
     let key_dim = d.count("ssm.state_size", "linear_key_head_dim")?;
-    let value_dim = match d.stored("ssm.inner_size") {
-        _ if !d.reads_gguf() => d.configured("linear_value_head_dim").count()?,
+    let value_dim = match d.gguf_value("ssm.inner_size") {
+        _ if !d.reads_gguf() => d.config_value("linear_value_head_dim").count()?,
         total if total.count()?.is_multiple_of(value_heads) => total.count()? / value_heads,
         total => return Err(total.bad("a multiple of the value heads")),
     };
-    d.store_count("ssm.inner_size", value_heads * value_dim);
-    d.configure("linear_value_head_dim", value_dim);
-    let reordered = d.stored("ssm.v_head_reordered");
+    d.set_gguf_count("ssm.inner_size", value_heads * value_dim);
+    d.set_config("linear_value_head_dim", value_dim);
+    let reordered = d.gguf_value("ssm.v_head_reordered");
     if value_heads != key_heads {
-        reordered.absent_or(true)?;
+        reordered.require_absent_or(true)?;
     }
     Ok(DeltaSizes {
         key_heads,
         value_heads,
         key_dim,
         value_dim,
-        taps: d.count("ssm.conv_kernel", "linear_conv_kernel_dim")?,
+        kernel_size: d.count("ssm.conv_kernel", "linear_conv_kernel_dim")?,
     })
 }
 
 fn delta_net(d: &mut Describer, sizes: DeltaSizes) -> DeltaNet {
-    let DeltaSizes { key_heads, value_heads, key_dim, value_dim, taps } = sizes;
+    let DeltaSizes { key_heads, value_heads, key_dim, value_dim, kernel_size } = sizes;
     let (hidden, keys, values) = (d.hidden, key_heads * key_dim, value_heads * value_dim);
-    // transformers keeps the value heads of one key head together. A file deals them out to the key heads in turn.
+    // transformers groups the value heads by key head. GGUF tiles them: value head `h` has key head `h % key_heads`.
     let inner = value_heads / key_heads;
     let tiled = |skip, run| (inner > 1).then_some(Order::Swapped { skip, groups: 1, outer: key_heads, inner, run });
     let rows = |skip, run| Transform { rows: tiled(skip, run), ..Transform::NONE };
@@ -156,11 +156,11 @@ fn delta_net(d: &mut Describer, sizes: DeltaSizes) -> DeltaNet {
         qkv: d.linear_as("attn_qkv", "linear_attn.in_proj_qkv", [channels, hidden], false, by_channel),
         gate: d.linear_as("attn_gate", "linear_attn.in_proj_z", [values, hidden], false, rows(0, value_dim)),
         decay: d.linear_as("ssm_alpha", "linear_attn.in_proj_a", [value_heads, hidden], false, by_head),
-        strength: d.linear_as("ssm_beta", "linear_attn.in_proj_b", [value_heads, hidden], false, by_head),
-        conv: d.conv("ssm_conv1d", "linear_attn.conv1d", [channels, taps], by_channel),
+        beta: d.linear_as("ssm_beta", "linear_attn.in_proj_b", [value_heads, hidden], false, by_head),
+        conv: d.conv("ssm_conv1d", "linear_attn.conv1d", [channels, kernel_size], by_channel),
         decay_bias: d.link(decay_bias, "linear_attn.dt_bias", &[value_heads], Role::Vector, by_head),
         decay_rate: d.link("ssm_a", "linear_attn.A_log", &[value_heads], Role::Vector, rate),
-        norm: Norm { weight: Some(norm_weight), ..d.bare_norm(value_dim) },
+        norm: Norm { weight: Some(norm_weight), ..d.unweighted_norm(value_dim) },
         output: d.linear_as("ssm_out", "linear_attn.out_proj", [hidden, values], false, columns),
     }
 }

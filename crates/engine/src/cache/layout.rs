@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use packwise_arch::Blueprint;
-use packwise_arch::blueprint::{Attention, Conv, Memory, Mixer};
+use packwise_arch::blueprint::{Attention, Conv, KvSource, Mixer};
 use packwise_gguf::TensorType;
 
 use super::PAGE_TOKENS;
@@ -78,8 +78,8 @@ impl Layout {
 
     fn add_pages(&mut self, attention: &Attention) -> Result<Option<PagePlace>> {
         let Attention { head_dim, kv_heads, window, .. } = *attention;
-        if let Memory::SharedWith(lender) = attention.memory {
-            return Ok(self.page_places[lender]);
+        if let KvSource::SharedWith(kv_owner) = attention.kv {
+            return Ok(self.page_places[kv_owner]);
         }
         let row_bytes = self.kind.row_bytes(head_dim).ok_or(Error::KvType { kind: self.kind, head_dim })?;
         let pool = self.pages.iter().position(|kind| kind.window == window).unwrap_or_else(|| {
@@ -96,6 +96,6 @@ impl Layout {
             self.state_values += values;
             self.state_values - values..self.state_values
         };
-        StatePlace { history: take(conv.channels * (conv.taps - 1)), matrices: take(matrix_values) }
+        StatePlace { history: take(conv.channels * (conv.kernel_size - 1)), matrices: take(matrix_values) }
     }
 }

@@ -59,7 +59,7 @@ fn alike(a: &Json, b: &Json) -> bool {
 
 fn ropes_alike(a: &Rope, b: &Rope) -> bool {
     let numbers = |rope: &Rope| -> Vec<f32> {
-        let beyond = rope.beyond.iter().flat_map(|(length, more)| more.iter().copied().chain([*length as f32]));
+        let beyond = rope.long_context.iter().flat_map(|(length, more)| more.iter().copied().chain([*length as f32]));
         rope.frequencies.iter().copied().chain([rope.magnitude]).chain(beyond).collect()
     };
     let (a, b) = (numbers(a), numbers(b));

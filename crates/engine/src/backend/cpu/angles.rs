@@ -14,8 +14,8 @@ pub(crate) struct Angles {
 impl Angles {
     /// LongRoPE's choice of frequencies follows the context and not the present length, so that cached keys stay valid.
     pub fn new(rope: &Rope, context: usize) -> Self {
-        let beyond = rope.beyond.as_ref().filter(|(original, _)| context > *original);
-        let frequencies = beyond.map_or(&rope.frequencies, |(_, frequencies)| frequencies).clone();
+        let long_context = rope.long_context.as_ref().filter(|(original, _)| context > *original);
+        let frequencies = long_context.map_or(&rope.frequencies, |(_, frequencies)| frequencies).clone();
         let pairing = if rope.interleaved { Pairing::Adjacent } else { Pairing::Halves };
         Self { frequencies, magnitude: rope.magnitude, pairing, cos: Vec::new(), sin: Vec::new() }
     }

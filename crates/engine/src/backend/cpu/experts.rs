@@ -42,7 +42,7 @@ pub(super) struct Mixture<'a> {
 impl Mixture<'_> {
     pub fn run(self, input: &Rows, output: &mut [f32], observer: Option<&mut (dyn Observer + '_)>) {
         let Experts { count, gate, up, down, activation, .. } = self.experts;
-        if observer.is_some() || [gate, up, down].iter().any(|linear| self.description.update_of(linear).is_some()) {
+        if observer.is_some() || [gate, up, down].iter().any(|linear| self.description.lora_of(linear).is_some()) {
             return self.run_one_by_one(input, output, observer);
         }
         let [gate, up, down] = [gate, up, down].map(|linear| Projection {
@@ -90,7 +90,7 @@ impl Mixture<'_> {
             observer.matmul_input(self.weights.name(linear.weight), Some(expert), rows);
         }
         let mut output = self.multiply(linear, expert, rows);
-        if let Some([a, b]) = self.description.update_of(linear) {
+        if let Some([a, b]) = self.description.lora_of(linear) {
             let narrow = self.multiply(&a, expert, rows);
             let update = self.multiply(&b, expert, &narrow);
             self.cpu.add(&mut output, &update);

@@ -236,7 +236,7 @@ impl Backend for CpuBackend {
     fn attend(&mut self, plan: &Plan, attention: &Attention, place: PagePlace, queries: Buffer, output: Buffer) {
         self.spread_if_quantized(queries, attention.head_dim);
         let mut shape = kernels::Attention::new(attention.heads, attention.kv_heads, attention.head_dim, self.kv_type);
-        (shape.scale, shape.soft_cap) = (attention.scale, attention.score_cap);
+        (shape.scale, shape.soft_cap) = (attention.scale, attention.soft_cap);
         (shape.causal, shape.window) = (attention.causal, attention.window);
         shape.sinks = attention.sinks.map(|sinks| self.weights.vector(sinks));
         let [queries, mixed] = self.buffers.several([queries, output]);
@@ -247,27 +247,26 @@ impl Backend for CpuBackend {
 
     fn convolve(&mut self, plan: &Plan, conv: Conv, place: &StatePlace, silu: bool, input: Buffer, output: Buffer) {
         let [input, output] = self.buffers.several([input, output]);
-        let (taps, activation) = (self.weights.vector(conv.weight), silu.then_some(kernels::Activation::Silu));
+        let (kernel_size, activation) = (self.weights.vector(conv.weight), silu.then_some(kernels::Activation::Silu));
         self.states.with_states(plan, &place.history, |histories| {
-            self.cpu.causal_conv(input, taps, conv.channels, activation, histories, output.shaped_like(input));
+            self.cpu.causal_conv(input, kernel_size, conv.channels, activation, histories, output.shaped_like(input));
         });
     }
 
     fn delta_net(&mut self, plan: &Plan, net: &DeltaNet, place: &StatePlace, inputs: [Buffer; 3], output: Buffer) {
         let DeltaNet { key_heads, value_heads, key_dim, value_dim, .. } = *net;
-        let [qkv, decay, strength, output] = self.buffers.several([inputs[0], inputs[1], inputs[2], output]);
+        let [qkv, decay, beta, output] = self.buffers.several([inputs[0], inputs[1], inputs[2], output]);
         let (rates, biases) = (self.weights.vector(net.decay_rate), self.weights.vector(net.decay_bias));
         self.cpu.pool().for_chunks(decay, 8 * value_heads, |_, decay| {
             for (decay, (rate, bias)) in decay.iter_mut().zip(rates.iter().zip(biases).cycle()) {
                 *decay = rate * softplus(*decay + bias);
             }
         });
-        self.cpu.activate(kernels::Activation::Sigmoid, strength);
+        self.cpu.activate(kernels::Activation::Sigmoid, beta);
         let shape = kernels::DeltaNet { key_heads, value_heads, key_dim, value_dim, tiled: true };
         let output = output.shaped(qkv.count, value_heads * value_dim);
-        self.states.with_states(plan, &place.matrices, |states| {
-            self.cpu.delta_net(&shape, qkv, decay, strength, states, output)
-        });
+        self.states
+            .with_states(plan, &place.matrices, |states| self.cpu.delta_net(&shape, qkv, decay, beta, states, output));
     }
 
     fn experts(&mut self, experts: &Experts, buffers: [Buffer; 3], observer: Option<&mut (dyn Observer + '_)>) {

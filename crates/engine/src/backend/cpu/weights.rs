@@ -43,9 +43,10 @@ impl Weights {
     }
 
     /// The kernel takes a convolution tap by tap, and the file stores it channel by channel.
-    fn transpose(&mut self, Conv { weight, channels, taps, .. }: Conv) {
+    fn transpose(&mut self, Conv { weight, channels, kernel_size, .. }: Conv) {
         let stored = self.vector(weight);
-        let by_tap = (0..taps).flat_map(|tap| (0..channels).map(move |channel| stored[channel * taps + tap]));
+        let by_tap =
+            (0..kernel_size).flat_map(|tap| (0..channels).map(move |channel| stored[channel * kernel_size + tap]));
         self.0[weight.0].floats = Some(by_tap.collect());
     }
 

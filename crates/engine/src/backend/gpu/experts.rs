@@ -31,7 +31,7 @@ impl Mixture {
         gpu.route(Router { used: experts.used, renormalize: experts.renormalize, scales }, scores, routes);
         let mut project = |gpu: &mut Gpu, linear: &Linear, input: &Rows, output: &mut Rows| {
             gpu.project(weights.projection(linear), input, Some(routes), output);
-            if let Some([a, b]) = description.update_of(linear) {
+            if let Some([a, b]) = description.lora_of(linear) {
                 gpu.project(weights.projection(&a), input, Some(routes), narrow);
                 gpu.project(weights.projection(&b), narrow, Some(routes), update);
                 gpu.map(Function::Add, output, Some(update));

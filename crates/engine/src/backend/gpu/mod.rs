@@ -210,10 +210,10 @@ impl Backend for GpuBackend {
     }
 
     fn attend(&mut self, _: &Plan, attention: &Attention, place: PagePlace, queries: Buffer, output: Buffer) {
-        let Attention { scale, causal, window, score_cap, sinks, .. } = *attention;
+        let Attention { scale, causal, window, soft_cap, sinks, .. } = *attention;
         let sinks = sinks.map(|sinks| self.weights.vector(sinks));
         let ([queries, output], (table, pages)) = (self.buffers.several([queries, output]), self.memory.pages(place));
-        let how = gpu::Attention { scale, causal, window, soft_cap: score_cap, sinks };
+        let how = gpu::Attention { scale, causal, window, soft_cap: soft_cap, sinks };
         self.gpu.spread(pages, queries);
         self.gpu.attend(how, table, pages, queries, output);
         self.gpu.spread(pages, output);
@@ -229,9 +229,9 @@ impl Backend for GpuBackend {
         let DeltaNet { key_heads, value_heads, key_dim, value_dim, .. } = *net;
         let (decay_rate, decay_bias) = (self.weights.vector(net.decay_rate), self.weights.vector(net.decay_bias));
         let net = gpu::DeltaNet { key_heads, value_heads, key_dim, value_dim, decay_rate, decay_bias };
-        let [qkv, decay, strength, output] = self.buffers.several([inputs[0], inputs[1], inputs[2], output]);
+        let [qkv, decay, beta, output] = self.buffers.several([inputs[0], inputs[1], inputs[2], output]);
         let (spans, slots) = self.memory.states(&place.matrices);
-        self.gpu.delta_net(net, spans, [qkv, decay, strength], slots, output);
+        self.gpu.delta_net(net, spans, [qkv, decay, beta], slots, output);
     }
 
     fn experts(&mut self, experts: &Experts, buffers: [Buffer; 3], observer: Option<&mut (dyn Observer + '_)>) {

@@ -22,8 +22,9 @@ pub(super) struct SplitBackend {
 
 impl SplitBackend {
     pub fn new(cpu: CpuBackend, gpu: GpuBackend, first_on_gpu: usize, blueprint: &Blueprint) -> Self {
-        let side = blueprint.embedding.side.as_ref().map(|side| (Buffer::Side, side.projection.outputs));
-        let carried = [(Buffer::Stream, blueprint.hidden)].into_iter().chain(side).collect();
+        let per_layer =
+            blueprint.embedding.per_layer.as_ref().map(|per_layer| (Buffer::Side, per_layer.projection.outputs));
+        let carried = [(Buffer::Stream, blueprint.hidden)].into_iter().chain(per_layer).collect();
         Self { cpu, gpu, first_on_gpu, layers: blueprint.layers.len(), carried, crossed: false }
     }
 

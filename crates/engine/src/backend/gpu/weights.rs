@@ -1,6 +1,6 @@
 //! Putting a model's tensors on the device, as many layers of them as fit.
 
-use packwise_arch::blueprint::{Blueprint, Linear, Memory, Mixer, TensorId};
+use packwise_arch::blueprint::{Blueprint, KvSource, Linear, Mixer, TensorId};
 use packwise_arch::{Description, Link, Role};
 use packwise_gguf::{Gguf, Tensor};
 use packwise_gpu::{self as gpu, Gpu, Matrix, Projection};
@@ -127,7 +127,7 @@ fn fill(gpu: &mut Gpu, tensor: &Tensor, weight: &Weight) -> Result<()> {
 
 fn stage(description: &Description, id: TensorId, name: &str) -> Stage {
     let blueprint = description.blueprint();
-    let update = blueprint.head.and_then(|head| description.update_of(&head));
+    let update = blueprint.head.and_then(|head| description.lora_of(&head));
     let head = blueprint.head.iter().chain(update.iter().flatten()).flat_map(|head| [Some(head.weight), head.bias]);
     let norm = blueprint.final_norm.iter().flat_map(|norm| [norm.weight, norm.bias]);
     if head.chain(norm).any(|tensor| tensor == Some(id)) {
@@ -140,7 +140,7 @@ fn stage(description: &Description, id: TensorId, name: &str) -> Stage {
 /// A layer that reads another's keys and values must be on the same device.
 fn can_start_at(blueprint: &Blueprint, first: usize) -> bool {
     blueprint.layers[first..].iter().all(|layer| match &layer.mixer.body {
-        Mixer::Attention(attention) => !matches!(attention.memory, Memory::SharedWith(lender) if lender < first),
+        Mixer::Attention(attention) => !matches!(attention.kv, KvSource::SharedWith(kv_owner) if kv_owner < first),
         _ => true,
     })
 }

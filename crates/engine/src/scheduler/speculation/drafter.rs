@@ -41,7 +41,7 @@ pub(super) type Request<'a> = (&'a mut Trunk, &'a [u32], Option<u32>);
 
 impl Drafter {
     pub fn predictor(main: &mut Model, file: &Gguf, options: &Options, limits: Limits) -> Result<Self> {
-        let description = Description::predictor(file)?.ok_or(Error::NoPredictor)?;
+        let description = Description::mtp(file)?.ok_or(Error::NoPredictor)?;
         let mut drafter = Self::new(main, file, description, options, limits)?;
         (main.states, drafter.model.states) = (Some(States::default()), Some(States::default()));
         Ok(drafter)

@@ -1,32 +1,32 @@
-//! The block with which some models predict one token further ahead, described as a model of one layer.
+//! The block for multi-token prediction (MTP), described as a model of one layer.
 
 use super::{Describer, Source};
-use crate::blueprint::{Embedding, Junction, Layer};
+use crate::blueprint::{Embedding, Layer, MtpInput};
 use crate::{Blueprint, Result, Role, Transform};
 
-/// What precedes the block's parameters in a checkpoint.
+/// The prefix of the block's parameters in a checkpoint.
 pub(crate) const PARAMETERS: &str = "mtp.";
 
 impl Describer<'_> {
-    /// Whether the source has such a block, and it is the block that is to be described.
-    pub fn describes_predictor(&self) -> bool {
-        self.wants_predictor
+    /// Whether the caller asked for the MTP block, and the source has one.
+    pub fn describes_mtp(&self) -> bool {
+        self.wants_mtp
             && match self.source {
                 Source::Gguf(_) => self.file_has(&format!("blk.{}.nextn.eh_proj.weight", self.layers)),
                 Source::Checkpoint(checkpoint) => checkpoint.tensors.contains_key(&format!("{PARAMETERS}fc.weight")),
             }
     }
 
-    /// The block borrows the model's embedding, final norm and head, unless a file gives it its own.
-    pub fn predictor(&mut self, mut embedding: Embedding, layer: impl FnOnce(&mut Self) -> Layer) -> Result<Blueprint> {
+    /// The block shares the model's embedding, final norm and head, unless a file gives it its own.
+    pub fn mtp(&mut self, mut embedding: Embedding, layer: impl FnOnce(&mut Self) -> Layer) -> Result<Blueprint> {
         let (block, table) = (format!("blk.{}.", self.layers), [self.vocabulary, self.hidden]);
         self.scope = (block.clone(), format!("{PARAMETERS}layers.0."));
         let layer = layer(self);
 
         self.scope = (format!("{block}nextn."), PARAMETERS.into());
-        embedding.junction = Some(Junction {
-            token_norm: self.norm("enorm", "pre_fc_norm_embedding"),
-            state_norm: self.norm("hnorm", "pre_fc_norm_hidden"),
+        embedding.mtp_input = Some(MtpInput {
+            embedding_norm: self.norm("enorm", "pre_fc_norm_embedding"),
+            hidden_norm: self.norm("hnorm", "pre_fc_norm_hidden"),
             projection: self.linear("eh_proj", "fc", [self.hidden, 2 * self.hidden], false),
         });
         if self.file_has("embed_tokens.weight") {
