@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use packwise_simd::attention::{State, Task, Work};
-use packwise_simd::{Output, grown};
+use packwise_simd::{AlignedBuffer, Output};
 
 use crate::tuning::Class;
 use crate::{Attention, Cpu, KvCache, Queries, supports};
@@ -28,7 +28,7 @@ impl Cpu {
         assert!(shape.window.is_none_or(|window| window > 0 && shape.causal));
         assert!(shape.sinks.is_none_or(|sinks| sinks.len() == shape.heads));
 
-        thread_local!(static SCRATCH: RefCell<[Vec<f32>; 3]> = RefCell::default());
+        thread_local!(static SCRATCH: RefCell<[AlignedBuffer; 3]> = RefCell::default());
         let (threads, group, out) = (self.pool.threads(), shape.heads / shape.kv_heads, Output::new(out));
         let count_spans = |tasks: &[Task]| tasks.iter().map(|task| task.spans().len()).sum::<usize>();
         let mut tasks = Task::all(shape, sequences, group);
@@ -43,7 +43,7 @@ impl Cpu {
         let (level, state_len) = (trial.plan.level, State::len(shape.head_dim));
         let work = Work { shape, queries, cache, blocks: level.blocks };
         let states_len = |task: &Task| task.queries() * state_len;
-        let attend = |span: &Task, states: &mut [f32], scratch: &mut Vec<f32>| {
+        let attend = |span: &Task, states: &mut [f32], scratch: &mut AlignedBuffer| {
             trial.run(|| level.floats.attend(&work, span, states, scratch));
         };
         let merge = |total: &mut [f32], part: &mut [f32]| {
@@ -57,7 +57,7 @@ impl Cpu {
         let span_count = count_spans(&tasks);
         if tasks.len() < 4 * threads && span_count > tasks.len() && span_count * largest <= SPAN_STATES {
             let spans: Vec<Task> = tasks.iter().flat_map(Task::spans).collect();
-            let mut states = grown(&mut self.scratch[0], span_count * largest);
+            let mut states = self.scratch[0].resize(span_count * largest);
             self.pool.for_chunks(states, largest, |index, states| {
                 let span = &spans[index];
                 SCRATCH.with_borrow_mut(|[scratch, ..]| attend(span, &mut states[..states_len(span)], scratch));
@@ -74,7 +74,7 @@ impl Cpu {
             self.pool.for_each(tasks.len(), |index| {
                 let task = &tasks[index];
                 SCRATCH.with_borrow_mut(|[scratch, total, part]| {
-                    let (total, part) = (grown(total, states_len(task)), grown(part, states_len(task)));
+                    let (total, part) = (total.resize(states_len(task)), part.resize(states_len(task)));
                     for (index, span) in task.spans().enumerate() {
                         attend(&span, if index == 0 { total } else { part }, scratch);
                         if index > 0 {

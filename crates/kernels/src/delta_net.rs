@@ -2,8 +2,8 @@
 
 use std::cell::RefCell;
 
-use packwise_simd::Output;
 use packwise_simd::delta_net::{Head, Work, row_len};
+use packwise_simd::{AlignedBuffer, Output};
 
 use crate::{Cpu, DeltaNet};
 
@@ -37,7 +37,7 @@ impl Cpu {
         }
         let work = Work { shape: *shape, qkv, log_decay, beta, out: Output::new(out) };
         self.pool.for_chunks(&mut heads, 1, |_, head| {
-            thread_local!(static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) });
+            thread_local!(static SCRATCH: RefCell<AlignedBuffer> = const { RefCell::new(AlignedBuffer::new()) });
             SCRATCH.with_borrow_mut(|scratch| self.floats.delta_net(&work, &mut head[0], scratch));
         });
     }

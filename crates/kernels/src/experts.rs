@@ -1,6 +1,6 @@
 //! A mixture of experts: tokens are sorted by expert, so that each expert's weights are read once.
 
-use packwise_simd::{Output, grown};
+use packwise_simd::Output;
 
 use crate::matmul::Product;
 use crate::{Activation, Cpu, Matrix};
@@ -61,7 +61,7 @@ impl Cpu {
         let mut scratch = std::mem::take(&mut self.scratch);
         let [rows, gate, up] = &mut scratch;
         let (rows, gate, up) =
-            (grown(rows, routes.len() * hidden), grown(gate, routes.len() * inner), grown(up, routes.len() * inner));
+            (rows.resize(routes.len() * hidden), gate.resize(routes.len() * inner), up.resize(routes.len() * inner));
         self.pool.for_rows(rows, hidden, |at, row| row.copy_from_slice(&x[order[at] / used * hidden..][..hidden]));
         self.project(experts.count, &sorted, rows, &mut [(experts.gate, gate), (experts.up, up)]);
         self.gate(experts.activation, gate, up);

@@ -29,6 +29,7 @@ use packwise_simd::kernels::FloatKernels;
 pub use blocks::{dequantize, quantize, quantize_weights, supports};
 pub use experts::{Experts, Projection, Route};
 pub use matrix::Matrix;
+pub use packwise_simd::AlignedBuffer;
 pub use packwise_simd::activation::Activation;
 pub use packwise_simd::attention::{Attention, KV_TILE, KvCache, KvTile, Queries};
 pub use packwise_simd::delta_net::DeltaNet;
@@ -70,7 +71,7 @@ pub struct Cpu {
     tuner: Tuner,
     exact: bool,
     inputs: matmul::Inputs,
-    scratch: [Vec<f32>; 3],
+    scratch: [AlignedBuffer; 3],
 }
 
 impl Cpu {

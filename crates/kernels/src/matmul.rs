@@ -6,7 +6,7 @@ use std::ops::Range;
 use packwise_simd::formats::is_packed;
 use packwise_simd::kernels::{FloatKernels, PackedKernels};
 use packwise_simd::matmul::{CHUNK, Chunk, InputLayout, Kernel, PANEL_SETS, Task, Weights, float};
-use packwise_simd::{Output, grown};
+use packwise_simd::{AlignedBuffer, Output};
 
 use crate::tuning::{Class, Plan, Trial};
 use crate::{Cpu, Matrix, Pool};
@@ -39,7 +39,7 @@ pub(crate) struct Inputs {
     layouts: Vec<InputLayout>,
     /// All tokens' first chunks come first, which is the order that a tile reads them in.
     quantized: Vec<Vec<Chunk>>,
-    packed_floats: Vec<f32>,
+    packed_floats: AlignedBuffer,
 }
 
 /// Some rows of a product, which have one plan.
@@ -95,13 +95,13 @@ impl Cpu {
         }
         let packs_floats = splits.iter().any(|split| split.packed.is_none() && split.plan.kernel == Kernel::Gemm);
         let width = float::packed_len(columns);
-        let packed_floats = grown(packed_floats, if packs_floats { x.len() / columns * width } else { 0 });
+        let packed_floats = packed_floats.resize(if packs_floats { x.len() / columns * width } else { 0 });
         self.pool.for_rows(packed_floats, width, |token, out| {
             self.floats.pack_floats(&x[token * columns..][..columns], out)
         });
 
         self.pool.for_each(splits.last().map_or(0, |split| split.end), |index| {
-            thread_local!(static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) });
+            thread_local!(static SCRATCH: RefCell<AlignedBuffer> = const { RefCell::new(AlignedBuffer::new()) });
             let split = &splits[splits.partition_point(|split| split.end <= index)];
             let (task, floats) = (split.task(index, x.len() / columns), split.plan.level.floats);
             let run = || {

@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use crate::isa::{Floats, Isa, MAX_LANES};
 use crate::norm::sum_of;
-use crate::{Output, four, grown};
+use crate::{AlignedBuffer, Output, four};
 
 /// A strip is this many vectors wide.
 const STRIP: usize = 4;
@@ -81,13 +81,13 @@ fn store_strip<I: Isa>(vectors: [I::Floats; STRIP], out: &mut [f32]) {
 }
 
 #[inline(always)]
-pub fn run<I: Isa>(isa: I, work: &Work, head: &mut Head, scratch: &mut Vec<f32>) {
+pub fn run<I: Isa>(isa: I, work: &Work, head: &mut Head, scratch: &mut AlignedBuffer) {
     let DeltaNet { key_heads, value_heads, key_dim, value_dim, tiled } = work.shape;
     let key_head = if tiled { head.index % key_heads } else { head.index / (value_heads / key_heads) };
     let (query_at, key_at) = (key_head * key_dim, (key_heads + key_head) * key_dim);
     let value_at = 2 * key_heads * key_dim + head.index * value_dim;
     let (row_len, full, zero) = (row_len(&work.shape), STRIP * I::LANES, [isa.floats(0.0); STRIP]);
-    let strip = grown(scratch, key_dim * full);
+    let strip = scratch.resize(key_dim * full);
     let mut ahead = head.state.as_ptr_range().end.cast::<u8>();
     for column in (0..value_dim).step_by(full) {
         let width = full.min(value_dim - column);

@@ -4,9 +4,9 @@
 //! [`Isa::detect`](crate::isa::Isa::detect) checks. Each entry point is a function of its own, so a profile shows
 //! names such as `packwise_isa_avx512::gemm::Q4_K`.
 
-use crate::TensorType;
 use crate::isa::Tiles;
 use crate::matmul::{Chunk, InputLayout, Kernel, Task};
+use crate::{AlignedBuffer, TensorType};
 
 /// The products with block formats.
 pub trait PackedKernels: Send + Sync {
@@ -14,7 +14,7 @@ pub trait PackedKernels: Send + Sync {
     fn has(&self, kernel: Kernel, kind: TensorType) -> bool;
     /// The quantized inputs that its kernels take for a format.
     fn input_layout(&self, kind: TensorType) -> InputLayout;
-    fn multiply(&self, kernel: Kernel, task: &Task, inputs: &[Chunk], scratch: &mut Vec<f32>);
+    fn multiply(&self, kernel: Kernel, task: &Task, inputs: &[Chunk], scratch: &mut AlignedBuffer);
 }
 
 /// Implements [`PackedKernels`], by default with every kernel and format.
@@ -44,7 +44,7 @@ macro_rules! packed_kernels {
                 kernel: $crate::matmul::Kernel,
                 task: &$crate::matmul::Task,
                 inputs: &[$crate::matmul::Chunk],
-                scratch: &mut Vec<f32>,
+                scratch: &mut $crate::AlignedBuffer,
             ) {
                 $(if kernel == $crate::matmul::$kernel::KERNEL {
                     return $kernel::run(*self, task, inputs, scratch);
@@ -60,12 +60,12 @@ macro_rules! packed_kernels {
 
             use super::*;
 
-            $($crate::entry_point!($features fn $format(isa: $isa, task: &Task, inputs: &[Chunk], scratch: &mut Vec<f32>) {
+            $($crate::entry_point!($features fn $format(isa: $isa, task: &Task, inputs: &[Chunk], scratch: &mut $crate::AlignedBuffer) {
                 $crate::matmul::$kernel::run::<$crate::formats::$format, _>(isa, task, inputs, scratch)
             });)*
 
             #[allow(unused_unsafe)]
-            pub(super) fn run(isa: $isa, task: &Task, inputs: &[Chunk], scratch: &mut Vec<f32>) {
+            pub(super) fn run(isa: $isa, task: &Task, inputs: &[Chunk], scratch: &mut $crate::AlignedBuffer) {
                 match task.weights.kind {
                     // SAFETY: the token proves that the instructions exist.
                     $($crate::TensorType::$format => unsafe { $format(isa, task, inputs, scratch) },)*
@@ -95,17 +95,17 @@ macro_rules! with_float_operations {
         $crate::$receiver! { $($arguments)*;
             quantize_inputs(layout: $crate::matmul::InputLayout, values: &[f32], next: &[f32], digits: &mut [$crate::matmul::Chunk]) = matmul::quantize_inputs;
             float_gemv(task: &$crate::matmul::Task, x: &[f32]) = matmul::float::gemv;
-            float_gemm(task: &$crate::matmul::Task, packed: &[f32], scratch: &mut Vec<f32>) = matmul::float::gemm;
+            float_gemm(task: &$crate::matmul::Task, packed: &[f32], scratch: &mut $crate::AlignedBuffer) = matmul::float::gemm;
             pack_floats(row: &[f32], out: &mut [f32]) = matmul::float::pack;
             read_lines(lines: &[[u8; 64]], streams: usize) = matmul::read_lines;
-            attend(work: &$crate::attention::Work, task: &$crate::attention::Task, states: &mut [f32], scratch: &mut Vec<f32>) = attention::attend;
+            attend(work: &$crate::attention::Work, task: &$crate::attention::Task, states: &mut [f32], scratch: &mut $crate::AlignedBuffer) = attention::attend;
             activate(activation: $crate::activation::Activation, values: &mut [f32], up: Option<&[f32]>) = activation::activate;
             soft_cap(cap: f32, values: &mut [f32]) = activation::soft_cap;
             normalize(x: Option<&[f32]>, weight: &[f32], epsilon: f32, centre: bool, out: &mut [f32]) = norm::normalize;
             rope(row: &mut [f32], head_dim: usize, pairing: $crate::rope::Pairing, cos: &[f32], sin: &[f32]) = rope::rope;
             convolve(history: &[f32], x: &[f32], taps: &[f32], token: usize, out: &mut [f32]) = convolution::convolve;
             normalize_heads(shape: &$crate::delta_net::DeltaNet, row: &mut [f32]) = delta_net::normalize_heads;
-            delta_net(work: &$crate::delta_net::Work, head: &mut $crate::delta_net::Head, scratch: &mut Vec<f32>) = delta_net::run;
+            delta_net(work: &$crate::delta_net::Work, head: &mut $crate::delta_net::Head, scratch: &mut $crate::AlignedBuffer) = delta_net::run;
         }
     };
 }

@@ -10,6 +10,7 @@
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 pub mod activation;
+mod aligned;
 pub mod attention;
 pub mod convolution;
 pub mod delta_net;
@@ -22,6 +23,7 @@ mod output;
 pub mod quantize;
 pub mod rope;
 
+pub use aligned::AlignedBuffer;
 pub use output::Output;
 pub use packwise_gguf::TensorType;
 
@@ -42,15 +44,4 @@ macro_rules! four {
     ($index:ident, $value:expr, $($each:literal)*) => {
         [$({ let $index: usize = $each; $value }),*]
     };
-}
-
-/// The first `len` values of a buffer that only ever grows. They hold whatever was left there.
-pub fn grown(buffer: &mut Vec<f32>, len: usize) -> &mut [f32] {
-    // Starting on a cache line keeps vector loads from straddling two.
-    const LINE: usize = 16;
-    if buffer.len() < len + LINE {
-        buffer.resize(len + LINE, 0.0);
-    }
-    let start = buffer.as_ptr().align_offset(4 * LINE).min(LINE);
-    &mut buffer[start..][..len]
 }

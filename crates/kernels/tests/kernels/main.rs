@@ -1,5 +1,6 @@
 //! Every kernel, on every instruction set at hand, against a plain computation in double precision.
 
+mod aligned;
 mod attention;
 mod elementwise;
 mod matmul;

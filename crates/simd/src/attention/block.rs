@@ -11,15 +11,15 @@ use crate::activation::{exp, tanh};
 use crate::formats::float::{F16, F32, widen};
 use crate::isa::{Floats, Ints, Isa, MAX_LANES, Rows};
 use crate::kernels::BlockKernels;
-use crate::{grown, unroll};
+use crate::{AlignedBuffer, unroll};
 
 /// Fills `states`, one for each of the task's tokens and heads.
 #[inline(always)]
-pub fn attend<I: Isa>(isa: I, work: &Work, task: &Task, states: &mut [f32], scratch: &mut Vec<f32>) {
+pub fn attend<I: Isa>(isa: I, work: &Work, task: &Task, states: &mut [f32], scratch: &mut AlignedBuffer) {
     let Work { shape, queries, cache, blocks } = *work;
     let (dim, group, state_len) = (shape.head_dim, task.heads.len(), State::len(shape.head_dim));
     let (padded, rows) = (dim.next_multiple_of(PADDING), task.tokens.len() * group);
-    let scratch = grown(scratch, KV_TILE * (2 * padded + rows) + rows * dim);
+    let scratch = scratch.resize(KV_TILE * (2 * padded + rows) + rows * dim);
     let (keys, scratch) = scratch.split_at_mut(KV_TILE * padded);
     let (values, scratch) = scratch.split_at_mut(KV_TILE * padded);
     let (scores, scaled) = scratch.split_at_mut(KV_TILE * rows);

@@ -10,7 +10,7 @@ use super::PANEL_SETS;
 use super::task::{NextPanel, Streams, Task};
 use crate::formats::float::{Element, F32, with_element};
 use crate::isa::{Floats, Ints, Isa, MAX_LANES, Rows};
-use crate::{grown, unroll};
+use crate::{AlignedBuffer, unroll};
 
 const PARTS: usize = MAX_LANES;
 /// The most columns in a partial sum.
@@ -159,7 +159,7 @@ pub fn pack<I: Isa>(isa: I, row: &[f32], out: &mut [f32]) {
 
 /// Multiplies the task's rows of `packed` inputs by its sets of one row for each lane.
 #[inline(always)]
-pub fn gemm<I: Isa>(isa: I, task: &Task, packed: &[f32], scratch: &mut Vec<f32>) {
+pub fn gemm<I: Isa>(isa: I, task: &Task, packed: &[f32], scratch: &mut AlignedBuffer) {
     if const { I::TILES.float_gemm_vectors == 4 } {
         gemm_of::<I, 4>(isa, task, packed, scratch)
     } else {
@@ -171,9 +171,9 @@ pub fn gemm<I: Isa>(isa: I, task: &Task, packed: &[f32], scratch: &mut Vec<f32>)
 type Part<V> = [[V; PANEL_SETS]; STEPS + 1];
 
 #[inline(always)]
-fn gemm_of<I: Isa, const R: usize>(isa: I, task: &Task, packed: &[f32], scratch: &mut Vec<f32>) {
+fn gemm_of<I: Isa, const R: usize>(isa: I, task: &Task, packed: &[f32], scratch: &mut AlignedBuffer) {
     let (tokens, columns) = (task.inputs.len(), task.weights.columns);
-    let scratch = isa.vectors(grown(scratch, (PARTS * (STEPS + 1) + tokens) * PANEL_SETS * I::LANES));
+    let scratch = isa.vectors(scratch.resize((PARTS * (STEPS + 1) + tokens) * PANEL_SETS * I::LANES));
     let (panel, totals) = scratch.as_chunks_mut::<PANEL_SETS>().0.split_at_mut(PARTS * (STEPS + 1));
     let panel: &mut [Part<I::Ints>; PARTS] = panel.as_chunks_mut().0.first_chunk_mut().expect("it was sized so");
     let stride = packed_len(columns);

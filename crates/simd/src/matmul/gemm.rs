@@ -12,7 +12,7 @@ use super::task::{Kernel, NextPanel, Task};
 use super::{PANEL_SETS, each_block};
 use crate::formats::{Format, Sink};
 use crate::isa::{Dot, Floats, Ints, Isa};
-use crate::{four, grown, unroll};
+use crate::{AlignedBuffer, four, unroll};
 
 pub const KERNEL: Kernel = Kernel::Gemm;
 
@@ -243,9 +243,9 @@ fn close<F: Format, I: Isa>(
 }
 
 #[inline(always)]
-pub fn run<F: Format, I: Isa>(isa: I, task: &Task, inputs: &[Chunk], scratch: &mut Vec<f32>) {
+pub fn run<F: Format, I: Isa>(isa: I, task: &Task, inputs: &[Chunk], scratch: &mut AlignedBuffer) {
     let (tokens, tile_tokens) = (task.inputs.len(), I::TILES.gemm_tokens);
-    let scratch = isa.vectors(grown(scratch, PANEL_SETS * (UNPACKED + tokens) * I::LANES));
+    let scratch = isa.vectors(scratch.resize(PANEL_SETS * (UNPACKED + tokens) * I::LANES));
     let (unpacked, totals) = scratch.split_at_mut(PANEL_SETS * UNPACKED);
     let unpacked: &mut [Unpacked<I::Ints>] = unpacked.as_chunks_mut().0;
     let totals: &mut [Totals<I::Ints>] = totals.as_chunks_mut().0.as_chunks_mut().0;

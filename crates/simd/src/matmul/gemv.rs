@@ -7,6 +7,7 @@ use super::inputs::{CHUNK, Chunk};
 use super::stream::{Block, streams};
 use super::sums::Short;
 use super::task::{Kernel, Task};
+use crate::AlignedBuffer;
 use crate::formats::{Format, Sink};
 use crate::isa::{Ints, Isa};
 
@@ -49,7 +50,7 @@ impl<F: Format, I: Isa> Sink<I> for Multiplier<'_, F, I> {
 }
 
 #[inline(always)]
-pub fn run<F: Format, I: Isa>(isa: I, task: &Task, inputs: &[Chunk], _scratch: &mut Vec<f32>) {
+pub fn run<F: Format, I: Isa>(isa: I, task: &Task, inputs: &[Chunk], _scratch: &mut AlignedBuffer) {
     let mut streams = streams::<F, I>();
     for set in task.sets.clone() {
         let set = task.set(set, I::LANES);

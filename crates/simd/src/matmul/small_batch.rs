@@ -12,7 +12,7 @@ use super::sums::Short;
 use super::task::{Kernel, Task};
 use crate::formats::{Format, Sink};
 use crate::isa::{Ints, Isa};
-use crate::unroll;
+use crate::{AlignedBuffer, unroll};
 
 pub const KERNEL: Kernel = Kernel::SmallBatch;
 /// The most rows of inputs that it takes.
@@ -101,7 +101,7 @@ impl<F: Format, I: Isa> Sink<I> for Multiplier<'_, F, I> {
 }
 
 #[inline(always)]
-pub fn run<F: Format, I: Isa>(isa: I, task: &Task, inputs: &[Chunk], _scratch: &mut Vec<f32>) {
+pub fn run<F: Format, I: Isa>(isa: I, task: &Task, inputs: &[Chunk], _scratch: &mut AlignedBuffer) {
     let count = task.inputs.len();
     assert!(count > 0);
     let mut tallies = [Tally::<I> { sum: isa.ints(0), total: isa.floats(0.0) }; MAX_INPUTS];
