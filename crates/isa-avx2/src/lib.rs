@@ -7,7 +7,7 @@ use std::arch::x86_64::*;
 use std::ops::{Shl, Shr};
 use std::sync::atomic::AtomicU32;
 
-use packwise_simd::isa::{Dot, Floats, Ints, Isa, LANE_STARTS, Rows, Tiles};
+use packwise_simd::isa::{Dot, Floats, Ints, Isa, LANE_STARTS, StridedRows, Tiles};
 use packwise_simd::{block_kernels, float_kernels, operators, packed_kernels};
 
 block_kernels!(Avx2<false>, [target_feature(enable = "avx2,fma,f16c")]);
@@ -67,7 +67,7 @@ pub struct F32x8<const VNNI: bool>(__m256);
 /// Runs intrinsics that touch no memory.
 macro_rules! avx2 {
     ($($code:tt)*) => {
-        // SAFETY: the token or vector at hand exists only where these extensions were detected.
+        // SAFETY: the `Isa` token or vector in use exists only where these extensions were detected.
         unsafe { $($code)* }
     };
 }
@@ -80,7 +80,7 @@ fn load_16(bytes: &[u8]) -> __m128i {
 impl<const VNNI: bool> Isa for Avx2<VNNI> {
     const LANES: usize = 8;
     const DOT: Dot = if VNNI { Dot::Vnni } else { Dot::Halves };
-    // `vpdpbusd` takes five cycles and two start in each, so it needs more sums under way than `vpaddw` does.
+    // `vpdpbusd` takes five cycles and two start in each, so it needs more independent accumulators than `vpaddw` does.
     const TILES: Tiles = Tiles {
         gemm_tokens: if VNNI { 6 } else { 4 },
         sums_in_registers: false,
@@ -99,7 +99,7 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    fn piece<R>(self, piece: impl FnOnce() -> R) -> R {
+    fn inline_late<R>(self, piece: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,fma,f16c")]
         #[cfg_attr(feature = "emulated", inline(never))]
         #[cfg_attr(not(feature = "emulated"), inline)]
@@ -137,9 +137,9 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    fn load_across(self, rows: Rows, offset: usize) -> [I32x8<VNNI>; 4] {
+    fn load_transposed(self, rows: StridedRows, offset: usize) -> [I32x8<VNNI>; 4] {
         let rows = rows.columns(offset, 16);
-        self.piece(
+        self.inline_late(
             #[inline(always)]
             || {
                 avx2! {
@@ -200,7 +200,7 @@ impl<const VNNI: bool> I32x8<VNNI> {
     /// trees, whose intermediate results do not fit the sixteen registers.
     #[target_feature(enable = "avx2")]
     #[inline]
-    fn pinned(mut self) -> Self {
+    fn opaque(mut self) -> Self {
         // SAFETY: the assembly is empty.
         unsafe { asm!("/* {0} */", inout(ymm_reg) self.0, options(nomem, nostack, preserves_flags)) };
         self
@@ -227,7 +227,7 @@ unsafe impl<const VNNI: bool> Ints for I32x8<VNNI> {
     }
 
     #[inline(always)]
-    fn halves(self) -> [F32x8<VNNI>; 2] {
+    fn unpack_f16(self) -> [F32x8<VNNI>; 2] {
         avx2! {
             let order = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
             let sorted = _mm256_shuffle_epi8(self.0, order);
@@ -255,17 +255,17 @@ unsafe impl<const VNNI: bool> Ints for I32x8<VNNI> {
     }
 
     #[inline(always)]
-    fn look_up(self, table: [u8; 16]) -> Self {
+    fn lookup_16(self, table: [u8; 16]) -> Self {
         Self(avx2!(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16(&table)), self.0)))
     }
 
     #[inline(always)]
-    fn spread(self, index: usize) -> Self {
+    fn broadcast_byte(self, index: usize) -> Self {
         self.shuffle(index as u32 * 0x0101_0101)
     }
 
     #[inline(always)]
-    fn to_pairs(self, factor: i16) -> [Self; 2] {
+    fn to_i16_pairs(self, factor: i16) -> [Self; 2] {
         avx2! {
             let factor = _mm256_set1_epi16(factor);
             let even = _mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(self.0));
@@ -289,9 +289,9 @@ unsafe impl<const VNNI: bool> Ints for I32x8<VNNI> {
             return Self(avx2!(vnni::dot_bytes(self.0, codes.0, inputs.0)));
         }
         avx2! {
-            // The instruction takes one unsigned operand, so a signed code lends its sign to the input.
+            // The instruction takes one unsigned operand, so the sign of a signed code is moved to the input.
             let (codes, inputs) = if signed { (_mm256_abs_epi8(codes.0), _mm256_sign_epi8(inputs.0, codes.0)) } else { (codes.0, inputs.0) };
-            Self(_mm256_add_epi16(self.0, _mm256_maddubs_epi16(codes, inputs))).pinned()
+            Self(_mm256_add_epi16(self.0, _mm256_maddubs_epi16(codes, inputs))).opaque()
         }
     }
 
@@ -300,7 +300,7 @@ unsafe impl<const VNNI: bool> Ints for I32x8<VNNI> {
         if const { VNNI } {
             Self(avx2!(_mm256_srai_epi32::<24>((self << (24 - 8 * index)).0)))
         } else if signed {
-            Self(avx2!(_mm256_srai_epi16::<8>(self.spread(index).0)))
+            Self(avx2!(_mm256_srai_epi16::<8>(self.broadcast_byte(index).0)))
         } else {
             self.shuffle(0x8000_8000 + index as u32 * 0x0001_0001)
         }
@@ -310,7 +310,7 @@ unsafe impl<const VNNI: bool> Ints for I32x8<VNNI> {
     fn add_scaled(self, sum: Self, scale: Self) -> Self {
         avx2! {
             let scaled = if const { VNNI } { _mm256_mullo_epi32(sum.0, scale.0) } else { _mm256_madd_epi16(sum.0, scale.0) };
-            (self + Self(scaled)).pinned()
+            (self + Self(scaled)).opaque()
         }
     }
 }
@@ -357,7 +357,7 @@ impl<const VNNI: bool> Floats for F32x8<VNNI> {
     }
 
     #[inline(always)]
-    fn if_less(self, limit: Self, then: Self, otherwise: Self) -> Self {
+    fn select_if_less(self, limit: Self, then: Self, otherwise: Self) -> Self {
         Self(avx2!(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, limit.0))))
     }
 

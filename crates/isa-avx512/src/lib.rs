@@ -20,7 +20,7 @@ use emulated::{
     _mm512_ternarylogic_epi32, _mm512_test_epi8_mask, _mm512_unpackhi_epi32, _mm512_unpackhi_epi64,
     _mm512_unpacklo_epi32, _mm512_unpacklo_epi64, _mm512_xor_si512, dot_halves,
 };
-use packwise_simd::isa::{Dot, Floats, Ints, Isa, LANE_STARTS, Rows, Tiles};
+use packwise_simd::isa::{Dot, Floats, Ints, Isa, LANE_STARTS, StridedRows, Tiles};
 use packwise_simd::{float_kernels, four, operators, packed_kernels};
 
 float_kernels!(
@@ -62,7 +62,7 @@ pub struct F32x16<const VBMI: bool>(__m512);
 /// Runs intrinsics that touch no memory.
 macro_rules! avx512 {
     ($($code:tt)*) => {
-        // SAFETY: the token or vector at hand exists only where these extensions were detected.
+        // SAFETY: the `Isa` token or vector in use exists only where these extensions were detected.
         unsafe { $($code)* }
     };
 }
@@ -107,7 +107,7 @@ impl<const VBMI: bool> Isa for Avx512<VBMI> {
     }
 
     #[inline(always)]
-    fn piece<R>(self, piece: impl FnOnce() -> R) -> R {
+    fn inline_late<R>(self, piece: impl FnOnce() -> R) -> R {
         #[cfg_attr(not(feature = "emulated"), target_feature(enable = "avx512bw,avx512vnni"))]
         #[target_feature(enable = "avx2,fma,f16c")]
         #[cfg_attr(feature = "emulated", inline(never))]
@@ -139,15 +139,15 @@ impl<const VBMI: bool> Isa for Avx512<VBMI> {
     }
 
     #[inline(always)]
-    fn load_across(self, rows: Rows, offset: usize) -> [I32x16<VBMI>; 4] {
-        // Four pointers and two distances reach all sixteen rows. Left to itself, the optimizer keeps a pointer for
+    fn load_transposed(self, rows: StridedRows, offset: usize) -> [I32x16<VBMI>; 4] {
+        // Four pointers and two strides reach all sixteen rows. Otherwise the optimizer keeps a pointer for
         // each row, and runs out of registers.
         let (stride, _) = (rows.stride(), rows.columns(offset, 16).row(15));
         let starts = four!(|quarter| rows.row(4 * quarter).as_ptr());
         let starts =
             four!(|quarter| std::ptr::with_exposed_provenance::<u8>(opaque(starts[quarter].expose_provenance())));
         let distances = [0, stride, 2 * stride, opaque(3 * stride)];
-        let [a, b, c, d] = four!(|row| self.piece(
+        let [a, b, c, d] = four!(|row| self.inline_late(
             #[inline(always)]
             move || I32x16::<VBMI>::of(four!(|quarter| {
                 // SAFETY: these are 16 bytes of row `4 * quarter + row`, and the last row was checked to have them.
@@ -224,7 +224,7 @@ unsafe impl<const VBMI: bool> Ints for I32x16<VBMI> {
     }
 
     #[inline(always)]
-    fn halves(self) -> [F32x16<VBMI>; 2] {
+    fn unpack_f16(self) -> [F32x16<VBMI>; 2] {
         const EVEN_THEN_ODD: [u16; 32] = [
             0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30, 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25,
             27, 29, 31,
@@ -251,18 +251,18 @@ unsafe impl<const VBMI: bool> Ints for I32x16<VBMI> {
     }
 
     #[inline(always)]
-    fn look_up(self, table: [u8; 16]) -> Self {
+    fn lookup_16(self, table: [u8; 16]) -> Self {
         Self(avx512!(_mm512_shuffle_epi8(Self::of([table; 4]).0, self.0)))
     }
 
     #[inline(always)]
-    fn spread(self, index: usize) -> Self {
+    fn broadcast_byte(self, index: usize) -> Self {
         let pattern = Self::of([LANE_STARTS; 4]) + self.splat(index as u32 * 0x0101_0101);
         Self(avx512!(_mm512_shuffle_epi8(self.0, pattern.0)))
     }
 
     #[inline(always)]
-    fn to_pairs(self, factor: i16) -> [Self; 2] {
+    fn to_i16_pairs(self, factor: i16) -> [Self; 2] {
         let (factor, eight) = (Self::of([factor; 32]).0, self.splat(0x0008_0008).0);
         avx512! {
             let (even, odd) = (_mm512_srav_epi16((self << 8).0, eight), _mm512_srav_epi16(self.0, eight));
@@ -298,7 +298,7 @@ unsafe impl<const VBMI: bool> Ints for I32x16<VBMI> {
     }
 
     #[inline(always)]
-    fn look_up_64(self, table: &[u8; 64]) -> Self {
+    fn lookup_64(self, table: &[u8; 64]) -> Self {
         assert!(VBMI);
         Self(avx512!(_mm512_permutexvar_epi8(self.0, Self::of(*table).0)))
     }
@@ -310,7 +310,7 @@ unsafe impl<const VBMI: bool> Ints for I32x16<VBMI> {
     }
 
     #[inline(always)]
-    fn if_bit(self, bit: usize, set: Self, clear: Self) -> Self {
+    fn select_by_bit(self, bit: usize, set: Self, clear: Self) -> Self {
         Self(avx512!(_mm512_mask_blend_epi8(
             _mm512_test_epi8_mask(self.0, self.splat(0x0101_0101 << bit).0),
             clear.0,
@@ -369,7 +369,7 @@ impl<const VBMI: bool> Floats for F32x16<VBMI> {
     }
 
     #[inline(always)]
-    fn if_less(self, limit: Self, then: Self, otherwise: Self) -> Self {
+    fn select_if_less(self, limit: Self, then: Self, otherwise: Self) -> Self {
         Self(avx512!(_mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, limit.0), otherwise.0, then.0)))
     }
 

@@ -7,7 +7,7 @@ use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 use std::ops::{Shl, Shr};
 
-use packwise_simd::isa::{Dot, Floats, Ints, Isa, LANE_STARTS, Rows, Tiles};
+use packwise_simd::isa::{Dot, Floats, Ints, Isa, LANE_STARTS, StridedRows, Tiles};
 use packwise_simd::{block_kernels, float_kernels, operators, packed_kernels};
 
 block_kernels!(Neon<false>, [target_feature(enable = "dotprod")]);
@@ -34,7 +34,7 @@ pub struct F32x4<const I8MM: bool>(float32x4_t);
 /// Runs instructions that touch no memory.
 macro_rules! neon {
     ($($code:tt)*) => {
-        // SAFETY: the token or vector at hand exists only where these extensions were detected.
+        // SAFETY: the `Isa` token or vector in use exists only where these extensions were detected.
         unsafe { $($code)* }
     };
 }
@@ -85,7 +85,7 @@ impl<const I8MM: bool> Isa for Neon<I8MM> {
     }
 
     #[inline(always)]
-    fn piece<R>(self, piece: impl FnOnce() -> R) -> R {
+    fn inline_late<R>(self, piece: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "dotprod")]
         #[inline]
         fn inlined_piece<R>(piece: impl FnOnce() -> R) -> R {
@@ -120,7 +120,7 @@ impl<const I8MM: bool> Isa for Neon<I8MM> {
     }
 
     #[inline(always)]
-    fn load_across(self, rows: Rows, offset: usize) -> [I32x4<I8MM>; 4] {
+    fn load_transposed(self, rows: StridedRows, offset: usize) -> [I32x4<I8MM>; 4] {
         let rows = rows.columns(offset, 16);
         neon! {
             let ac = vzipq_u32(load_16(rows.row(0)), load_16(rows.row(2)));
@@ -190,7 +190,7 @@ unsafe impl<const I8MM: bool> Ints for I32x4<I8MM> {
     }
 
     #[inline(always)]
-    fn halves(self) -> [F32x4<I8MM>; 2] {
+    fn unpack_f16(self) -> [F32x4<I8MM>; 2] {
         neon!([widen_halves(vmovn_u32(self.0)), widen_halves(vshrn_n_u32::<16>(self.0))])
     }
 
@@ -210,18 +210,18 @@ unsafe impl<const I8MM: bool> Ints for I32x4<I8MM> {
     }
 
     #[inline(always)]
-    fn look_up(self, table: [u8; 16]) -> Self {
+    fn lookup_16(self, table: [u8; 16]) -> Self {
         Self::of(neon!(vqtbl1q_u8(bytemuck::cast(table), self.view())))
     }
 
     #[inline(always)]
-    fn spread(self, index: usize) -> Self {
+    fn broadcast_byte(self, index: usize) -> Self {
         let starts = Self::of(LANE_STARTS);
-        (starts + self.splat(index as u32 * 0x0101_0101)).look_up(self.view())
+        (starts + self.splat(index as u32 * 0x0101_0101)).lookup_16(self.view())
     }
 
     #[inline(always)]
-    fn to_pairs(self, factor: i16) -> [Self; 2] {
+    fn to_i16_pairs(self, factor: i16) -> [Self; 2] {
         neon! {
             let (even, odd) = (vshrq_n_s16::<8>(vshlq_n_s16::<8>(self.view())), vshrq_n_s16::<8>(self.view()));
             [Self::of(vmulq_n_s16(even, factor)), Self::of(vmulq_n_s16(odd, factor))]
@@ -255,14 +255,14 @@ unsafe impl<const I8MM: bool> Ints for I32x4<I8MM> {
 
     /// Both tokens' lanes 0 and 1, then their lanes 2 and 3.
     #[inline(always)]
-    fn mix([first, second]: [Self; 2]) -> [Self; 2] {
+    fn interleave_tokens([first, second]: [Self; 2]) -> [Self; 2] {
         neon!([Self::of(vzip1q_u64(first.view(), second.view())), Self::of(vzip2q_u64(first.view(), second.view()))])
     }
 
     #[inline(always)]
     fn dot_two([low, high]: [Self; 2], codes: [Self; 4], inputs: [&[u32; 4]; 2]) -> [Self; 2] {
         assert!(I8MM);
-        let [first, second] = Self::mix([Self::of(*inputs[0]), Self::of(*inputs[1])]);
+        let [first, second] = Self::interleave_tokens([Self::of(*inputs[0]), Self::of(*inputs[1])]);
         neon!([
             Self(smmla(smmla(low.0, first.0, codes[0].0), second.0, codes[2].0)),
             Self(smmla(smmla(high.0, first.0, codes[1].0), second.0, codes[3].0)),
@@ -270,9 +270,9 @@ unsafe impl<const I8MM: bool> Ints for I32x4<I8MM> {
     }
 
     #[inline(always)]
-    fn separate(mixed: [Self; 2]) -> [Self; 2] {
-        // Mixing transposes a 2 by 2 matrix of pairs, so it is its own inverse.
-        Self::mix(mixed)
+    fn deinterleave_tokens(mixed: [Self; 2]) -> [Self; 2] {
+        // Interleaving transposes a 2 by 2 matrix of pairs, so it is its own inverse.
+        Self::interleave_tokens(mixed)
     }
 
     #[inline(always)]
@@ -317,7 +317,7 @@ impl<const I8MM: bool> Floats for F32x4<I8MM> {
     }
 
     #[inline(always)]
-    fn if_less(self, limit: Self, then: Self, otherwise: Self) -> Self {
+    fn select_if_less(self, limit: Self, then: Self, otherwise: Self) -> Self {
         Self(neon!(vbslq_f32(vcltq_f32(self.0, limit.0), then.0, otherwise.0)))
     }
 

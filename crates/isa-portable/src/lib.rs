@@ -4,7 +4,7 @@
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
 use half::f16;
-use packwise_simd::isa::{Dot, Floats, Ints, Isa, Rows, Tiles};
+use packwise_simd::isa::{Dot, Floats, Ints, Isa, StridedRows, Tiles};
 use packwise_simd::{block_kernels, float_kernels, packed_kernels};
 
 block_kernels!(Portable, []);
@@ -56,7 +56,7 @@ impl Isa for Portable {
         Float(f32::from_le_bytes([0, 0, bytes[0], bytes[1]]))
     }
 
-    fn load_across(self, rows: Rows, offset: usize) -> [Word; 4] {
+    fn load_transposed(self, rows: StridedRows, offset: usize) -> [Word; 4] {
         let (words, _) = rows.columns(offset, 16).row(0).as_chunks();
         std::array::from_fn(|j| Word(u32::from_le_bytes(words[j])))
     }
@@ -124,7 +124,7 @@ unsafe impl Ints for Word {
         Float(f32::from_bits(self.0))
     }
 
-    fn halves(self) -> [Float; 2] {
+    fn unpack_f16(self) -> [Float; 2] {
         [self.0 as u16, (self.0 >> 16) as u16].map(|bits| Float(f16::from_bits(bits).to_f32()))
     }
 
@@ -140,15 +140,15 @@ unsafe impl Ints for Word {
         Self::from_bytes(|i| if self.signed_byte(i) < other.signed_byte(i) { 0xFF } else { 0 })
     }
 
-    fn look_up(self, table: [u8; 16]) -> Self {
+    fn lookup_16(self, table: [u8; 16]) -> Self {
         Self::from_bytes(|i| table[usize::from(self.byte(i))])
     }
 
-    fn spread(self, index: usize) -> Self {
+    fn broadcast_byte(self, index: usize) -> Self {
         Self::from_bytes(|_| self.byte(index))
     }
 
-    fn to_pairs(self, factor: i16) -> [Self; 2] {
+    fn to_i16_pairs(self, factor: i16) -> [Self; 2] {
         let half = |index| u32::from((self.signed_byte(index) * i32::from(factor)) as u16);
         [Self(half(0) | half(2) << 16), Self(half(1) | half(3) << 16)]
     }
@@ -195,7 +195,7 @@ impl Floats for Float {
         Self(self.0.max(other.0))
     }
 
-    fn if_less(self, limit: Self, then: Self, otherwise: Self) -> Self {
+    fn select_if_less(self, limit: Self, then: Self, otherwise: Self) -> Self {
         if self.0 < limit.0 { then } else { otherwise }
     }
 

@@ -5,7 +5,7 @@
 use std::arch::wasm32::*;
 use std::ops::{Shl, Shr};
 
-use packwise_simd::isa::{Dot, Floats, Ints, Isa, LANE_STARTS, Rows, Tiles};
+use packwise_simd::isa::{Dot, Floats, Ints, Isa, LANE_STARTS, StridedRows, Tiles};
 use packwise_simd::{block_kernels, float_kernels, four, operators, packed_kernels};
 
 block_kernels!(Simd128, [target_feature(enable = "simd128")]);
@@ -72,7 +72,7 @@ impl Isa for Simd128 {
     }
 
     #[inline(always)]
-    fn load_across(self, rows: Rows, offset: usize) -> [I32x4; 4] {
+    fn load_transposed(self, rows: StridedRows, offset: usize) -> [I32x4; 4] {
         let rows = rows.columns(offset, 16);
         let [a, b, c, d] = four!(|row| load_16(rows.row(row)));
         let (ab_low, ab_high) = (i32x4_shuffle::<0, 4, 1, 5>(a, b), i32x4_shuffle::<2, 6, 3, 7>(a, b));
@@ -116,7 +116,7 @@ impl I32x4 {
     fn low_half(self) -> F32x4 {
         let size = (self.mask(0x7FFF) << 13).as_floats() * self.splat((127 + 112) << 23).as_floats();
         let not_finite = (size.as_ints() | self.splat(0x7F80_0000)).as_floats();
-        (size.if_less(size.splat(65536.0), size, not_finite).as_ints() | self.mask(0x8000) << 16).as_floats()
+        (size.select_if_less(size.splat(65536.0), size, not_finite).as_ints() | self.mask(0x8000) << 16).as_floats()
     }
 
     /// The even bytes and the odd bytes, sign-extended to halves.
@@ -146,7 +146,7 @@ unsafe impl Ints for I32x4 {
     }
 
     #[inline(always)]
-    fn halves(self) -> [F32x4; 2] {
+    fn unpack_f16(self) -> [F32x4; 2] {
         [self.low_half(), (self >> 16).low_half()]
     }
 
@@ -166,18 +166,18 @@ unsafe impl Ints for I32x4 {
     }
 
     #[inline(always)]
-    fn look_up(self, table: [u8; 16]) -> Self {
+    fn lookup_16(self, table: [u8; 16]) -> Self {
         Self(i8x16_swizzle(load_16(&table), self.0))
     }
 
     #[inline(always)]
-    fn spread(self, index: usize) -> Self {
+    fn broadcast_byte(self, index: usize) -> Self {
         let pattern = Self(bytemuck::cast(LANE_STARTS)) + self.splat(index as u32 * 0x0101_0101);
         Self(i8x16_swizzle(self.0, pattern.0))
     }
 
     #[inline(always)]
-    fn to_pairs(self, factor: i16) -> [Self; 2] {
+    fn to_i16_pairs(self, factor: i16) -> [Self; 2] {
         let ([even, odd], factor) = (self.widen_bytes(), i16x8_splat(factor));
         [Self(i16x8_mul(even.0, factor)), Self(i16x8_mul(odd.0, factor))]
     }
@@ -240,7 +240,7 @@ impl Floats for F32x4 {
     }
 
     #[inline(always)]
-    fn if_less(self, limit: Self, then: Self, otherwise: Self) -> Self {
+    fn select_if_less(self, limit: Self, then: Self, otherwise: Self) -> Self {
         Self(v128_bitselect(then.0, otherwise.0, f32x4_lt(self.0, limit.0)))
     }
 

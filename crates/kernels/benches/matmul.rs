@@ -7,7 +7,7 @@
 use std::time::{Duration, Instant};
 
 use packwise_gguf::TensorType;
-use packwise_kernels::{Cpu, Error, Matrix, Pool};
+use packwise_kernels::{Cpu, Error, Matrix, ThreadPool};
 
 #[expect(dead_code)]
 #[path = "../tests/kernels/support.rs"]
@@ -28,7 +28,7 @@ fn main() -> Result<(), Error> {
     if batches.is_empty() {
         batches.extend([1, 4, 256]);
     }
-    let (mut cpu, mut rng) = (Cpu::new(Pool::new(Pool::default_threads())?)?, fastrand::Rng::with_seed(0));
+    let (mut cpu, mut rng) = (Cpu::new(ThreadPool::new(ThreadPool::default_threads())?)?, fastrand::Rng::with_seed(0));
     cpu.set_exact(arguments.iter().any(|argument| argument == "exact"));
     for kind in kinds {
         let one = support::blocks(&mut rng, kind, rows * columns, None);
@@ -55,7 +55,7 @@ fn main() -> Result<(), Error> {
     Ok(())
 }
 
-/// Nearly normal values. Evenly spread ones would be larger for their step than a model's activations are.
+/// Nearly normal values. Uniform ones would be larger, relative to their int8 scale, than a model's activations are.
 fn normal(rng: &mut fastrand::Rng, len: usize) -> Vec<f32> {
     support::noise(rng, 12 * len).chunks(12).map(|terms| terms.iter().sum()).collect()
 }

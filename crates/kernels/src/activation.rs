@@ -2,7 +2,7 @@
 
 use crate::{Activation, Cpu};
 
-/// Work is handed out in pieces of this many values.
+/// The values in one task.
 const TASK_VALUES: usize = 2048;
 
 impl Cpu {

@@ -1,8 +1,8 @@
-//! Packs floats into blocks, and expands them again.
+//! Quantization and dequantization.
 
 use packwise_gguf::TensorType;
 use packwise_simd::formats;
-use packwise_simd::quantize::{Job, can_round};
+use packwise_simd::quantize::{QuantizeJob, can_round};
 
 use crate::{Error, self_check};
 
@@ -23,14 +23,14 @@ pub(crate) fn check_size(kind: TensorType, rows: usize, columns: usize, bytes: u
     Ok(row_bytes)
 }
 
-/// Expands whole blocks to floats, with exactly the values that the format defines.
+/// Dequantizes whole blocks, with exactly the values that the format defines.
 pub fn dequantize(kind: TensorType, blocks: &[u8], out: &mut [f32]) -> Result<(), Error> {
     check_size(kind, 1, out.len(), blocks.len())?;
     self_check::level().blocks.dequantize(kind, blocks, out);
     Ok(())
 }
 
-/// Packs `values`, which must fill whole blocks, into `out`.
+/// Quantizes `values`, which must fill whole blocks, by rounding to nearest. It takes the float types, Q8_0 and Q4_0.
 pub fn quantize(kind: TensorType, values: &[f32], out: &mut [u8]) -> Result<(), Error> {
     check_size(kind, 1, values.len(), out.len())?;
     if !can_round(kind) {
@@ -40,18 +40,18 @@ pub fn quantize(kind: TensorType, values: &[f32], out: &mut [u8]) -> Result<(), 
     Ok(())
 }
 
-/// Packs finite `values` into `out` with the least squared error that a quick search finds.
+/// Quantizes finite `values` into `out` with the least squared error that a quick search finds.
 ///
-/// `importance` says how much the error in each column counts; `values` are then whole rows of that length.
+/// `imatrix` says how much the error in each column counts; `values` are then whole rows of that length.
 /// Types of eight bits or more are simply rounded. The result is the same on every processor.
 pub fn quantize_weights(
     kind: TensorType,
     values: &[f32],
-    importance: Option<&[f32]>,
+    imatrix: Option<&[f32]>,
     out: &mut [u8],
 ) -> Result<(), Error> {
-    let Some(job) = Job::new(kind, values, importance) else { return quantize(kind, values, out) };
-    let columns = importance.map_or(values.len(), <[f32]>::len);
+    let Some(job) = QuantizeJob::new(kind, values, imatrix) else { return quantize(kind, values, out) };
+    let columns = imatrix.map_or(values.len(), <[f32]>::len);
     check_size(kind, values.len() / columns.max(1), columns, out.len())?;
     check_size(kind, 1, values.len(), out.len())?;
     job.quantize(self_check::level().blocks, out);

@@ -5,7 +5,7 @@ use crate::{Activation, Cpu};
 impl Cpu {
     /// Convolves `x`, which is `[tokens][channels]`, with `taps`, which is `[width][channels]` with the current
     /// token's tap last. Each sequence is its number of tokens and its last `width - 1` inputs, oldest first (zeros at
-    /// the start), which this brings up to date.
+    /// the start), which this updates.
     pub fn causal_conv(
         &self,
         x: &[f32],

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use packwise_simd::delta_net::{Head, Work, row_len};
+use packwise_simd::delta_net::{DeltaNetArgs, Head, row_len};
 use packwise_simd::{AlignedBuffer, Output};
 
 use crate::{Cpu, DeltaNet};
@@ -35,10 +35,10 @@ impl Cpu {
             heads.extend(states.map(|(index, state)| Head { index, tokens: start..start + *rows, state }));
             start += *rows;
         }
-        let work = Work { shape: *shape, qkv, log_decay, beta, out: Output::new(out) };
+        let args = DeltaNetArgs { shape: *shape, qkv, log_decay, beta, out: Output::new(out) };
         self.pool.for_chunks(&mut heads, 1, |_, head| {
             thread_local!(static SCRATCH: RefCell<AlignedBuffer> = const { RefCell::new(AlignedBuffer::new()) });
-            SCRATCH.with_borrow_mut(|scratch| self.floats.delta_net(&work, &mut head[0], scratch));
+            SCRATCH.with_borrow_mut(|scratch| self.floats.delta_net(&args, &mut head[0], scratch));
         });
     }
 }

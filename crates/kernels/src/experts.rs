@@ -1,4 +1,4 @@
-//! A mixture of experts: tokens are sorted by expert, so that each expert's weights are read once.
+//! Mixture of experts (MoE): tokens are sorted by expert, so that each expert's weights are read once.
 
 use packwise_simd::Output;
 
@@ -10,7 +10,7 @@ use crate::{Activation, Cpu, Matrix};
 pub struct Projection<'a> {
     /// An equal number of rows for each expert, one expert below the other.
     pub matrix: Matrix<'a>,
-    /// Where this projection starts among an expert's rows: not 0 if another is stored with it.
+    /// Where this projection starts among an expert's rows: not 0 if it is fused with another, as in `gate_up`.
     pub first_row: usize,
     /// One value for each row of `matrix`.
     pub bias: Option<&'a [f32]>,
@@ -47,29 +47,29 @@ impl Cpu {
             assert!(part.bias.is_none_or(|bias| bias.len() == part.matrix.rows()), "the bias has the wrong size");
         }
         assert!(routes.iter().all(|route| route.expert < experts.count), "a route names no expert");
-        let Some(used) = routes.len().checked_div(x.len() / hidden) else { return };
-        assert!(used > 0 && routes.len() == x.len() / hidden * used, "tokens differ in their number of routes");
+        let Some(top_k) = routes.len().checked_div(x.len() / hidden) else { return };
+        assert!(top_k > 0 && routes.len() == x.len() / hidden * top_k, "tokens differ in their number of routes");
 
         let mut order: Vec<usize> = (0..routes.len()).collect();
         order.sort_by_key(|&index| routes[index].expert);
         let sorted: Vec<usize> = order.iter().map(|&index| routes[index].expert).collect();
-        let mut place = vec![0; routes.len()];
+        let mut sorted_index = vec![0; routes.len()];
         for (at, &index) in order.iter().enumerate() {
-            place[index] = at;
+            sorted_index[index] = at;
         }
 
         let mut scratch = std::mem::take(&mut self.scratch);
         let [rows, gate, up] = &mut scratch;
         let (rows, gate, up) =
             (rows.resize(routes.len() * hidden), gate.resize(routes.len() * inner), up.resize(routes.len() * inner));
-        self.pool.for_rows(rows, hidden, |at, row| row.copy_from_slice(&x[order[at] / used * hidden..][..hidden]));
+        self.pool.for_rows(rows, hidden, |at, row| row.copy_from_slice(&x[order[at] / top_k * hidden..][..hidden]));
         self.project(experts.count, &sorted, rows, &mut [(experts.gate, gate), (experts.up, up)]);
         self.gate(experts.activation, gate, up);
         self.project(experts.count, &sorted, gate, &mut [(experts.down, rows)]);
         self.pool.for_rows(out, hidden, |token, out| {
             out.fill(0.0);
-            for index in token * used..(token + 1) * used {
-                for (out, value) in out.iter_mut().zip(&rows[place[index] * hidden..]) {
+            for index in token * top_k..(token + 1) * top_k {
+                for (out, value) in out.iter_mut().zip(&rows[sorted_index[index] * hidden..]) {
                     *out += routes[index].weight * value;
                 }
             }

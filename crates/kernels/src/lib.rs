@@ -1,4 +1,4 @@
-//! CPU kernels that compute on packed GGUF blocks where they lie.
+//! CPU kernels that compute directly on quantized GGUF blocks, with no repacking.
 //!
 //! Every operation is a method of [`Cpu`] on row-major `f32` slices with one row for each token. A row's result is
 //! bit-identical whatever the other rows, the number of threads and the instruction set, WebAssembly's aside.
@@ -11,10 +11,11 @@ mod activation;
 mod attention;
 mod bandwidth;
 mod blocks;
+mod compat;
 mod convolution;
 mod delta_net;
 mod experts;
-mod level;
+mod isa_level;
 mod matmul;
 mod matrix;
 mod norm;
@@ -27,6 +28,8 @@ use packwise_gguf::TensorType;
 use packwise_simd::kernels::FloatKernels;
 
 pub use blocks::{dequantize, quantize, quantize_weights, supports};
+#[doc(hidden)]
+pub use compat::Pool;
 pub use experts::{Experts, Projection, Route};
 pub use matrix::Matrix;
 pub use packwise_simd::AlignedBuffer;
@@ -34,9 +37,9 @@ pub use packwise_simd::activation::Activation;
 pub use packwise_simd::attention::{Attention, KV_TILE, KvCache, KvTile, Queries};
 pub use packwise_simd::delta_net::DeltaNet;
 pub use packwise_simd::rope::Pairing;
-pub use pool::{Launcher, Pool};
+pub use pool::{Launcher, ThreadPool};
 
-use self::level::Level;
+use self::isa_level::IsaLevel;
 use self::tuning::Tuner;
 
 #[derive(Debug, thiserror::Error)]
@@ -54,19 +57,19 @@ pub enum Error {
     Isa { name: String, available: String },
     #[error("PACKWISE_TUNING has the entry {entry:?}, but {reason}; unset it, or copy entries from `packwise bench`")]
     Tuning { entry: String, reason: &'static str },
-    #[error("cannot run on {0} threads; choose from 1 to {max}", max = Pool::MAX_THREADS)]
+    #[error("cannot run on {0} threads; choose from 1 to {max}", max = ThreadPool::MAX_THREADS)]
     ThreadCount(usize),
     #[error("cannot start a thread ({0}); ask for fewer")]
     Spawn(std::io::Error),
 }
 
-/// The processor: a thread pool, the paths that have proved fastest, and working memory that is kept between
-/// operations.
+/// The CPU back end: a thread pool, the kernel configurations that have proved fastest, and reusable scratch memory.
 pub struct Cpu {
-    pool: Pool,
+    pool: ThreadPool,
     /// The newest instruction set that may be used.
-    level: &'static Level,
-    /// The operations on floats that are not timed follow attention, which is.
+    level: &'static IsaLevel,
+    /// The kernels for float operations that are not timed. They use the instruction set that was fastest for
+    /// attention.
     floats: &'static dyn FloatKernels,
     tuner: Tuner,
     exact: bool,
@@ -75,9 +78,9 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// Chooses among the instruction sets at hand by timing its own work, unless `PACKWISE_ISA` names one or
+    /// Chooses among the available instruction sets by timing its own work, unless `PACKWISE_ISA` names one or
     /// `PACKWISE_TUNING` pins the choices.
-    pub fn new(pool: Pool) -> Result<Self, Error> {
+    pub fn new(pool: ThreadPool) -> Result<Self, Error> {
         let mut cpu = Self::with_levels(pool, self_check::usable_levels()?);
         if let Some(text) = std::env::var_os(tuning::VARIABLE).filter(|text| !text.is_empty()) {
             cpu.pin(&text.to_string_lossy())?;
@@ -85,30 +88,30 @@ impl Cpu {
         Ok(cpu)
     }
 
-    /// A processor for each instruction set at hand, slowest first, so that tests can cover them all.
+    /// A `Cpu` for each available instruction set, slowest first, so that tests can cover them all.
     #[doc(hidden)]
     pub fn each_isa(threads: usize) -> Result<Vec<Self>, Error> {
-        Level::available().chunks(1).map(|levels| Ok(Self::with_levels(Pool::new(threads)?, levels))).collect()
+        IsaLevel::available().chunks(1).map(|levels| Ok(Self::with_levels(ThreadPool::new(threads)?, levels))).collect()
     }
 
-    fn with_levels(pool: Pool, levels: &'static [Level]) -> Self {
+    fn with_levels(pool: ThreadPool, levels: &'static [IsaLevel]) -> Self {
         let (level, tuner) = (&levels[levels.len() - 1], Tuner::new(levels));
         let (inputs, scratch) = Default::default();
         Self { pool, level, floats: level.floats, tuner, exact: false, inputs, scratch }
     }
 
-    /// Chooses between multiplying packed weights by eight-bit inputs (the default) and by inputs with the precision
-    /// of float32, which takes three times the arithmetic.
+    /// Chooses between quantizing activations to int8 (the default) and keeping float32 precision, which takes three
+    /// times the arithmetic.
     pub fn set_exact(&mut self, exact: bool) {
         self.exact = exact;
     }
 
-    pub fn pool(&self) -> &Pool {
+    pub fn pool(&self) -> &ThreadPool {
         &self.pool
     }
 
-    /// Moves to other threads, and keeps what has been measured.
-    pub fn set_pool(&mut self, pool: Pool) {
+    /// Replaces the thread pool, and keeps the tuning results.
+    pub fn set_pool(&mut self, pool: ThreadPool) {
         self.pool = pool;
     }
 
@@ -117,7 +120,7 @@ impl Cpu {
         self.level.name
     }
 
-    /// The fastest path so far for each kind of job that has run, as entries of `PACKWISE_TUNING`.
+    /// The fastest kernel configuration so far for each kind of job that has run, as entries of `PACKWISE_TUNING`.
     pub fn tuning(&self) -> Vec<String> {
         self.tuner.choices()
     }
@@ -128,7 +131,7 @@ impl Cpu {
         self.tuner.pin(entries)
     }
 
-    /// Whether no choice may depend on a clock.
+    /// Whether tuning is off, so that nothing depends on timing.
     #[doc(hidden)]
     pub fn is_pinned(&self) -> bool {
         self.tuner.is_pinned()

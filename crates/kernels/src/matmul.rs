@@ -1,25 +1,27 @@
-//! Matrix multiplication: plans each product, prepares the inputs that the plans need, and shares out the tasks.
+//! Matrix multiplication: picks a kernel configuration for each product, quantizes the activations as those need, and
+//! divides the work into tasks.
 
 use std::cell::RefCell;
 use std::ops::Range;
 
 use packwise_simd::formats::is_packed;
 use packwise_simd::kernels::{FloatKernels, PackedKernels};
-use packwise_simd::matmul::{CHUNK, Chunk, InputLayout, Kernel, PANEL_SETS, Task, Weights, float};
+use packwise_simd::matmul::{CHUNK, Chunk, InputLayout, Kernel, MatmulTask, PANEL_SETS, Weights, float};
 use packwise_simd::{AlignedBuffer, Output};
 
-use crate::tuning::{Class, Plan, Trial};
-use crate::{Cpu, Matrix, Pool};
+use crate::tuning::{JobClass, KernelConfig, Trial};
+use crate::{Cpu, Matrix, ThreadPool};
 
 /// Each thread gets about this many tasks of a job, so that unequal cores finish together.
 const TASKS_PER_THREAD: usize = 32;
-/// A task has enough multiplications to hide the cost of claiming it, and few enough that a slow core is not waited for.
+/// A task has enough multiplications to hide the cost of claiming it, and few enough that a slow core is not waited
+/// for.
 const TASK_WORK: Range<usize> = 1 << 16..1 << 19;
-/// The rows of inputs in a task are a multiple of the tiles' widths and of the digits, and within these limits.
+/// The rows of inputs in a task are a multiple of the tiles' widths and of the terms, and within these limits.
 const INPUT_STEP: usize = 12;
 const TASK_INPUTS: Range<usize> = 48..264;
-/// The number of eight-bit digits of an input in exact mode.
-const EXACT_DIGITS: usize = 3;
+/// The number of int8 terms of an activation in exact mode.
+const EXACT_TERMS: usize = 3;
 /// A trial takes whole multiples of this many rows, which every panel divides.
 const TRIAL_ROWS: usize = 64;
 
@@ -35,30 +37,30 @@ pub(crate) struct Product<'a> {
 /// A job's inputs in the forms that its kernels take. The memory is kept for the next job.
 #[derive(Default)]
 pub(crate) struct Inputs {
-    /// The layouts in use, each with the buffer in the same place.
+    /// The layouts in use, each with the buffer at the same index in `quantized`.
     layouts: Vec<InputLayout>,
     /// All tokens' first chunks come first, which is the order that a tile reads them in.
     quantized: Vec<Vec<Chunk>>,
     packed_floats: AlignedBuffer,
 }
 
-/// Some rows of a product, which have one plan.
+/// Some rows of a product, which use one kernel configuration.
 struct Part<'a> {
     product: Product<'a>,
     /// The length of a row of the whole product's output.
     out_stride: usize,
-    plan: Plan,
-    /// The place of the trial that its time counts for.
+    config: KernelConfig,
+    /// The index of the trial that its time counts towards.
     trial: Option<usize>,
 }
 
 /// How a part is cut into tasks.
 struct Split<'a> {
     part: &'a Part<'a>,
-    plan: Plan,
-    /// For a block format, its kernels and the place of its layout.
+    config: KernelConfig,
+    /// For a block format, its kernels and the index of its input layout.
     packed: Option<(&'static dyn PackedKernels, usize)>,
-    digits: usize,
+    terms: usize,
     sets: usize,
     task_sets: usize,
     task_inputs: usize,
@@ -82,18 +84,18 @@ impl Cpu {
     pub(crate) fn multiply(&mut self, x: &[f32], columns: usize, products: &[Product]) {
         assert!(x.len().is_multiple_of(columns), "{} values are not rows of {columns}", x.len());
         assert!(products.iter().all(|product| product.weights.columns == columns), "the matrices differ in width");
-        let digits = if self.exact { EXACT_DIGITS } else { 1 };
-        let mut trials = self.begin_trials(products, digits);
-        let parts = assign_plans(products, &mut trials, digits);
+        let terms = if self.exact { EXACT_TERMS } else { 1 };
+        let mut trials = self.begin_trials(products, terms);
+        let parts = assign_configs(products, &mut trials, terms);
         self.inputs.layouts.clear();
-        let splits = split(&parts, digits, self.pool.threads(), &mut self.inputs.layouts);
+        let splits = split(&parts, terms, self.pool.threads(), &mut self.inputs.layouts);
 
         let Inputs { layouts, quantized, packed_floats } = &mut self.inputs;
         quantized.resize_with(quantized.len().max(layouts.len()), Vec::new);
         for (&layout, chunks) in layouts.iter().zip(&mut *quantized) {
-            quantize_inputs(&self.pool, self.floats, layout, digits, x, columns, chunks);
+            quantize_inputs(&self.pool, self.floats, layout, terms, x, columns, chunks);
         }
-        let packs_floats = splits.iter().any(|split| split.packed.is_none() && split.plan.kernel == Kernel::Gemm);
+        let packs_floats = splits.iter().any(|split| split.packed.is_none() && split.config.kernel == Kernel::Gemm);
         let width = float::packed_len(columns);
         let packed_floats = packed_floats.resize(if packs_floats { x.len() / columns * width } else { 0 });
         self.pool.for_rows(packed_floats, width, |token, out| {
@@ -103,9 +105,9 @@ impl Cpu {
         self.pool.for_each(splits.last().map_or(0, |split| split.end), |index| {
             thread_local!(static SCRATCH: RefCell<AlignedBuffer> = const { RefCell::new(AlignedBuffer::new()) });
             let split = &splits[splits.partition_point(|split| split.end <= index)];
-            let (task, floats) = (split.task(index, x.len() / columns), split.plan.level.floats);
+            let (task, floats) = (split.task(index, x.len() / columns), split.config.level.floats);
             let run = || {
-                SCRATCH.with_borrow_mut(|scratch| match (split.packed, split.plan.kernel) {
+                SCRATCH.with_borrow_mut(|scratch| match (split.packed, split.config.kernel) {
                     (Some((kernels, layout)), kernel) => kernels.multiply(kernel, &task, &quantized[layout], scratch),
                     (None, Kernel::Gemm) => floats.float_gemm(&task, packed_floats, scratch),
                     (None, _) => floats.float_gemv(&task, x),
@@ -117,10 +119,10 @@ impl Cpu {
     }
 
     /// One for each class among the products.
-    fn begin_trials(&mut self, products: &[Product], digits: usize) -> Vec<Trial> {
-        let mut classes: Vec<(Class, [usize; 2], usize)> = Vec::new();
+    fn begin_trials(&mut self, products: &[Product], terms: usize) -> Vec<Trial> {
+        let mut classes: Vec<(JobClass, [usize; 2], usize)> = Vec::new();
         for product in products {
-            let (class, work) = (product.class(digits), product.work(digits));
+            let (class, work) = (product.class(terms), product.work(terms));
             match classes.iter_mut().find(|(known, ..)| *known == class) {
                 Some((.., total)) => *total += work,
                 None => classes.push((class, [product.weights.columns, product.weights.rows], work)),
@@ -132,40 +134,40 @@ impl Cpu {
 
 impl Product<'_> {
     /// Unquantized weights take their inputs as they are.
-    fn digits(&self, digits: usize) -> usize {
-        if is_packed(self.weights.kind) { digits } else { 1 }
+    fn terms(&self, terms: usize) -> usize {
+        if is_packed(self.weights.kind) { terms } else { 1 }
     }
 
-    fn inputs(&self, digits: usize) -> usize {
-        self.tokens.len() * self.digits(digits)
+    fn inputs(&self, terms: usize) -> usize {
+        self.tokens.len() * self.terms(terms)
     }
 
-    fn work(&self, digits: usize) -> usize {
-        (self.weights.rows * self.weights.columns).saturating_mul(self.inputs(digits))
+    fn work(&self, terms: usize) -> usize {
+        (self.weights.rows * self.weights.columns).saturating_mul(self.inputs(terms))
     }
 
-    fn class(&self, digits: usize) -> Class {
-        Class::matmul(self.weights.kind, self.weights.columns, self.inputs(digits))
+    fn class(&self, terms: usize) -> JobClass {
+        JobClass::matmul(self.weights.kind, self.weights.columns, self.inputs(terms))
     }
 }
 
-/// Gives each trial its sample of the products' rows, and the rest to the best plans.
-fn assign_plans<'a>(products: &[Product<'a>], trials: &mut [Trial], digits: usize) -> Vec<Part<'a>> {
+/// Gives each trial its sample of the products' rows, and the rest to the best configurations.
+fn assign_configs<'a>(products: &[Product<'a>], trials: &mut [Trial], terms: usize) -> Vec<Part<'a>> {
     let mut parts = Vec::with_capacity(products.len() + trials.len());
-    for product in products.iter().filter(|product| product.work(digits) > 0) {
-        let (class, Weights { rows, .. }) = (product.class(digits), product.weights);
+    for product in products.iter().filter(|product| product.work(terms) > 0) {
+        let (class, Weights { rows, .. }) = (product.class(terms), product.weights);
         let index = trials.iter().position(|trial| trial.class == class).expect("every class has a trial");
         let trial = &mut trials[index];
         let groups = (rows / TRIAL_ROWS).max(1);
-        let taken = trial.take(groups, product.work(digits) / groups);
+        let taken = trial.take(groups, product.work(terms) / groups);
         let end = if taken == groups { rows } else { taken * TRIAL_ROWS };
-        for (range, plan, trial) in [(0..end, trial.plan, Some(index)), (end..rows, trial.best, None)] {
+        for (range, config, trial) in [(0..end, trial.config, Some(index)), (end..rows, trial.best, None)] {
             if !range.is_empty() {
                 let (out, weights) = (product.out.skip(range.start), product.weights.slice(range));
                 parts.push(Part {
                     product: Product { weights, out, ..product.clone() },
                     out_stride: rows,
-                    plan,
+                    config,
                     trial,
                 });
             }
@@ -175,73 +177,75 @@ fn assign_plans<'a>(products: &[Product<'a>], trials: &mut [Trial], digits: usiz
 }
 
 /// Cuts the parts into tasks, and collects the layouts of inputs that they need.
-fn split<'a>(parts: &'a [Part], digits: usize, threads: usize, layouts: &mut Vec<InputLayout>) -> Vec<Split<'a>> {
-    let job_work = parts.iter().map(|part| part.product.work(digits)).fold(0, usize::saturating_add);
+fn split<'a>(parts: &'a [Part], terms: usize, threads: usize, layouts: &mut Vec<InputLayout>) -> Vec<Split<'a>> {
+    let job_work = parts.iter().map(|part| part.product.work(terms)).fold(0, usize::saturating_add);
     let task_work = (job_work / (threads * TASKS_PER_THREAD)).clamp(TASK_WORK.start, TASK_WORK.end);
     let job_rows: usize = parts.iter().map(|part| part.product.weights.rows).sum();
     let (mut splits, mut end) = (Vec::with_capacity(parts.len()), 0);
     for part @ Part { product, .. } in parts {
-        let (weights, inputs) = (product.weights, product.inputs(digits));
-        let (mut plan, floats) = (part.plan, part.plan.level.floats);
-        let packed = plan.level.packed(plan.kernel, weights.kind).map(|kernels| {
+        let (weights, inputs) = (product.weights, product.inputs(terms));
+        let (mut config, floats) = (part.config, part.config.level.floats);
+        let packed = config.level.packed(config.kernel, weights.kind).map(|kernels| {
             let layout = kernels.input_layout(weights.kind);
-            let place = layouts.iter().position(|&known| known == layout).unwrap_or(layouts.len());
-            layouts.resize(layouts.len().max(place + 1), layout);
-            (kernels, place)
+            let index = layouts.iter().position(|&known| known == layout).unwrap_or_else(|| {
+                layouts.push(layout);
+                layouts.len() - 1
+            });
+            (kernels, index)
         });
         if packed.is_none() && weights.rows < floats.lanes() {
-            plan.kernel = Kernel::Gemv;
+            config.kernel = Kernel::Gemv;
         }
-        let (set_rows, panel_sets) = match (packed, plan.kernel) {
+        let (set_rows, panel_sets) = match (packed, config.kernel) {
             (_, Kernel::Gemm) => (floats.lanes(), PANEL_SETS),
             (Some(_), _) => (floats.lanes(), 1),
             (None, _) => (floats.tiles().float_gemv_rows, 1),
         };
-        // Where the rows alone are too few to keep every thread busy, the tokens are shared out too.
+        // Where the rows alone are too few to keep every thread busy, the tokens are divided too.
         let wanted_blocks = (2 * threads * set_rows * panel_sets).div_ceil(job_rows);
         let blocks = wanted_blocks.min(inputs / TASK_INPUTS.start).max(inputs.div_ceil(TASK_INPUTS.end));
         let task_inputs = inputs.div_ceil(blocks).next_multiple_of(INPUT_STEP).min(inputs);
         let task_sets = task_work.div_ceil(set_rows * weights.columns * task_inputs).next_multiple_of(panel_sets);
-        let (sets, digits) = (weights.sets(set_rows), product.digits(digits));
+        let (sets, terms) = (weights.sets(set_rows), product.terms(terms));
         end += sets.div_ceil(task_sets) * inputs.div_ceil(task_inputs);
-        splits.push(Split { part, plan, packed, digits, sets, task_sets, task_inputs, end });
+        splits.push(Split { part, config, packed, terms, sets, task_sets, task_inputs, end });
     }
     splits
 }
 
 impl Split<'_> {
     /// The job's task `index`. Neighbouring tasks take the same inputs and neighbouring rows.
-    fn task(&self, index: usize, job_tokens: usize) -> Task<'_> {
-        let Self { part: Part { product, out_stride, .. }, digits, sets, task_sets, task_inputs, .. } = *self;
-        let (inputs, across) = (product.tokens.len() * digits, sets.div_ceil(task_sets));
+    fn task(&self, index: usize, job_tokens: usize) -> MatmulTask<'_> {
+        let Self { part: Part { product, out_stride, .. }, terms, sets, task_sets, task_inputs, .. } = *self;
+        let (inputs, across) = (product.tokens.len() * terms, sets.div_ceil(task_sets));
         let index = index + across * inputs.div_ceil(task_inputs) - self.end;
         let (first_set, first_input) = (index % across * task_sets, index / across * task_inputs);
-        let start = product.tokens.start * digits;
-        Task {
+        let start = product.tokens.start * terms;
+        MatmulTask {
             weights: product.weights,
             sets: first_set..sets.min(first_set + task_sets),
             inputs: start + first_input..start + inputs.min(first_input + task_inputs),
-            digits,
-            all_inputs: job_tokens * digits,
-            prefetch: self.plan.prefetch,
-            out: product.out.skip(first_input / digits * out_stride),
+            terms,
+            all_inputs: job_tokens * terms,
+            prefetch: self.config.prefetch,
+            out: product.out.skip(first_input / terms * out_stride),
             out_stride: *out_stride,
         }
     }
 }
 
 fn quantize_inputs(
-    pool: &Pool,
+    pool: &ThreadPool,
     kernels: &dyn FloatKernels,
     layout: InputLayout,
-    digits: usize,
+    terms: usize,
     x: &[f32],
     columns: usize,
     chunks: &mut Vec<Chunk>,
 ) {
-    const TASK_CHUNKS: usize = 16 * EXACT_DIGITS;
+    const TASK_CHUNKS: usize = 16 * EXACT_TERMS;
     let tokens = x.len() / columns;
-    let count = tokens * digits * columns.div_ceil(CHUNK);
+    let count = tokens * terms * columns.div_ceil(CHUNK);
     if chunks.len() < count {
         chunks.resize(count, Chunk::ZERO);
     }
@@ -250,8 +254,8 @@ fn quantize_inputs(
         row.get(start..columns.min(start + CHUNK)).unwrap_or_default()
     };
     pool.for_chunks(&mut chunks[..count], TASK_CHUNKS, |task, chunks| {
-        for (index, digits) in (task * TASK_CHUNKS / digits..).zip(chunks.chunks_exact_mut(digits)) {
-            kernels.quantize_inputs(layout, values(index), values(index + 1), digits);
+        for (index, terms) in (task * TASK_CHUNKS / terms..).zip(chunks.chunks_exact_mut(terms)) {
+            kernels.quantize_inputs(layout, values(index), values(index + 1), terms);
         }
     });
 }

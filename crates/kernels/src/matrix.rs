@@ -33,7 +33,7 @@ impl<'a> Matrix<'a> {
         Self(self.0.slice(rows))
     }
 
-    /// Expands every row into `out`.
+    /// Dequantizes every row into `out`.
     pub fn dequantize(&self, out: &mut [f32]) {
         assert_eq!(out.len(), self.0.rows * self.0.columns);
         self_check::level().blocks.dequantize(self.0.kind, self.0.data, out);

@@ -1,4 +1,4 @@
-//! Normalization of rows.
+//! RMS norm and layer norm.
 
 use crate::Cpu;
 
@@ -18,11 +18,11 @@ impl Cpu {
         }
     }
 
-    fn normalize(&self, x: Option<&[f32]>, weight: &[f32], epsilon: f32, centre: bool, out: &mut [f32]) {
+    fn normalize(&self, x: Option<&[f32]>, weight: &[f32], epsilon: f32, subtract_mean: bool, out: &mut [f32]) {
         assert!(x.is_none_or(|x| x.len() == out.len()), "the input and output differ in size");
         let width = weight.len();
         self.pool.for_rows(out, width, |index, row| {
-            self.floats.normalize(x.map(|x| &x[index * width..][..width]), weight, epsilon, centre, row);
+            self.floats.normalize(x.map(|x| &x[index * width..][..width]), weight, epsilon, subtract_mean, row);
         });
     }
 }

@@ -1,9 +1,9 @@
-//! Rotary position embedding.
+//! Rotary position embedding (RoPE).
 
 use crate::{Cpu, Pairing};
 
 impl Cpu {
-    /// Turns the first `2 * pairs` values of every head of `x`, which is `[tokens][heads][head_dim]`. `cos` and `sin`
+    /// Rotates the first `2 * pairs` values of every head of `x`, which is `[tokens][heads][head_dim]`. `cos` and `sin`
     /// are `[tokens][pairs]`.
     pub fn rope(&self, x: &mut [f32], heads: usize, head_dim: usize, pairing: Pairing, cos: &[f32], sin: &[f32]) {
         let tokens = x.len() / (heads * head_dim);

@@ -1,4 +1,4 @@
-//! Element-wise functions, built on one vector exponential.
+//! Element-wise functions, built on one vectorized `exp`.
 
 use crate::isa::{Floats, Ints, Isa, MAX_LANES};
 
@@ -19,7 +19,7 @@ pub enum Activation {
     },
 }
 
-/// `e^x`, within two units in the last place. It is 0 below -87, level above 88, and NaN for NaN.
+/// `e^x`, within two units in the last place. It is 0 below -87, constant above 88, and NaN for NaN.
 #[inline(always)]
 pub(crate) fn exp<V: Floats>(x: V) -> V {
     // Adding this rounds to an integer, and leaves that integer plus the exponent bias in the mantissa's low bits.
@@ -30,7 +30,7 @@ pub(crate) fn exp<V: Floats>(x: V) -> V {
     let whole = biased - x.splat(ROUNDER);
     let rest = whole.mul_add(x.splat(-LN_2[1]), whole.mul_add(x.splat(-LN_2[0]), x));
     let series = polynomial(rest, &[1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]);
-    x.if_less(x.splat(-87.0), x.splat(0.0), series * (biased.as_ints() << 23).as_floats())
+    x.select_if_less(x.splat(-87.0), x.splat(0.0), series * (biased.as_ints() << 23).as_floats())
 }
 
 /// Horner's rule, highest power first.
@@ -45,7 +45,7 @@ fn polynomial<V: Floats>(x: V, coefficients: &[f32]) -> V {
 
 #[inline(always)]
 fn at_most<V: Floats>(x: V, limit: f32) -> V {
-    x.splat(limit).if_less(x, x.splat(limit), x)
+    x.splat(limit).select_if_less(x, x.splat(limit), x)
 }
 
 /// `numerator * sigmoid(x)`.
@@ -59,7 +59,7 @@ pub(crate) fn times_sigmoid<V: Floats>(numerator: V, x: V) -> V {
 pub(crate) fn tanh<V: Floats>(x: V) -> V {
     let square = x * x;
     let near_zero = x * polynomial(square, &[62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0]);
-    square.if_less(x.splat(0.0625), near_zero, times_sigmoid(x.splat(2.0), x + x) - x.splat(1.0))
+    square.select_if_less(x.splat(0.0625), near_zero, times_sigmoid(x.splat(2.0), x + x) - x.splat(1.0))
 }
 
 /// The normal distribution function, by formula 7.1.26 of Abramowitz and Stegun (absolute error under 1e-7).
@@ -69,7 +69,7 @@ fn normal_cdf<V: Floats>(x: V) -> V {
     let t = one / size.mul_add(x.splat(0.327_591_1 * std::f32::consts::FRAC_1_SQRT_2), one);
     let series = polynomial(t, &[1.061_405_4, -1.453_152, 1.421_413_8, -0.284_496_72, 0.254_829_6, 0.0]);
     let tail = series * exp(x * x * x.splat(-0.5)) * x.splat(0.5);
-    x.if_less(x.splat(0.0), tail, one - tail)
+    x.select_if_less(x.splat(0.0), tail, one - tail)
 }
 
 impl Activation {
@@ -88,7 +88,7 @@ impl Activation {
         match (self, gated) {
             (_, None) => value,
             (Self::ClampedSilu { limit, .. }, Some(up)) => {
-                value * (up.if_less(x.splat(-limit), x.splat(-limit), at_most(up, limit)) + x.splat(1.0))
+                value * (up.select_if_less(x.splat(-limit), x.splat(-limit), at_most(up, limit)) + x.splat(1.0))
             }
             (_, Some(up)) => value * up,
         }

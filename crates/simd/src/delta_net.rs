@@ -4,7 +4,7 @@
 //! S = decay * S;  S += k (beta * (v - k.S));  out = q.S
 //! ```
 //!
-//! Columns of `S` do not affect each other, so a strip of them stays in the first-level cache across all the tokens,
+//! Columns of `S` do not affect each other, so a strip of them stays in the L1 cache across all the tokens,
 //! and one pass over it updates it, reads out this token's result and reads the next token's `k.S`.
 
 use std::ops::Range;
@@ -22,7 +22,8 @@ pub struct DeltaNet {
     pub value_heads: usize,
     pub key_dim: usize,
     pub value_dim: usize,
-    /// Value head `h` uses key head `h % key_heads`, as GGUF stores them. Otherwise neighbours share a key head.
+    /// Value head `h` uses key head `h % key_heads`, as GGUF stores them. Otherwise consecutive value heads share a key
+    /// head.
     pub tiled: bool,
 }
 
@@ -34,7 +35,7 @@ pub struct Head<'a> {
 }
 
 /// What all heads of a call share.
-pub struct Work<'a> {
+pub struct DeltaNetArgs<'a> {
     pub shape: DeltaNet,
     pub qkv: &'a [f32],
     pub log_decay: &'a [f32],
@@ -81,35 +82,35 @@ fn store_strip<I: Isa>(vectors: [I::Floats; STRIP], out: &mut [f32]) {
 }
 
 #[inline(always)]
-pub fn run<I: Isa>(isa: I, work: &Work, head: &mut Head, scratch: &mut AlignedBuffer) {
-    let DeltaNet { key_heads, value_heads, key_dim, value_dim, tiled } = work.shape;
+pub fn run<I: Isa>(isa: I, args: &DeltaNetArgs, head: &mut Head, scratch: &mut AlignedBuffer) {
+    let DeltaNet { key_heads, value_heads, key_dim, value_dim, tiled } = args.shape;
     let key_head = if tiled { head.index % key_heads } else { head.index / (value_heads / key_heads) };
     let (query_at, key_at) = (key_head * key_dim, (key_heads + key_head) * key_dim);
     let value_at = 2 * key_heads * key_dim + head.index * value_dim;
-    let (row_len, full, zero) = (row_len(&work.shape), STRIP * I::LANES, [isa.floats(0.0); STRIP]);
+    let (row_len, full, zero) = (row_len(&args.shape), STRIP * I::LANES, [isa.floats(0.0); STRIP]);
     let strip = scratch.resize(key_dim * full);
     let mut ahead = head.state.as_ptr_range().end.cast::<u8>();
     for column in (0..value_dim).step_by(full) {
         let width = full.min(value_dim - column);
-        let mut recalled = zero;
-        let first_key = &work.qkv[head.tokens.start * row_len + key_at..][..key_dim];
+        let mut key_dot_state = zero;
+        let first_key = &args.qkv[head.tokens.start * row_len + key_at..][..key_dim];
         for ((row, state), &key) in strip.chunks_exact_mut(full).zip(head.state.chunks_exact(value_dim)).zip(first_key)
         {
             let state = load_strip(isa, &state[column..][..width]);
             store_strip::<I>(state, row);
             for j in 0..STRIP {
-                recalled[j] = state[j].mul_add(isa.floats(key), recalled[j]);
+                key_dot_state[j] = state[j].mul_add(isa.floats(key), key_dot_state[j]);
             }
         }
         for token in head.tokens.clone() {
-            let (row, at) = (&work.qkv[token * row_len..], token * value_heads + head.index);
+            let (row, at) = (&args.qkv[token * row_len..], token * value_heads + head.index);
             let next_row = if token + 1 < head.tokens.end { &row[row_len..] } else { row };
-            let (decay, beta) = (isa.floats(libm::expf(work.log_decay[at])), isa.floats(work.beta[at]));
-            let mut change = load_strip(isa, &row[value_at + column..][..width]);
+            let (decay, beta) = (isa.floats(libm::expf(args.log_decay[at])), isa.floats(args.beta[at]));
+            let mut delta = load_strip(isa, &row[value_at + column..][..width]);
             for j in 0..STRIP {
-                change[j] = (change[j] - recalled[j] * decay) * beta;
+                delta[j] = (delta[j] - key_dot_state[j] * decay) * beta;
             }
-            recalled = zero;
+            key_dot_state = zero;
             let mut result = zero;
             let scalars = row[query_at..][..key_dim].iter().zip(&row[key_at..]).zip(&next_row[key_at..]);
             for (state, ((&query, &key), &next_key)) in strip.chunks_exact_mut(full).zip(scalars) {
@@ -121,15 +122,15 @@ pub fn run<I: Isa>(isa: I, work: &Work, head: &mut Head, scratch: &mut AlignedBu
                     }
                 }
                 for (j, state) in state.chunks_exact_mut(I::LANES).enumerate() {
-                    let updated = change[j].mul_add(isa.floats(key), isa.load(state) * decay);
+                    let updated = delta[j].mul_add(isa.floats(key), isa.load(state) * decay);
                     updated.store(state);
                     result[j] = updated.mul_add(isa.floats(query), result[j]);
-                    recalled[j] = updated.mul_add(isa.floats(next_key), recalled[j]);
+                    key_dot_state[j] = updated.mul_add(isa.floats(next_key), key_dot_state[j]);
                 }
             }
             let mut values = [0.0; STRIP * MAX_LANES];
             store_strip::<I>(result, &mut values);
-            work.out.write(at * value_dim + column, &values[..width]);
+            args.out.write(at * value_dim + column, &values[..width]);
         }
         for (row, state) in strip.chunks_exact(full).zip(head.state.chunks_exact_mut(value_dim)) {
             if width == full {

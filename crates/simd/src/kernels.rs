@@ -5,16 +5,16 @@
 //! names such as `packwise_isa_avx512::gemm::Q4_K`.
 
 use crate::isa::Tiles;
-use crate::matmul::{Chunk, InputLayout, Kernel, Task};
+use crate::matmul::{Chunk, InputLayout, Kernel, MatmulTask};
 use crate::{AlignedBuffer, TensorType};
 
-/// The products with block formats.
+/// Matmul with quantized weights.
 pub trait PackedKernels: Send + Sync {
     /// Whether this kernel was compiled for this format.
     fn has(&self, kernel: Kernel, kind: TensorType) -> bool;
     /// The quantized inputs that its kernels take for a format.
     fn input_layout(&self, kind: TensorType) -> InputLayout;
-    fn multiply(&self, kernel: Kernel, task: &Task, inputs: &[Chunk], scratch: &mut AlignedBuffer);
+    fn multiply(&self, kernel: Kernel, task: &MatmulTask, inputs: &[Chunk], scratch: &mut AlignedBuffer);
 }
 
 /// Implements [`PackedKernels`], by default with every kernel and format.
@@ -42,7 +42,7 @@ macro_rules! packed_kernels {
             fn multiply(
                 &self,
                 kernel: $crate::matmul::Kernel,
-                task: &$crate::matmul::Task,
+                task: &$crate::matmul::MatmulTask,
                 inputs: &[$crate::matmul::Chunk],
                 scratch: &mut $crate::AlignedBuffer,
             ) {
@@ -56,16 +56,16 @@ macro_rules! packed_kernels {
     (@module $isa:ty, $features:tt, $kernel:ident, [$($format:ident)*]) => {
         #[allow(non_snake_case)]
         mod $kernel {
-            use $crate::matmul::{Chunk, Task};
+            use $crate::matmul::{Chunk, MatmulTask};
 
             use super::*;
 
-            $($crate::entry_point!($features fn $format(isa: $isa, task: &Task, inputs: &[Chunk], scratch: &mut $crate::AlignedBuffer) {
+            $($crate::entry_point!($features fn $format(isa: $isa, task: &MatmulTask, inputs: &[Chunk], scratch: &mut $crate::AlignedBuffer) {
                 $crate::matmul::$kernel::run::<$crate::formats::$format, _>(isa, task, inputs, scratch)
             });)*
 
             #[allow(unused_unsafe)]
-            pub(super) fn run(isa: $isa, task: &Task, inputs: &[Chunk], scratch: &mut $crate::AlignedBuffer) {
+            pub(super) fn run(isa: $isa, task: &MatmulTask, inputs: &[Chunk], scratch: &mut $crate::AlignedBuffer) {
                 match task.weights.kind {
                     // SAFETY: the token proves that the instructions exist.
                     $($crate::TensorType::$format => unsafe { $format(isa, task, inputs, scratch) },)*
@@ -93,24 +93,24 @@ macro_rules! entry_point {
 macro_rules! with_float_operations {
     ($receiver:ident!($($arguments:tt)*)) => {
         $crate::$receiver! { $($arguments)*;
-            quantize_inputs(layout: $crate::matmul::InputLayout, values: &[f32], next: &[f32], digits: &mut [$crate::matmul::Chunk]) = matmul::quantize_inputs;
-            float_gemv(task: &$crate::matmul::Task, x: &[f32]) = matmul::float::gemv;
-            float_gemm(task: &$crate::matmul::Task, packed: &[f32], scratch: &mut $crate::AlignedBuffer) = matmul::float::gemm;
+            quantize_inputs(layout: $crate::matmul::InputLayout, values: &[f32], next: &[f32], terms: &mut [$crate::matmul::Chunk]) = matmul::quantize_inputs;
+            float_gemv(task: &$crate::matmul::MatmulTask, x: &[f32]) = matmul::float::gemv;
+            float_gemm(task: &$crate::matmul::MatmulTask, packed: &[f32], scratch: &mut $crate::AlignedBuffer) = matmul::float::gemm;
             pack_floats(row: &[f32], out: &mut [f32]) = matmul::float::pack;
             read_lines(lines: &[[u8; 64]], streams: usize) = matmul::read_lines;
-            attend(work: &$crate::attention::Work, task: &$crate::attention::Task, states: &mut [f32], scratch: &mut $crate::AlignedBuffer) = attention::attend;
+            attend(args: &$crate::attention::AttentionArgs, task: &$crate::attention::AttentionTask, states: &mut [f32], scratch: &mut $crate::AlignedBuffer) = attention::attend;
             activate(activation: $crate::activation::Activation, values: &mut [f32], up: Option<&[f32]>) = activation::activate;
             soft_cap(cap: f32, values: &mut [f32]) = activation::soft_cap;
-            normalize(x: Option<&[f32]>, weight: &[f32], epsilon: f32, centre: bool, out: &mut [f32]) = norm::normalize;
+            normalize(x: Option<&[f32]>, weight: &[f32], epsilon: f32, subtract_mean: bool, out: &mut [f32]) = norm::normalize;
             rope(row: &mut [f32], head_dim: usize, pairing: $crate::rope::Pairing, cos: &[f32], sin: &[f32]) = rope::rope;
             convolve(history: &[f32], x: &[f32], taps: &[f32], token: usize, out: &mut [f32]) = convolution::convolve;
             normalize_heads(shape: &$crate::delta_net::DeltaNet, row: &mut [f32]) = delta_net::normalize_heads;
-            delta_net(work: &$crate::delta_net::Work, head: &mut $crate::delta_net::Head, scratch: &mut $crate::AlignedBuffer) = delta_net::run;
+            delta_net(args: &$crate::delta_net::DeltaNetArgs, head: &mut $crate::delta_net::Head, scratch: &mut $crate::AlignedBuffer) = delta_net::run;
         }
     };
 }
 
-/// The same for the operations that pack and expand blocks. Wider vectors gain them little.
+/// The same for the operations that quantize and dequantize blocks. Wider vectors gain them little.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! with_block_operations {
@@ -118,9 +118,9 @@ macro_rules! with_block_operations {
         $crate::$receiver! { $($arguments)*;
             dequantize(kind: $crate::TensorType, blocks: &[u8], out: &mut [f32]) = formats::dequantize;
             quantize(kind: $crate::TensorType, values: &[f32], out: &mut [u8]) = quantize::round;
-            quantize_groups_of_16(job: &$crate::quantize::Job, out: &mut [u8]) = quantize::groups_of_16;
-            quantize_groups_of_32(job: &$crate::quantize::Job, out: &mut [u8]) = quantize::groups_of_32;
-            quantize_uneven(job: &$crate::quantize::Job, out: &mut [u8]) = quantize::uneven;
+            quantize_groups_of_16(job: &$crate::quantize::QuantizeJob, out: &mut [u8]) = quantize::groups_of_16;
+            quantize_groups_of_32(job: &$crate::quantize::QuantizeJob, out: &mut [u8]) = quantize::groups_of_32;
+            quantize_non_linear(job: &$crate::quantize::QuantizeJob, out: &mut [u8]) = quantize::non_linear;
         }
     };
 }
@@ -169,7 +169,7 @@ with_float_operations!(declare_operations!(
     FloatKernels
 ));
 with_block_operations!(declare_operations!(
-    /// The operations that pack and expand blocks.
+    /// The operations that quantize and dequantize blocks.
     BlockKernels
 ));
 

@@ -6,6 +6,21 @@
 //! Every instruction set gives the same bits. So a float sum has one order whatever the width of a vector, a
 //! multiplication and an addition are fused either everywhere or nowhere, and no function comes from the system's
 //! math library.
+//!
+//! # Terms
+//!
+//! | Term | Meaning |
+//! |---|---|
+//! | code | A quantized value as an integer: ggml's `qs` |
+//! | `d`, `dmin` | The float scales of a block, as in ggml |
+//! | super-block | A block of 256 values, as in the K-quants |
+//! | group | The 16 or 32 values that share an integer scale and min: ggml's sub-block |
+//! | span | The values that share one `d`: a whole super-block, or else one group |
+//! | slice | 16 consecutive codes of a row |
+//! | chunk | 256 activations of one token, quantized to int8 |
+//! | term | One of the three int8 quantizations that add up to an activation in exact mode |
+//! | row set | The weight rows that a kernel reads together, usually one for each vector lane |
+//! | panel | The weights that the GEMM has unpacked into the L1 cache |
 
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 

@@ -38,14 +38,14 @@ impl<'a> Output<'a> {
         }
     }
 
-    /// Writes the values `step` apart.
+    /// Writes the values `stride` apart.
     #[inline(always)]
-    pub(crate) fn scatter(self, offset: usize, step: usize, values: &[f32]) {
-        if step == 1 {
+    pub(crate) fn scatter(self, offset: usize, stride: usize, values: &[f32]) {
+        if stride == 1 {
             return self.write(offset, values);
         }
-        let cells = &self.0[offset..=offset + (values.len() - 1) * step];
-        for (cell, value) in cells.iter().step_by(step.max(1)).zip(values) {
+        let cells = &self.0[offset..=offset + (values.len() - 1) * stride];
+        for (cell, value) in cells.iter().step_by(stride.max(1)).zip(values) {
             cell.store(value.to_bits(), Relaxed);
         }
     }

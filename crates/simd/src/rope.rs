@@ -1,17 +1,17 @@
-//! Rotary position embedding.
+//! Rotary position embedding (RoPE).
 
 use crate::isa::Isa;
 
-/// Which two values of a head turn together.
+/// Which two values of a head RoPE rotates together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pairing {
-    /// `2 * i` and `2 * i + 1`.
+    /// `2 * i` and `2 * i + 1`: ggml's normal mode, as in GPT-J.
     Adjacent,
-    /// `i` and `i + pairs`.
+    /// `i` and `i + pairs`: ggml's NeoX mode, and `rotate_half` in transformers.
     Halves,
 }
 
-/// Turns the first `2 * cos.len()` values of each of one token's heads.
+/// Rotates the first `2 * cos.len()` values of each of one token's heads.
 #[inline(always)]
 pub fn rope<I: Isa>(_: I, row: &mut [f32], head_dim: usize, pairing: Pairing, cos: &[f32], sin: &[f32]) {
     for head in row.chunks_exact_mut(head_dim) {
@@ -19,13 +19,13 @@ pub fn rope<I: Isa>(_: I, row: &mut [f32], head_dim: usize, pairing: Pairing, co
         match pairing {
             Pairing::Adjacent => {
                 for ([a, b], (cos, sin)) in head.as_chunks_mut().0.iter_mut().zip(angles) {
-                    turn(a, b, *cos, *sin);
+                    rotate_pair(a, b, *cos, *sin);
                 }
             }
             Pairing::Halves => {
                 let (first, second) = head.split_at_mut(cos.len());
                 for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(angles) {
-                    turn(a, b, *cos, *sin);
+                    rotate_pair(a, b, *cos, *sin);
                 }
             }
         }
@@ -33,6 +33,6 @@ pub fn rope<I: Isa>(_: I, row: &mut [f32], head_dim: usize, pairing: Pairing, co
 }
 
 #[inline(always)]
-fn turn(a: &mut f32, b: &mut f32, cos: f32, sin: f32) {
+fn rotate_pair(a: &mut f32, b: &mut f32, cos: f32, sin: f32) {
     (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
 }

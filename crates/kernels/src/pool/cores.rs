@@ -1,7 +1,7 @@
-//! How many cores are worth a thread.
+//! The default number of threads.
 //!
 //! Two hardware threads of one core share its vector units, so they count once. A core with less than half the speed
-//! of the fastest does not count: a decoding step is hundreds of short jobs, and each would wait for its last task.
+//! of the fastest does not count: a decode step is hundreds of short jobs, and each would wait for its last task.
 //! Cores that are only somewhat slower do count, and the others take over what they leave.
 
 /// The standard library's count respects affinity and cgroup quotas, but counts hardware threads.

@@ -27,15 +27,15 @@ enum Threads {
 #[repr(align(128))]
 struct Cursor(AtomicUsize);
 
-/// Threads that share out the tasks of one job at a time.
-pub struct Pool {
+/// A work-stealing thread pool that runs one job at a time.
+pub struct ThreadPool {
     threads: Threads,
     count: usize,
-    /// Locked for the length of a job.
+    /// Locked for the duration of a job.
     cursors: Mutex<Vec<Cursor>>,
 }
 
-impl Pool {
+impl ThreadPool {
     pub const MAX_THREADS: usize = 1024;
 
     /// The number of physical cores that this process may use, given its affinity and its cgroup's quota. Efficiency
@@ -49,8 +49,8 @@ impl Pool {
         Self::with_workers(count, Arc::default())
     }
 
-    /// The same with threads that all such pools of the process share, so that one pool's idle threads do not spin on
-    /// the cores that another's need. Jobs that come at the same time take turns.
+    /// Like [`Self::new`], but all such pools in the process share their workers, so that one pool's idle threads do
+    /// not spin on cores that another needs. Concurrent jobs run one after another.
     pub fn shared(count: usize) -> Result<Self, Error> {
         Self::with_workers(count, if count > 1 { Workers::of_process() } else { Arc::default() })
     }
@@ -62,7 +62,7 @@ impl Pool {
     }
 
     /// The caller's thread and no other.
-    pub(crate) fn alone() -> Self {
+    pub(crate) fn single_threaded() -> Self {
         Self { threads: Threads::Own(Arc::default()), count: 1, cursors: Mutex::default() }
     }
 
@@ -84,8 +84,8 @@ impl Pool {
 
     /// Calls `task(index)` once for each index below `tasks`.
     ///
-    /// Each thread starts on a contiguous share, which keeps its reads one long stream, and then helps the others.
-    /// If the pool is busy, as it is inside a task, the caller does all the work.
+    /// Each thread starts on a contiguous share, which keeps its reads one long stream, and then steals from the
+    /// others. If the pool is busy, as it is inside a task, the caller does all the work.
     pub fn for_each(&self, tasks: usize, task: impl Fn(usize) + Sync) {
         self.run(tasks, &task);
     }

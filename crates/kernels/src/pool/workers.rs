@@ -1,4 +1,4 @@
-//! Threads that join whichever job is open.
+//! The pool's worker threads.
 //!
 //! A decode step is a few hundred jobs in a row, so workers spin briefly between jobs and only then park. No job waits
 //! for a worker to arrive: the caller starts at once, and a worker that comes late finds the job closed. So a worker
@@ -36,7 +36,7 @@ struct Shared {
 #[derive(Default)]
 pub(super) struct Workers {
     shared: Arc<Shared>,
-    /// Locked for the length of a job.
+    /// Locked for the duration of a job.
     threads: Mutex<Vec<Thread>>,
 }
 
@@ -45,7 +45,7 @@ impl Workers {
     pub fn of_process() -> Arc<Self> {
         // Threads do not survive `fork`, so a child starts its own.
         static CURRENT: Mutex<(u32, Weak<Workers>)> = Mutex::new((0, Weak::new()));
-        // A `fork` may also have left the lock held for good.
+        // A `fork` may also have left the lock held forever.
         let Ok(mut current) = CURRENT.try_lock() else { return Arc::default() };
         let process = std::process::id();
         current.1.upgrade().filter(|_| current.0 == process).unwrap_or_else(|| {
@@ -90,9 +90,9 @@ impl Workers {
         job(0);
         IS_IN_JOB.set(was_in_job);
         gate.fetch_sub(OPEN, Relaxed);
-        let mut turns = 0;
+        let mut spins = 0;
         while gate.load(Acquire) & INSIDE != 0 {
-            pause(&mut turns);
+            pause(&mut spins);
         }
     }
 }
@@ -105,11 +105,11 @@ impl Drop for Workers {
     }
 }
 
-/// Waits a moment. Every so often it offers the core to other threads, in case there are more threads than cores,
-/// and then returns true.
-fn pause(turns: &mut u32) -> bool {
-    *turns = turns.wrapping_add(1);
-    let yields = turns.is_multiple_of(128);
+/// One iteration of a spin loop. Every 128th yields the core, in case there are more threads than cores, and returns
+/// true.
+fn pause(spins: &mut u32) -> bool {
+    *spins = spins.wrapping_add(1);
+    let yields = spins.is_multiple_of(128);
     if yields {
         thread::yield_now()
     } else {
@@ -121,7 +121,7 @@ fn pause(turns: &mut u32) -> bool {
 impl Shared {
     fn serve(&self, index: usize) {
         IS_IN_JOB.set(true);
-        let (mut done, mut turns, mut idle_since) = (0, 0, None);
+        let (mut done, mut spins, mut idle_since) = (0, 0, None);
         loop {
             let gate = self.gate.load(Acquire);
             if gate & QUIT != 0 {
@@ -134,9 +134,9 @@ impl Shared {
                     let job = unsafe { *self.job.load(Relaxed).cast::<Job>() };
                     job(index);
                     self.gate.fetch_sub(1, Release);
-                    (done, turns, idle_since) = (gate / NEXT_JOB, 0, None);
+                    (done, spins, idle_since) = (gate / NEXT_JOB, 0, None);
                 }
-            } else if pause(&mut turns) && idle_since.get_or_insert_with(Instant::now).elapsed() > SPIN {
+            } else if pause(&mut spins) && idle_since.get_or_insert_with(Instant::now).elapsed() > SPIN {
                 thread::park();
                 // Even if the job that woke it has closed, another is likely to follow.
                 idle_since = None;

@@ -1,10 +1,11 @@
-//! Chooses the instruction set, kernel and prefetch pattern for each kind of job, by timing the jobs themselves.
+//! Online autotuning: chooses the instruction set, kernel and prefetch pattern for each class of job by timing the jobs
+//! themselves.
 //!
-//! Every plan gives the same bits, so a model's first steps can take turns among them. That needs no pause at the
-//! start and no stored profile.
+//! Every configuration gives bit-identical results, so a model's first steps can alternate among them. That needs no
+//! warm-up and no stored profile.
 
 mod chooser;
-mod plan;
+mod config;
 #[cfg(test)]
 mod tests;
 
@@ -13,15 +14,16 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use self::chooser::{Chooser, Shape};
-use self::plan::Entry;
-pub(crate) use self::plan::{Class, Plan};
-use crate::level::Level;
+use self::config::Entry;
+pub(crate) use self::config::{JobClass, KernelConfig};
+use crate::isa_level::IsaLevel;
 use crate::{Error, self_check};
 
 pub(crate) const VARIABLE: &str = "PACKWISE_TUNING";
 /// Jobs of fewer multiplications are too short to time.
-const LEAST_WORK: usize = 1 << 17;
-/// A trial takes about this many of a larger product's multiplications, so that a slow plan costs only milliseconds.
+const MIN_TIMED_WORK: usize = 1 << 17;
+/// A trial takes about this many of a larger product's multiplications, so that a slow configuration costs only
+/// milliseconds.
 const SAMPLE_WORK: usize = 1 << 28;
 
 /// The time since some fixed moment.
@@ -34,18 +36,18 @@ fn system_clock() -> Duration {
 
 pub(crate) struct Tuner {
     /// The instruction sets to choose from, oldest first.
-    levels: &'static [Level],
-    /// With none, nothing is timed and no plan changes.
+    levels: &'static [IsaLevel],
+    /// If `None`, nothing is timed and no configuration changes.
     clock: Option<Clock>,
-    classes: Vec<(Class, Chooser)>,
+    classes: Vec<(JobClass, Chooser)>,
 }
 
-/// The plan for one class's part of a job. If it is on trial, it adds up the time that the job's tasks take.
+/// The configuration for one class's part of a job. If it is on trial, it adds up the time that the job's tasks take.
 pub(crate) struct Trial {
-    pub class: Class,
-    pub plan: Plan,
+    pub class: JobClass,
+    pub config: KernelConfig,
     /// For the part of the job that the trial does not [take](Self::take).
-    pub best: Plan,
+    pub best: KernelConfig,
     shape: Shape,
     work: usize,
     taken: Option<usize>,
@@ -76,7 +78,7 @@ impl Trial {
 }
 
 impl Tuner {
-    pub fn new(levels: &'static [Level]) -> Self {
+    pub fn new(levels: &'static [IsaLevel]) -> Self {
         // Bare WebAssembly has no clock.
         let clock = cfg!(not(target_family = "wasm")).then_some(system_clock as Clock);
         Self { levels, clock, classes: Vec::new() }
@@ -86,29 +88,30 @@ impl Tuner {
         self.clock.is_none()
     }
 
-    /// Stops all timing. The classes in `text`, which may be `off`, get their plans and the others their first.
+    /// Stops all timing. The classes in `text`, which may be `off`, get the given configurations, and the others their
+    /// defaults.
     pub fn pin(&mut self, text: &str) -> Result<(), Error> {
         let entries = text.split(|letter: char| letter == ',' || letter.is_whitespace());
         let mut classes = Vec::new();
         for text in entries.filter(|entry| !entry.is_empty() && !entry.eq_ignore_ascii_case("off")) {
             let refusal = |reason| Error::Tuning { entry: text.to_owned(), reason };
-            let Entry(class, plan) = Entry::parse(text).map_err(refusal)?;
-            if !self_check::is_sound(plan.level) {
+            let Entry(class, config) = Entry::parse(text).map_err(refusal)?;
+            if !self_check::passes_self_check(config.level) {
                 return Err(refusal("that instruction set failed its self-check"));
             }
             classes.retain(|(earlier, _)| *earlier != class);
-            classes.push((class, Chooser::new(plan)));
+            classes.push((class, Chooser::new(config)));
         }
         (self.classes, self.clock) = (classes, None);
         Ok(())
     }
 
-    /// Stops all timing, with this plan for one class.
-    pub fn pin_one(&mut self, class: Class, plan: Plan) {
-        (self.classes, self.clock) = (vec![(class, Chooser::new(plan))], None);
+    /// Stops all timing, with this configuration for one class.
+    pub fn pin_one(&mut self, class: JobClass, config: KernelConfig) {
+        (self.classes, self.clock) = (vec![(class, Chooser::new(config))], None);
     }
 
-    /// The best plan so far for each class that has run, as [`Self::pin`] takes them.
+    /// The best configuration so far for each class that has run, as [`Self::pin`] takes them.
     pub fn choices(&self) -> Vec<String> {
         let mut choices: Vec<String> =
             self.classes.iter().map(|(class, chooser)| Entry(*class, chooser.best()).to_string()).collect();
@@ -116,42 +119,43 @@ impl Tuner {
         choices
     }
 
-    fn chooser(&mut self, class: Class) -> &mut Chooser {
+    fn chooser(&mut self, class: JobClass) -> &mut Chooser {
         let index = self.classes.iter().position(|(known, _)| *known == class).unwrap_or_else(|| {
-            self.classes.push((class, Chooser::new(class.first_plan(self.levels))));
+            self.classes.push((class, Chooser::new(class.default_config(self.levels))));
             self.classes.len() - 1
         });
         &mut self.classes[index].1
     }
 
-    pub fn best(&mut self, class: Class) -> Plan {
+    pub fn best(&mut self, class: JobClass) -> KernelConfig {
         self.chooser(class).best()
     }
 
     /// `work` counts multiplications. Only jobs of one `shape` are compared with each other.
-    pub fn begin(&mut self, class: Class, shape: Shape, work: usize) -> Trial {
-        let (levels, clock) = (self.levels, self.clock.filter(|_| work >= LEAST_WORK));
+    pub fn begin(&mut self, class: JobClass, shape: Shape, work: usize) -> Trial {
+        let (levels, clock) = (self.levels, self.clock.filter(|_| work >= MIN_TIMED_WORK));
         let chooser = self.chooser(class);
-        let (plan, is_timed) = match clock {
-            Some(_) => chooser.next(shape, work as f64, |plan| sound_rivals(levels, class, plan)),
+        let (config, is_timed) = match clock {
+            Some(_) => chooser.next(shape, work as f64, |config| verified_neighbors(levels, class, config)),
             None => (chooser.best(), false),
         };
         let (best, clock) = (chooser.best(), clock.filter(|_| is_timed));
-        Trial { class, plan, best, shape, work, taken: None, clock, nanoseconds: AtomicU64::new(0) }
+        Trial { class, config, best, shape, work, taken: None, clock, nanoseconds: AtomicU64::new(0) }
     }
 
     pub fn end(&mut self, trial: Trial) {
-        let (levels, Trial { class, plan, shape, work, taken, clock, nanoseconds, .. }) = (self.levels, trial);
+        let (levels, Trial { class, config, shape, work, taken, clock, nanoseconds, .. }) = (self.levels, trial);
         if clock.is_some() {
             let work = taken.unwrap_or(work);
             let seconds = nanoseconds.into_inner() as f64 * 1e-9;
-            self.chooser(class).record(plan, shape, work as f64, seconds, |plan| sound_rivals(levels, class, plan));
+            self.chooser(class)
+                .record(config, shape, work as f64, seconds, |config| verified_neighbors(levels, class, config));
         }
     }
 }
 
-fn sound_rivals(levels: &'static [Level], class: Class, plan: Plan) -> Vec<Plan> {
-    let mut rivals = class.rivals(levels, plan);
-    rivals.retain(|rival| self_check::is_sound(rival.level));
-    rivals
+fn verified_neighbors(levels: &'static [IsaLevel], class: JobClass, config: KernelConfig) -> Vec<KernelConfig> {
+    let mut neighbors = class.neighbors(levels, config);
+    neighbors.retain(|rival| self_check::passes_self_check(rival.level));
+    neighbors
 }

@@ -1,4 +1,4 @@
-//! The tuner on imaginary machines, whose jobs move a fake clock.
+//! The tuner on simulated machines, whose jobs advance a fake clock.
 
 use std::cell::Cell;
 
@@ -24,41 +24,42 @@ struct Machine {
 
 impl Machine {
     fn new(seed: u64, noise: f64) -> Self {
-        let tuner = Tuner { clock: Some(|| NOW.get()), ..Tuner::new(&Level::available()[1..]) };
+        let tuner = Tuner { clock: Some(|| NOW.get()), ..Tuner::new(&IsaLevel::available()[1..]) };
         Self { tuner, rng: Rng::with_seed(seed), noise, drift: 1.0 }
     }
 
-    /// Runs steps of 16 layers, where a plan takes `slowness` times the best time. Returns the mean slowness.
-    fn run(&mut self, steps: usize, tokens: usize, slowness: impl Fn(Plan) -> f64) -> f64 {
+    /// Runs steps of 16 layers, where a configuration takes `slowness` times the best time. Returns the mean slowness.
+    fn run(&mut self, steps: usize, tokens: usize, slowness: impl Fn(KernelConfig) -> f64) -> f64 {
         let (mut spent, mut least) = (0.0, 0.0);
         for &(columns, rows, seconds) in LAYER.iter().cycle().take(16 * LAYER.len() * steps) {
             let trial = self.tuner.begin(class(tokens), [columns, rows], columns * rows * tokens);
             self.drift = (self.drift + self.noise * (self.rng.f64() - 0.5) / 5.0).clamp(0.7, 1.3);
             let interruption = if self.rng.f64() < self.noise / 4.0 { 4e-3 } else { 0.0 };
-            let taken = seconds * slowness(trial.plan) * self.drift * (1.0 + self.noise * self.rng.f64());
+            let taken = seconds * slowness(trial.config) * self.drift * (1.0 + self.noise * self.rng.f64());
             trial.run(|| NOW.set(NOW.get() + Duration::from_secs_f64(taken + interruption)));
-            (spent, least) = (spent + seconds * slowness(trial.plan), least + seconds);
+            (spent, least) = (spent + seconds * slowness(trial.config), least + seconds);
             self.tuner.end(trial);
         }
         spent / least
     }
 }
 
-fn class(tokens: usize) -> Class {
-    Class::matmul(TensorType::Q4_K, 2048, tokens)
+fn class(tokens: usize) -> JobClass {
+    JobClass::matmul(TensorType::Q4_K, 2048, tokens)
 }
 
-fn unless(is_right: bool, slowness: f64) -> f64 {
+fn penalty_unless(is_right: bool, slowness: f64) -> f64 {
     if is_right { 1.0 } else { slowness }
 }
 
 /// A processor on which the newest instruction set and the first prefetch pattern are both the wrong choice.
-fn contrary(plan: Plan) -> f64 {
-    unless(plan.level == &Level::available()[1], 1.3) * unless(plan.prefetch == Prefetch::NextSet { streams: 2 }, 1.25)
+fn contrary(config: KernelConfig) -> f64 {
+    penalty_unless(config.level == &IsaLevel::available()[1], 1.3)
+        * penalty_unless(config.prefetch == Prefetch::NextSet { streams: 2 }, 1.25)
 }
 
 #[test]
-fn the_fastest_plan_is_found_within_a_few_tokens_and_then_costs_little() {
+fn the_fastest_config_is_found_within_a_few_tokens_and_then_costs_little() {
     let mut machine = Machine::new(0, 0.0);
     machine.run(8, 1, contrary);
     assert_eq!(contrary(machine.tuner.best(class(1))), 1.0);
@@ -66,7 +67,7 @@ fn the_fastest_plan_is_found_within_a_few_tokens_and_then_costs_little() {
 }
 
 #[test]
-fn drift_and_interruptions_do_not_leave_it_on_a_slow_plan() {
+fn drift_and_interruptions_do_not_leave_it_on_a_slow_config() {
     for seed in 0..20 {
         let mut machine = Machine::new(seed, 0.1);
         machine.run(16, 1, contrary);
@@ -78,7 +79,7 @@ fn drift_and_interruptions_do_not_leave_it_on_a_slow_plan() {
 fn a_choice_is_revised_when_the_machine_changes() {
     let (mut machine, far) = (Machine::new(0, 0.05), Prefetch::Bands { distance: 2048 });
     machine.run(20, 1, contrary);
-    machine.run(2000, 1, |plan| unless(plan.prefetch == far, 1.3));
+    machine.run(2000, 1, |config| penalty_unless(config.prefetch == far, 1.3));
     assert_eq!(machine.tuner.best(class(1)).prefetch, far);
 }
 
@@ -88,29 +89,29 @@ fn kernels_change_at_the_measured_number_of_tokens() {
         let mut machine = Machine::new(0, 0.05);
         for tokens in 2..=16 {
             let right = if tokens <= last_small_batch { Kernel::SmallBatch } else { Kernel::Gemm };
-            machine.run(4, tokens, |plan| unless(plan.kernel == right, 1.2));
+            machine.run(4, tokens, |config| penalty_unless(config.kernel == right, 1.2));
             assert_eq!(machine.tuner.best(class(tokens)).kernel, right, "{tokens} tokens");
         }
     }
 }
 
 #[test]
-fn printed_choices_pin_the_same_plans_and_stop_the_clock() {
+fn printed_choices_pin_the_same_configs_and_stop_timing() {
     let (mut machine, mut pinned) = (Machine::new(0, 0.0), Machine::new(0, 0.0));
     for tokens in [1, 5, 300] {
         machine.run(8, tokens, contrary);
     }
-    for other in [Class::attention(3), Class::attention(99), Class::matmul(TensorType::F16, 64, 7)] {
+    for other in [JobClass::attention(3), JobClass::attention(99), JobClass::matmul(TensorType::F16, 64, 7)] {
         machine.tuner.best(other);
     }
     pinned.tuner.pin(&machine.tuner.choices().join(",")).unwrap();
-    assert_eq!(pinned.run(50, 1, |plan| unless(contrary(plan) > 1.0, 2.0)), 2.0);
+    assert_eq!(pinned.run(50, 1, |config| penalty_unless(contrary(config) > 1.0, 2.0)), 2.0);
     assert_eq!(pinned.tuner.choices(), machine.tuner.choices());
 }
 
 #[test]
 fn a_wrong_entry_is_refused_with_its_reason() {
-    let isa = Level::available()[1].name;
+    let isa = IsaLevel::available()[1].name;
     for (entry, reason) in [
         ("fast".to_owned(), "form"),
         ("Q4_K/1=mmx:gemv:bands:512".to_owned(), "lacks"),

@@ -93,15 +93,15 @@ fn norms_match_their_definitions() {
 }
 
 #[test]
-fn rope_turns_the_leading_pairs_of_every_head() {
+fn rope_rotates_the_leading_pairs_of_every_head() {
     for cpu in cpus(1) {
         let head = [1.0, 2.0, 3.0, 4.0, 5.0];
-        for (pairing, turned) in
+        for (pairing, rotated) in
             [(Pairing::Adjacent, [-2.0, 1.0, -3.0, -4.0, 5.0]), (Pairing::Halves, [-3.0, -2.0, 1.0, -4.0, 5.0])]
         {
             let mut x = head.repeat(4);
             cpu.rope(&mut x, 2, 5, pairing, &[1.0, 1.0, 0.0, -1.0], &[0.0, 0.0, 1.0, 0.0]);
-            assert_eq!(x, [head, head, turned, turned].concat());
+            assert_eq!(x, [head, head, rotated, rotated].concat());
         }
     }
 }

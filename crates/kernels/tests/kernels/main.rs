@@ -1,4 +1,4 @@
-//! Every kernel, on every instruction set at hand, against a plain computation in double precision.
+//! Every kernel, on every available instruction set, against a plain computation in double precision.
 
 mod aligned;
 mod attention;

@@ -15,8 +15,8 @@ fn representable(rng: &mut Rng, kind: TensorType, len: usize) -> Vec<f32> {
     let span = if kind.block_values() == 256 { 256 } else { 32 };
     let mut x = Vec::new();
     while x.len() < len {
-        let (step, peak) = (0.5f32.powi(rng.i32(6..9)), rng.usize(..span));
-        x.extend((0..span).map(|at| step * f32::from(if at == peak { -127 } else { rng.i8(-127..) })));
+        let (scale, peak) = (0.5f32.powi(rng.i32(6..9)), rng.usize(..span));
+        x.extend((0..span).map(|at| scale * f32::from(if at == peak { -127 } else { rng.i8(-127..) })));
     }
     x.truncate(len);
     x
@@ -43,7 +43,7 @@ fn the_fastest_instruction_set_is_detected_and_passes_its_self_check() {
         _ => &["simd128"],
     };
     assert!(expected.iter().all(|name| names.contains(name)), "these tests would cover only {names:?}");
-    assert_eq!(Cpu::new(packwise_kernels::Pool::new(1).unwrap()).unwrap().isa(), names[names.len() - 1]);
+    assert_eq!(Cpu::new(packwise_kernels::ThreadPool::new(1).unwrap()).unwrap().isa(), names[names.len() - 1]);
 }
 
 #[test]
@@ -80,12 +80,12 @@ fn extreme_codes_and_inputs_do_not_overflow() {
 }
 
 #[test]
-fn every_mxfp4_exponent_gives_its_step() {
+fn every_mxfp4_exponent_gives_its_scale() {
     for cpu in &mut cpus(1) {
         let bytes: Vec<u8> = (0..=255).flat_map(|exponent| [&[exponent, 1][..], &[0; 15]].concat()).collect();
         let x: Vec<f32> = (0..32).map(|at| [1.0, 127.0].get(at).copied().unwrap_or(0.0)).collect();
-        let steps: Vec<f32> = (0..=255).map(|exponent| 2f64.powi(exponent - 128) as f32).collect();
-        assert_eq!(multiply(cpu, Matrix::new(TensorType::MXFP4, 256, 32, &bytes).unwrap(), &x), steps);
+        let scales: Vec<f32> = (0..=255).map(|exponent| 2f64.powi(exponent - 128) as f32).collect();
+        assert_eq!(multiply(cpu, Matrix::new(TensorType::MXFP4, 256, 32, &bytes).unwrap(), &x), scales);
     }
 }
 
@@ -128,7 +128,7 @@ fn a_row_does_not_depend_on_its_batch_or_the_threads() {
 #[cfg(not(any(target_family = "wasm", target_arch = "aarch64", feature = "emulated-isa")))] // Too slow in emulation.
 fn trials_on_a_sample_of_the_rows_change_no_result() {
     let (mut rng, rows, columns) = (Rng::with_seed(7), 2100, 1024);
-    let mut cpu = Cpu::new(packwise_kernels::Pool::new(2).unwrap()).unwrap();
+    let mut cpu = Cpu::new(packwise_kernels::ThreadPool::new(2).unwrap()).unwrap();
     for kind in [TensorType::Q6_K, TensorType::F16] {
         let (bytes, x) = (blocks(&mut rng, kind, rows * columns, None), noise(&mut rng, 300 * columns));
         let matrix = Matrix::new(kind, rows, columns, &bytes).unwrap();

@@ -4,15 +4,15 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Barrier, Mutex};
 use std::thread;
 
-use packwise_kernels::Pool;
+use packwise_kernels::ThreadPool;
 
 #[test]
 fn every_task_runs_once_whatever_the_thread_count() {
-    let hosted = Pool::hosted(
+    let hosted = ThreadPool::hosted(
         3,
         Box::new(|count, job| thread::scope(|s| (0..count).for_each(|i| drop(s.spawn(move || job(i)))))),
     );
-    for pool in [Pool::new(1), Pool::new(2), Pool::new(9), hosted] {
+    for pool in [ThreadPool::new(1), ThreadPool::new(2), ThreadPool::new(9), hosted] {
         let pool = pool.unwrap();
         for len in 0..200 {
             let mut items = vec![0; len];
@@ -24,15 +24,15 @@ fn every_task_runs_once_whatever_the_thread_count() {
 
 #[test]
 fn a_job_inside_a_job_runs_on_its_caller() {
-    let (pool, total) = (Pool::new(2).unwrap(), AtomicUsize::new(0));
+    let (pool, total) = (ThreadPool::new(2).unwrap(), AtomicUsize::new(0));
     pool.for_each(5, |_| pool.for_each(7, |index| _ = total.fetch_add(index, Relaxed)));
     assert_eq!(total.into_inner(), 5 * 21);
 }
 
 #[test]
 fn shared_pools_use_the_same_threads_and_keep_to_their_own_count() {
-    let [large, small] = [4, 2].map(|count| Pool::shared(count).unwrap());
-    let threads_of = |pool: &Pool| {
+    let [large, small] = [4, 2].map(|count| ThreadPool::shared(count).unwrap());
+    let threads_of = |pool: &ThreadPool| {
         let (seen, all) = (Mutex::new(HashSet::new()), Barrier::new(pool.threads()));
         pool.for_each(20 * pool.threads(), |_| {
             let is_new = seen.lock().unwrap().insert(thread::current().id());
@@ -46,8 +46,9 @@ fn shared_pools_use_the_same_threads_and_keep_to_their_own_count() {
     assert!(of_large.len() == 4 && of_small.len() == 2 && of_small.is_subset(&of_large));
 
     let total = AtomicUsize::new(0);
-    let nested =
-        |outer: &Pool, inner: &Pool| outer.for_each(50, |_| inner.for_each(3, |_| _ = total.fetch_add(1, Relaxed)));
+    let nested = |outer: &ThreadPool, inner: &ThreadPool| {
+        outer.for_each(50, |_| inner.for_each(3, |_| _ = total.fetch_add(1, Relaxed)))
+    };
     thread::scope(|scope| {
         scope.spawn(|| nested(&large, &small));
         scope.spawn(|| nested(&small, &large));
@@ -57,7 +58,7 @@ fn shared_pools_use_the_same_threads_and_keep_to_their_own_count() {
 
 #[test]
 fn a_panic_reaches_the_caller_and_leaves_the_pool_usable() {
-    let pool = Pool::new(3).unwrap();
+    let pool = ThreadPool::new(3).unwrap();
     assert!(panic::catch_unwind(AssertUnwindSafe(|| pool.for_each(50, |index| assert_ne!(index, 40)))).is_err());
     let total = AtomicUsize::new(0);
     pool.for_each(50, |_| _ = total.fetch_add(1, Relaxed));
@@ -66,13 +67,13 @@ fn a_panic_reaches_the_caller_and_leaves_the_pool_usable() {
 
 #[test]
 fn impossible_sizes_are_refused() {
-    assert!(Pool::new(0).is_err() && Pool::new(Pool::MAX_THREADS + 1).is_err());
+    assert!(ThreadPool::new(0).is_err() && ThreadPool::new(ThreadPool::MAX_THREADS + 1).is_err());
 }
 
 #[test]
 #[cfg(target_os = "linux")]
 fn an_idle_worker_falls_asleep() {
-    let (pool, worker) = (Pool::new(2).unwrap(), Mutex::new(None));
+    let (pool, worker) = (ThreadPool::new(2).unwrap(), Mutex::new(None));
     let (caller, both) = (thread::current().id(), Barrier::new(2));
     pool.for_each(2, |_| {
         both.wait();

@@ -21,20 +21,21 @@ fn uneven(rng: &mut Rng, len: usize) -> Vec<f32> {
     noise(rng, len).into_iter().map(|value| 8.0 * value * value * value).collect()
 }
 
-/// The product by the first plan, once every other plan of the processor's instruction set has agreed with it.
-fn by_every_plan(cpu: &mut Cpu, kind: TensorType, matrix: Matrix, x: &[f32], inputs: usize) -> Vec<f32> {
+/// The product by the first config, once every other config of the processor's instruction set has agreed with it.
+fn by_every_config(cpu: &mut Cpu, kind: TensorType, matrix: Matrix, x: &[f32], inputs: usize) -> Vec<f32> {
     cpu.pin("off").unwrap();
-    let (first, mut plans) = (matmul::multiply(cpu, matrix, x), 0);
+    let (first, mut configs) = (matmul::multiply(cpu, matrix, x), 0);
     let class = format!("{kind}{}/{inputs}", if matrix.columns() < 1024 { "-narrow" } else { "" });
-    for plan in ["gemv:bands:64", "gemv:streams:2", "small-batch:bands:64", "small-batch:streams:16", "gemm:streams:1"]
+    for config in
+        ["gemv:bands:64", "gemv:streams:2", "small-batch:bands:64", "small-batch:streams:16", "gemm:streams:1"]
     {
-        let entry = format!("{class}={}:{plan}", cpu.isa());
+        let entry = format!("{class}={}:{config}", cpu.isa());
         if cpu.pin(&entry).is_ok() {
-            assert!(bits(&matmul::multiply(cpu, matrix, x)) == bits(&first), "{entry} differs from the first plan");
-            plans += 1;
+            assert!(bits(&matmul::multiply(cpu, matrix, x)) == bits(&first), "{entry} differs from the first config");
+            configs += 1;
         }
     }
-    assert!(plans > 0, "no plan of {class} was accepted");
+    assert!(configs > 0, "no config of {class} was accepted");
     first
 }
 
@@ -52,7 +53,7 @@ fn products() {
             let inputs = if exact && is_packed { 3 * tokens } else { tokens };
             let compute = |cpu: &mut Cpu| {
                 cpu.set_exact(exact);
-                by_every_plan(cpu, kind, matrix, &x, inputs)
+                by_every_config(cpu, kind, matrix, &x, inputs)
             };
             assert_same_everywhere((kind, rows, columns, tokens, exact), compute);
             if cfg!(target_family = "wasm") {

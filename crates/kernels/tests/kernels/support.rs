@@ -26,7 +26,7 @@ pub fn unpack(kind: TensorType, bytes: &[u8]) -> Vec<f32> {
     values
 }
 
-/// Blocks of random bytes, or of the byte `fill`, whose steps are finite and of similar size.
+/// Blocks of random bytes, or of the byte `fill`, whose block scales are finite and of similar size.
 pub fn blocks(rng: &mut Rng, kind: TensorType, values: usize, fill: Option<u8>) -> Vec<u8> {
     if kind.block_values() == 1 {
         return pack(kind, &noise(rng, values));

@@ -1,23 +1,29 @@
-//! One block of queries against one span of the cache.
+//! Flash attention for one block of queries, over one split of the KV cache.
 //!
-//! Each tile is expanded once into floats in the first-level cache: keys with a position in each lane, values with a
-//! dimension in each lane. Scores and results are then the same small product, with no sums across lanes.
+//! Each tile is dequantized once in the L1 cache: keys with a position in each lane, values with a
+//! dimension in each lane. Scores and results are then the same small matmul, with no horizontal sums.
 
 use packwise_gguf::TensorType;
 
-use super::state::{PADDING, State};
-use super::{KV_TILE, Task, Work};
+use super::state::{PADDING, SoftmaxState};
+use super::{AttentionArgs, AttentionTask, KV_TILE};
 use crate::activation::{exp, tanh};
 use crate::formats::float::{F16, F32, widen};
-use crate::isa::{Floats, Ints, Isa, MAX_LANES, Rows};
+use crate::isa::{Floats, Ints, Isa, MAX_LANES, StridedRows};
 use crate::kernels::BlockKernels;
 use crate::{AlignedBuffer, unroll};
 
 /// Fills `states`, one for each of the task's tokens and heads.
 #[inline(always)]
-pub fn attend<I: Isa>(isa: I, work: &Work, task: &Task, states: &mut [f32], scratch: &mut AlignedBuffer) {
-    let Work { shape, queries, cache, blocks } = *work;
-    let (dim, group, state_len) = (shape.head_dim, task.heads.len(), State::len(shape.head_dim));
+pub fn attend<I: Isa>(
+    isa: I,
+    args: &AttentionArgs,
+    task: &AttentionTask,
+    states: &mut [f32],
+    scratch: &mut AlignedBuffer,
+) {
+    let AttentionArgs { shape, queries, cache, blocks } = *args;
+    let (dim, group, state_len) = (shape.head_dim, task.heads.len(), SoftmaxState::len(shape.head_dim));
     let (padded, rows) = (dim.next_multiple_of(PADDING), task.tokens.len() * group);
     let scratch = scratch.resize(KV_TILE * (2 * padded + rows) + rows * dim);
     let (keys, scratch) = scratch.split_at_mut(KV_TILE * padded);
@@ -30,7 +36,7 @@ pub fn attend<I: Isa>(isa: I, work: &Work, task: &Task, states: &mut [f32], scra
         }
     }
     for state in states.chunks_exact_mut(state_len) {
-        State(state).clear();
+        SoftmaxState(state).clear();
     }
     if padded > dim {
         values.fill(0.0);
@@ -42,36 +48,44 @@ pub fn attend<I: Isa>(isa: I, work: &Work, task: &Task, states: &mut [f32], scra
         let (tile, first) = (cache.tile(task.sequence, task.kv_head, index), index * KV_TILE);
         let next = cache.tile(task.sequence, task.kv_head, (index + 1).min(tiles.end - 1));
         let count = KV_TILE.min(task.positions.end - first);
-        let source = Source { blocks, kind: shape.kv_type, dim, count, row_bytes };
+        let source = CachedTile { blocks, kind: shape.kv_type, dim, count, row_bytes };
         if shape.kv_type == TensorType::F16 && count == KV_TILE && dim.is_multiple_of(8) {
             transpose::<I, 2>(isa, tile.keys, tile.stride, dim, keys);
         } else {
-            source.expand(isa, tile.keys, tile.stride, values);
+            source.dequantize_rows(isa, tile.keys, tile.stride, values);
             transpose::<I, 1>(isa, bytemuck::cast_slice(values), 4 * padded, dim.next_multiple_of(4), keys);
         }
-        let ahead = |data: &[u8], row| Ahead { start: data.as_ptr(), stride: next.stride, row_bytes, wanted: row == 0 };
+        let next_tile =
+            |data: &[u8], row| NextTile { start: data.as_ptr(), stride: next.stride, row_bytes, wanted: row == 0 };
         let (scaled, keys) = (&*scaled, &*keys);
-        for (row, height) in Heights::of::<I>(rows) {
+        for (row, height) in RowBlocks::of::<I>(rows) {
             let out = Out { data: &mut scores[row * KV_TILE..], stride: KV_TILE, add: false };
-            product(isa, height, (&scaled[row * dim..], dim), (keys, KV_TILE), out, ahead(next.keys, row));
+            matmul(isa, height, (&scaled[row * dim..], dim), (keys, KV_TILE), out, next_tile(next.keys, row));
         }
         for (row, (scores, state)) in
             scores.chunks_exact_mut(KV_TILE).zip(states.chunks_exact_mut(state_len)).enumerate()
         {
             let visible = shape.visible(task.tokens.start + row / group, task.length);
             let visible = visible.start.saturating_sub(first)..visible.end.saturating_sub(first);
-            weigh(isa, scores, visible, shape.soft_cap, State(state));
+            online_softmax(isa, scores, visible, shape.soft_cap, SoftmaxState(state));
         }
-        source.expand(isa, tile.values, tile.stride, values);
-        for (row, height) in Heights::of::<I>(rows) {
+        source.dequantize_rows(isa, tile.values, tile.stride, values);
+        for (row, height) in RowBlocks::of::<I>(rows) {
             let out = Out { data: &mut states[row * state_len..], stride: state_len, add: true };
-            product(isa, height, (&scores[row * KV_TILE..], KV_TILE), (values, padded), out, ahead(next.values, row));
+            matmul(
+                isa,
+                height,
+                (&scores[row * KV_TILE..], KV_TILE),
+                (values, padded),
+                out,
+                next_tile(next.values, row),
+            );
         }
     }
 }
 
-/// The rows of a tile as the cache holds them.
-struct Source<'a> {
+/// The format of a tile's rows in the KV cache.
+struct CachedTile<'a> {
     blocks: &'a dyn BlockKernels,
     kind: TensorType,
     dim: usize,
@@ -79,12 +93,12 @@ struct Source<'a> {
     row_bytes: usize,
 }
 
-impl Source<'_> {
+impl CachedTile<'_> {
     /// Writes the rows to `out`, and zeros for the positions that the sequence lacks.
     #[inline(always)]
-    fn expand<I: Isa>(&self, isa: I, data: &[u8], stride: usize, out: &mut [f32]) {
+    fn dequantize_rows<I: Isa>(&self, isa: I, data: &[u8], stride: usize, out: &mut [f32]) {
         let padded = out.len() / KV_TILE;
-        // Rows that lie end to end, here and there, are one long row.
+        // If the rows are contiguous in both the cache and `out`, they are converted as one long row.
         let joined = stride == self.row_bytes && padded == self.dim;
         let (runs, length) = if joined { (1, self.count) } else { (self.count, 1) };
         for run in 0..runs {
@@ -100,14 +114,15 @@ impl Source<'_> {
     }
 }
 
-/// Turns a tile's rows, with `N` values in each word (two halves or one float), into `[dim][KV_TILE]` floats.
+/// Transposes a tile's rows, with `N` values in each word (two halves or one float), into `[dim][KV_TILE]` floats.
 #[inline(always)]
 fn transpose<I: Isa, const N: usize>(isa: I, data: &[u8], stride: usize, dim: usize, out: &mut [f32]) {
     for position in (0..KV_TILE).step_by(I::LANES) {
-        let rows = Rows::new(&data[position * stride..], stride, I::LANES, dim * 4 / N);
+        let rows = StridedRows::new(&data[position * stride..], stride, I::LANES, dim * 4 / N);
         for (index, out) in out[..dim * KV_TILE].chunks_exact_mut(4 * N * KV_TILE).enumerate() {
-            for (word, out) in isa.load_across(rows, 16 * index).into_iter().zip(out.chunks_exact_mut(N * KV_TILE)) {
-                let floats = if N == 2 { word.halves() } else { [word.as_floats(); 2] };
+            for (word, out) in isa.load_transposed(rows, 16 * index).into_iter().zip(out.chunks_exact_mut(N * KV_TILE))
+            {
+                let floats = if N == 2 { word.unpack_f16() } else { [word.as_floats(); 2] };
                 for (floats, out) in floats.into_iter().zip(out.chunks_exact_mut(KV_TILE)) {
                     floats.store(&mut out[position..]);
                 }
@@ -116,10 +131,16 @@ fn transpose<I: Isa, const N: usize>(isa: I, data: &[u8], stride: usize, dim: us
     }
 }
 
-/// Turns one query's scores into weights, and rescales its state if they hold a new largest score.
+/// Turns one query's scores into softmax weights, and rescales its state if they hold a new maximum.
 #[inline(always)]
-fn weigh<I: Isa>(isa: I, scores: &mut [f32], visible: std::ops::Range<usize>, soft_cap: Option<f32>, state: State) {
-    let (scores, (values, weights, largest)) = (&mut scores[..KV_TILE], state.parts());
+fn online_softmax<I: Isa>(
+    isa: I,
+    scores: &mut [f32],
+    visible: std::ops::Range<usize>,
+    soft_cap: Option<f32>,
+    state: SoftmaxState,
+) {
+    let (scores, (values, weights, max_score)) = (&mut scores[..KV_TILE], state.parts());
     if let Some(cap) = soft_cap {
         for scores in scores.chunks_exact_mut(I::LANES) {
             (tanh(isa.load(scores) / isa.floats(cap)) * isa.floats(cap)).store(scores);
@@ -129,27 +150,27 @@ fn weigh<I: Isa>(isa: I, scores: &mut [f32], visible: std::ops::Range<usize>, so
         scores[..visible.start.min(KV_TILE)].fill(f32::NEG_INFINITY);
         scores[visible.end.min(KV_TILE)..].fill(f32::NEG_INFINITY);
     }
-    let mut top = isa.floats(*largest);
+    let mut top = isa.floats(*max_score);
     for scores in scores.chunks_exact(I::LANES) {
         top = top.max(isa.load(scores));
     }
     let top = top.max_lane();
-    if top > *largest {
-        let factor = exp(isa.floats(*largest - top));
+    if top > *max_score {
+        let factor = exp(isa.floats(*max_score - top));
         for values in values.chunks_exact_mut(I::LANES) {
             (isa.load(values) * factor).store(values);
         }
         for at in (0..MAX_LANES).step_by(I::LANES) {
             (isa.load(&weights[at..]) * factor).store(&mut weights[at..]);
         }
-        *largest = top;
+        *max_score = top;
     }
-    let largest = isa.floats(*largest);
+    let max_score = isa.floats(*max_score);
     for at in (0..MAX_LANES).step_by(I::LANES) {
         let mut sum = isa.load(&weights[at..]);
         for part in 0..KV_TILE / MAX_LANES {
             let scores = &mut scores[part * MAX_LANES + at..];
-            let weights = exp(isa.load(scores) - largest);
+            let weights = exp(isa.load(scores) - max_score);
             weights.store(scores);
             sum = sum + weights;
         }
@@ -157,28 +178,28 @@ fn weigh<I: Isa>(isa: I, scores: &mut [f32], visible: std::ops::Range<usize>, so
     }
 }
 
-/// Cuts rows into runs as tall as a tile, and the rest into runs of up to four.
-struct Heights {
+/// Cuts the query rows into blocks as tall as a register tile, and the remainder into blocks of up to four.
+struct RowBlocks {
     row: usize,
     rows: usize,
     tallest: usize,
 }
 
-impl Heights {
+impl RowBlocks {
     #[inline(always)]
     fn of<I: Isa>(rows: usize) -> Self {
         Self { row: 0, rows, tallest: I::TILES.attention_rows }
     }
 }
 
-impl Iterator for Heights {
+impl Iterator for RowBlocks {
     type Item = (usize, usize);
 
     #[inline(always)]
     fn next(&mut self) -> Option<(usize, usize)> {
         let (row, left, short) = (self.row, self.rows - self.row, self.tallest.min(4));
         let height = match left {
-            // A run of one is slow, so its neighbour leaves it a row.
+            // A block of one row is slow, so the block before it leaves it a second row.
             _ if left == short + 1 => short - 1,
             _ if left >= self.tallest => self.tallest,
             _ => left.min(short),
@@ -195,9 +216,9 @@ struct Out<'a> {
     add: bool,
 }
 
-/// The next tile's keys or values, which the first product with this tile prefetches as it goes.
+/// The next tile's keys or values, which are prefetched during the first matmul with this tile.
 #[derive(Clone, Copy)]
-struct Ahead {
+struct NextTile {
     start: *const u8,
     stride: usize,
     row_bytes: usize,
@@ -206,29 +227,29 @@ struct Ahead {
 
 /// `out = a b` for `height` rows of `a`. Each factor comes with its width.
 #[inline(always)]
-fn product<I: Isa>(isa: I, height: usize, a: (&[f32], usize), b: (&[f32], usize), out: Out, ahead: Ahead) {
+fn matmul<I: Isa>(isa: I, height: usize, a: (&[f32], usize), b: (&[f32], usize), out: Out, next_tile: NextTile) {
     match height {
-        8 if const { I::TILES.attention_rows == 8 } => product_of::<I, 8>(isa, a, b, out, ahead),
-        6 if const { I::TILES.attention_rows == 6 } => product_of::<I, 6>(isa, a, b, out, ahead),
-        4 if const { I::TILES.attention_rows >= 4 } => product_of::<I, 4>(isa, a, b, out, ahead),
-        3 => product_of::<I, 3>(isa, a, b, out, ahead),
-        2 => product_of::<I, 2>(isa, a, b, out, ahead),
-        _ => product_of::<I, 1>(isa, a, b, out, ahead),
+        8 if const { I::TILES.attention_rows == 8 } => matmul_rows::<I, 8>(isa, a, b, out, next_tile),
+        6 if const { I::TILES.attention_rows == 6 } => matmul_rows::<I, 6>(isa, a, b, out, next_tile),
+        4 if const { I::TILES.attention_rows >= 4 } => matmul_rows::<I, 4>(isa, a, b, out, next_tile),
+        3 => matmul_rows::<I, 3>(isa, a, b, out, next_tile),
+        2 => matmul_rows::<I, 2>(isa, a, b, out, next_tile),
+        _ => matmul_rows::<I, 1>(isa, a, b, out, next_tile),
     }
 }
 
 #[inline(always)]
-fn product_of<I: Isa, const R: usize>(
+fn matmul_rows<I: Isa, const R: usize>(
     isa: I,
     (a, depth): (&[f32], usize),
     (b, width): (&[f32], usize),
     out: Out,
-    ahead: Ahead,
+    next_tile: NextTile,
 ) {
     let vectors = (PADDING / I::LANES).min(4);
     let strip = vectors * I::LANES;
-    let (a, b) = (Rows::of_floats(a, depth, R, depth), Rows::of_floats(b, width, depth, width));
-    let (mut ahead_row, mut ahead_byte) = (if ahead.wanted { 0 } else { KV_TILE }, 0);
+    let (a, b) = (StridedRows::of_floats(a, depth, R, depth), StridedRows::of_floats(b, width, depth, width));
+    let (mut prefetch_row, mut prefetch_byte) = (if next_tile.wanted { 0 } else { KV_TILE }, 0);
     for column in (0..width).step_by(strip) {
         let mut sums = [[isa.floats(0.0); 4]; R];
         if out.add {
@@ -241,16 +262,16 @@ fn product_of<I: Isa, const R: usize>(
             }
         }
         let b = b.columns(4 * column, 4 * strip);
-        // Four steps at a time share the arithmetic of their addresses.
+        // Unrolled by four, to share the address arithmetic.
         for first in (0..depth / 4).map(|quad| 4 * quad) {
             for _ in 0..4 {
-                if ahead_row >= KV_TILE {
+                if prefetch_row >= KV_TILE {
                     break;
                 }
-                isa.prefetch(ahead.start.wrapping_add(ahead_row * ahead.stride + ahead_byte));
-                ahead_byte += 64;
-                if ahead_byte >= ahead.row_bytes {
-                    (ahead_row, ahead_byte) = (ahead_row + 1, 0);
+                isa.prefetch(next_tile.start.wrapping_add(prefetch_row * next_tile.stride + prefetch_byte));
+                prefetch_byte += 64;
+                if prefetch_byte >= next_tile.row_bytes {
+                    (prefetch_row, prefetch_byte) = (prefetch_row + 1, 0);
                 }
             }
             let a = a.columns(4 * first, 16);
@@ -273,7 +294,12 @@ fn product_of<I: Isa, const R: usize>(
 
 /// Adds to each row of `sums` the floats in `values`, times that row's one float in `column`.
 #[inline(always)]
-fn add_outer_product<I: Isa, const R: usize>(isa: I, column: Rows, values: &[u8], sums: &mut [[I::Floats; 4]; R]) {
+fn add_outer_product<I: Isa, const R: usize>(
+    isa: I,
+    column: StridedRows,
+    values: &[u8],
+    sums: &mut [[I::Floats; 4]; R],
+) {
     let mut factors = [isa.floats(0.0); R];
     for (r, factor) in factors.iter_mut().enumerate() {
         *factor = isa.floats(bytemuck::pod_read_unaligned(column.row(r)));

@@ -1,8 +1,8 @@
-//! Attention over a cache that the caller owns, for many sequences at once.
+//! Attention over a KV cache that the caller owns, for many sequences at once.
 //!
-//! The query heads of one KV head, over a few tokens, are a small matrix that meets each tile of keys and values once
-//! (see [`block`]). Tiles and spans begin at fixed positions, and spans are merged first to last whether one thread
-//! computed them or several, so a token's result does not depend on how the work was divided.
+//! The query heads that share a KV head, over a few tokens, form a small matrix that is multiplied with each tile of
+//! keys and values once (see [`block`]). Tiles and splits begin at fixed positions, and splits are merged first to last
+//! whether one thread computed them or several, so a token's result does not depend on how the work was divided.
 
 mod block;
 mod state;
@@ -14,12 +14,12 @@ use packwise_gguf::TensorType;
 use crate::Output;
 use crate::kernels::BlockKernels;
 pub use block::attend;
-pub use state::State;
+pub use state::SoftmaxState;
 
 /// Keys and values are read in tiles of this many positions.
 pub const KV_TILE: usize = 32;
 /// Threads may split a sequence at multiples of this position.
-const SPAN: usize = 512;
+const SPLIT_POSITIONS: usize = 512;
 /// About this many pairs of token and head share one pass over the cache.
 const BLOCK_ROWS: usize = 96;
 
@@ -29,14 +29,15 @@ pub struct Attention<'a> {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
-    /// The type of the cache's rows. Any supported type whose blocks fill `head_dim` will do.
+    /// The KV cache's type. Any supported type whose blocks fill `head_dim` will do.
     pub kv_type: TensorType,
     /// Multiplies the scores.
     pub scale: f32,
-    /// A token sees only this many positions, its own included. Needs `causal`.
+    /// The sliding window: a token sees only this many positions, its own included. Needs `causal`.
     pub window: Option<usize>,
+    /// Caps the scores at `cap * tanh(score / cap)`.
     pub soft_cap: Option<f32>,
-    /// For each head, the score of an extra position whose value is zero.
+    /// Attention sinks: for each head, the score of an extra position whose value is zero.
     pub sinks: Option<&'a [f32]>,
     pub causal: bool,
 }
@@ -57,13 +58,14 @@ pub struct KvTile<'a> {
     pub stride: usize,
 }
 
+/// A KV cache, which attention reads a tile at a time.
 pub trait KvCache: Sync {
-    /// The [`KV_TILE`] positions from `tile * KV_TILE` on. Tiles that no query sees are not asked for.
+    /// The [`KV_TILE`] positions from `tile * KV_TILE` on. Tiles that no query sees are not requested.
     fn tile(&self, sequence: usize, kv_head: usize, tile: usize) -> KvTile<'_>;
 }
 
 /// What all tasks of a call share.
-pub struct Work<'a> {
+pub struct AttentionArgs<'a> {
     pub shape: &'a Attention<'a>,
     pub queries: &'a [f32],
     pub cache: &'a dyn KvCache,
@@ -72,7 +74,7 @@ pub struct Work<'a> {
 
 /// Some tokens and query heads of one sequence against some of the positions of one KV head.
 #[derive(Clone)]
-pub struct Task {
+pub struct AttentionTask {
     sequence: usize,
     kv_head: usize,
     heads: Range<usize>,
@@ -107,9 +109,9 @@ impl Attention<'_> {
     }
 }
 
-impl Task {
-    /// The tasks of a call. Each takes at most `most_heads` of the query heads that share a KV head.
-    pub fn all(shape: &Attention, sequences: &[Queries], most_heads: usize) -> Vec<Self> {
+impl AttentionTask {
+    /// The tasks of a call. Each takes at most `max_heads` of the query heads that share a KV head.
+    pub fn all(shape: &Attention, sequences: &[Queries], max_heads: usize) -> Vec<Self> {
         let (mut tasks, mut row, group) = (Vec::new(), 0, shape.group());
         let step = BLOCK_ROWS.div_ceil(group);
         for (sequence, &Queries { tokens, length }) in sequences.iter().enumerate() {
@@ -118,10 +120,10 @@ impl Task {
                 for start in (0..tokens).step_by(step) {
                     let block = length - tokens + start..length.min(length - tokens + start + step);
                     let positions = shape.visible(block.start, length).start..shape.visible(block.end - 1, length).end;
-                    tasks.extend((0..group).step_by(most_heads).map(|first| Self {
+                    tasks.extend((0..group).step_by(max_heads).map(|first| Self {
                         sequence,
                         kv_head,
-                        heads: kv_head * group + first..kv_head * group + group.min(first + most_heads),
+                        heads: kv_head * group + first..kv_head * group + group.min(first + max_heads),
                         row: row + start,
                         tokens: block.clone(),
                         length,
@@ -134,7 +136,7 @@ impl Task {
         tasks
     }
 
-    /// The number of its queries: one for each token and head.
+    /// The number of queries in the task: one for each token and head.
     pub fn queries(&self) -> usize {
         self.tokens.len() * self.heads.len()
     }
@@ -143,18 +145,20 @@ impl Task {
         self.positions.len()
     }
 
-    /// The task cut at every multiple of [`SPAN`].
-    pub fn spans(&self) -> impl ExactSizeIterator<Item = Self> {
+    /// The task cut at every multiple of [`SPLIT_POSITIONS`].
+    pub fn splits(&self) -> impl ExactSizeIterator<Item = Self> {
         let Range { start, end } = self.positions;
-        (start / SPAN..end.div_ceil(SPAN))
-            .map(move |span| Self { positions: start.max(span * SPAN)..end.min((span + 1) * SPAN), ..self.clone() })
+        (start / SPLIT_POSITIONS..end.div_ceil(SPLIT_POSITIONS)).map(move |split| Self {
+            positions: start.max(split * SPLIT_POSITIONS)..end.min((split + 1) * SPLIT_POSITIONS),
+            ..self.clone()
+        })
     }
 
-    /// Writes its results from the states of its queries.
+    /// Writes the task's results from its queries' softmax states.
     pub fn finish(&self, shape: &Attention, states: &mut [f32], out: Output) {
-        for (index, state) in states.chunks_exact_mut(State::len(shape.head_dim)).enumerate() {
+        for (index, state) in states.chunks_exact_mut(SoftmaxState::len(shape.head_dim)).enumerate() {
             let (row, head) = (self.row + index / self.heads.len(), self.heads.start + index % self.heads.len());
-            let values = State(state).finish(shape.sinks.map(|sinks| sinks[head]));
+            let values = SoftmaxState(state).finish(shape.sinks.map(|sinks| sinks[head]));
             out.write((row * shape.heads + head) * shape.head_dim, &values[..shape.head_dim]);
         }
     }

@@ -5,11 +5,11 @@
 //! from every table, and the other bits select among the results. The block layouts are described in [`super::grid`].
 
 use super::grid::{
-    IQ1_LEVELS, IQ2_LEVELS, IQ3_S_LEVELS, IQ3_XXS_LEVELS, eight_words, send_step, send_trailing_scales,
+    IQ1_LEVELS, IQ2_LEVELS, IQ3_S_LEVELS, IQ3_XXS_LEVELS, eight_words, send_block_scale, send_trailing_scales,
     top_nibble_scales, with_parity,
 };
 use super::{Format, IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS, Sink, codebooks};
-use crate::isa::{Ints, Isa, Rows, Table};
+use crate::isa::{Ints, Isa, StridedRows, Table};
 use crate::{four, unroll};
 
 /// A codebook of `256 * PARTS` points.
@@ -43,19 +43,19 @@ impl<const PARTS: usize> Planes<PARTS> {
 
     /// The low and the high bytes of the points whose indices are the bytes of `low`, under the bottom bits of `high`.
     #[inline(always)]
-    fn look_up<V: Ints>(&self, low: V, high: V) -> [V; 2] {
+    fn lookup<V: Ints>(&self, low: V, high: V) -> [V; 2] {
         let mut bytes = [low; 2];
         unroll!(plane in [0, 1] {
             let mut parts = [low; 8];
             unroll!(part in [0, 1, 2, 3, 4, 5, 6, 7] {
                 if part < PARTS {
-                    let found = four!(|table| low.look_up_64(&self.0[plane][part % PARTS][table]));
-                    parts[part] = low.if_bit(7, low.if_bit(6, found[3], found[2]), low.if_bit(6, found[1], found[0]));
+                    let found = four!(|table| low.lookup_64(&self.0[plane][part % PARTS][table]));
+                    parts[part] = low.select_by_bit(7, low.select_by_bit(6, found[3], found[2]), low.select_by_bit(6, found[1], found[0]));
                 }
             });
             unroll!(bit in [0, 1, 2] {
                 for pair in 0..PARTS >> (bit + 1) {
-                    parts[pair] = high.if_bit(bit, parts[2 * pair + 1], parts[2 * pair]);
+                    parts[pair] = high.select_by_bit(bit, parts[2 * pair + 1], parts[2 * pair]);
                 }
             });
             bytes[plane] = parts[0];
@@ -79,7 +79,7 @@ const fn code_table(levels: [i8; 16], width: usize, offset: i16) -> [u8; 64] {
 fn codes<V: Ints>(values: V, first: usize, width: usize, signs: V, at: [usize; 4], table: &[u8; 64]) -> V {
     let values = values.bit_fields(four!(|i| (first + width * i) as i8));
     let signs = signs.bit_fields(four!(|i| at[i] as i8 - width as i8));
-    values.blend(((1 << width) - 1) * 0x0101_0101, signs).look_up_64(table)
+    values.blend(((1 << width) - 1) * 0x0101_0101, signs).lookup_64(table)
 }
 
 /// Sends a block's codes. `low` has its index bytes, and `fields` 16 bits for each 32 values. There, point `n` has its
@@ -95,7 +95,7 @@ pub(super) fn send_iq1<I: Isa>(
     let table = &const { code_table(IQ1_LEVELS, 2, IQ1_S::OFFSET) };
     for (group, low) in low.into_iter().enumerate() {
         let fields = fields[group / 2] >> (group % 2 * 16);
-        let planes = IQ1_PLANES.look_up(low, fields.bit_fields(four!(|n| (n * stride) as i8)));
+        let planes = IQ1_PLANES.lookup(low, fields.bit_fields(four!(|n| (n * stride) as i8)));
         unroll!(half in [0, 1] {
             sink.codes(2 * group + half, four!(|j| {
                 let point = 2 * half + j / 2;
@@ -131,77 +131,77 @@ fn unpack_signs<V: Ints>(fields: V) -> V {
 }
 
 #[inline(always)]
-pub(super) fn iq2_xxs<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
+pub(super) fn iq2_xxs<I: Isa>(isa: I, block: StridedRows, sink: &mut impl Sink<I>) {
     for quad in 0..2 {
         let words = eight_words(isa, block, 2 + 32 * quad);
         sink.scales(quad, top_nibble_scales(four!(|g| words[2 * g + 1])));
         unroll!(g in [0, 1, 2, 3] {
-            let planes = IQ2_XXS_PLANES.look_up(words[2 * g], words[2 * g]);
+            let planes = IQ2_XXS_PLANES.lookup(words[2 * g], words[2 * g]);
             send_iq2(planes, unpack_signs(words[2 * g + 1]), [0, 1, 2, 3], 4 * quad + g, sink);
         });
     }
     const { assert!(IQ2_XXS::OFFSET == IQ2_S::OFFSET && IQ2_XS::OFFSET == IQ2_S::OFFSET) };
-    send_step(isa, block, 0.125, sink);
+    send_block_scale(isa, block, 0.125, sink);
 }
 
 #[inline(always)]
-pub(super) fn iq2_xs<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
+pub(super) fn iq2_xs<I: Isa>(isa: I, block: StridedRows, sink: &mut impl Sink<I>) {
     send_trailing_scales::<IQ2_XS, I>(isa, block, sink);
     for pair in 0..4 {
-        let words = isa.load_across(block, 2 + 16 * pair);
+        let words = isa.load_transposed(block, 2 + 16 * pair);
         unroll!(g in [0, 1] {
             let [a, b] = [words[2 * g], words[2 * g + 1]];
             let (low, high) = (a.blend(0x00FF_00FF, b << 8), b.blend(0xFF00_FF00, a >> 8));
             let signs = with_parity(high.bits(1, 7, 0));
-            send_iq2(IQ2_XS_PLANES.look_up(low, high), signs, [0, 2, 1, 3], 2 * pair + g, sink);
+            send_iq2(IQ2_XS_PLANES.lookup(low, high), signs, [0, 2, 1, 3], 2 * pair + g, sink);
         });
     }
-    send_step(isa, block, 0.125, sink);
+    send_block_scale(isa, block, 0.125, sink);
 }
 
 #[inline(always)]
-pub(super) fn iq2_s<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
+pub(super) fn iq2_s<I: Isa>(isa: I, block: StridedRows, sink: &mut impl Sink<I>) {
     send_trailing_scales::<IQ2_S, I>(isa, block, sink);
-    let (low, signs, high) = (eight_words(isa, block, 2), eight_words(isa, block, 34), isa.load_across(block, 66));
+    let (low, signs, high) = (eight_words(isa, block, 2), eight_words(isa, block, 34), isa.load_transposed(block, 66));
     for pair in 0..4 {
         let high = high[pair / 2] >> (pair % 2 * 16);
         unroll!(g in [0, 1] {
             let (group, high) = (2 * pair + g, high.bit_fields(four!(|n| (8 * g + 2 * n) as i8)));
-            send_iq2(IQ2_S_PLANES.look_up(low[group], high), signs[group], [0, 1, 2, 3], group, sink);
+            send_iq2(IQ2_S_PLANES.lookup(low[group], high), signs[group], [0, 1, 2, 3], group, sink);
         });
     }
-    send_step(isa, block, 0.125, sink);
+    send_block_scale(isa, block, 0.125, sink);
 }
 
 #[inline(always)]
-pub(super) fn iq3_xxs<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
+pub(super) fn iq3_xxs<I: Isa>(isa: I, block: StridedRows, sink: &mut impl Sink<I>) {
     let table = &const { code_table(IQ3_XXS_LEVELS, 3, IQ3_XXS::OFFSET) };
     let fields = eight_words(isa, block, 66);
     unroll!(quad in [0, 1] {
         sink.scales(quad, top_nibble_scales(four!(|g| fields[4 * quad + g])));
     });
     for pair in 0..4 {
-        let indices = isa.load_across(block, 2 + 16 * pair);
+        let indices = isa.load_transposed(block, 2 + 16 * pair);
         let signs = [unpack_signs(fields[2 * pair]), unpack_signs(fields[2 * pair + 1])];
         unroll!(j in [0, 1, 2, 3] {
-            let planes = IQ3_XXS_PLANES.look_up(indices[j], indices[j]);
+            let planes = IQ3_XXS_PLANES.lookup(indices[j], indices[j]);
             sink.codes(4 * pair + j, iq3_codes(planes, signs[j / 2], j % 2, table));
         });
     }
-    send_step(isa, block, 0.25, sink);
+    send_block_scale(isa, block, 0.25, sink);
 }
 
 #[inline(always)]
-pub(super) fn iq3_s<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
+pub(super) fn iq3_s<I: Isa>(isa: I, block: StridedRows, sink: &mut impl Sink<I>) {
     let table = &const { code_table(IQ3_S_LEVELS, 3, IQ3_S::OFFSET) };
     send_trailing_scales::<IQ3_S, I>(isa, block, sink);
-    let (ninth_bits, signs) = (isa.load_across(block, 66), eight_words(isa, block, 74));
+    let (ninth_bits, signs) = (isa.load_transposed(block, 66), eight_words(isa, block, 74));
     for pair in 0..4 {
-        let (low, high) = (isa.load_across(block, 2 + 16 * pair), ninth_bits[pair / 2] >> (pair % 2 * 16));
+        let (low, high) = (isa.load_transposed(block, 2 + 16 * pair), ninth_bits[pair / 2] >> (pair % 2 * 16));
         unroll!(j in [0, 1, 2, 3] {
-            let planes = IQ3_S_PLANES.look_up(low[j], high.bit_fields(four!(|n| (4 * j + n) as i8)));
+            let planes = IQ3_S_PLANES.lookup(low[j], high.bit_fields(four!(|n| (4 * j + n) as i8)));
             sink.codes(4 * pair + j, iq3_codes(planes, signs[2 * pair + j / 2], j % 2, table));
         });
     }
-    send_step(isa, block, 1.0, sink);
+    send_block_scale(isa, block, 1.0, sink);
 }

@@ -41,7 +41,7 @@ macro_rules! element {
 }
 
 element!(F32, 4, load_f32, |words| [words.as_floats(); 2]);
-element!(F16, 2, load_f16, |words| words.halves());
+element!(F16, 2, load_f16, |words| words.unpack_f16());
 element!(Bf16, 2, load_bf16, |words| [(words << 16).as_floats(), words.mask(0xFFFF_0000).as_floats()]);
 
 /// Evaluates `$body` with `$element` as the [`Element`] of `$kind`, which must be F32, F16 or BF16.

@@ -3,11 +3,11 @@
 //! An unpacker reads the same block of several rows at once, a row in each lane, and describes it to a [`Sink`] as
 //!
 //! ```text
-//! value = step * scale * (code - OFFSET) + min_step * min
+//! value = d * scale * (code - OFFSET) + dmin * min
 //! ```
 //!
-//! with a byte `code` for each value, a byte `scale` and `min` for each group, and floats `step` and `min_step` for
-//! each span. What happens to the codes is the sink's business, so one unpacker serves every kernel and processor.
+//! with a byte `code` for each value, a byte `scale` and `min` for each group, and floats `d` and `dmin` for
+//! each span. The sink decides what to do with the codes, so one unpacker serves every kernel and processor.
 
 mod codebook_registers;
 mod codebooks;
@@ -25,7 +25,7 @@ pub use self::k_quants::{Q2_K, Q3_K, Q4_K, Q5_K, Q6_K};
 pub use self::linear::{Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
 pub use self::nonlinear::{IQ4_NL, IQ4_XS, MXFP4, NVFP4};
 pub use self::ternary::{TQ1_0, TQ2_0};
-use crate::isa::{Ints, Isa, Rows};
+use crate::isa::{Ints, Isa, StridedRows};
 use crate::{four, unroll};
 
 pub trait Format: 'static {
@@ -42,28 +42,29 @@ pub trait Format: 'static {
 
     const VALUES: usize = Self::TYPE.block_values();
     const BYTES: usize = Self::TYPE.block_bytes();
-    /// Wide formats have one span in a block of 256. In the others each group is a span, and scales and mins are 1.
-    const WIDE: bool = Self::VALUES == 256;
-    /// How many values share a step.
-    const SPAN: usize = if Self::WIDE { 256 } else { Self::GROUP };
+    /// Whether a block has 256 values, which form one span. Otherwise each group is a span, and scales and mins are 1.
+    const IS_SUPER_BLOCK: bool = Self::VALUES == 256;
+    /// How many values share one `d`.
+    const SPAN: usize = if Self::IS_SUPER_BLOCK { 256 } else { Self::GROUP };
 
-    /// The scalar reference: expands one block, with the float operations of the format's definition.
+    /// The scalar reference: dequantizes one block, with the float operations of the format's definition.
     fn dequantize(block: &[u8], out: &mut [f32]);
 
     /// Describes one block of `I::LANES` rows.
-    fn unpack<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>);
+    fn unpack<I: Isa>(isa: I, block: StridedRows, sink: &mut impl Sink<I>);
 }
 
-/// Receives a block. A group's scale must come before its codes, and a span's steps after all else of that span.
+/// Receives a block. A group's scale must come before its codes, and a span's `d` and `dmin` after the rest of that
+/// span.
 pub trait Sink<I: Isa> {
-    /// The scales of groups `4 * quad` to `4 * quad + 3`, a byte each. Wide formats only.
+    /// The scales of groups `4 * quad` to `4 * quad + 3`, a byte each. Super-blocks only.
     fn scales(&mut self, quad: usize, scales: I::Ints);
-    /// The mins of the same groups. Wide formats only.
+    /// The mins of the same groups. Super-blocks only.
     fn mins(&mut self, quad: usize, mins: I::Ints);
     /// The codes of values `16 * slice` to `16 * slice + 15`.
     fn codes(&mut self, slice: usize, codes: [I::Ints; 4]);
-    /// The step and the min step of a span. Formats without mins may pass anything for the second.
-    fn steps(&mut self, span: usize, steps: [I::Floats; 2]);
+    /// `d` and `dmin` of a span. Formats without mins may pass anything for the second.
+    fn block_scales(&mut self, span: usize, block_scales: [I::Floats; 2]);
 }
 
 /// Passes the names of all packed formats to another macro, after its own arguments.
@@ -95,7 +96,7 @@ macro_rules! with_format {
 }
 
 /// The half-precision number at `offset`.
-fn half_at(block: &[u8], offset: usize) -> f32 {
+fn f16_at(block: &[u8], offset: usize) -> f32 {
     half::f16::from_le_bytes([block[offset], block[offset + 1]]).to_f32_const()
 }
 
@@ -115,14 +116,18 @@ fn nibble(bytes: &[u8], index: usize) -> u8 {
 
 /// The four bytes at `offset` in each row, read so as to stay inside a block of `F`.
 #[inline(always)]
-fn word<F: Format, I: Isa>(isa: I, block: Rows, offset: usize) -> I::Ints {
-    if offset + 16 <= F::BYTES { isa.load_across(block, offset)[0] } else { isa.load_across(block, offset - 12)[3] }
+fn word<F: Format, I: Isa>(isa: I, block: StridedRows, offset: usize) -> I::Ints {
+    if offset + 16 <= F::BYTES {
+        isa.load_transposed(block, offset)[0]
+    } else {
+        isa.load_transposed(block, offset - 12)[3]
+    }
 }
 
-/// The steps of a block whose last two bytes are its only half-precision number.
+/// The `d` of a block whose last two bytes are its only half-precision number.
 #[inline(always)]
-fn trailing_step<F: Format, I: Isa>(isa: I, block: Rows) -> [I::Floats; 2] {
-    [word::<F, I>(isa, block, F::BYTES - 4).halves()[1]; 2]
+fn trailing_block_scale<F: Format, I: Isa>(isa: I, block: StridedRows) -> [I::Floats; 2] {
+    [word::<F, I>(isa, block, F::BYTES - 4).unpack_f16()[1]; 2]
 }
 
 /// Whether this is one of the block formats.
@@ -135,7 +140,7 @@ pub fn supports(kind: TensorType) -> bool {
     is_packed(kind) || matches!(kind, TensorType::F32 | TensorType::F16 | TensorType::BF16)
 }
 
-/// Expands whole blocks of a supported type to floats, with exactly the values that the format defines.
+/// Dequantizes whole blocks of a supported type, with exactly the values that the format defines.
 #[inline(always)]
 pub fn dequantize<I: Isa>(isa: I, kind: TensorType, blocks: &[u8], out: &mut [f32]) {
     with_format!(

@@ -1,10 +1,10 @@
-//! Four-bit codes that index a table of 16 unevenly spaced levels: IQ4_NL, IQ4_XS, MXFP4 and NVFP4.
+//! Four-bit codes that index a table of 16 non-linear levels: IQ4_NL, IQ4_XS, MXFP4 and NVFP4.
 #![allow(non_camel_case_types, clippy::upper_case_acronyms)]
 
 use packwise_gguf::TensorType;
 
-use super::{Format, Sink, four, half_at, nibble, u16_at, unroll};
-use crate::isa::{Floats, Ints, Isa, Rows};
+use super::{Format, Sink, f16_at, four, nibble, u16_at, unroll};
+use crate::isa::{Floats, Ints, Isa, StridedRows};
 
 pub(crate) const IQ4_LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
@@ -31,14 +31,21 @@ fn expand_group(nibbles: &[u8], levels: &[i8; 16], scale: f32, out: &mut [f32]) 
 
 /// Sends the 32 codes of `group` from the 16 bytes of nibbles at `offset`.
 #[inline(always)]
-fn unpack_group<I: Isa>(isa: I, block: Rows, offset: usize, table: [u8; 16], group: usize, sink: &mut impl Sink<I>) {
-    let packed = isa.load_across(block, offset);
+fn unpack_group<I: Isa>(
+    isa: I,
+    block: StridedRows,
+    offset: usize,
+    table: [u8; 16],
+    group: usize,
+    sink: &mut impl Sink<I>,
+) {
+    let packed = isa.load_transposed(block, offset);
     unroll!(half in [0, 1] {
-        sink.codes(2 * group + half, four!(|j| packed[j].bits(4 * half, 4, 0).look_up(table)));
+        sink.codes(2 * group + half, four!(|j| packed[j].bits(4 * half, 4, 0).lookup_16(table)));
     });
 }
 
-/// A half-precision step and 16 bytes of nibbles.
+/// A half-precision scale `d` and 16 bytes of nibbles.
 pub struct IQ4_NL;
 
 impl Format for IQ4_NL {
@@ -48,17 +55,17 @@ impl Format for IQ4_NL {
 
     #[inline(always)]
     fn dequantize(block: &[u8], out: &mut [f32]) {
-        expand_group(&block[2..], &IQ4_LEVELS, half_at(block, 0), out);
+        expand_group(&block[2..], &IQ4_LEVELS, f16_at(block, 0), out);
     }
 
     #[inline(always)]
-    fn unpack<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
+    fn unpack<I: Isa>(isa: I, block: StridedRows, sink: &mut impl Sink<I>) {
         unpack_group(isa, block, 2, const { codes_of(IQ4_LEVELS, 0) }, 0, sink);
-        sink.steps(0, isa.load_across(block, 0)[0].halves());
+        sink.block_scales(0, isa.load_transposed(block, 0)[0].unpack_f16());
     }
 }
 
-/// The step, the high two and then the low four bits of a scale (plus 32) for each 32 values, and their nibbles.
+/// The scale `d`, the high two and then the low four bits of a scale (plus 32) for each 32 values, and their nibbles.
 pub struct IQ4_XS;
 
 impl Format for IQ4_XS {
@@ -69,17 +76,17 @@ impl Format for IQ4_XS {
 
     #[inline(always)]
     fn dequantize(block: &[u8], out: &mut [f32]) {
-        let step = half_at(block, 0);
+        let d = f16_at(block, 0);
         for (group, out) in out.chunks_exact_mut(32).enumerate() {
             let low = block[4 + group / 2] >> (group % 2 * 4) & 15;
             let high = (u16_at(block, 2) >> (2 * group) & 3) as u8;
-            expand_group(&block[8 + 16 * group..], &IQ4_LEVELS, step * f32::from((low | high << 4) as i8 - 32), out);
+            expand_group(&block[8 + 16 * group..], &IQ4_LEVELS, d * f32::from((low | high << 4) as i8 - 32), out);
         }
     }
 
     #[inline(always)]
-    fn unpack<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
-        let [head, low, ..] = isa.load_across(block, 0);
+    fn unpack<I: Isa>(isa: I, block: StridedRows, sink: &mut impl Sink<I>) {
+        let [head, low, ..] = isa.load_transposed(block, 0);
         unroll!(quad in [0, 1] {
             let high = (head >> (16 + 8 * quad)).mask(0xFF);
             let high = (high << 4 | high << 10 | high << 16 | high << 22).mask(0x3030_3030);
@@ -88,14 +95,15 @@ impl Format for IQ4_XS {
         unroll!(group in [0, 1, 2, 3, 4, 5, 6, 7] {
             unpack_group(isa, block, 8 + 16 * group, const { codes_of(IQ4_LEVELS, 0) }, group, sink);
         });
-        sink.steps(0, head.halves());
+        sink.block_scales(0, head.unpack_f16());
     }
 }
 
 /// The four nibbles of each lane's low or high half, a byte each.
 #[inline(always)]
 pub(super) fn split_nibbles<V: Ints>(nibbles: V, half: usize) -> V {
-    let bytes = nibbles.spread(2 * half).mask(0x0000_00FF) | nibbles.spread(2 * half + 1).mask(0x00FF_0000);
+    let bytes =
+        nibbles.broadcast_byte(2 * half).mask(0x0000_00FF) | nibbles.broadcast_byte(2 * half + 1).mask(0x00FF_0000);
     (bytes | bytes << 4).mask(0x0F0F_0F0F)
 }
 
@@ -110,22 +118,22 @@ impl Format for MXFP4 {
     #[inline(always)]
     fn dequantize(block: &[u8], out: &mut [f32]) {
         let exponent = u32::from(block[0]);
-        let step = f32::from_bits(if exponent < 2 { 0x0020_0000 << exponent } else { (exponent - 1) << 23 });
-        expand_group(&block[1..], &FP4_LEVELS, step, out);
+        let d = f32::from_bits(if exponent < 2 { 0x0020_0000 << exponent } else { (exponent - 1) << 23 });
+        expand_group(&block[1..], &FP4_LEVELS, d, out);
     }
 
     #[inline(always)]
-    fn unpack<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
+    fn unpack<I: Isa>(isa: I, block: StridedRows, sink: &mut impl Sink<I>) {
         unpack_group(isa, block, 1, const { codes_of(FP4_LEVELS, Self::OFFSET) }, 0, sink);
-        let exponent = isa.load_across(block, 0)[0].mask(0xFF);
-        // The step is 2^(exponent - 128). The two smallest are subnormal, and there the normal form is not positive.
+        let exponent = isa.load_transposed(block, 0)[0].mask(0xFF);
+        // `d` is 2^(exponent - 128). The two smallest are subnormal, and there the normal form is not positive.
         let normal = ((exponent + isa.ints(u32::MAX)) << 23).as_floats();
         let subnormal = ((exponent.mask(1) + isa.ints(1)) << 21).as_floats();
-        sink.steps(0, [normal.max(subnormal); 2]);
+        sink.block_scales(0, [normal.max(subnormal); 2]);
     }
 }
 
-/// Four unsigned eight-bit float steps, each for 16 four-bit floats in 8 bytes.
+/// Four unsigned eight-bit float scales, each for 16 four-bit floats in 8 bytes.
 pub struct NVFP4;
 
 impl Format for NVFP4 {
@@ -151,17 +159,18 @@ impl Format for NVFP4 {
     }
 
     #[inline(always)]
-    fn unpack<I: Isa>(isa: I, block: Rows, sink: &mut impl Sink<I>) {
+    fn unpack<I: Isa>(isa: I, block: StridedRows, sink: &mut impl Sink<I>) {
         let table = const { codes_of(FP4_LEVELS, Self::OFFSET) };
-        let steps = isa.load_across(block, 0)[0];
-        let steps = steps ^ (steps & steps.equal_bytes(isa.ints(0x7F7F_7F7F)));
+        let block_scales = isa.load_transposed(block, 0)[0];
+        let block_scales = block_scales ^ (block_scales & block_scales.equal_bytes(isa.ints(0x7F7F_7F7F)));
         // Shifted into half precision, an eight-bit float keeps its subnormals and is 128 times too small.
-        let steps = [(steps << 7).mask(0x3F80_3F80).halves(), (steps >> 1).mask(0x3F80_3F80).halves()];
+        let block_scales =
+            [(block_scales << 7).mask(0x3F80_3F80).unpack_f16(), (block_scales >> 1).mask(0x3F80_3F80).unpack_f16()];
         unroll!(pair in [0, 1] {
-            let packed = isa.load_across(block, 4 + 16 * pair);
+            let packed = isa.load_transposed(block, 4 + 16 * pair);
             unroll!(odd in [0, 1] {
-                sink.codes(2 * pair + odd, four!(|j| packed[2 * odd + j % 2].bits(j / 2 * 4, 4, 0).look_up(table)));
-                sink.steps(2 * pair + odd, [steps[odd][pair] * isa.floats(128.0); 2]);
+                sink.codes(2 * pair + odd, four!(|j| packed[2 * odd + j % 2].bits(j / 2 * 4, 4, 0).lookup_16(table)));
+                sink.block_scales(2 * pair + odd, [block_scales[odd][pair] * isa.floats(128.0); 2]);
             });
         });
     }

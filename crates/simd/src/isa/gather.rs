@@ -1,4 +1,4 @@
-//! Table look-ups with a different index in each lane.
+//! Gathers: table lookups with a different index in each lane.
 //!
 //! Gather instructions are slow on AMD processors and, with current microcode, on Intel's, and inserting lanes one by
 //! one is no better. Here a table's entries are padded with zeros, so a 16-byte load that starts a little before an

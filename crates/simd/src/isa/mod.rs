@@ -14,7 +14,7 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 pub(crate) use gather::{Lookups, Table};
-pub use rows::Rows;
+pub use rows::StridedRows;
 
 /// The most lanes that any instruction set has. Sums along a row keep this many partial sums on all of them.
 pub const MAX_LANES: usize = 16;
@@ -24,7 +24,7 @@ pub const LANE_STARTS: [u32; 4] = [0, 0x0404_0404, 0x0808_0808, 0x0C0C_0C0C];
 /// The instruction behind [`Ints::dot`].
 #[derive(Clone, Copy)]
 pub enum Dot {
-    /// AVX2's `vpmaddubsw`. A running sum is two 16-bit halves, each with two of a lane's four products.
+    /// AVX2's `vpmaddubsw`. An accumulator is two 16-bit halves, each with two of a lane's four products.
     Halves,
     /// VNNI's `vpdpbusd`: unsigned codes, 32-bit sums. [`Ints::add_pair_products`] is one instruction too.
     Vnni,
@@ -39,7 +39,7 @@ pub enum Dot {
 pub struct Tiles {
     /// The tokens in a tile of the packed GEMM, 4 or 6. It is two vectors of rows high.
     pub gemm_tokens: usize,
-    /// Whether that tile's scaled sums fit in registers beside its running sums.
+    /// Whether that tile's scaled sums fit in registers beside its accumulators.
     pub sums_in_registers: bool,
     /// The vectors of rows in a tile of the float GEMM, 2 or 4. It is six tokens wide.
     pub float_gemm_vectors: usize,
@@ -55,7 +55,7 @@ pub trait Isa: Copy + Send + Sync + 'static {
     const LANES: usize;
     const DOT: Dot;
     const TILES: Tiles;
-    /// Whether it has [`Ints::bit_fields`], [`Ints::look_up_64`] and [`Ints::if_bit`].
+    /// Whether it has [`Ints::bit_fields`], [`Ints::lookup_64`] and [`Ints::select_by_bit`].
     const PERMUTES_BYTES: bool = false;
 
     type Ints: Ints<Floats = Self::Floats>;
@@ -64,10 +64,10 @@ pub trait Isa: Copy + Send + Sync + 'static {
     /// The token, if this processor has the instructions.
     fn detect() -> Option<Self>;
 
-    /// Calls a piece of a kernel in a function that the compiler simplifies once, and then should inline. For a piece
-    /// that a kernel repeats, that takes a fraction of the time of simplifying every copy.
+    /// Calls a part of a kernel through a function that the compiler optimizes once and then inlines. For a part that
+    /// is repeated many times, that compiles much faster than optimizing every copy.
     #[inline(always)]
-    fn piece<R>(self, piece: impl FnOnce() -> R) -> R {
+    fn inline_late<R>(self, piece: impl FnOnce() -> R) -> R {
         #[inline]
         fn call<R>(piece: impl FnOnce() -> R) -> R {
             piece()
@@ -81,9 +81,9 @@ pub trait Isa: Copy + Send + Sync + 'static {
     fn load_bf16(self, bytes: &[u8]) -> Self::Floats;
 
     /// Reads the 16 bytes at `offset` in each of `LANES` rows. Lane `r` of vector `j` is word `j` of row `r`.
-    fn load_across(self, rows: Rows, offset: usize) -> [Self::Ints; 4];
+    fn load_transposed(self, rows: StridedRows, offset: usize) -> [Self::Ints; 4];
 
-    /// Asks for the cache line at `address`, which need not be valid.
+    /// Prefetches the cache line at `address`, which need not be valid.
     fn prefetch(self, address: *const u8);
 
     /// Scratch memory, which must start on a cache line, as vectors.
@@ -129,7 +129,7 @@ pub unsafe trait Ints:
     /// Takes the lanes' bits as floats.
     fn as_floats(self) -> Self::Floats;
     /// Widens the low and the high half of each lane from half precision.
-    fn halves(self) -> [Self::Floats; 2];
+    fn unpack_f16(self) -> [Self::Floats; 2];
 
     /// Adds byte to byte, wrapping.
     fn add_bytes(self, other: Self) -> Self;
@@ -138,22 +138,22 @@ pub unsafe trait Ints:
     /// 0xFF where this signed byte is the smaller, else 0.
     fn less_bytes(self, other: Self) -> Self;
     /// Replaces each byte, which must be under 16, by its entry in `table`.
-    fn look_up(self, table: [u8; 16]) -> Self;
+    fn lookup_16(self, table: [u8; 16]) -> Self;
     /// Copies byte `index` of each lane to all four of its bytes.
-    fn spread(self, index: usize) -> Self;
+    fn broadcast_byte(self, index: usize) -> Self;
 
     /// Sign-extends bytes 0 and 2, then bytes 1 and 3, to 16-bit halves, and multiplies them by `factor`.
-    fn to_pairs(self, factor: i16) -> [Self; 2];
+    fn to_i16_pairs(self, factor: i16) -> [Self; 2];
     /// Adds to each lane the two products of the signed halves of `a` and `b`.
     fn add_pair_products(self, a: Self, b: Self) -> Self;
 
-    /// Multiplies each lane's four codes by the four bytes of `inputs[word]`, and adds the products to a running sum
+    /// Multiplies each lane's four codes by the four bytes of `inputs[word]`, and adds the products to an accumulator
     /// (see [`Dot`]). Inputs lie in -127..=127. Codes lie in 0..=127, or with [`Dot::Vnni`] in 0..=255. Without
     /// that they may be `signed`, in -128..=127. With 32-bit sums, `inputs` has at least four words.
     fn dot(self, codes: Self, inputs: &[u32], word: usize, signed: bool) -> Self;
     /// Byte `index` of each lane, in the form that [`Ints::add_scaled`] takes.
     fn to_scale(self, index: usize, signed: bool) -> Self;
-    /// Adds to each lane a running sum from [`Ints::dot`] times a scale from [`Ints::to_scale`].
+    /// Adds to each lane an accumulator from [`Ints::dot`] times a scale from [`Ints::to_scale`].
     fn add_scaled(self, sum: Self, scale: Self) -> Self;
 
     /// Puts two vectors of codes in the order that [`Ints::dot_two`] takes. For [`Dot::Matrix`], as are the next three.
@@ -161,18 +161,18 @@ pub unsafe trait Ints:
         unreachable!()
     }
 
-    /// Mixes the lanes of two tokens' vectors as [`Ints::dot_two`] does.
-    fn mix(_tokens: [Self; 2]) -> [Self; 2] {
+    /// Interleaves the lanes of two tokens' vectors as [`Ints::dot_two`] does.
+    fn interleave_tokens(_tokens: [Self; 2]) -> [Self; 2] {
         unreachable!()
     }
 
-    /// [`Ints::dot`] of sixteen interleaved codes of each row with two tokens, whose running sums are mixed.
+    /// [`Ints::dot`] of sixteen interleaved codes of each row with two tokens, whose accumulators are interleaved.
     fn dot_two(_running: [Self; 2], _codes: [Self; 4], _inputs: [&[u32; 4]; 2]) -> [Self; 2] {
         unreachable!()
     }
 
-    /// Undoes [`Ints::mix`].
-    fn separate(_mixed: [Self; 2]) -> [Self; 2] {
+    /// Undoes [`Ints::interleave_tokens`].
+    fn deinterleave_tokens(_mixed: [Self; 2]) -> [Self; 2] {
         unreachable!()
     }
 
@@ -182,12 +182,12 @@ pub unsafe trait Ints:
     }
 
     /// Replaces each byte by the entry of `table` that its low six bits name.
-    fn look_up_64(self, _table: &[u8; 64]) -> Self {
+    fn lookup_64(self, _table: &[u8; 64]) -> Self {
         unreachable!()
     }
 
     /// The bytes of `set` where this vector's bytes have bit `bit`, and those of `clear` elsewhere.
-    fn if_bit(self, _bit: usize, _set: Self, _clear: Self) -> Self {
+    fn select_by_bit(self, _bit: usize, _set: Self, _clear: Self) -> Self {
         unreachable!()
     }
 
@@ -222,7 +222,7 @@ pub trait Floats: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     /// The larger of each two lanes; either one if there is a NaN.
     fn max(self, other: Self) -> Self;
     /// `then` where `self < limit`, and `otherwise` elsewhere and for NaN.
-    fn if_less(self, limit: Self, then: Self, otherwise: Self) -> Self;
+    fn select_if_less(self, limit: Self, then: Self, otherwise: Self) -> Self;
     fn max_lane(self) -> f32;
 
     /// Stores to memory that other threads may be writing too.

@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 /// Reading compares against `count` and `width` alone. In an unrolled kernel these are constants, or the same for
 /// every row, so the checks fold away where indexing one long slice would cost a branch for each load.
 #[derive(Clone, Copy)]
-pub struct Rows<'a> {
+pub struct StridedRows<'a> {
     start: *const u8,
     stride: usize,
     count: usize,
@@ -15,7 +15,7 @@ pub struct Rows<'a> {
     borrow: PhantomData<&'a [u8]>,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> StridedRows<'a> {
     #[inline(always)]
     pub(crate) fn new(data: &'a [u8], stride: usize, count: usize, width: usize) -> Self {
         let last = count.saturating_sub(1).saturating_mul(stride);

@@ -1,4 +1,4 @@
-//! The product with unquantized weights, in float32.
+//! Matmul with unquantized weights, in float32.
 //!
 //! Both kernels sum in one order. The columns are cut into strips of 1,024. Within a strip, partial sum `p` of 16
 //! takes columns `p`, `p + 16` and so on, and the partial sums are then added to the total, first to last.
@@ -7,9 +7,9 @@
 //! weights so that each lane holds a row, and computes one partial sum after another.
 
 use super::PANEL_SETS;
-use super::task::{NextPanel, Streams, Task};
+use super::task::{MatmulTask, PanelPrefetcher, Prefetcher};
 use crate::formats::float::{Element, F32, with_element};
-use crate::isa::{Floats, Ints, Isa, MAX_LANES, Rows};
+use crate::isa::{Floats, Ints, Isa, MAX_LANES, StridedRows};
 use crate::{AlignedBuffer, unroll};
 
 const PARTS: usize = MAX_LANES;
@@ -17,12 +17,12 @@ const PARTS: usize = MAX_LANES;
 const STEPS: usize = 64;
 const STRIP: usize = PARTS * STEPS;
 const TILE_TOKENS: usize = 6;
-/// The GEMV takes this many tokens past a strip while that is in the first-level cache.
+/// The GEMV multiplies this many tokens with a strip while it is in the L1 cache.
 const GEMV_TOKENS: usize = 16;
 
 /// Multiplies each of the task's rows of `x` by its sets of `float_gemv_rows` rows.
 #[inline(always)]
-pub fn gemv<I: Isa>(isa: I, task: &Task, x: &[f32]) {
+pub fn gemv<I: Isa>(isa: I, task: &MatmulTask, x: &[f32]) {
     with_element!(task.weights.kind, E => if const { I::TILES.float_gemv_rows == 8 } {
         gemv_of::<E, I, 8>(isa, task, x)
     } else {
@@ -31,15 +31,15 @@ pub fn gemv<I: Isa>(isa: I, task: &Task, x: &[f32]) {
 }
 
 #[inline(always)]
-fn gemv_of<E: Element, I: Isa, const R: usize>(isa: I, task: &Task, x: &[f32]) {
-    let (columns, mut streams) = (task.weights.columns, Streams::new(R, 64));
+fn gemv_of<E: Element, I: Isa, const R: usize>(isa: I, task: &MatmulTask, x: &[f32]) {
+    let (columns, mut prefetcher) = (task.weights.columns, Prefetcher::new(R, 64));
     let x = &x[task.inputs.start * columns..task.inputs.end * columns];
     for (block, x) in x.chunks(GEMV_TOKENS * columns).enumerate() {
         let tokens = x.len() / columns;
         for set in task.sets.clone() {
             let set = task.set(set, R);
             let (rows, mut totals) = (task.rows(set, R), [[0.0; R]; GEMV_TOKENS]);
-            streams.begin(task, set);
+            prefetcher.begin(task, set);
             for first in (0..columns).step_by(STRIP) {
                 let width = STRIP.min(columns - first);
                 let strip = rows.columns(first * E::BYTES, width * E::BYTES);
@@ -47,12 +47,12 @@ fn gemv_of<E: Element, I: Isa, const R: usize>(isa: I, task: &Task, x: &[f32]) {
                 let start = (if tokens > 1 { first + width } else { first }) * E::BYTES;
                 let each_line = 64_usize.div_ceil(tokens);
                 for (token, x) in x.chunks_exact(columns).enumerate() {
-                    let ahead = Ahead {
-                        streams: &streams,
+                    let progress = PrefetchProgress {
+                        prefetcher: &prefetcher,
                         passed: start + token * width * E::BYTES * each_line / 64,
                         each_line,
                     };
-                    add_strip::<E, I, R>(isa, strip, &x[first..][..width], ahead, &mut totals[token]);
+                    add_strip::<E, I, R>(isa, strip, &x[first..][..width], progress, &mut totals[token]);
                 }
             }
             for (token, totals) in (block * GEMV_TOKENS..).zip(&totals[..tokens]) {
@@ -63,8 +63,8 @@ fn gemv_of<E: Element, I: Isa, const R: usize>(isa: I, task: &Task, x: &[f32]) {
 }
 
 /// How far the prefetches have come in each row, and how many bytes they advance with each line that is multiplied.
-struct Ahead<'a> {
-    streams: &'a Streams,
+struct PrefetchProgress<'a> {
+    prefetcher: &'a Prefetcher,
     passed: usize,
     each_line: usize,
 }
@@ -72,18 +72,18 @@ struct Ahead<'a> {
 #[inline(always)]
 fn add_strip<E: Element, I: Isa, const R: usize>(
     isa: I,
-    rows: Rows,
+    rows: StridedRows,
     x: &[f32],
-    mut ahead: Ahead,
+    mut progress: PrefetchProgress,
     totals: &mut [f32; R],
 ) {
     let (line, mut sums) = (64 / E::BYTES, [[isa.floats(0.0); PARTS]; R]);
     for index in 0..x.len() / line {
-        let round = ahead.streams.round(ahead.passed);
-        ahead.passed += ahead.each_line;
-        if ahead.passed % 64 < ahead.each_line {
+        let round = progress.prefetcher.round(progress.passed);
+        progress.passed += progress.each_line;
+        if progress.passed % 64 < progress.each_line {
             for row in 0..R {
-                ahead.streams.fetch(isa, round, row, 0);
+                progress.prefetcher.fetch(isa, round, row, 0);
             }
         }
         add_line::<E, I, R>(isa, rows.columns(64 * index, 64), &x[index * line..][..line], &mut sums);
@@ -93,7 +93,7 @@ fn add_strip<E: Element, I: Isa, const R: usize>(
         let (mut weights, mut inputs) = ([[0; 64]; R], [0.0; 32]);
         copy_ends(rows, rest.len() * E::BYTES, &mut weights);
         inputs[..rest.len()].copy_from_slice(rest);
-        add_line::<E, I, R>(isa, Rows::new(weights.as_flattened(), 64, R, 64), &inputs[..line], &mut sums);
+        add_line::<E, I, R>(isa, StridedRows::new(weights.as_flattened(), 64, R, 64), &inputs[..line], &mut sums);
     }
     let mut parts = [[0.0; PARTS]; R];
     for row in 0..R {
@@ -112,7 +112,12 @@ fn add_strip<E: Element, I: Isa, const R: usize>(
 
 /// Adds the products with 64 bytes of each row.
 #[inline(always)]
-fn add_line<E: Element, I: Isa, const R: usize>(isa: I, rows: Rows, x: &[f32], sums: &mut [[I::Floats; PARTS]; R]) {
+fn add_line<E: Element, I: Isa, const R: usize>(
+    isa: I,
+    rows: StridedRows,
+    x: &[f32],
+    sums: &mut [[I::Floats; PARTS]; R],
+) {
     for vector in 0..64 / E::BYTES / I::LANES {
         let (inputs, part) = (isa.load(&x[vector * I::LANES..]), vector % (PARTS / I::LANES));
         let rows = rows.columns(vector * I::LANES * E::BYTES, I::LANES * E::BYTES);
@@ -124,7 +129,7 @@ fn add_line<E: Element, I: Isa, const R: usize>(isa: I, rows: Rows, x: &[f32], s
 
 /// Copies the last `bytes` of each row to the start of a buffer of zeros.
 #[inline(always)]
-fn copy_ends(rows: Rows, bytes: usize, out: &mut [[u8; 64]]) {
+fn copy_ends(rows: StridedRows, bytes: usize, out: &mut [[u8; 64]]) {
     for (row, out) in out.iter_mut().enumerate() {
         out[..bytes].copy_from_slice(&rows.row(row)[rows.width() - bytes..]);
     }
@@ -147,9 +152,9 @@ pub fn pack<I: Isa>(isa: I, row: &[f32], out: &mut [f32]) {
             strip = &padded;
         }
         for step in (0..steps).step_by(I::LANES) {
-            let rows = Rows::of_floats(&strip[step * PARTS..], PARTS, I::LANES, PARTS);
+            let rows = StridedRows::of_floats(&strip[step * PARTS..], PARTS, I::LANES, PARTS);
             for quad in 0..PARTS / 4 {
-                for (index, words) in isa.load_across(rows, 16 * quad).into_iter().enumerate() {
+                for (index, words) in isa.load_transposed(rows, 16 * quad).into_iter().enumerate() {
                     words.as_floats().store(&mut out[(4 * quad + index) * STEPS + step..]);
                 }
             }
@@ -159,7 +164,7 @@ pub fn pack<I: Isa>(isa: I, row: &[f32], out: &mut [f32]) {
 
 /// Multiplies the task's rows of `packed` inputs by its sets of one row for each lane.
 #[inline(always)]
-pub fn gemm<I: Isa>(isa: I, task: &Task, packed: &[f32], scratch: &mut AlignedBuffer) {
+pub fn gemm<I: Isa>(isa: I, task: &MatmulTask, packed: &[f32], scratch: &mut AlignedBuffer) {
     if const { I::TILES.float_gemm_vectors == 4 } {
         gemm_of::<I, 4>(isa, task, packed, scratch)
     } else {
@@ -171,7 +176,7 @@ pub fn gemm<I: Isa>(isa: I, task: &Task, packed: &[f32], scratch: &mut AlignedBu
 type Part<V> = [[V; PANEL_SETS]; STEPS + 1];
 
 #[inline(always)]
-fn gemm_of<I: Isa, const R: usize>(isa: I, task: &Task, packed: &[f32], scratch: &mut AlignedBuffer) {
+fn gemm_of<I: Isa, const R: usize>(isa: I, task: &MatmulTask, packed: &[f32], scratch: &mut AlignedBuffer) {
     let (tokens, columns) = (task.inputs.len(), task.weights.columns);
     let scratch = isa.vectors(scratch.resize((PARTS * (STEPS + 1) + tokens) * PANEL_SETS * I::LANES));
     let (panel, totals) = scratch.as_chunks_mut::<PANEL_SETS>().0.split_at_mut(PARTS * (STEPS + 1));
@@ -180,12 +185,12 @@ fn gemm_of<I: Isa, const R: usize>(isa: I, task: &Task, packed: &[f32], scratch:
     let packed = &packed[task.inputs.start * stride..];
     for first in task.sets.clone().step_by(PANEL_SETS) {
         let sets = PANEL_SETS.min(task.sets.end - first);
-        let mut next = NextPanel::new(task, task.set(first, I::LANES), sets * I::LANES);
+        let mut next = PanelPrefetcher::new(task, task.set(first, I::LANES), sets * I::LANES);
         totals.fill([isa.ints(0); PANEL_SETS]);
         for column in (0..columns).step_by(STRIP) {
             let width = STRIP.min(columns - column);
             let steps = width.div_ceil(PARTS);
-            // The last set fills up its tile. Leftovers there could be slow subnormals.
+            // The last row set is repeated to fill its tile. Stale values there could be slow subnormals.
             for set in 0..sets.next_multiple_of(R) {
                 let rows = task.rows(task.set(first + set.min(sets - 1), I::LANES), I::LANES);
                 with_element!(task.weights.kind, E => {
@@ -193,7 +198,7 @@ fn gemm_of<I: Isa, const R: usize>(isa: I, task: &Task, packed: &[f32], scratch:
                 });
             }
             let tiles = PARTS * sets.div_ceil(R) * (tokens / TILE_TOKENS + (tokens % TILE_TOKENS).div_ceil(2));
-            next.spread(
+            next.schedule(
                 sets * I::LANES * width * (task.weights.row_bytes / columns),
                 tiles,
                 steps.div_ceil(STEPS_PER_FETCH),
@@ -227,7 +232,7 @@ fn gemm_of<I: Isa, const R: usize>(isa: I, task: &Task, packed: &[f32], scratch:
 /// Widens one strip of a set's rows into the panel.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "`step` is the second index")]
-fn transpose<E: Element, I: Isa>(isa: I, rows: Rows, set: usize, panel: &mut [Part<I::Ints>; PARTS]) {
+fn transpose<E: Element, I: Isa>(isa: I, rows: StridedRows, set: usize, panel: &mut [Part<I::Ints>; PARTS]) {
     let (step_bytes, per_word) = (PARTS * E::BYTES, 4 / E::BYTES);
     let mut ends;
     for step in 0..rows.width().div_ceil(step_bytes).min(STEPS) {
@@ -236,10 +241,10 @@ fn transpose<E: Element, I: Isa>(isa: I, rows: Rows, set: usize, panel: &mut [Pa
         } else {
             ends = [[0; 64]; MAX_LANES];
             copy_ends(rows, rows.width() % step_bytes, &mut ends[..I::LANES]);
-            Rows::new(ends.as_flattened(), 64, I::LANES, step_bytes)
+            StridedRows::new(ends.as_flattened(), 64, I::LANES, step_bytes)
         };
         for quad in 0..step_bytes / 16 {
-            let words = isa.load_across(rows, 16 * quad);
+            let words = isa.load_transposed(rows, 16 * quad);
             unroll!(j in [0, 1, 2, 3] {
                 for (index, values) in E::split::<I>(words[j]).into_iter().enumerate().take(per_word) {
                     panel[(4 * quad + j) * per_word + index][step][set] = values.as_ints();
@@ -260,7 +265,7 @@ struct Tile<'a, I: Isa> {
     side: usize,
     inputs: &'a [f32],
     stride: usize,
-    next: &'a mut NextPanel,
+    next: &'a mut PanelPrefetcher,
 }
 
 impl<I: Isa> Tile<'_, I> {
@@ -271,7 +276,7 @@ impl<I: Isa> Tile<'_, I> {
         next.fetch_for_tile(isa);
         let mut sums = [[isa.floats(0.0); R]; T];
         for (line, weights) in weights.chunks(STEPS_PER_FETCH).enumerate() {
-            let inputs = Rows::of_floats(&inputs[line * STEPS_PER_FETCH..], stride, T, STEPS_PER_FETCH);
+            let inputs = StridedRows::of_floats(&inputs[line * STEPS_PER_FETCH..], stride, T, STEPS_PER_FETCH);
             next.fetch_for_step(isa);
             for token in 0..T {
                 isa.prefetch(inputs.row(token).as_ptr().wrapping_add(T * inputs.stride()));

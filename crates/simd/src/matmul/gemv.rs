@@ -1,12 +1,12 @@
-//! The product with one token, which is bound by how fast the weights arrive from memory.
+//! GEMV: the matmul with one token, as in decoding. It is bound by memory bandwidth.
 
 use std::marker::PhantomData;
 
 use super::each_block;
 use super::inputs::{CHUNK, Chunk};
-use super::stream::{Block, streams};
-use super::sums::Short;
-use super::task::{Kernel, Task};
+use super::stream::{Block, prefetcher};
+use super::sums::FitsI16;
+use super::task::{Kernel, MatmulTask};
 use crate::AlignedBuffer;
 use crate::formats::{Format, Sink};
 use crate::isa::{Ints, Isa};
@@ -17,7 +17,7 @@ pub const KERNEL: Kernel = Kernel::Gemv;
 struct Multiplier<'a, F, I: Isa> {
     block: Block<'a, I>,
     chunk: &'a Chunk,
-    /// Within the present span.
+    /// The integer sum of the current span.
     sum: I::Ints,
     total: I::Floats,
     format: PhantomData<F>,
@@ -37,42 +37,42 @@ impl<F: Format, I: Isa> Sink<I> for Multiplier<'_, F, I> {
     #[inline(always)]
     fn codes(&mut self, slice: usize, codes: [I::Ints; 4]) {
         // Memory bounds the speed, so the branch on the inputs would gain nothing.
-        let is_short = const { matches!(Short::slices::<F, I>(), Short::Always) };
-        let short = if is_short { Short::Always } else { Short::Never };
-        self.sum = self.block.slice::<F>(short, slice, codes).add_to::<F>(short, is_short, self.sum, self.chunk);
+        let fits_i16 = const { matches!(FitsI16::slices::<F, I>(), FitsI16::Always) };
+        let i16_rule = if fits_i16 { FitsI16::Always } else { FitsI16::Never };
+        self.sum = self.block.slice::<F>(i16_rule, slice, codes).add_to::<F>(i16_rule, fits_i16, self.sum, self.chunk);
     }
 
     #[inline(always)]
-    fn steps(&mut self, span: usize, steps: [I::Floats; 2]) {
-        self.total = self.block.close::<F>(self.total, self.sum, steps, self.chunk, span);
+    fn block_scales(&mut self, span: usize, block_scales: [I::Floats; 2]) {
+        self.total = self.block.accumulate::<F>(self.total, self.sum, block_scales, self.chunk, span);
         self.sum = self.sum.splat(0);
     }
 }
 
 #[inline(always)]
-pub fn run<F: Format, I: Isa>(isa: I, task: &Task, inputs: &[Chunk], _scratch: &mut AlignedBuffer) {
-    let mut streams = streams::<F, I>();
+pub fn run<F: Format, I: Isa>(isa: I, task: &MatmulTask, inputs: &[Chunk], _scratch: &mut AlignedBuffer) {
+    let mut prefetcher = prefetcher::<F, I>();
     for set in task.sets.clone() {
         let set = task.set(set, I::LANES);
         let rows = task.rows(set, I::LANES);
-        streams.begin(task, set);
-        let (mut token, mut digit, mut result) = (0, 0, isa.floats(0.0));
+        prefetcher.begin(task, set);
+        let (mut token, mut term, mut result) = (0, 0, isa.floats(0.0));
         for input in task.inputs.clone() {
             let mut total = isa.floats(0.0);
             for index in 0..task.weights.columns.div_ceil(CHUNK) {
                 let chunk = &inputs[index * task.all_inputs + input];
                 each_block!(F, rows, index, |place, bytes| {
-                    let (block, sum) = (Block::new::<F>(isa, &streams, index, place), isa.ints(0));
+                    let (block, sum) = (Block::new::<F>(isa, &prefetcher, index, place), isa.ints(0));
                     let mut multiplier = Multiplier::<F, I> { block, chunk, sum, total, format: PhantomData };
                     F::unpack(isa, bytes, &mut multiplier);
                     total = multiplier.total;
                 });
             }
-            result = if digit == 0 { total } else { result + total };
-            digit += 1;
-            if digit == task.digits {
+            result = if term == 0 { total } else { result + total };
+            term += 1;
+            if term == task.terms {
                 task.write_vector::<I>(token, set, result);
-                (token, digit) = (token + 1, 0);
+                (token, term) = (token + 1, 0);
             }
         }
     }

@@ -1,12 +1,13 @@
-//! The one quantization of a matmul's inputs: eight bits, with a float step for every 256 values or every 32.
+//! Quantizes a matmul's activations to int8, with a float scale for every 256 values or every 32, like ggml's Q8_K and
+//! Q8_0.
 //!
-//! Wide formats take the first kind, so that a whole block sums in integers. The others have a float step for each
-//! 32 weights anyway, so the finer kind costs them nothing.
+//! Formats with super-blocks use one scale for 256, so that a whole block sums in integers. The others have a float
+//! scale for every 32 weights anyway, so the finer scales cost them nothing.
 //!
-//! In exact mode what the rounding left is quantized again, twice. The three *digits* go through the kernels as three
-//! tokens would, and their results are added. That keeps 23 bits of each step's largest input.
+//! In exact mode the rounding residual is quantized again, twice. The three *terms* go through the kernels as three
+//! tokens would, and their results are added. That keeps 23 bits of the largest activation under each scale.
 
-use crate::isa::{Floats, Ints, Isa, Rows};
+use crate::isa::{Floats, Ints, Isa, StridedRows};
 
 /// The number of values in a [`Chunk`].
 pub const CHUNK: usize = 256;
@@ -14,13 +15,13 @@ pub const CHUNK: usize = 256;
 /// What a kernel needs in its [`Chunk`]s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct InputLayout {
-    /// Whether 256 values share a step.
-    pub(super) is_wide: bool,
+    /// Whether 256 values share a scale.
+    pub(super) is_super_block: bool,
     /// A start is the sum of this many codes, 16 or 32, times `factor`.
     pub(super) group: usize,
     pub(super) factor: i16,
-    /// How far the weights' codes reach below and above their offset, if `is_short` is wanted.
-    pub(super) reach: Option<[i16; 2]>,
+    /// How far the weights' codes reach below and above their offset, if `fits_i16` is wanted.
+    pub(super) code_range: Option<[i16; 2]>,
 }
 
 /// 256 quantized inputs of one token. Words are what the kernels broadcast across lanes.
@@ -29,13 +30,13 @@ pub struct InputLayout {
 pub struct Chunk {
     /// Four signed bytes in a word, and four words in a slice.
     pub(super) codes: [[u32; 4]; 16],
-    /// The sums of every 32 codes, two to a word, paired as `Ints::to_pairs` pairs scales. Wide chunks only.
+    /// The sums of every 32 codes, two to a word, paired as `Ints::to_i16_pairs` pairs scales. For super-blocks only.
     pub(super) sums_of_32: [u32; 4],
     /// Whether every group's sum of products fits 16 bits, whatever the weights.
-    pub(super) is_short: bool,
-    /// The step of every 32 codes. A wide chunk has only the first.
-    pub(super) steps: [f32; 8],
-    /// What running sums begin at; see [`InputLayout`].
+    pub(super) fits_i16: bool,
+    /// The scale of every 32 codes. For super-blocks only the first is used.
+    pub(super) scales: [f32; 8],
+    /// The accumulators' initial values; see [`InputLayout`].
     pub(super) starts: [i32; 16],
     /// As `sums_of_32`.
     pub(super) sums_of_16: [u32; 8],
@@ -45,8 +46,8 @@ impl Chunk {
     pub const ZERO: Self = Self {
         codes: [[0; 4]; 16],
         sums_of_32: [0; 4],
-        steps: [0.0; 8],
-        is_short: false,
+        scales: [0.0; 8],
+        fits_i16: false,
         starts: [0; 16],
         sums_of_16: [0; 8],
     };
@@ -54,11 +55,11 @@ impl Chunk {
     #[inline(always)]
     fn fill<I: Isa>(&mut self, isa: I, values: &[f32], layout: InputLayout) {
         let codes: &mut [i8; CHUNK] = bytemuck::cast_mut(&mut self.codes);
-        if layout.is_wide {
-            self.steps[0] = quantize(&values[..CHUNK], codes);
+        if layout.is_super_block {
+            self.scales[0] = quantize(&values[..CHUNK], codes);
         } else {
             for (span, values) in values.as_chunks::<32>().0.iter().enumerate() {
-                self.steps[span] = quantize(values, &mut codes[32 * span..][..32]);
+                self.scales[span] = quantize(values, &mut codes[32 * span..][..32]);
             }
         }
         let sums_of_16 = sums_of_16(isa, codes);
@@ -67,58 +68,58 @@ impl Chunk {
         for (start, sum) in self.starts.iter_mut().zip(sums) {
             *start = sum * i32::from(layout.factor);
         }
-        if let Some([below, above]) = layout.reach {
-            let mut sizes = *codes;
-            for size in &mut sizes {
-                *size = size.wrapping_abs();
+        if let Some([below, above]) = layout.code_range {
+            let mut magnitudes = *codes;
+            for magnitude in &mut magnitudes {
+                *magnitude = magnitude.wrapping_abs();
             }
-            let sizes = self::sums_of_16(isa, &sizes);
-            let (sizes, mut worst) = (if layout.group == 16 { sizes } else { pair_sums(&sizes) }, 0);
+            let magnitudes = self::sums_of_16(isa, &magnitudes);
+            let (magnitudes, mut worst) = (if layout.group == 16 { magnitudes } else { pair_sums(&magnitudes) }, 0);
             // Twice the sum with the weights at whichever ends of their range suit the inputs' signs.
-            for (size, sum) in sizes.iter().zip(sums) {
-                worst = worst.max(i32::from(above + below) * size + i32::from(above - below).abs() * sum.abs());
+            for (magnitude, sum) in magnitudes.iter().zip(sums) {
+                worst = worst.max(i32::from(above + below) * magnitude + i32::from(above - below).abs() * sum.abs());
             }
-            self.is_short = worst <= 2 * i32::from(i16::MAX);
+            self.fits_i16 = worst <= 2 * i32::from(i16::MAX);
         }
-        if layout.is_wide {
+        if layout.is_super_block {
             pair_up(&sums_of_16, &mut self.sums_of_16);
             pair_up(&sums_of_32, &mut self.sums_of_32);
         }
     }
 
-    /// Takes from `values` what this chunk holds of them.
+    /// Subtracts this chunk's dequantized values from `values`, which leaves the residual.
     #[inline(always)]
     fn subtract_from(&self, values: &mut [f32], layout: InputLayout) {
         let codes: &[[i8; 32]; 8] = bytemuck::cast_ref(&self.codes);
         for (span, (values, codes)) in values.as_chunks_mut::<32>().0.iter_mut().zip(codes).enumerate() {
-            let step = -self.steps[if layout.is_wide { 0 } else { span }];
+            let scale = -self.scales[if layout.is_super_block { 0 } else { span }];
             for (value, &code) in values.iter_mut().zip(codes) {
-                *value = f32::from(code).mul_add(step, *value);
+                *value = f32::from(code).mul_add(scale, *value);
             }
         }
     }
 }
 
-/// Quantizes up to [`CHUNK`] values into the first of `digits`, and what each digit leaves into the next.
-/// Meanwhile it prefetches the values that are due `next`.
+/// Quantizes up to [`CHUNK`] values into the first of `terms`, and each term's residual into the next. It also
+/// prefetches the `next` values.
 #[inline(always)]
-pub fn quantize_inputs<I: Isa>(isa: I, layout: InputLayout, values: &[f32], next: &[f32], digits: &mut [Chunk]) {
+pub fn quantize_inputs<I: Isa>(isa: I, layout: InputLayout, values: &[f32], next: &[f32], terms: &mut [Chunk]) {
     for line in next.chunks(16) {
         isa.prefetch(line.as_ptr().cast());
     }
-    if let [only] = digits {
+    if let [only] = terms {
         return only.fill(isa, values, layout);
     }
     let mut rest = [0.0; CHUNK];
     let rest = &mut rest[..values.len()];
     rest.copy_from_slice(values);
-    for digit in digits {
-        digit.fill(isa, rest, layout);
-        digit.subtract_from(rest, layout);
+    for term in terms {
+        term.fill(isa, rest, layout);
+        term.subtract_from(rest, layout);
     }
 }
 
-/// Rounds to the nearest of 255 levels and returns their step, which is not finite if any value is not.
+/// Rounds to the nearest of 255 levels and returns the scale, which is not finite if any value is not.
 #[inline(always)]
 fn quantize(values: &[f32], codes: &mut [i8]) -> f32 {
     // Adding this leaves the rounded value in the low bits of the mantissa.
@@ -140,8 +141,10 @@ fn sums_of_16<I: Isa>(isa: I, codes: &[i8; CHUNK]) -> [i32; 16] {
     let (mut sums, ones) = ([0.0; 16], isa.ints(0x0001_0001));
     for first in (0..16).step_by(I::LANES) {
         let mut sum = isa.ints(0);
-        for word in isa.load_across(Rows::new(bytemuck::cast_slice(&codes[16 * first..]), 16, I::LANES, 16), 0) {
-            let [even, odd] = word.to_pairs(1);
+        for word in
+            isa.load_transposed(StridedRows::new(bytemuck::cast_slice(&codes[16 * first..]), 16, I::LANES, 16), 0)
+        {
+            let [even, odd] = word.to_i16_pairs(1);
             sum = sum.add_pair_products(even, ones).add_pair_products(odd, ones);
         }
         sum.as_floats().store(&mut sums[first..]);

@@ -1,7 +1,7 @@
 //! Matrix multiplication: `out[token][row] = matrix[row] . x[token]`.
 //!
-//! Packed weights are multiplied with a matrix row in each vector lane. Within a span everything is an integer sum,
-//! which no order can change; then [`sums::close_span`] adds the span to a float total, first span first. Every kernel
+//! Packed weights are multiplied with a matrix row in each vector lane. Within a span all sums are integers, so their
+//! order does not matter; then [`sums::accumulate_span`] adds the span to a float total, first span first. Every kernel
 //! keeps to that, so they agree to the bit:
 //!
 //! - [`gemv`] multiplies codes while they are still in registers, for one token.
@@ -21,16 +21,16 @@ mod task;
 
 pub use inputs::{CHUNK, Chunk, InputLayout, quantize_inputs};
 pub use sums::input_layout;
-pub use task::{Kernel, Prefetch, Task, Weights};
+pub use task::{Kernel, MatmulTask, Prefetch, Weights};
 
 use crate::isa::Isa;
 
 /// The vectors of rows in a GEMM's panel. A token's inputs are read from the outer caches once for all of them.
 pub const PANEL_SETS: usize = 4;
 
-/// Runs `$body` for each block in chunk `$chunk` of `$rows`, with its place in the chunk and its bytes.
+/// Runs `$body` for each block in chunk `$chunk` of `$rows`, with its index in the chunk and its bytes.
 ///
-/// A wide format has one block there and gets no loop, which the compiler would take seconds to remove.
+/// A super-block fills the chunk, so it gets no loop: the compiler would take seconds to remove one.
 macro_rules! each_block {
     ($format:ident, $rows:expr, $chunk:expr, |$place:ident, $bytes:ident| $body:block) => {
         let per_chunk = CHUNK / $format::VALUES;
@@ -39,7 +39,7 @@ macro_rules! each_block {
             let $bytes = $rows.columns((first + $place) * $format::BYTES, $format::BYTES);
             $body
             $place += 1;
-            if const { $format::WIDE } {
+            if const { $format::IS_SUPER_BLOCK } {
                 break;
             }
             if $place == per_chunk || (first + $place) * $format::BYTES == $rows.width() {

@@ -1,11 +1,11 @@
-//! Which rows go together, and how they are fetched.
+//! Matmul tasks: which weight rows are read together, and how they are prefetched.
 //!
-//! Kernels take a *set* of rows at a time, as a rule one for each lane. With few tokens memory bounds the speed, and
-//! processors differ in how many streams a core reads fastest, so [`Prefetch`] leaves that open.
+//! Kernels take a *set* of rows at a time, usually one for each lane. With few tokens memory bounds the speed, and
+//! processors differ in how many streams a core reads fastest, so the [`Prefetch`] pattern is tuned.
 
 use std::ops::Range;
 
-use crate::isa::{Floats, Isa, MAX_LANES, Rows};
+use crate::isa::{Floats, Isa, MAX_LANES, StridedRows};
 use crate::{Output, TensorType};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,12 +36,12 @@ pub struct Weights<'a> {
 }
 
 /// Some sets of a matrix's rows, applied to some of a job's tokens.
-pub struct Task<'a> {
+pub struct MatmulTask<'a> {
     pub weights: Weights<'a>,
     pub sets: Range<usize>,
-    /// Its rows of the job's inputs, of which each token has `digits`.
+    /// Its rows of the job's inputs, of which each token has `terms`.
     pub inputs: Range<usize>,
-    pub digits: usize,
+    pub terms: usize,
     /// The number of rows in the job's inputs.
     pub all_inputs: usize,
     pub prefetch: Prefetch,
@@ -52,25 +52,25 @@ pub struct Task<'a> {
 
 /// The rows `first + lane * step`.
 #[derive(Clone, Copy)]
-pub(super) struct Set {
+pub(super) struct RowSet {
     first: usize,
     step: usize,
 }
 
 /// What to prefetch while a set is read.
-pub(super) struct Streams {
+pub(super) struct Prefetcher {
     size: usize,
     piece: usize,
-    /// The step of the set that the rest was worked out for.
+    /// The row step for which `offsets` and `pace` were computed.
     step: usize,
-    /// Each round fetches a piece for every row of the set. These are the places of the first round's, from `start`.
+    /// Each round fetches a piece for every row of the set. These are the first round's offsets from `start`.
     offsets: [usize; MAX_LANES],
     start: *const u8,
     /// Reading `n` bytes of each row moves every stream on by `n * pace`.
     pace: usize,
 }
 
-impl Streams {
+impl Prefetcher {
     /// For sets of `size` rows, that are read `piece` bytes at a time.
     #[inline(always)]
     pub fn new(size: usize, piece: usize) -> Self {
@@ -78,7 +78,7 @@ impl Streams {
     }
 
     #[inline(always)]
-    pub fn begin(&mut self, task: &Task, set: Set) {
+    pub fn begin(&mut self, task: &MatmulTask, set: RowSet) {
         let (Weights { data, rows, row_bytes, .. }, size) = (task.weights, self.size);
         let (count, distance) = match task.prefetch {
             Prefetch::Bands { distance } => (size, distance),
@@ -93,13 +93,13 @@ impl Streams {
         }
     }
 
-    /// Where the round begins that is due when `passed` bytes of each row have been read.
+    /// The start of the round to prefetch once `passed` bytes of each row have been read.
     #[inline(always)]
     pub fn round(&self, passed: usize) -> *const u8 {
         self.start.wrapping_add(passed * self.pace)
     }
 
-    /// Asks for one line of a round's piece `index`.
+    /// Prefetches one line of a round's piece `index`.
     #[inline(always)]
     pub fn fetch(&self, isa: impl Isa, round: *const u8, index: usize, line: usize) {
         isa.prefetch(round.wrapping_add(self.offsets[index]).wrapping_add(64 * line));
@@ -117,38 +117,38 @@ impl Weights<'_> {
     }
 }
 
-impl Task<'_> {
+impl MatmulTask<'_> {
     /// No set reaches past the matrix. Where the rows do not come out even, some are computed twice.
     #[inline(always)]
-    pub(super) fn set(&self, index: usize, size: usize) -> Set {
+    pub(super) fn set(&self, index: usize, size: usize) -> RowSet {
         let rows = self.weights.rows;
         let whole = rows / size;
-        // An odd height keeps the bands from falling in the same sets of the cache.
+        // An odd height keeps the bands from aliasing in the CPU's caches.
         let band = whole.saturating_sub(1) | 1;
         if whole == 0 {
-            Set { first: index, step: 0 }
+            RowSet { first: index, step: 0 }
         } else if index < band && matches!(self.prefetch, Prefetch::Bands { .. }) {
-            Set { first: index, step: band }
+            RowSet { first: index, step: band }
         } else {
-            Set { first: (index * size).min(rows - size), step: 1 }
+            RowSet { first: (index * size).min(rows - size), step: 1 }
         }
     }
 
     #[inline(always)]
-    pub(super) fn rows(&self, set: Set, size: usize) -> Rows<'_> {
+    pub(super) fn rows(&self, set: RowSet, size: usize) -> StridedRows<'_> {
         let Weights { data, row_bytes, .. } = self.weights;
-        Rows::new(&data[set.first * row_bytes..], set.step * row_bytes, size, row_bytes)
+        StridedRows::new(&data[set.first * row_bytes..], set.step * row_bytes, size, row_bytes)
     }
 
     /// Stores a set's results for one of the task's tokens.
     #[inline(always)]
-    pub(super) fn write(&self, token: usize, set: Set, values: &[f32]) {
+    pub(super) fn write(&self, token: usize, set: RowSet, values: &[f32]) {
         self.out.scatter(token * self.out_stride + set.first, set.step, values);
     }
 
     /// The same for a set with a row in each lane.
     #[inline(always)]
-    pub(super) fn write_vector<I: Isa>(&self, token: usize, set: Set, results: I::Floats) {
+    pub(super) fn write_vector<I: Isa>(&self, token: usize, set: RowSet, results: I::Floats) {
         if set.step == 1 {
             return results.store_shared(self.out.cells(token * self.out_stride + set.first));
         }
@@ -157,9 +157,9 @@ impl Task<'_> {
         self.write(token, set, &values[..I::LANES]);
     }
 
-    /// Asks for the places of one token's results for `count` rows, from a set's first on.
+    /// Prefetches one token's outputs for `count` rows, from a set's first on.
     #[inline(always)]
-    pub(super) fn prefetch_output(&self, isa: impl Isa, token: usize, set: Set, count: usize) {
+    pub(super) fn prefetch_output(&self, isa: impl Isa, token: usize, set: RowSet, count: usize) {
         for row in (0..count).step_by(16) {
             isa.prefetch(self.out.address(token * self.out_stride + set.first + row));
         }
@@ -168,8 +168,8 @@ impl Task<'_> {
 
 /// Prefetches the rows that follow a panel, a few lines at a time from inside the GEMM's tiles. That lets memory and
 /// arithmetic overlap when there are too few tokens for either to dominate.
-pub(super) struct NextPanel {
-    /// The next burst goes to these places from `start`, which then advances.
+pub(super) struct PanelPrefetcher {
+    /// The next burst goes to these offsets from `start`, which then advances.
     offsets: [usize; BURST],
     start: *const u8,
     advance: usize,
@@ -182,10 +182,10 @@ pub(super) struct NextPanel {
 /// The lines that are prefetched together.
 const BURST: usize = 8;
 
-impl NextPanel {
+impl PanelPrefetcher {
     /// For a panel of `rows` rows that starts with set `first`.
     #[inline(always)]
-    pub fn new(task: &Task, first: Set, rows: usize) -> Self {
+    pub fn new(task: &MatmulTask, first: RowSet, rows: usize) -> Self {
         let Weights { data, row_bytes, .. } = task.weights;
         let Prefetch::NextSet { streams } = task.prefetch else { panic!("the GEMM does not read bands") };
         let (start, count) = (data.as_ptr().wrapping_add((first.first + rows) * row_bytes), streams.min(BURST));
@@ -195,7 +195,7 @@ impl NextPanel {
 
     /// Spreads `bytes` more over the next `tiles` tiles, and over their `steps` steps too if they are few.
     #[inline(always)]
-    pub fn spread(&mut self, bytes: usize, tiles: usize, steps: usize) {
+    pub fn schedule(&mut self, bytes: usize, tiles: usize, steps: usize) {
         let each_tile = bytes.div_ceil(tiles);
         (self.each_tile, self.each_step) =
             if each_tile <= 64 * BURST { (each_tile, 0) } else { (0, each_tile.div_ceil(steps)) };
@@ -227,7 +227,7 @@ impl NextPanel {
     }
 }
 
-/// The first `N` places to prefetch from `count` streams that are `stride` apart, taking them in turn.
+/// The first `N` offsets to prefetch from `count` streams that are `stride` apart, taking them in turn.
 #[inline(always)]
 fn stream_offsets<const N: usize>(count: usize, stride: usize, gap: usize) -> [usize; N] {
     let mut offsets = [0; N];

@@ -7,7 +7,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use half::f16;
 
 pub(super) const LANES: usize = 16;
-/// A sum with this has no bits left for a fraction, so its low bits are the nearest integer to the other term.
+/// Adding this rounds to an integer, which is left in the low bits of the mantissa.
 pub(super) const SHIFT: f32 = (3 << 22) as f32;
 
 #[derive(Clone, Copy)]
@@ -60,18 +60,18 @@ impl Lanes {
 
     /// `then` where `self < limit`, and `otherwise` elsewhere and for NaN.
     #[inline(always)]
-    pub fn if_less(self, limit: Self, then: Self, otherwise: Self) -> Self {
+    pub fn select_if_less(self, limit: Self, then: Self, otherwise: Self) -> Self {
         lanes!(|i| if self.0[i] < limit.0[i] { then.0[i] } else { otherwise.0[i] })
     }
 
     #[inline(always)]
     pub fn min(self, other: Self) -> Self {
-        self.if_less(other, self, other)
+        self.select_if_less(other, self, other)
     }
 
     #[inline(always)]
     pub fn max(self, other: Self) -> Self {
-        other.if_less(self, self, other)
+        other.select_if_less(self, self, other)
     }
 
     /// NaN becomes `low`.
@@ -89,7 +89,7 @@ impl Lanes {
     /// `1 / self`, or 0 where that would be huge.
     #[inline(always)]
     pub fn inverse(self) -> Self {
-        Self::all(1e-30).if_less(lanes!(|i| self.0[i].abs()), Self::all(1.0) / self, Self::ZERO)
+        Self::all(1e-30).select_if_less(lanes!(|i| self.0[i].abs()), Self::all(1.0) / self, Self::ZERO)
     }
 
     /// The nearest finite half-precision number.

@@ -1,4 +1,4 @@
-//! Packs floats into blocks.
+//! Quantizes floats to blocks.
 
 mod lanes;
 mod pack;
@@ -9,7 +9,7 @@ use half::{bf16, f16};
 use packwise_gguf::TensorType;
 
 use crate::isa::{Floats, Isa};
-pub use weights::{Job, groups_of_16, groups_of_32, uneven};
+pub use weights::{QuantizeJob, groups_of_16, groups_of_32, non_linear};
 
 /// Whether [`round`] writes this type.
 pub fn can_round(kind: TensorType) -> bool {
@@ -53,16 +53,16 @@ fn largest(values: &[f32]) -> f32 {
     f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())))
 }
 
-/// Stores `step` at the start of a block and returns its inverse.
+/// Stores `d` at the start of a block and returns its inverse.
 #[inline(always)]
-fn store_step(step: f32, out: &mut [u8]) -> f32 {
-    out[..2].copy_from_slice(&f16::from_f32(step).to_le_bytes());
-    if step == 0.0 { 0.0 } else { 1.0 / step }
+fn store_scale(d: f32, out: &mut [u8]) -> f32 {
+    out[..2].copy_from_slice(&f16::from_f32(d).to_le_bytes());
+    if d == 0.0 { 0.0 } else { 1.0 / d }
 }
 
 #[inline(always)]
 fn to_q8_0(values: &[f32], out: &mut [u8]) {
-    let inverse = store_step(largest(values) / 127.0, out);
+    let inverse = store_scale(largest(values) / 127.0, out);
     for (code, value) in out[2..].iter_mut().zip(values) {
         *code = (value * inverse).round() as i8 as u8;
     }
@@ -71,7 +71,7 @@ fn to_q8_0(values: &[f32], out: &mut [u8]) {
 /// The value farthest from zero gets code 0, the end of the longer side of the range.
 fn to_q4_0(values: &[f32], out: &mut [u8]) {
     let size = largest(values);
-    let inverse = store_step(values.iter().copied().find(|value| value.abs() == size).unwrap_or(size) / -8.0, out);
+    let inverse = store_scale(values.iter().copied().find(|value| value.abs() == size).unwrap_or(size) / -8.0, out);
     let code = |value: f32| ((value * inverse + 8.5) as u8).min(15);
     for (i, byte) in out[2..].iter_mut().enumerate() {
         *byte = code(values[i]) | code(values[i + 16]) << 4;

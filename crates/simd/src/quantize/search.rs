@@ -2,7 +2,7 @@
 //!
 //! Every format stores a group of values as `scale * level + min`. Given the scale and the min, the best level for a
 //! value is the nearest; given the levels, the best scale and min are a least-squares line. Alternating the two
-//! settles in the nearest of many small dips, so the search starts from a spread of scales and keeps the best.
+//! converges to one of many local minima, so the search starts from a range of scales and keeps the best.
 //!
 //! Sixteen groups are searched at once, one in each lane, so that no step looks across a vector.
 
@@ -17,11 +17,12 @@ pub(super) struct Search {
     /// The lowest and the highest level.
     pub levels: (f32, f32),
     pub has_min: bool,
-    /// In a block of 256, the range of the integers that multiply the block's steps to give a group's scale and min.
+    /// In a block of 256, the range of the integers that multiply the block's `d` and `dmin` to give a group's scale
+    /// and min.
     pub multipliers: Option<(f32, f32)>,
     pub starts: &'static [Starts],
     /// How many more times the best start is refitted.
-    pub polish: usize,
+    pub refinements: usize,
 }
 
 /// Evenly spaced starting points. Each stretches a group's values to overshoot the levels by some amount.
@@ -33,8 +34,8 @@ pub(super) struct Starts {
     pub side: f32,
 }
 
-/// `N` values of each of [`LANES`] groups, and how much each one's error counts. If `UNEVEN`, the levels are IQ4's.
-pub(super) struct Tile<I, const N: usize, const UNEVEN: bool> {
+/// `N` values of each of [`LANES`] groups, and how much each one's error counts. If `NON_LINEAR`, the levels are IQ4's.
+pub(super) struct Tile<I, const N: usize, const NON_LINEAR: bool> {
     pub isa: I,
     pub values: [Lanes; N],
     pub weights: [Lanes; N],
@@ -46,9 +47,9 @@ pub(super) struct Line {
     pub min: Lanes,
 }
 
-/// A tile as it will be stored: a group's line is its `steps` times its `multipliers`.
+/// A tile as it will be stored: a group's line is its `block_scales` times its `multipliers`.
 pub(super) struct Quantized<const N: usize> {
-    pub steps: Line,
+    pub block_scales: Line,
     pub multipliers: Line,
     /// Counted from the lowest level.
     pub codes: [[u8; N]; LANES],
@@ -88,11 +89,11 @@ impl Best {
         Self { line, cost: Lanes::all(f32::INFINITY) }
     }
 
-    /// A cost that is NaN, as comes of fitting a line to one point, never wins.
+    /// A cost that is NaN, as from fitting a line to one point, never wins.
     #[inline(always)]
-    fn offer(&mut self, line: Line, cost: Lanes) {
-        self.line.scale = cost.if_less(self.cost, line.scale, self.line.scale);
-        self.line.min = cost.if_less(self.cost, line.min, self.line.min);
+    fn keep_if_better(&mut self, line: Line, cost: Lanes) {
+        self.line.scale = cost.select_if_less(self.cost, line.scale, self.line.scale);
+        self.line.min = cost.select_if_less(self.cost, line.min, self.line.min);
         self.cost = cost.min(self.cost);
     }
 }
@@ -111,17 +112,21 @@ impl Sums {
         if min_below == f32::NEG_INFINITY {
             return Line { scale: through_zero, min: Lanes::ZERO };
         }
-        let spread = self.one * self.qq - self.q * self.q;
-        let scale = (self.one * self.qx - self.q * self.x) / spread;
+        let determinant = self.one * self.qq - self.q * self.q;
+        let scale = (self.one * self.qx - self.q * self.x) / determinant;
         let min = (self.x - scale * self.q) / self.one;
-        // Levels that are all alike leave only rounding noise in the spread.
-        let limit = (self.one * self.qq * 1e-5).if_less(spread, Lanes::all(min_below), Lanes::all(f32::NEG_INFINITY));
-        Line { scale: min.if_less(limit, scale, through_zero), min: min.if_less(limit, min, Lanes::ZERO) }
+        // If all levels are equal, the determinant is only rounding noise.
+        let limit = (self.one * self.qq * 1e-5).select_if_less(
+            determinant,
+            Lanes::all(min_below),
+            Lanes::all(f32::NEG_INFINITY),
+        );
+        Line { scale: min.select_if_less(limit, scale, through_zero), min: min.select_if_less(limit, min, Lanes::ZERO) }
     }
 }
 
 impl Search {
-    /// Blocks of 256 store a min's size but not its sign.
+    /// Blocks of 256 store a min's magnitude but not its sign.
     #[inline(always)]
     fn min_below(&self) -> f32 {
         match (self.has_min, self.multipliers) {
@@ -132,21 +137,21 @@ impl Search {
     }
 }
 
-impl<I: Isa, const N: usize, const UNEVEN: bool> Tile<I, N, UNEVEN> {
+impl<I: Isa, const N: usize, const NON_LINEAR: bool> Tile<I, N, NON_LINEAR> {
     #[inline(always)]
     pub fn quantize(&self, search: &Search) -> Quantized<N> {
-        let (totals, least, most) = self.survey();
+        let (totals, least, most) = self.statistics();
         let ideal = self.best_line(search, totals, least, most);
-        let (steps, multipliers) = match search.multipliers {
-            Some(range) => self.share_steps(search, totals, ideal, range),
+        let (block_scales, multipliers) = match search.multipliers {
+            Some(range) => self.fit_block_scales(search, totals, ideal, range),
             None => (ideal.to_half(), Line { scale: Lanes::all(1.0), min: Lanes::all(1.0) }),
         };
-        Quantized { steps, multipliers, codes: self.codes(search, steps.times(multipliers)) }
+        Quantized { block_scales, multipliers, codes: self.codes(search, block_scales.times(multipliers)) }
     }
 
     /// The sums that do not depend on levels, and each group's least and greatest value.
     #[inline(always)]
-    fn survey(&self) -> (Sums, Lanes, Lanes) {
+    fn statistics(&self) -> (Sums, Lanes, Lanes) {
         let [mut one, mut x, mut least, mut most] = [Lanes::ZERO; 4];
         for at in (0..LANES).step_by(I::LANES) {
             let (zero, first) = (self.isa.floats(0.0), self.load(&self.values[0], at));
@@ -154,7 +159,7 @@ impl<I: Isa, const N: usize, const UNEVEN: bool> Tile<I, N, UNEVEN> {
             for i in 0..N {
                 let (value, weight) = (self.load(&self.values[i], at), self.load(&self.weights[i], at));
                 (weight_sum, value_sum) = (weight_sum + weight, value_sum + weight * value);
-                (low, high) = (value.if_less(low, value, low), high.if_less(value, value, high));
+                (low, high) = (value.select_if_less(low, value, low), high.select_if_less(value, value, high));
             }
             for (vector, lanes) in [(weight_sum, &mut one), (value_sum, &mut x), (low, &mut least), (high, &mut most)] {
                 vector.store(&mut lanes.0[at..]);
@@ -173,7 +178,7 @@ impl<I: Isa, const N: usize, const UNEVEN: bool> Tile<I, N, UNEVEN> {
                 self.refit(search, totals, Self::start(search, least, most, overshoot, side), &mut best);
             }
         }
-        for _ in 0..search.polish {
+        for _ in 0..search.refinements {
             self.refit(search, totals, best.line, &mut best);
         }
         best.line
@@ -187,7 +192,7 @@ impl<I: Isa, const N: usize, const UNEVEN: bool> Tile<I, N, UNEVEN> {
             let scale = (most - least) * (1.0 / (high + overshoot));
             return Line { scale, min: least + scale * (overshoot * (1.0 - side)) };
         }
-        let extreme = (least + most).if_less(Lanes::ZERO, least, most);
+        let extreme = (least + most).select_if_less(Lanes::ZERO, least, most);
         Line { scale: extreme * (1.0 / if side == 0.0 { low - overshoot } else { high + overshoot }), min: Lanes::ZERO }
     }
 
@@ -195,32 +200,34 @@ impl<I: Isa, const N: usize, const UNEVEN: bool> Tile<I, N, UNEVEN> {
     fn refit(&self, search: &Search, totals: Sums, line: Line, best: &mut Best) {
         let sums = self.assign(search, totals, line);
         let fitted = sums.fit(search.min_below());
-        best.offer(fitted, sums.cost(fitted));
+        best.keep_if_better(fitted, sums.cost(fitted));
     }
 
-    /// Turns the lines of each block's groups into two shared steps, and small integers to multiply them by.
+    /// Turns the lines of each block's groups into a shared `d` and `dmin`, and small integers to multiply them by.
     #[inline(always)]
-    fn share_steps(&self, search: &Search, totals: Sums, ideal: Line, (low, high): (f32, f32)) -> (Line, Line) {
+    fn fit_block_scales(&self, search: &Search, totals: Sums, ideal: Line, (low, high): (f32, f32)) -> (Line, Line) {
         let (groups, far) = (256 / N, if low < 0.0 { low } else { high });
-        let steps = Line { scale: ideal.scale.run_extremes(groups) / far, min: ideal.min.run_extremes(groups) / far };
-        let steps = steps.to_half();
+        let block_scales =
+            Line { scale: ideal.scale.run_extremes(groups) / far, min: ideal.min.run_extremes(groups) / far };
+        let block_scales = block_scales.to_half();
 
         // Rounding a multiplier moves every level, so its neighbours are judged with levels chosen afresh.
-        let wanted = ideal.times(Line { scale: steps.scale.inverse(), min: steps.min.inverse() });
+        let wanted = ideal.times(Line { scale: block_scales.scale.inverse(), min: block_scales.min.inverse() });
         let mut best = Best::new(Line { scale: Lanes::ZERO, min: Lanes::ZERO });
         for nudge in [-0.5, 0.5] {
             let scale = (wanted.scale + nudge).clamp(low, high).round();
             // The min follows the scale, so that the middle of the range stays where it was.
-            let shift = (wanted.scale - scale) * steps.scale * (search.levels.1 / 2.0) * steps.min.inverse();
+            let shift =
+                (wanted.scale - scale) * block_scales.scale * (search.levels.1 / 2.0) * block_scales.min.inverse();
             for &min_nudge in if search.has_min { &[-0.5, 0.5][..] } else { &[0.0] } {
                 let multipliers = Line { scale, min: (wanted.min + shift + min_nudge).clamp(0.0, high).round() };
-                let line = steps.times(multipliers);
-                best.offer(multipliers, self.assign(search, totals, line).cost(line));
+                let line = block_scales.times(multipliers);
+                best.keep_if_better(multipliers, self.assign(search, totals, line).cost(line));
             }
         }
 
-        // With levels and multipliers fixed, the two steps are one more least-squares line, through the whole block.
-        let (sums, Line { scale, min }) = (self.assign(search, totals, steps.times(best.line)), best.line);
+        // With levels and multipliers fixed, `d` and `dmin` are one more least-squares line, through the whole block.
+        let (sums, Line { scale, min }) = (self.assign(search, totals, block_scales.times(best.line)), best.line);
         let block = Sums {
             one: (sums.one * min * min).run_sums(groups),
             x: (sums.x * min).run_sums(groups),
@@ -229,12 +236,12 @@ impl<I: Isa, const N: usize, const UNEVEN: bool> Tile<I, N, UNEVEN> {
             qx: (sums.qx * scale).run_sums(groups),
         };
         let fitted = block.fit(search.min_below()).to_half();
-        let mut best_steps = Best { line: steps, cost: block.cost(steps) };
-        best_steps.offer(fitted, block.cost(fitted));
-        (best_steps.line, best.line)
+        let mut best_scales = Best { line: block_scales, cost: block.cost(block_scales) };
+        best_scales.keep_if_better(fitted, block.cost(fitted));
+        (best_scales.line, best.line)
     }
 
-    /// For uneven levels, the entry of `table` for each value of the lanes from `at` on.
+    /// For non-linear levels, the entry of `table` for each value of the lanes from `at` on.
     #[inline(always)]
     fn cells<'a>(
         &self,
@@ -244,7 +251,7 @@ impl<I: Isa, const N: usize, const UNEVEN: bool> Tile<I, N, UNEVEN> {
         min: I::Floats,
         inverse: I::Floats,
     ) -> Option<Lookups<'a, I::Ints, 512, N>> {
-        if !UNEVEN {
+        if !NON_LINEAR {
             return None;
         }
         let mut cells = Lookups::new(table, self.isa.ints(0));
@@ -301,13 +308,13 @@ impl<I: Isa, const N: usize, const UNEVEN: bool> Tile<I, N, UNEVEN> {
         codes
     }
 
-    /// [`SHIFT`] plus the level nearest to `position`, or for uneven levels, plus its index in [`IQ4_CELLS`].
+    /// [`SHIFT`] plus the level nearest to `position`, or for non-linear levels, plus its index in [`IQ4_CELLS`].
     #[inline(always)]
     fn place(&self, search: &Search, position: I::Floats) -> I::Floats {
         let (low, high) = (position.splat(search.levels.0), position.splat(search.levels.1));
         let inside = position.max(low);
-        let inside = inside.if_less(high, inside, high);
-        let place = if UNEVEN { inside + inside + inside.splat(253.5) } else { inside };
+        let inside = inside.select_if_less(high, inside, high);
+        let place = if NON_LINEAR { inside + inside + inside.splat(253.5) } else { inside };
         place + place.splat(SHIFT)
     }
 

@@ -1,30 +1,30 @@
-//! Quantizes weights, which unlike a cache's rows are worth a search.
+//! Quantizes weights by searching for the best scales. The KV cache is only rounded.
 
 use packwise_gguf::TensorType::{self, *};
 
 use super::lanes::{LANES, Lanes};
 use super::pack::{Block, pack};
 use super::search::{Quantized, Search, Starts, Tile};
-use crate::isa::{Floats, Ints, Isa, Rows};
+use crate::isa::{Floats, Ints, Isa, StridedRows};
 use crate::kernels::BlockKernels;
 
 #[inline(always)]
-pub fn groups_of_16<I: Isa>(isa: I, job: &Job, out: &mut [u8]) {
+pub fn groups_of_16<I: Isa>(isa: I, job: &QuantizeJob, out: &mut [u8]) {
     job.run::<I, 16, false>(isa, out);
 }
 
 #[inline(always)]
-pub fn groups_of_32<I: Isa>(isa: I, job: &Job, out: &mut [u8]) {
+pub fn groups_of_32<I: Isa>(isa: I, job: &QuantizeJob, out: &mut [u8]) {
     job.run::<I, 32, false>(isa, out);
 }
 
 #[inline(always)]
-pub fn uneven<I: Isa>(isa: I, job: &Job, out: &mut [u8]) {
+pub fn non_linear<I: Isa>(isa: I, job: &QuantizeJob, out: &mut [u8]) {
     job.run::<I, 32, true>(isa, out);
 }
 
 /// The starts were chosen on trained weights, as the fewest that come close to an exhaustive search.
-fn search_for(kind: TensorType, has_importance: bool) -> Option<Search> {
+fn search_for(kind: TensorType, has_imatrix: bool) -> Option<Search> {
     macro_rules! starts {
         ($($count:literal from $first:literal to $last:literal at $side:literal),*) => {
             &[$(Starts { overshoot: ($first, $last), count: $count, side: $side }),*][..]
@@ -48,39 +48,39 @@ fn search_for(kind: TensorType, has_importance: bool) -> Option<Search> {
         Q6_K => Some((-128.0, 127.0)),
         _ => None,
     };
-    let (starts, polish) = match kind {
-        // People choose these four for speed, unless they bring an importance matrix.
-        Q4_0 | Q4_1 | Q5_0 | Q5_1 if !has_importance => (starts![], 1),
+    let (starts, refinements) = match kind {
+        // These four are chosen for speed, so they get a full search only with an imatrix.
+        Q4_0 | Q4_1 | Q5_0 | Q5_1 if !has_imatrix => (starts![], 1),
         Q2_K => (starts![4 from -0.3 to 1.2 at 0.0, 4 from -0.3 to 1.2 at 0.5, 4 from -0.3 to 1.2 at 1.0], 2),
         Q4_1 | Q5_1 | Q4_K | Q5_K => {
             (starts![7 from -1.2 to 1.2 at 0.0, 7 from -1.0 to 1.4 at 0.5, 7 from -1.2 to 1.2 at 1.0], 2)
         }
-        Q3_K if !has_importance => (starts![5 from -0.6 to 0.6 at 0.0], 0),
+        Q3_K if !has_imatrix => (starts![5 from -0.6 to 0.6 at 0.0], 0),
         Q3_K | Q4_0 => (starts![11 from -1.0 to 1.0 at 0.0, 3 from -0.2 to 0.6 at 1.0], 1),
         Q5_0 => (starts![16 from -2.0 to 1.0 at 0.0], 1),
         Q6_K => (starts![20 from -5.0 to 0.7 at 0.0], 1),
         _ => (starts![6 from -12.0 to 18.0 at 0.0, 5 from -8.0 to 16.0 at 1.0], 1),
     };
-    Some(Search { levels, has_min: levels.0 == 0.0, multipliers, starts, polish })
+    Some(Search { levels, has_min: levels.0 == 0.0, multipliers, starts, refinements })
 }
 
 /// Values to be searched for their best blocks.
-pub struct Job<'a> {
+pub struct QuantizeJob<'a> {
     kind: TensorType,
     search: Search,
     values: &'a [f32],
-    importance: Option<&'a [f32]>,
+    imatrix: Option<&'a [f32]>,
 }
 
-impl<'a> Job<'a> {
+impl<'a> QuantizeJob<'a> {
     /// `None` for the types that have no search.
-    pub fn new(kind: TensorType, values: &'a [f32], importance: Option<&'a [f32]>) -> Option<Self> {
-        Some(Self { kind, search: search_for(kind, importance.is_some())?, values, importance })
+    pub fn new(kind: TensorType, values: &'a [f32], imatrix: Option<&'a [f32]>) -> Option<Self> {
+        Some(Self { kind, search: search_for(kind, imatrix.is_some())?, values, imatrix })
     }
 
     pub fn quantize(&self, kernels: &dyn BlockKernels, out: &mut [u8]) {
         match self.kind {
-            IQ4_NL | IQ4_XS => kernels.quantize_uneven(self, out),
+            IQ4_NL | IQ4_XS => kernels.quantize_non_linear(self, out),
             Q2_K | Q3_K | Q6_K => kernels.quantize_groups_of_16(self, out),
             _ => kernels.quantize_groups_of_32(self, out),
         }
@@ -88,10 +88,10 @@ impl<'a> Job<'a> {
 
     /// Works through the values a tile at a time, in groups of `N`.
     #[inline(always)]
-    fn run<I: Isa, const N: usize, const UNEVEN: bool>(&self, isa: I, out: &mut [u8]) {
+    fn run<I: Isa, const N: usize, const NON_LINEAR: bool>(&self, isa: I, out: &mut [u8]) {
         let (block_bytes, groups) = (self.kind.block_bytes(), self.kind.block_values() / N);
-        let mut tile = Tile::<I, N, UNEVEN> { isa, values: [Lanes::ZERO; N], weights: [Lanes::all(1.0); N] };
-        let mut importance = self.importance.map(|columns| columns.as_chunks::<N>().0.iter().cycle());
+        let mut tile = Tile::<I, N, NON_LINEAR> { isa, values: [Lanes::ZERO; N], weights: [Lanes::all(1.0); N] };
+        let mut imatrix = self.imatrix.map(|columns| columns.as_chunks::<N>().0.iter().cycle());
         let tiles = self.values.as_chunks::<N>().0.chunks(LANES);
         for (values, out) in tiles.zip(out.chunks_mut(LANES / groups * block_bytes)) {
             if values.len() < LANES {
@@ -99,16 +99,16 @@ impl<'a> Job<'a> {
             } else {
                 transpose(isa, values, &mut tile.values);
             }
-            if let Some(importance) = &mut importance {
-                transpose(isa, &gather(importance), &mut tile.weights);
-                condition(&mut tile.weights);
+            if let Some(imatrix) = &mut imatrix {
+                transpose(isa, &gather(imatrix), &mut tile.weights);
+                regularize(&mut tile.weights);
             }
-            let Quantized { steps, multipliers, codes } = tile.quantize(&self.search);
+            let Quantized { block_scales, multipliers, codes } = tile.quantize(&self.search);
             out.fill(0);
             for (first, out) in (0..).step_by(groups).zip(out.chunks_exact_mut(block_bytes)) {
                 let block = Block {
-                    step: steps.scale.0[first],
-                    min_step: steps.min.0[first],
+                    d: block_scales.scale.0[first],
+                    dmin: block_scales.min.0[first],
                     scales: &multipliers.scale.0[first..][..groups],
                     mins: &multipliers.min.0[first..][..groups],
                     codes: codes[first..][..groups].as_flattened(),
@@ -133,9 +133,9 @@ fn gather<'a, const N: usize>(groups: &mut impl Iterator<Item = &'a [f32; N]>) -
 #[inline(always)]
 fn transpose<I: Isa, const N: usize>(isa: I, groups: &[[f32; N]], out: &mut [Lanes; N]) {
     for at in (0..LANES).step_by(I::LANES) {
-        let rows = Rows::of_floats(groups[at..].as_flattened(), N, I::LANES, N);
+        let rows = StridedRows::of_floats(groups[at..].as_flattened(), N, I::LANES, N);
         for (quad, out) in out.as_chunks_mut::<4>().0.iter_mut().enumerate() {
-            for (column, out) in isa.load_across(rows, 16 * quad).into_iter().zip(out) {
+            for (column, out) in isa.load_transposed(rows, 16 * quad).into_iter().zip(out) {
                 column.as_floats().store(&mut out.0[at..]);
             }
         }
@@ -144,7 +144,7 @@ fn transpose<I: Isa, const N: usize>(isa: I, groups: &[[f32; N]], out: &mut [Lan
 
 /// Keeps the weights within a group close enough for single-precision sums to notice them all, and above zero.
 #[inline(always)]
-fn condition<const N: usize>(weights: &mut [Lanes; N]) {
+fn regularize<const N: usize>(weights: &mut [Lanes; N]) {
     let mut largest = Lanes::ZERO;
     for &weight in &*weights {
         largest = largest.max(weight);
