@@ -4,7 +4,7 @@
 use std::time::Instant;
 
 use packwise_gguf::TensorType::{F16, Q4_0, Q4_K, Q6_K, Q8_0};
-use packwise_gpu::{Gpu, Projection, Result, Rows, Settings};
+use packwise_gpu::{Activations, Gpu, Projection, Result, Settings};
 
 /// Llama 3.2 3B's gate, up and down matrices.
 const SHAPES: [(usize, usize); 2] = [(8192, 3072), (3072, 8192)];
@@ -46,7 +46,8 @@ fn main() -> Result<()> {
             (0..outputs * kind.row_bytes(columns).unwrap_or(0)).map(|_| fastrand::u8(..) & 0xBF).collect();
         let copies =
             (0..if smoke { 1 } else { bytes / blocks.len() }).map(|_| gpu.upload_matrix(kind, columns, &blocks));
-        let (matrices, mut input, mut output) = (copies.collect::<Result<Vec<_>>>()?, Rows::default(), Rows::default());
+        let (matrices, mut input, mut output) =
+            (copies.collect::<Result<Vec<_>>>()?, Activations::default(), Activations::default());
         gpu.write_rows(&vec![0.5; columns], columns, &mut input);
         let multiplying = seconds(&mut gpu, |gpu| {
             for matrix in matrices.iter().cycle().take(repeats * matrices.len()) {

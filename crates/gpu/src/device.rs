@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use crate::adapter::{self, wait_for};
-use crate::kernel::{FOLD, Kernel};
+use crate::kernel::{Kernel, MAX_GRID_X};
 use crate::memory::create;
-use crate::{Buffer, Error, Result, Rows, Settings};
+use crate::{Activations, Buffer, Error, Result, Settings};
 
 /// Kernels hold byte offsets in 32 bits, and some drivers treat them as signed.
 const LARGEST_BUFFER: u64 = (1 << 31) - 256;
@@ -19,16 +19,16 @@ pub struct Gpu {
     pub(crate) largest_buffer: usize,
     pub(crate) memory_limit: usize,
     pub(crate) used: Arc<AtomicUsize>,
-    /// The bytes of outgrown buffers, which are freed only once the device has caught up.
-    pub(crate) outgrown: usize,
+    /// The bytes in buffers that larger ones have replaced, which are freed only once the device has caught up.
+    pub(crate) retired_bytes: usize,
     /// The number of compute passes submitted, and the device's own count of those that it ran. wgpu does not report
     /// a command buffer that Metal gave up on, so without the two a read could give an earlier step's logits.
     pub(crate) passes: u32,
-    pub(crate) tally: wgpu::Buffer,
+    pub(crate) pass_counter: wgpu::Buffer,
     pub(crate) failure: Arc<OnceLock<Error>>,
     pub(crate) read_back: Option<wgpu::Buffer>,
-    /// Holds what one kernel of an operation leaves for the next.
-    pub(crate) scratch: Rows,
+    /// Intermediate results between the kernels of one operation.
+    pub(crate) scratch: Activations,
     pub(crate) bind_groups: HashMap<(Kernel, Vec<wgpu::Buffer>), wgpu::BindGroup>,
     pipelines: HashMap<Kernel, (wgpu::ComputePipeline, wgpu::BindGroupLayout)>,
     /// Bound in the place of an absent input.
@@ -64,17 +64,17 @@ impl Gpu {
         keep_first_failure(&device, &failure, &used);
         Ok(Self {
             placeholder: create(&device, 256, wgpu::BufferUsages::STORAGE),
-            tally: create(&device, 16, wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC),
+            pass_counter: create(&device, 16, wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC),
             device,
             queue,
             largest_buffer: (largest_buffer as usize).min(settings.largest_buffer.unwrap_or(usize::MAX)) / 16 * 16,
             memory_limit: settings.memory.or_else(|| adapter::working_set(&adapter)).unwrap_or(usize::MAX),
             used,
-            outgrown: 0,
+            retired_bytes: 0,
             passes: 0,
             failure,
             read_back: None,
-            scratch: Rows::default(),
+            scratch: Activations::default(),
             bind_groups: HashMap::new(),
             pipelines: HashMap::new(),
             recorded: Vec::new(),
@@ -112,7 +112,7 @@ impl Gpu {
         if let Err(error) = self.device.poll(wgpu::PollType::wait_indefinitely()) {
             self.fail(Error::Lost(error.to_string()));
         }
-        self.outgrown = 0;
+        self.retired_bytes = 0;
         self.status()
     }
 
@@ -131,7 +131,7 @@ impl Gpu {
     /// Submits the recorded dispatches, followed by whatever `then` encodes.
     pub(crate) fn submit_with(&mut self, then: impl FnOnce(&mut wgpu::CommandEncoder)) {
         if !self.recorded.is_empty() {
-            self.record(Kernel::Tally, vec![self.tally.clone()], 0, &[self.passes], [1, 1]);
+            self.record(Kernel::CountPasses, vec![self.pass_counter.clone()], 0, &[self.passes], [1, 1]);
             self.passes = self.passes.wrapping_add(1);
         }
         if self.failure.get().is_none() {
@@ -142,7 +142,11 @@ impl Gpu {
                     pass.set_pipeline(pipeline);
                     pass.set_bind_group(0, bind_group, &[]);
                     pass.set_immediates(0, bytemuck::cast_slice(&self.parameters[parameters.clone()]));
-                    pass.dispatch_workgroups(*long.min(&FOLD) as u32, *short as u32, long.div_ceil(FOLD) as u32);
+                    pass.dispatch_workgroups(
+                        *long.min(&MAX_GRID_X) as u32,
+                        *short as u32,
+                        long.div_ceil(MAX_GRID_X) as u32,
+                    );
                 }
             }
             then(&mut encoder);
@@ -189,22 +193,22 @@ impl Gpu {
     }
 }
 
-/// Left to itself, wgpu panics at an error.
+/// Stores the first error, where wgpu by default would panic.
 fn keep_first_failure(device: &wgpu::Device, failure: &Arc<OnceLock<Error>>, used: &Arc<AtomicUsize>) {
     let used = used.clone();
-    let exhausted = move || Error::OutOfMemory { used: used.load(Ordering::Relaxed) };
-    let (on_loss, on_error, exhausted_at_loss) = (failure.clone(), failure.clone(), exhausted.clone());
+    let out_of_memory = move || Error::OutOfMemory { used: used.load(Ordering::Relaxed) };
+    let (on_loss, on_error, out_of_memory_on_loss) = (failure.clone(), failure.clone(), out_of_memory.clone());
     device.set_device_lost_callback(move |reason, message| {
         on_loss.get_or_init(|| match message.as_str() {
             "" => Error::Lost(format!("{reason:?}")),
             // wgpu gives the device up if there is no room for a buffer of its own.
-            message if message == wgpu::hal::DeviceError::OutOfMemory.to_string() => exhausted_at_loss(),
+            message if message == wgpu::hal::DeviceError::OutOfMemory.to_string() => out_of_memory_on_loss(),
             _ => Error::Lost(message),
         });
     });
     device.on_uncaptured_error(Arc::new(move |error| {
         on_error.get_or_init(|| match error {
-            wgpu::Error::OutOfMemory { .. } => exhausted(),
+            wgpu::Error::OutOfMemory { .. } => out_of_memory(),
             error => Error::Driver(error.to_string()),
         });
     }));

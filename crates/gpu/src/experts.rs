@@ -1,12 +1,12 @@
-//! Routing tokens to experts, without the host ever seeing a score.
+//! Mixture-of-experts (MoE) routing. The router's scores never leave the device.
 
 use crate::kernel::{Kernel, lanes, parameters};
-use crate::matrix::MATVEC_ROWS;
-use crate::memory::or_none;
-use crate::{Buffer, Error, Gpu, Result, Rows};
+use crate::matrix::MAX_GEMV_ROWS;
+use crate::memory::or_placeholder;
+use crate::{Activations, Buffer, Error, Gpu, Result};
 
 /// The routing kernel has a lane for each of a token's experts.
-const MOST_USED: usize = 64;
+const MAX_EXPERTS_PER_TOKEN: usize = 64;
 
 #[derive(Clone, Copy)]
 pub struct Router<'a> {
@@ -24,46 +24,49 @@ pub struct Routes {
     pub(crate) used: usize,
     pub(crate) experts: usize,
     pub(crate) chosen: Buffer,
-    pub(crate) queues: Buffer,
+    pub(crate) groups: Buffer,
     weights: Buffer,
 }
 
 impl Router<'_> {
     pub fn check(used: usize) -> Result<()> {
-        let too_many = || Error::UnsupportedShape(format!("at most {MOST_USED} experts for a token, not {used}"));
-        (used <= MOST_USED).then_some(()).ok_or_else(too_many)
+        if used > MAX_EXPERTS_PER_TOKEN {
+            let wanted = format!("at most {MAX_EXPERTS_PER_TOKEN} experts for a token, not {used}");
+            return Err(Error::UnsupportedShape(wanted));
+        }
+        Ok(())
     }
 }
 
 impl Routes {
-    /// Whether experts have enough tokens each for the tiled kernel, which takes routes sorted by expert.
-    pub(crate) fn are_queued(&self) -> bool {
-        self.tokens * self.used > MATVEC_ROWS * self.experts
+    /// Whether experts have enough tokens each for the GEMM, which takes routes sorted by expert.
+    pub(crate) fn are_grouped(&self) -> bool {
+        self.tokens * self.used > MAX_GEMV_ROWS * self.experts
     }
 }
 
 impl Gpu {
-    pub fn route(&mut self, router: Router, scores: &Rows, routes: &mut Routes) {
+    pub fn route(&mut self, router: Router, scores: &Activations, routes: &mut Routes) {
         let (Router { used, renormalize, scales }, tokens, experts) = (router, scores.count, scores.width);
         (routes.tokens, routes.used, routes.experts) = (tokens, used, experts);
         self.reserve(&mut routes.chosen, 4 * tokens * used);
         self.reserve(&mut routes.weights, 4 * tokens * used);
-        let (inputs, outputs) = ([&scores.buffer, or_none(scales)], [&routes.chosen, &routes.weights]);
+        let (inputs, outputs) = ([&scores.buffer, or_placeholder(scales)], [&routes.chosen, &routes.weights]);
         let parameters = parameters![tokens, experts, used, renormalize, scales.is_some()];
-        self.dispatch(Kernel::Route, &inputs, &outputs, parameters, [tokens, 1]);
-        if routes.are_queued() {
-            self.reserve(&mut routes.queues, 4 * experts * (tokens + 1));
+        self.dispatch(Kernel::MoeRoute, &inputs, &outputs, parameters, [tokens, 1]);
+        if routes.are_grouped() {
+            self.reserve(&mut routes.groups, 4 * experts * (tokens + 1));
             let parameters = parameters![tokens, experts, used];
-            self.dispatch(Kernel::Queue, &[&routes.chosen], &[&routes.queues], parameters, lanes(experts));
+            self.dispatch(Kernel::MoeGroup, &[&routes.chosen], &[&routes.groups], parameters, lanes(experts));
         }
     }
 
     /// Sums each token's weighted rows of `results`, which has one for each route.
-    pub fn blend(&mut self, routes: &Routes, results: &Rows, output: &mut Rows) {
+    pub fn combine_experts(&mut self, routes: &Routes, results: &Activations, output: &mut Activations) {
         self.shape(output, routes.tokens, results.width);
         let (inputs, parameters) =
             ([&results.buffer, &routes.weights], parameters![output.len(), output.width, routes.used]);
-        self.dispatch(Kernel::Blend, &inputs, &[&output.buffer], parameters, lanes(output.len()));
+        self.dispatch(Kernel::MoeCombine, &inputs, &[&output.buffer], parameters, lanes(output.len()));
     }
 
     /// Each route's expert.

@@ -4,30 +4,30 @@
 
 use packwise_gguf::TensorType::{self, *};
 
-/// A grid's first axis is folded into its third at this many groups, as `common.wgsl` expects.
-pub(crate) const FOLD: usize = 32768;
-/// Formats are unpacked this many values at a time.
+/// A grid's x axis overflows into z at this many workgroups, as `common.wgsl` expects.
+pub(crate) const MAX_GRID_X: usize = 32768;
+/// Formats are dequantized in *runs* of this many values.
 pub(crate) const RUN: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kernel {
-    LookUp(TensorType),
-    Matvec(TensorType),
-    Matmul(TensorType),
-    Remember(TensorType),
-    Attend(TensorType),
-    Merge,
-    Spread,
-    Route,
-    Queue,
-    Blend,
-    Map,
-    Pick,
-    Fill,
+    GetRows(TensorType),
+    Gemv(TensorType),
+    Gemm(TensorType),
+    WriteKv(TensorType),
+    Attention(TensorType),
+    AttentionMerge,
+    Hadamard,
+    MoeRoute,
+    MoeGroup,
+    MoeCombine,
+    Elementwise,
+    CopyStrided,
+    InitSlot,
     Norm,
-    Rotate,
-    Convolve,
-    Tally,
+    Rope,
+    CausalConv,
+    CountPasses,
     DeltaNet { key_dim: usize },
 }
 
@@ -38,36 +38,39 @@ macro_rules! wgsl {
 impl Kernel {
     pub fn source(self) -> String {
         let (preamble, body) = match self {
-            Self::LookUp(kind) => (reader(kind), wgsl!("look_up")),
-            Self::Matvec(kind) => (reader(kind), wgsl!("product", "matvec")),
-            Self::Matmul(kind) => (reader(kind), wgsl!("product", "matmul")),
-            Self::Attend(kind) => (reader(kind), wgsl!("pages", "attend")),
-            Self::Remember(kind) => {
+            Self::GetRows(kind) => (dequantize_source(kind), wgsl!("get_rows")),
+            Self::Gemv(kind) => (dequantize_source(kind), wgsl!("matmul_common", "gemv")),
+            Self::Gemm(kind) => (dequantize_source(kind), wgsl!("matmul_common", "gemm")),
+            Self::Attention(kind) => (dequantize_source(kind), wgsl!("pages", "attention")),
+            Self::WriteKv(kind) => {
                 let bits = 8 * kind.block_bytes() / kind.block_values();
-                (format!("const BITS = {bits}u;\n"), wgsl!("pages", "remember"))
+                (format!("const BITS = {bits}u;\n"), wgsl!("pages", "write_kv"))
             }
             Self::DeltaNet { key_dim } => (format!("const KEY_DIM = {key_dim}u;\n"), wgsl!("delta_net")),
-            Self::Merge => (String::new(), wgsl!("merge")),
-            Self::Spread => (String::new(), wgsl!("spread")),
-            Self::Route => (String::new(), wgsl!("route")),
-            Self::Queue => (String::new(), wgsl!("queue")),
-            Self::Blend => (String::new(), wgsl!("blend")),
-            Self::Map => (String::new(), wgsl!("map")),
-            Self::Pick => (String::new(), wgsl!("pick")),
-            Self::Fill => (String::new(), wgsl!("fill")),
+            Self::AttentionMerge => (String::new(), wgsl!("attention_merge")),
+            Self::Hadamard => (String::new(), wgsl!("hadamard")),
+            Self::MoeRoute => (String::new(), wgsl!("moe_route")),
+            Self::MoeGroup => (String::new(), wgsl!("moe_group")),
+            Self::MoeCombine => (String::new(), wgsl!("moe_combine")),
+            Self::Elementwise => (String::new(), wgsl!("elementwise")),
+            Self::CopyStrided => (String::new(), wgsl!("copy_strided")),
+            Self::InitSlot => (String::new(), wgsl!("init_slot")),
             Self::Norm => (String::new(), wgsl!("norm")),
-            Self::Rotate => (String::new(), wgsl!("rotate")),
-            Self::Convolve => (String::new(), wgsl!("convolve")),
-            Self::Tally => (String::new(), wgsl!("tally")),
+            Self::Rope => (String::new(), wgsl!("rope")),
+            Self::CausalConv => (String::new(), wgsl!("causal_conv")),
+            Self::CountPasses => (String::new(), wgsl!("count_passes")),
         };
         [wgsl!("common"), &preamble, body].concat()
     }
 }
 
-fn reader(kind: TensorType) -> String {
+fn dequantize_source(kind: TensorType) -> String {
     let unpacker = unpacker(kind).expect("the type was checked when its buffer was made");
-    let switches =
-        [("BRAIN", kind == BF16), ("FIVE", matches!(kind, Q5_0 | Q5_1 | Q5_K)), ("MIN", matches!(kind, Q4_1 | Q5_1))];
+    let switches = [
+        ("IS_BF16", kind == BF16),
+        ("HAS_HIGH_BIT", matches!(kind, Q5_0 | Q5_1 | Q5_K)),
+        ("HAS_MIN", matches!(kind, Q4_1 | Q5_1)),
+    ];
     let switches = switches.map(|(name, value)| format!("const {name} = {value};\n")).concat();
     format!("const BLOCK_BYTES = {}u;\n{switches}{}{unpacker}", kind.block_bytes(), wgsl!("formats/common"))
 }
@@ -75,16 +78,16 @@ fn reader(kind: TensorType) -> String {
 pub(crate) fn unpacker(kind: TensorType) -> Option<&'static str> {
     Some(match kind {
         F32 => wgsl!("formats/f32"),
-        F16 | BF16 => wgsl!("formats/halves"),
-        Q4_0 | Q4_1 | Q5_0 | Q5_1 => wgsl!("formats/nibbles"),
+        F16 | BF16 => wgsl!("formats/f16"),
+        Q4_0 | Q4_1 | Q5_0 | Q5_1 => wgsl!("formats/q4_0"),
         Q8_0 => wgsl!("formats/q8_0"),
         Q2_K => wgsl!("formats/q2_k"),
         Q3_K => wgsl!("formats/q3_k"),
         Q4_K | Q5_K => wgsl!("formats/q4_k"),
         Q6_K => wgsl!("formats/q6_k"),
-        IQ4_NL => wgsl!("formats/levels", "formats/iq4_nl"),
-        IQ4_XS => wgsl!("formats/levels", "formats/iq4_xs"),
-        MXFP4 => wgsl!("formats/levels", "formats/mxfp4"),
+        IQ4_NL => wgsl!("formats/lookup_tables", "formats/iq4_nl"),
+        IQ4_XS => wgsl!("formats/lookup_tables", "formats/iq4_xs"),
+        MXFP4 => wgsl!("formats/lookup_tables", "formats/mxfp4"),
         _ => return None,
     })
 }

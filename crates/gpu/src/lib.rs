@@ -1,12 +1,13 @@
 //! Kernels for packed weights on Metal, Vulkan and DX12, through wgpu.
 //!
 //! Every operation is a method of [`Gpu`] that only records a dispatch. All that is recorded runs as one compute
-//! pass at [`Gpu::submit`], which does not wait for it, or at [`Gpu::read`], which does. So operations return no
-//! errors: the first failure is kept, all later operations do nothing, and those two report it.
+//! pass at [`Gpu::submit`], which does not wait for it, or at [`Gpu::read`], which does. Operations therefore return no
+//! errors: the first failure is stored, later operations do nothing, and `submit` and `read` report it.
 //!
-//! Arithmetic is float32, and no kernel assumes a subgroup size or needs more than WebGPU's least limits.
+//! Arithmetic is float32, and no kernel assumes a subgroup size or needs more than WebGPU's default limits.
 //! The layouts of the block formats are those of `packwise-kernels`, whose scalar references the tests compare with.
 
+mod activations;
 mod adapter;
 mod attention;
 mod device;
@@ -15,12 +16,12 @@ mod kernel;
 mod matrix;
 mod memory;
 mod recurrent;
-mod rows;
 #[cfg(test)]
 mod tests;
 
 use packwise_gguf::TensorType;
 
+pub use activations::{Activations, Function, Norm};
 pub use adapter::Settings;
 pub use attention::{Attention, PAGE_TOKENS, PageTable, Pages, SequencePages};
 pub use device::Gpu;
@@ -28,7 +29,6 @@ pub use experts::{Router, Routes};
 pub use matrix::{Matrix, Projection};
 pub use memory::{Buffer, Slots};
 pub use recurrent::{DeltaNet, Spans};
-pub use rows::{Function, Norm, Rows};
 
 pub type Result<T> = std::result::Result<T, Error>;
 

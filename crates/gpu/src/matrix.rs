@@ -3,12 +3,12 @@
 use packwise_gguf::TensorType;
 
 use crate::kernel::{Kernel, RUN, lanes, parameters, unpacker};
-use crate::memory::{SLACK, or_none};
-use crate::{Buffer, Error, Gpu, Result, Routes, Rows};
+use crate::memory::{PADDING_BYTES, or_placeholder};
+use crate::{Activations, Buffer, Error, Gpu, Result, Routes};
 
-/// With more rows than this for a matrix, the tiled kernel takes over.
-pub(crate) const MATVEC_ROWS: usize = 4;
-/// The outputs and rows that a group of the tiled kernel computes.
+/// With more input rows than this for one matrix, the GEMM is used.
+pub(crate) const MAX_GEMV_ROWS: usize = 4;
+/// The outputs and rows that a workgroup of the GEMM computes.
 const TILE: [usize; 2] = [64, 32];
 
 /// A matrix, or a stack of them, in the file's own blocks. One too large for a buffer is split between rows.
@@ -52,13 +52,13 @@ impl Gpu {
         self.fill_matrix(&matrix, blocks).map(|()| matrix)
     }
 
-    /// Room for this many bytes of blocks. If there is none, the device can still be used.
+    /// Allocates a matrix of this many bytes. If memory runs out, the device can still be used.
     pub fn allocate_matrix(&mut self, kind: TensorType, columns: usize, bytes: usize) -> Result<Matrix> {
         Matrix::check(kind, columns)?;
         let row_bytes = kind.row_bytes(columns).expect("it was just checked");
-        let (rows, most) = (bytes / row_bytes, ((self.largest_buffer - SLACK) / row_bytes).max(1));
-        let parts = (0..rows).step_by(most).map(|start| {
-            let rows = most.min(rows - start);
+        let (rows, max_part_rows) = (bytes / row_bytes, ((self.largest_buffer - PADDING_BYTES) / row_bytes).max(1));
+        let parts = (0..rows).step_by(max_part_rows).map(|start| {
+            let rows = max_part_rows.min(rows - start);
             Ok(Part { buffer: self.allocate(rows * row_bytes)?, start, rows })
         });
         Ok(Matrix { kind, rows, columns, row_bytes, parts: parts.collect::<Result<_>>()? })
@@ -69,10 +69,10 @@ impl Gpu {
         matrix.parts.iter().try_for_each(|part| self.fill(&part.buffer, bytes_of(part)))
     }
 
-    /// Unpacks the rows named by the first `count` of `indices`.
-    pub fn look_up(&mut self, table: &Matrix, indices: &Buffer, count: usize, output: &mut Rows) {
+    /// Dequantizes the rows named by the first `count` of `indices`.
+    pub fn get_rows(&mut self, table: &Matrix, indices: &Buffer, count: usize, output: &mut Activations) {
         self.shape(output, count, table.columns);
-        let (kernel, runs) = (Kernel::LookUp(table.kind), table.columns / RUN);
+        let (kernel, runs) = (Kernel::GetRows(table.kind), table.columns / RUN);
         for Part { buffer, start, rows } in &table.parts {
             let parameters = parameters![count, runs, table.row_bytes, *start, *rows];
             self.dispatch(kernel, &[buffer, buffer, indices], &[&output.buffer], parameters, lanes(count * runs));
@@ -81,17 +81,23 @@ impl Gpu {
 
     /// With routes, the output has a row for each, from its expert's matrix. The input then has a row for each route
     /// or for each token.
-    pub fn project(&mut self, projection: Projection, input: &Rows, routes: Option<&Routes>, output: &mut Rows) {
+    pub fn project(
+        &mut self,
+        projection: Projection,
+        input: &Activations,
+        routes: Option<&Routes>,
+        output: &mut Activations,
+    ) {
         let Projection { matrix, bias, first_row, outputs } = projection;
         assert_eq!(input.width, matrix.columns);
         let (tokens, used, experts) = routes.map_or((input.count, 1, 1), |r| (r.tokens, r.used, r.experts));
         let (count, expert_rows) = (tokens * used, routes.map_or(0, |_| matrix.rows / experts));
         self.shape(output, count, outputs);
-        let (kernel, routing, grid) = if routes.map_or(count > MATVEC_ROWS, Routes::are_queued) {
+        let (kernel, routing, grid) = if routes.map_or(count > MAX_GEMV_ROWS, Routes::are_grouped) {
             let grid = [outputs.div_ceil(TILE[0]), experts * tokens.div_ceil(TILE[1])];
-            (Kernel::Matmul(matrix.kind), routes.map(|routes| &routes.queues), grid)
+            (Kernel::Gemm(matrix.kind), routes.map(|routes| &routes.groups), grid)
         } else {
-            (Kernel::Matvec(matrix.kind), routes.map(|routes| &routes.chosen), [outputs.div_ceil(4), count])
+            (Kernel::Gemv(matrix.kind), routes.map(|routes| &routes.chosen), [outputs.div_ceil(4), count])
         };
         for Part { buffer, start, rows } in &matrix.parts {
             let parameters = parameters![
@@ -107,7 +113,7 @@ impl Gpu {
                 count / input.count.max(1),
                 tokens,
             ];
-            let inputs = [buffer, buffer, &input.buffer, or_none(bias), or_none(routing)];
+            let inputs = [buffer, buffer, &input.buffer, or_placeholder(bias), or_placeholder(routing)];
             self.dispatch(kernel, &inputs, &[&output.buffer], parameters, grid);
         }
     }

@@ -7,14 +7,15 @@ use wgpu::BufferUsages;
 
 use crate::adapter::wait_for;
 use crate::kernel::{Kernel, lanes, parameters};
-use crate::{Error, Gpu, Result, Rows};
+use crate::{Activations, Error, Gpu, Result};
 
 /// Unaligned loads read a word past the bytes they want.
-pub(crate) const SLACK: usize = 16;
+pub(crate) const PADDING_BYTES: usize = 16;
 /// Uploads go through a copy on the host, of which at most this much exists at once.
 const UPLOAD_BYTES: usize = 32 << 20;
-/// Once this much is in outgrown buffers, the host waits for them to go. A long cache would otherwise exist twice.
-const OUTGROWN_BYTES: usize = 64 << 20;
+/// Once replaced buffers hold this much, the host waits for them to be freed, so that a long KV cache is not held
+/// twice.
+const MAX_RETIRED_BYTES: usize = 64 << 20;
 
 /// Bytes on the device. The default is no buffer at all.
 #[derive(Default)]
@@ -37,7 +38,7 @@ impl Buffer {
     }
 
     fn holds(&self, bytes: usize) -> bool {
-        self.size() >= bytes + SLACK
+        self.size() >= bytes + PADDING_BYTES
     }
 
     fn size(&self) -> usize {
@@ -59,7 +60,7 @@ impl Slots {
 }
 
 /// Stands for an input that a kernel is told not to read.
-pub(crate) fn or_none(buffer: Option<&Buffer>) -> &Buffer {
+pub(crate) fn or_placeholder(buffer: Option<&Buffer>) -> &Buffer {
     static NONE: Buffer = Buffer(None);
     buffer.unwrap_or(&NONE)
 }
@@ -76,7 +77,7 @@ impl Gpu {
 
     /// Holds back up to `bytes`, but no more than a quarter of a set limit, until the result is dropped.
     pub fn set_aside(&mut self, bytes: usize) -> Result<Buffer> {
-        self.allocate(bytes.min(self.memory_limit / 4).min(self.largest_buffer - SLACK))
+        self.allocate(bytes.min(self.memory_limit / 4).min(self.largest_buffer - PADDING_BYTES))
     }
 
     /// A buffer with these contents.
@@ -85,8 +86,8 @@ impl Gpu {
         self.fill(&buffer, bytes).map(|()| buffer)
     }
 
-    /// Gives a buffer its first contents. They pass through more of the device's memory, and if there is none the
-    /// device is lost. So to learn how much fits, [`allocate`](Self::allocate) everything before filling anything.
+    /// Gives a buffer its first contents. They go through a staging buffer, and if that cannot be allocated the device
+    /// is lost. So to learn how much fits, [`allocate`](Self::allocate) everything before filling anything.
     pub fn fill(&mut self, buffer: &Buffer, bytes: &[u8]) -> Result<()> {
         let raw = buffer.raw().expect("the buffer was allocated");
         let (words, rest) = bytes.split_at(bytes.len() / 4 * 4);
@@ -115,7 +116,7 @@ impl Gpu {
     }
 
     /// Runs all that has been recorded, and brings these rows to the host.
-    pub fn read(&mut self, rows: &Rows, values: &mut Vec<f32>) -> Result<()> {
+    pub fn read(&mut self, rows: &Activations, values: &mut Vec<f32>) -> Result<()> {
         self.read_words(&rows.buffer, rows.len(), values)
     }
 
@@ -123,7 +124,7 @@ impl Gpu {
     pub fn prepare_slot(&mut self, slots: &mut Slots, slot: usize, copy_of: Option<usize>) {
         self.grow(slots, slot + 1);
         let parameters = parameters![slots.words, slot, copy_of.is_some(), copy_of.unwrap_or(slot)];
-        self.dispatch(Kernel::Fill, &[], &[&slots.buffer], parameters, lanes(slots.words));
+        self.dispatch(Kernel::InitSlot, &[], &[&slots.buffer], parameters, lanes(slots.words));
     }
 
     /// The driver's own copy of as much as both buffers hold.
@@ -133,16 +134,17 @@ impl Gpu {
         }
     }
 
-    /// Makes room for `count` slots, and keeps those there are.
+    /// Grows the buffer to `count` slots, keeping its contents.
     pub(crate) fn grow(&mut self, slots: &mut Slots, count: usize) {
         if !slots.buffer.holds(4 * count * slots.words) {
             let old = std::mem::take(&mut slots.buffer);
-            slots.buffer = self.allocate_ahead(4 * count * slots.words, old.size());
+            slots.buffer = self.allocate_with_headroom(4 * count * slots.words, old.size());
             self.copy(&old, &slots.buffer);
-            self.outgrown += old.size();
+            self.retired_bytes += old.size();
             drop(old);
-            if self.outgrown > OUTGROWN_BYTES {
-                let _kept_for_later = self.wait();
+            if self.retired_bytes > MAX_RETIRED_BYTES {
+                // A failure is stored, and reported by the next `submit` or `read`.
+                let _ = self.wait();
             }
         }
     }
@@ -151,7 +153,7 @@ impl Gpu {
     pub(crate) fn reserve(&mut self, buffer: &mut Buffer, bytes: usize) {
         if !buffer.holds(bytes) {
             let size = std::mem::take(buffer).size();
-            *buffer = self.allocate_ahead(bytes, size);
+            *buffer = self.allocate_with_headroom(bytes, size);
         }
     }
 
@@ -159,13 +161,13 @@ impl Gpu {
         to.clear();
         let Some(from) = from.raw().filter(|_| count > 0) else { return self.submit() };
         let data = (count * size_of::<T>()) as u64;
-        let (bytes, tally) = (data + 4, self.tally.clone());
+        let (bytes, pass_counter) = (data + 4, self.pass_counter.clone());
         let staging = self.read_back.take().filter(|staging| staging.size() >= bytes);
         let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
         let staging = staging.unwrap_or_else(|| create(&self.device, bytes as usize, usage));
         self.submit_with(|encoder| {
             encoder.copy_buffer_to_buffer(from, 0, &staging, 0, data);
-            encoder.copy_buffer_to_buffer(&tally, 0, &staging, data, 4);
+            encoder.copy_buffer_to_buffer(&pass_counter, 0, &staging, data, 4);
         });
         self.status()?;
         staging.map_async(wgpu::MapMode::Read, ..bytes, |_| {});
@@ -183,8 +185,8 @@ impl Gpu {
     }
 
     /// Replaces a buffer of `old` bytes, with room to spare if there is some, so that growth is rare.
-    fn allocate_ahead(&mut self, bytes: usize, old: usize) -> Buffer {
-        let roomy = (old + old / 2).min(self.largest_buffer - SLACK).max(bytes);
+    fn allocate_with_headroom(&mut self, bytes: usize, old: usize) -> Buffer {
+        let roomy = (old + old / 2).min(self.largest_buffer - PADDING_BYTES).max(bytes);
         self.allocate(roomy).or_else(|_| self.allocate(bytes)).unwrap_or_else(|error| {
             self.fail(error);
             Buffer::default()
@@ -194,7 +196,7 @@ impl Gpu {
     /// A buffer for [`fill`](Self::fill). If there is no room, the device can still be used.
     pub fn allocate(&mut self, bytes: usize) -> Result<Buffer> {
         self.status()?;
-        let (size, used) = (bytes.next_multiple_of(16) + SLACK, self.memory_used());
+        let (size, used) = (bytes.next_multiple_of(16) + PADDING_BYTES, self.memory_used());
         if size > self.largest_buffer {
             return Err(Error::BufferSize { bytes: size, limit: self.largest_buffer });
         }

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use crate::kernel::{Kernel, lanes, parameters};
-use crate::{Buffer, Error, Gpu, Result, Rows, Slots};
+use crate::{Activations, Buffer, Error, Gpu, Result, Slots};
 
-/// A group of the delta net's kernel takes this many columns of a state.
+/// A workgroup of the delta net's kernel takes this many columns of a state.
 const COLUMNS: usize = 16;
 /// A column is spread over this many lanes.
 const SLICES: usize = 8;
@@ -31,11 +31,11 @@ pub struct DeltaNet<'a> {
 
 impl DeltaNet<'_> {
     pub fn check(key_dim: usize, value_dim: usize) -> Result<()> {
-        let fits = key_dim.is_multiple_of(SLICES) && value_dim.is_multiple_of(COLUMNS);
-        fits.then_some(()).ok_or_else(|| {
-            let sizes = format!("multiples of {SLICES} and {COLUMNS}, not {key_dim} and {value_dim}");
-            Error::UnsupportedShape(format!("a delta net whose keys and values are {sizes}"))
-        })
+        if key_dim.is_multiple_of(SLICES) && value_dim.is_multiple_of(COLUMNS) {
+            return Ok(());
+        }
+        let sizes = format!("multiples of {SLICES} and {COLUMNS}, not {key_dim} and {value_dim}");
+        Err(Error::UnsupportedShape(format!("a delta net whose keys and values are {sizes}")))
     }
 }
 
@@ -49,35 +49,35 @@ impl Gpu {
     }
 
     /// `filters` is `[channels][taps]`, and a slot of `histories` is the last `taps - 1` rows of input.
-    pub fn convolve(
+    pub fn causal_conv(
         &mut self,
         filters: &Buffer,
         silu: bool,
         spans: &Spans,
-        input: &Rows,
+        input: &Activations,
         histories: &mut Slots,
-        output: &mut Rows,
+        output: &mut Activations,
     ) {
         self.shape(output, input.count, input.width);
         let parameters = parameters![input.width, histories.words / input.width + 1, silu, histories.words];
         let (inputs, outputs) = ([&input.buffer, filters, &spans.buffer], [&histories.buffer, &output.buffer]);
-        self.dispatch(Kernel::Convolve, &inputs, &outputs, parameters, [lanes(input.width)[0], spans.count]);
+        self.dispatch(Kernel::CausalConv, &inputs, &outputs, parameters, [lanes(input.width)[0], spans.count]);
     }
 
-    /// The inputs are the queries, keys and values side by side, the decays, and the strengths before their sigmoid.
+    /// The inputs are the queries, keys and values side by side, the decays, and beta before its sigmoid.
     /// A slot of `states` is `[value_heads][key_dim][value_dim]`.
     pub fn delta_net(
         &mut self,
         net: DeltaNet,
         spans: &Spans,
-        inputs: [&Rows; 3],
+        inputs: [&Activations; 3],
         states: &mut Slots,
-        output: &mut Rows,
+        output: &mut Activations,
     ) {
         let DeltaNet { key_heads, value_heads, key_dim, value_dim, decay_rate, decay_bias } = net;
         self.shape(output, inputs[0].count, value_heads * value_dim);
-        let [qkv, decays, strengths] = inputs.map(|rows| &rows.buffer);
-        let inputs = [qkv, decays, strengths, decay_rate, decay_bias, &spans.buffer];
+        let [qkv, decays, betas] = inputs.map(|rows| &rows.buffer);
+        let inputs = [qkv, decays, betas, decay_rate, decay_bias, &spans.buffer];
         let parameters = parameters![key_heads, value_heads, value_dim, states.words];
         let grid = [output.width / COLUMNS, spans.count];
         self.dispatch(Kernel::DeltaNet { key_dim }, &inputs, &[&states.buffer, &output.buffer], parameters, grid);

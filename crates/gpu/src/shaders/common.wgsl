@@ -1,10 +1,10 @@
-// Comes before every kernel.
+// Prepended to every kernel.
 
-// A grid's first axis is folded into its third, because a device takes only 65,535 groups along each.
-const FOLD = 32768u;
+// A grid's x axis overflows into z, because a device allows only 65,535 workgroups along each.
+const MAX_GRID_X = 32768u;
 
-fn unfold(group: vec3u) -> u32 {
-    return group.x + group.z * FOLD;
+fn workgroup_index(group: vec3u) -> u32 {
+    return group.x + group.z * MAX_GRID_X;
 }
 
 // The argument is bounded because infinities are undefined where a compiler uses fast arithmetic.

@@ -1,14 +1,14 @@
-// The gated delta net: for each token, `S = decay * S;  S += k (strength * (v - k.S));  out = q.S`.
+// The gated delta net: for each token, `S = decay * S;  S += k (beta * (v - k.S));  out = q.S`.
 //
-// A group keeps 16 columns of one head's S in registers across all the tokens, each column spread over 8 lanes.
-// As `out` is also `decay * q.S + q.k * change` with the old S, one exchange between lanes serves a token.
+// A workgroup keeps 16 columns of one head's S in registers across all the tokens, each column spread over 8 lanes.
+// As `out` is also `decay * q.S + q.k * delta` with the old S, one exchange between lanes serves a token.
 
 struct Parameters { key_heads: u32, value_heads: u32, value_dim: u32, state_size: u32 }
 
 var<immediate> p: Parameters;
 @group(0) @binding(0) var<storage> qkv: array<f32>;
 @group(0) @binding(1) var<storage> decays: array<f32>;
-@group(0) @binding(2) var<storage> strengths: array<f32>;
+@group(0) @binding(2) var<storage> betas: array<f32>;
 @group(0) @binding(3) var<storage> decay_rates: array<f32>;
 @group(0) @binding(4) var<storage> decay_biases: array<f32>;
 // Each sequence's first row, number of rows and state.
@@ -18,11 +18,11 @@ var<immediate> p: Parameters;
 
 const COLUMNS = 16u;
 const SLICES = 8u;
-const SHARE = KEY_DIM / SLICES;
+const KEYS_PER_LANE = KEY_DIM / SLICES;
 
 // Each lane's part of k.S and q.S, and of k.k, q.q and q.k.
-var<workgroup> with_state: array<vec2f, COLUMNS * SLICES>;
-var<workgroup> with_each_other: array<vec3f, COLUMNS * SLICES>;
+var<workgroup> state_dots: array<vec2f, COLUMNS * SLICES>;
+var<workgroup> qk_dots: array<vec3f, COLUMNS * SLICES>;
 
 fn softplus(x: f32) -> f32 {
     let small = exp(-abs(x));
@@ -34,15 +34,15 @@ fn softplus(x: f32) -> f32 {
 @compute @workgroup_size(COLUMNS * SLICES)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
     let span = spans[group.y];
-    let output_column = unfold(group) * COLUMNS + lane % COLUMNS;
+    let output_column = workgroup_index(group) * COLUMNS + lane % COLUMNS;
     let head = output_column / p.value_dim;
-    let first_key = lane / COLUMNS * SHARE;
+    let first_key = lane / COLUMNS * KEYS_PER_LANE;
     let first_cell = span.z * p.state_size + (head * KEY_DIM + first_key) * p.value_dim + output_column % p.value_dim;
     let keys = p.key_heads * KEY_DIM;
     let width = p.value_heads * p.value_dim;
 
-    var cells: array<f32, SHARE>;
-    for (var i = 0u; i < SHARE; i++) {
+    var cells: array<f32, KEYS_PER_LANE>;
+    for (var i = 0u; i < KEYS_PER_LANE; i++) {
         cells[i] = states[first_cell + i * p.value_dim];
     }
     for (var token = span.x; token < span.x + span.y; token++) {
@@ -50,19 +50,19 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
         let query = row + head % p.key_heads * KEY_DIM + first_key;
         var reads = vec2f();
         var products = vec3f();
-        for (var i = 0u; i < SHARE; i++) {
+        for (var i = 0u; i < KEYS_PER_LANE; i++) {
             let kq = vec2f(qkv[query + keys + i], qkv[query + i]);
             reads += kq * cells[i];
             products += kq.xyx * kq.xyy;
         }
-        with_state[lane] = reads;
-        with_each_other[lane] = products;
+        state_dots[lane] = reads;
+        qk_dots[lane] = products;
         workgroupBarrier();
         reads = vec2f();
         products = vec3f();
         for (var other = lane % COLUMNS; other < COLUMNS * SLICES; other += COLUMNS) {
-            reads += with_state[other];
-            products += with_each_other[other];
+            reads += state_dots[other];
+            products += qk_dots[other];
         }
         workgroupBarrier();
 
@@ -71,15 +71,15 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
         let gate = token * p.value_heads + head;
         let decay = exp(decay_rates[head] * softplus(decays[gate] + decay_biases[head]));
         let value = qkv[row + 2u * keys + output_column];
-        let change = sigmoid(strengths[gate]) * (value - decay * factors.x * reads.x) * factors.x;
-        for (var i = 0u; i < SHARE; i++) {
-            cells[i] = decay * cells[i] + qkv[query + keys + i] * change;
+        let delta = sigmoid(betas[gate]) * (value - decay * factors.x * reads.x) * factors.x;
+        for (var i = 0u; i < KEYS_PER_LANE; i++) {
+            cells[i] = decay * cells[i] + qkv[query + keys + i] * delta;
         }
         if lane < COLUMNS {
-            output[token * width + output_column] = factors.y * (decay * reads.y + products.z * change);
+            output[token * width + output_column] = factors.y * (decay * reads.y + products.z * delta);
         }
     }
-    for (var i = 0u; i < SHARE; i++) {
+    for (var i = 0u; i < KEYS_PER_LANE; i++) {
         states[first_cell + i * p.value_dim] = cells[i];
     }
 }

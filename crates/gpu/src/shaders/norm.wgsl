@@ -1,4 +1,4 @@
-// An RMS norm or, if `centered`, a layer norm of each `width` values. A group takes one of them.
+// An RMS norm or, if `centered`, a layer norm of each `width` values. A workgroup normalizes one such row.
 
 struct Parameters { count: u32, width: u32, epsilon: f32, centered: u32, weighted: u32, biased: u32, in_place: u32 }
 
@@ -19,12 +19,12 @@ fn value(at: u32) -> f32 {
     return input[at];
 }
 
-// Every lane gets the sum of all lanes' shares.
-fn sum_over_lanes(lane: u32, share: f32) -> f32 {
-    partial[lane] = share;
+// Every lane gets the sum of all lanes' terms.
+fn sum_over_lanes(lane: u32, term: f32) -> f32 {
+    partial[lane] = term;
     workgroupBarrier();
     if lane < 8u {
-        var sum = share;
+        var sum = term;
         for (var other = lane + 8u; other < LANES; other += 8u) {
             sum += partial[other];
         }
@@ -41,10 +41,10 @@ fn sum_over_lanes(lane: u32, share: f32) -> f32 {
 
 @compute @workgroup_size(LANES)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
-    if unfold(group) >= p.count {
+    if workgroup_index(group) >= p.count {
         return;
     }
-    let first = unfold(group) * p.width;
+    let first = workgroup_index(group) * p.width;
     var mean = 0.0;
     if p.centered != 0u {
         for (var i = lane; i < p.width; i += LANES) {

@@ -2,7 +2,7 @@ use fastrand::Rng;
 use packwise_gguf::TensorType::{self, *};
 
 use super::{dot, gpu, noise, pack, unpack};
-use crate::{Attention, PAGE_TOKENS, PageTable, Pages, Rows, SequencePages};
+use crate::{Activations, Attention, PAGE_TOKENS, PageTable, Pages, SequencePages};
 
 const HEADS: usize = 6;
 const KV_HEADS: usize = 2;
@@ -32,8 +32,8 @@ fn check(kind: TensorType, dim: usize, how: Attention, with_sinks: bool) {
     let [keys, values] = [(); 2].map(|()| noise(&mut rng, 307 * width));
     let whole = [0, 1].map(|at| SequencePages { positions: 0..lengths[at], passed: 0, pages: &lists[at] });
     gpu.write_page_table(&whole, &mut table);
-    let (keys_there, values_there) = (gpu.rows(&keys, width), gpu.rows(&values, width));
-    gpu.remember(&table, &keys_there, &values_there, &mut pages);
+    let (gpu_keys, gpu_values) = (gpu.rows(&keys, width), gpu.rows(&values, width));
+    gpu.write_kv(&table, &gpu_keys, &gpu_values, &mut pages);
     gpu.prepare_page(&mut pages, 30, Some(lists[0][9]));
     lists[0][9] = 30;
 
@@ -45,8 +45,8 @@ fn check(kind: TensorType, dim: usize, how: Attention, with_sinks: bool) {
     });
     gpu.write_page_table(&last, &mut table);
     let (queries, sinks) = (noise(&mut rng, 9 * HEADS * dim), noise(&mut rng, HEADS));
-    let (input, sinks_there, mut output) = (gpu.rows(&queries, HEADS * dim), gpu.vector(&sinks), Rows::default());
-    gpu.attend(Attention { sinks: with_sinks.then_some(&sinks_there), ..how }, &table, &pages, &input, &mut output);
+    let (input, gpu_sinks, mut output) = (gpu.rows(&queries, HEADS * dim), gpu.vector(&sinks), Activations::default());
+    gpu.attention(Attention { sinks: with_sinks.then_some(&gpu_sinks), ..how }, &table, &pages, &input, &mut output);
 
     let [keys, values] = [keys, values].map(|floats| unpack(kind, &pack(kind, &floats)));
     let (mut expected, mut queries) = (Vec::new(), queries.chunks(dim));
@@ -85,7 +85,7 @@ fn heads_bound_for_a_quantized_cache_get_the_hadamard_transform() {
     for (dim, length) in [(96, 32), (256, 256)] {
         let x = noise(&mut rng, 4 * dim);
         let mut heads = gpu.rows(&x, 2 * dim);
-        gpu.spread(&Pages::new(Q4_0, 2, dim).unwrap(), &mut heads);
+        gpu.hadamard(&Pages::new(Q4_0, 2, dim).unwrap(), &mut heads);
         let entry = |i: usize, j: usize| (1.0 - 2.0 * ((i & j).count_ones() % 2) as f32) / (length as f32).sqrt();
         let matrix: Vec<Vec<f32>> = (0..length).map(|i| (0..length).map(|j| entry(i, j)).collect()).collect();
         let expected = x.chunks(length).flat_map(|run| matrix.iter().map(|row| dot(row, run)));

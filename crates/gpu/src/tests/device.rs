@@ -12,9 +12,23 @@ use crate::{Error, Function, Matrix, Pages};
 #[test]
 fn every_shader_translates_to_metal() {
     let net = DeltaNet { key_dim: 128 };
-    let plain = [Merge, Spread, Route, Queue, Blend, Map, Pick, Fill, Norm, Rotate, Convolve, Tally, net];
-    let products = kinds().flat_map(|kind| [LookUp(kind), Matvec(kind), Matmul(kind)]);
-    let caches = [F32, F16, Q8_0, Q4_0].into_iter().flat_map(|kind| [Remember(kind), Attend(kind)]);
+    let plain = [
+        AttentionMerge,
+        Hadamard,
+        MoeRoute,
+        MoeGroup,
+        MoeCombine,
+        Elementwise,
+        CopyStrided,
+        InitSlot,
+        Norm,
+        Rope,
+        CausalConv,
+        CountPasses,
+        net,
+    ];
+    let products = kinds().flat_map(|kind| [GetRows(kind), Gemv(kind), Gemm(kind)]);
+    let caches = [F32, F16, Q8_0, Q4_0].into_iter().flat_map(|kind| [WriteKv(kind), Attention(kind)]);
     let kernels: Vec<Kernel> = plain.into_iter().chain(products).chain(caches).collect();
 
     let sources: Vec<String> = kernels.iter().map(|kernel| kernel.source()).collect();

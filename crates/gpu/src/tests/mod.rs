@@ -2,18 +2,18 @@
 //!
 //! These need an adapter. `scripts/test` provides Mesa's lavapipe.
 
+mod activations;
 mod attention;
 mod device;
-mod products;
+mod matmul;
 mod recurrent;
-mod rows;
 
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use fastrand::Rng;
 use packwise_gguf::TensorType;
 
-use crate::{Buffer, Gpu, Rows, Settings};
+use crate::{Activations, Buffer, Gpu, Settings};
 
 /// Small enough that a test's matrix can need several buffers.
 const LARGEST_BUFFER: usize = 12 << 20;
@@ -58,8 +58,8 @@ fn sigmoid(x: f64) -> f64 {
 }
 
 impl Gpu {
-    fn rows(&mut self, values: &[f32], width: usize) -> Rows {
-        let mut rows = Rows::default();
+    fn rows(&mut self, values: &[f32], width: usize) -> Activations {
+        let mut rows = Activations::default();
         self.write_rows(values, width, &mut rows);
         rows
     }
@@ -68,7 +68,7 @@ impl Gpu {
         self.upload(bytemuck::cast_slice(values)).unwrap()
     }
 
-    fn values(&mut self, rows: &Rows) -> Vec<f32> {
+    fn values(&mut self, rows: &Activations) -> Vec<f32> {
         let mut values = Vec::new();
         self.read(rows, &mut values).unwrap_or_else(|error| panic!("{error}"));
         values
@@ -76,7 +76,7 @@ impl Gpu {
 
     /// The tolerance is a share of the largest expected value.
     #[track_caller]
-    fn assert_close(&mut self, rows: &Rows, expected: &[f64], tolerance: f64, context: impl std::fmt::Debug) {
+    fn assert_close(&mut self, rows: &Activations, expected: &[f64], tolerance: f64, context: impl std::fmt::Debug) {
         let (actual, size) = (self.values(rows), expected.iter().fold(0.0, |size: f64, value| size.max(value.abs())));
         assert_eq!(actual.len(), expected.len(), "{context:?}");
         for (at, (&actual, &expected)) in actual.iter().zip(expected).enumerate() {

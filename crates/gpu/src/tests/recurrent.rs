@@ -1,7 +1,7 @@
 use fastrand::Rng;
 
 use super::{dot, gpu, noise, sigmoid};
-use crate::{DeltaNet, Gpu, Rows, Slots, Spans};
+use crate::{Activations, DeltaNet, Gpu, Slots, Spans};
 
 /// Each step's sequences, as their numbers of tokens and their states. State 4 is forked from 0 before the last.
 const STEPS: [[(usize, usize); 2]; 3] = [[(5, 2), (1, 0)], [(1, 0), (2, 2)], [(3, 4), (1, 0)]];
@@ -34,8 +34,9 @@ fn a_convolution_carries_its_history() {
     for silu in [false, true] {
         in_steps((taps - 1) * channels, |gpu, spans, slots, states, owners| {
             let x = noise(&mut rng, owners.len() * channels);
-            let (input, filters_there, mut output) = (gpu.rows(&x, channels), gpu.vector(&filters), Rows::default());
-            gpu.convolve(&filters_there, silu, spans, &input, slots, &mut output);
+            let (input, gpu_filters, mut output) =
+                (gpu.rows(&x, channels), gpu.vector(&filters), Activations::default());
+            gpu.causal_conv(&gpu_filters, silu, spans, &input, slots, &mut output);
             let mut expected = Vec::new();
             for (x, owner) in x.chunks(channels).zip(owners) {
                 let history = &mut states[owner];
@@ -63,9 +64,9 @@ fn the_delta_net_follows_its_recurrence() {
     let rates: Vec<f32> = noise(&mut rng, heads).iter().map(|rate| -rate.exp()).collect();
     let biases: Vec<f32> = noise(&mut rng, heads).iter().map(|bias| 6.0 * bias - 3.0).collect();
     in_steps(heads * key_dim * value_dim, |gpu, spans, slots, states, owners| {
-        let [qkv, decays, strengths] = [width, heads, heads].map(|width| noise(&mut rng, owners.len() * width));
-        let inputs = [(&qkv, width), (&decays, heads), (&strengths, heads)].map(|(x, width)| gpu.rows(x, width));
-        let (decay_rate, decay_bias, mut output) = (&gpu.vector(&rates), &gpu.vector(&biases), Rows::default());
+        let [qkv, decays, betas] = [width, heads, heads].map(|width| noise(&mut rng, owners.len() * width));
+        let inputs = [(&qkv, width), (&decays, heads), (&betas, heads)].map(|(x, width)| gpu.rows(x, width));
+        let (decay_rate, decay_bias, mut output) = (&gpu.vector(&rates), &gpu.vector(&biases), Activations::default());
         let net = DeltaNet { key_heads, value_heads: heads, key_dim, value_dim, decay_rate, decay_bias };
         gpu.delta_net(net, spans, inputs.each_ref(), slots, &mut output);
 
@@ -81,7 +82,7 @@ fn the_delta_net_follows_its_recurrence() {
                     let read = |state: &[f64], by: &[f64]| {
                         (0..key_dim).map(|i| by[i] * state[i * value_dim + column]).sum::<f64>()
                     };
-                    let change = sigmoid(f64::from(strengths[gate])) * (f64::from(value) - read(state, &key));
+                    let change = sigmoid(f64::from(betas[gate])) * (f64::from(value) - read(state, &key));
                     (0..key_dim).for_each(|i| state[i * value_dim + column] += key[i] * change);
                     expected.push(read(state, &query));
                 }

@@ -2,7 +2,7 @@
 
 use packwise_arch::Description;
 use packwise_arch::blueprint::{Experts, Linear};
-use packwise_gpu::{self as gpu, Function, Gpu, Router, Routes, Rows};
+use packwise_gpu::{self as gpu, Activations, Function, Gpu, Router, Routes};
 
 use super::function;
 use super::weights::Weights;
@@ -13,10 +13,10 @@ pub(super) struct Mixture {
     /// For the adapter's updates of experts, which are applied between their products.
     description: Description,
     routes: Routes,
-    gate: Rows,
-    up: Rows,
-    narrow: Rows,
-    update: Rows,
+    gate: Activations,
+    up: Activations,
+    narrow: Activations,
+    update: Activations,
 }
 
 impl Mixture {
@@ -25,11 +25,11 @@ impl Mixture {
         Self { description: description.clone(), routes: Routes::default(), gate, up, narrow, update }
     }
 
-    pub fn run(&mut self, gpu: &mut Gpu, weights: &Weights, experts: &Experts, buffers: [&mut Rows; 3]) {
+    pub fn run(&mut self, gpu: &mut Gpu, weights: &Weights, experts: &Experts, buffers: [&mut Activations; 3]) {
         let (Self { description, routes, gate, up, narrow, update }, [scores, input, output]) = (self, buffers);
         let scales = experts.scales.map(|scales| weights.vector(scales));
         gpu.route(Router { used: experts.used, renormalize: experts.renormalize, scales }, scores, routes);
-        let mut project = |gpu: &mut Gpu, linear: &Linear, input: &Rows, output: &mut Rows| {
+        let mut project = |gpu: &mut Gpu, linear: &Linear, input: &Activations, output: &mut Activations| {
             gpu.project(weights.projection(linear), input, Some(routes), output);
             if let Some([a, b]) = description.update_of(linear) {
                 gpu.project(weights.projection(&a), input, Some(routes), narrow);
@@ -42,7 +42,7 @@ impl Mixture {
         gpu.map(function(experts.activation), gate, Some(up));
         let results = up;
         project(gpu, &experts.down, gate, results);
-        gpu.blend(routes, results, output);
+        gpu.combine_experts(routes, results, output);
     }
 
     /// Shows each expert's inputs in the last run.
@@ -51,7 +51,7 @@ impl Mixture {
         gpu: &mut Gpu,
         weights: &Weights,
         experts: &Experts,
-        input: &Rows,
+        input: &Activations,
         observer: &mut dyn Observer,
     ) -> gpu::Result<()> {
         let (routes, mut by_token, mut by_route) = (gpu.read_routes(&self.routes)?, Vec::new(), Vec::new());

@@ -13,7 +13,7 @@ use std::ops::Range;
 use packwise_arch::Description;
 use packwise_arch::blueprint::{Activation, Attention, Conv, DeltaNet, Experts, Layer, Linear, Norm, TensorId};
 use packwise_gguf::Gguf;
-use packwise_gpu::{self as gpu, Function, Gpu, Rows, Settings};
+use packwise_gpu::{self as gpu, Activations, Function, Gpu, Settings};
 use packwise_kernels::Pairing;
 
 use self::experts::Mixture;
@@ -32,7 +32,7 @@ struct GpuBackend {
     buffers: Buffers,
     mixture: Mixture,
     /// Each rotary embedding's angles, on the host and on the device.
-    angles: Vec<(Angles, Rows)>,
+    angles: Vec<(Angles, Activations)>,
     /// The chunk's tokens, its positions and as many zeros, in the order of [`Index`].
     indices: [gpu::Buffer; 3],
     wanted: gpu::Buffer,
@@ -41,14 +41,14 @@ struct GpuBackend {
 }
 
 #[derive(Default)]
-struct Buffers([Rows; Buffer::COUNT]);
+struct Buffers([Activations; Buffer::COUNT]);
 
 impl Buffers {
-    fn several<const N: usize>(&mut self, buffers: [Buffer; N]) -> [&mut Rows; N] {
+    fn several<const N: usize>(&mut self, buffers: [Buffer; N]) -> [&mut Activations; N] {
         self.0.get_disjoint_mut(buffers.map(|buffer| buffer as usize)).expect("an operation's buffers are distinct")
     }
 
-    fn one(&mut self, buffer: Buffer) -> &mut Rows {
+    fn one(&mut self, buffer: Buffer) -> &mut Activations {
         &mut self.0[buffer as usize]
     }
 }
@@ -76,7 +76,7 @@ pub(crate) fn open(
         memory: Memory::new(blueprint, layout, first_layer.unwrap_or(0))?,
         buffers: Buffers::default(),
         mixture: Mixture::new(description),
-        angles: blueprint.ropes.iter().map(|rope| (Angles::new(rope, context), Rows::default())).collect(),
+        angles: blueprint.ropes.iter().map(|rope| (Angles::new(rope, context), Activations::default())).collect(),
         indices: Default::default(),
         wanted: gpu::Buffer::default(),
         host: Vec::new(),
@@ -136,7 +136,7 @@ impl Backend for GpuBackend {
 
     fn look_up(&mut self, plan: &Plan, table: TensorId, _width: usize, index: Index, output: Buffer) {
         let (table, indices) = (self.weights.matrix(table), &self.indices[index as usize]);
-        self.gpu.look_up(table, indices, plan.tokens.len(), self.buffers.one(output));
+        self.gpu.get_rows(table, indices, plan.tokens.len(), self.buffers.one(output));
     }
 
     fn project(&mut self, input: Buffer, outputs: &[(&Linear, Buffer)]) {
@@ -199,14 +199,14 @@ impl Backend for GpuBackend {
 
     fn rotate(&mut self, rope: usize, head_dim: usize, target: Buffer) {
         let (angles, rows) = &self.angles[rope];
-        self.gpu.rotate(rows, angles.pairing == Pairing::Adjacent, head_dim, self.buffers.one(target));
+        self.gpu.rope(rows, angles.pairing == Pairing::Adjacent, head_dim, self.buffers.one(target));
     }
 
     fn remember(&mut self, _: &Plan, _: &Attention, place: PagePlace, keys: Buffer, values: Buffer) {
         let ([keys, values], (table, pages)) = (self.buffers.several([keys, values]), self.memory.pages(place));
-        self.gpu.spread(pages, keys);
-        self.gpu.spread(pages, values);
-        self.gpu.remember(table, keys, values, pages);
+        self.gpu.hadamard(pages, keys);
+        self.gpu.hadamard(pages, values);
+        self.gpu.write_kv(table, keys, values, pages);
     }
 
     fn attend(&mut self, _: &Plan, attention: &Attention, place: PagePlace, queries: Buffer, output: Buffer) {
@@ -214,15 +214,15 @@ impl Backend for GpuBackend {
         let sinks = sinks.map(|sinks| self.weights.vector(sinks));
         let ([queries, output], (table, pages)) = (self.buffers.several([queries, output]), self.memory.pages(place));
         let how = gpu::Attention { scale, causal, window, soft_cap: score_cap, sinks };
-        self.gpu.spread(pages, queries);
-        self.gpu.attend(how, table, pages, queries, output);
-        self.gpu.spread(pages, output);
+        self.gpu.hadamard(pages, queries);
+        self.gpu.attention(how, table, pages, queries, output);
+        self.gpu.hadamard(pages, output);
     }
 
     fn convolve(&mut self, _: &Plan, conv: Conv, place: &StatePlace, silu: bool, input: Buffer, output: Buffer) {
         let ([input, output], (spans, slots)) =
             (self.buffers.several([input, output]), self.memory.states(&place.history));
-        self.gpu.convolve(self.weights.vector(conv.weight), silu, spans, input, slots, output);
+        self.gpu.causal_conv(self.weights.vector(conv.weight), silu, spans, input, slots, output);
     }
 
     fn delta_net(&mut self, _: &Plan, net: &DeltaNet, place: &StatePlace, inputs: [Buffer; 3], output: Buffer) {

@@ -1,5 +1,6 @@
-// Reading packed rows. Each format defines `fn unpack(row: u32, run: u32) -> Run`, which gives values 16 * run and
-// the 15 after it of the row that starts at the byte `row`. BLOCK_BYTES is the size of the format's block.
+// Dequantization. A *run* is 16 consecutive values, and `d` and `dmin` are a block's scales, as in ggml. Each format
+// defines `fn unpack(row: u32, run: u32) -> Run`, which gives values 16 * run and the 15 after it of the row that
+// starts at the byte `row`. BLOCK_BYTES is the size of the format's block.
 
 // Two views of one buffer. The second gives a wide load to the formats whose blocks are aligned for it.
 @group(0) @binding(0) var<storage> words: array<u32>;
@@ -22,12 +23,12 @@ fn byte_at(at: u32) -> u32 {
 }
 
 // `at` is even.
-fn short_at(at: u32) -> u32 {
+fn u16_at(at: u32) -> u32 {
     return (words[at / 4u] >> (at % 4u * 8u)) & 0xFFFFu;
 }
 
-fn half_at(at: u32) -> f32 {
-    return unpack2x16float(short_at(at)).x;
+fn f16_at(at: u32) -> f32 {
+    return unpack2x16float(u16_at(at)).x;
 }
 
 // Sixteen bytes from any address. It reads one word past them, for which buffers leave room.
@@ -55,7 +56,7 @@ fn floats(bytes: vec4u) -> mat4x4f {
     );
 }
 
-// Codes that count from `-middle`.
+// The run whose values are `scale * (code - middle)`.
 fn centered(codes: vec4u, scale: f32, middle: f32) -> Run {
     return Run(floats(codes), scale, -middle * scale);
 }

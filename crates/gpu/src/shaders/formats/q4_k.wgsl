@@ -1,4 +1,4 @@
-// Q4_K and Q5_K: the step, the min step, 12 bytes that hold a six-bit scale and min for each 32 values; if FIVE,
+// Q4_K and Q5_K: `d`, `dmin`, 12 bytes that hold a six-bit scale and min for each 32 values; if HAS_HIGH_BIT,
 // 32 bytes of fifth bits; then 128 bytes of nibbles.
 
 fn unpack(row: u32, run: u32) -> Run {
@@ -6,7 +6,7 @@ fn unpack(row: u32, run: u32) -> Run {
     let group = run / 2u % 8u;
     let side = block + run % 2u;
     var codes = bits(quads[side + BLOCK_BYTES / 16u - 8u + group / 2u * 2u], group % 2u * 4u, 4u, 0u);
-    if FIVE {
+    if HAS_HIGH_BIT {
         codes |= bits(quads[side + 1u], group, 1u, 4u);
     }
     let head = quads[block];

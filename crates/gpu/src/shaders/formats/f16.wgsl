@@ -1,7 +1,7 @@
-// F16, or BF16 if BRAIN.
+// F16, or BF16 if IS_BF16.
 
 fn two_values(word: u32) -> vec2f {
-    if BRAIN {
+    if IS_BF16 {
         return bitcast<vec2f>(vec2u(word << 16u, word & 0xFFFF0000u));
     }
     return unpack2x16float(word);

@@ -5,18 +5,18 @@ use std::ops::Range;
 use packwise_gguf::TensorType;
 
 use crate::kernel::{Kernel, RUN, lanes, parameters};
-use crate::memory::or_none;
+use crate::memory::or_placeholder;
 use crate::{Buffer, Gpu};
 
 /// Rows of floats on the device. An operation gives its output the shape it needs.
 #[derive(Default)]
-pub struct Rows {
+pub struct Activations {
     pub(crate) buffer: Buffer,
     pub(crate) count: usize,
     pub(crate) width: usize,
 }
 
-/// What [`Gpu::map`] makes of a value `x` and the other value `y`, which is 1 if there is none.
+/// The elementwise function that [`Gpu::map`] applies to `x` and a second operand `y`, which is 1 if absent.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Function {
@@ -49,7 +49,7 @@ pub struct Norm<'a> {
     pub bias: Option<&'a Buffer>,
 }
 
-impl Rows {
+impl Activations {
     pub fn count(&self) -> usize {
         self.count
     }
@@ -79,76 +79,88 @@ impl Function {
 }
 
 impl Gpu {
-    pub fn write_rows(&mut self, values: &[f32], width: usize, rows: &mut Rows) {
+    pub fn write_rows(&mut self, values: &[f32], width: usize, rows: &mut Activations) {
         (rows.count, rows.width) = (values.len() / width.max(1), width);
         self.write(&mut rows.buffer, bytemuck::cast_slice(values));
     }
 
     /// Changes each value in place. `other` has the same shape, or one value for each row.
-    pub fn map(&mut self, function: Function, values: &mut Rows, other: Option<&Rows>) {
+    pub fn map(&mut self, function: Function, values: &mut Activations, other: Option<&Activations>) {
         let repeat = other.map_or(0, |other| if other.width == values.width { 1 } else { values.width });
         self.map_repeating(function, values, other.map(|other| &other.buffer), repeat);
     }
 
     /// Multiplies all values by the first float in `factor`.
-    pub fn scale_by(&mut self, factor: &Buffer, values: &mut Rows) {
+    pub fn scale_by(&mut self, factor: &Buffer, values: &mut Activations) {
         self.map_repeating(Function::Multiply(1.0), values, Some(factor), usize::MAX);
     }
 
     /// Without an input, the output is normalized in place.
-    pub fn normalize(&mut self, norm: Norm, input: Option<&Rows>, output: &mut Rows) {
+    pub fn normalize(&mut self, norm: Norm, input: Option<&Activations>, output: &mut Activations) {
         if let Some(input) = input {
             self.shape(output, input.count, input.width);
         }
         let Norm { width, epsilon, centered, weight, bias } = norm;
         let count = output.len() / width;
-        let inputs = [input.map(|input| &input.buffer), weight, bias].map(or_none);
+        let inputs = [input.map(|input| &input.buffer), weight, bias].map(or_placeholder);
         let parameters =
             parameters![count, width, epsilon, centered, weight.is_some(), bias.is_some(), input.is_none()];
         self.dispatch(Kernel::Norm, &inputs, &[&output.buffer], parameters, [count, 1]);
     }
 
-    /// Turns pairs of each head's values. A row of `angles` is one token's cosine and sine for each pair.
-    pub fn rotate(&mut self, angles: &Rows, adjacent: bool, head_dim: usize, values: &mut Rows) {
+    /// Applies RoPE to each head. A row of `angles` is one token's cosine and sine for each pair.
+    pub fn rope(&mut self, angles: &Activations, adjacent: bool, head_dim: usize, values: &mut Activations) {
         let (heads, pairs) = (values.width / head_dim, angles.width / 2);
         let count = values.count * heads * pairs;
         let parameters = parameters![count, heads, head_dim, pairs, adjacent];
-        self.dispatch(Kernel::Rotate, &[&angles.buffer], &[&values.buffer], parameters, lanes(count));
+        self.dispatch(Kernel::Rope, &[&angles.buffer], &[&values.buffer], parameters, lanes(count));
     }
 
     /// Copies these columns from each run of `period` in every row.
-    pub fn pick_columns(&mut self, input: &Rows, columns: Range<usize>, period: usize, output: &mut Rows) {
+    pub fn pick_columns(
+        &mut self,
+        input: &Activations,
+        columns: Range<usize>,
+        period: usize,
+        output: &mut Activations,
+    ) {
         self.shape(output, input.count, input.width / period * columns.len());
         let parameters = parameters![output.len(), columns.start, columns.len(), period];
-        self.dispatch(Kernel::Pick, &[&input.buffer], &[&output.buffer], parameters, lanes(output.len()));
+        self.dispatch(Kernel::CopyStrided, &[&input.buffer], &[&output.buffer], parameters, lanes(output.len()));
     }
 
-    pub fn copy_rows(&mut self, input: &Rows, rows: Range<usize>, output: &mut Rows) {
+    pub fn copy_rows(&mut self, input: &Activations, rows: Range<usize>, output: &mut Activations) {
         self.shape(output, rows.len(), input.width);
         let parameters = parameters![output.len(), rows.start * input.width, input.width, input.width];
-        self.dispatch(Kernel::Pick, &[&input.buffer], &[&output.buffer], parameters, lanes(output.len()));
+        self.dispatch(Kernel::CopyStrided, &[&input.buffer], &[&output.buffer], parameters, lanes(output.len()));
     }
 
     /// Keeps the rows named by the first `count` of `indices`. The width must be a multiple of 16.
-    pub fn keep_rows(&mut self, indices: &Buffer, count: usize, values: &mut Rows) {
+    pub fn keep_rows(&mut self, indices: &Buffer, count: usize, values: &mut Activations) {
         assert!(values.width.is_multiple_of(RUN));
         let (mut kept, runs) = (std::mem::take(&mut self.scratch), values.width / RUN);
         self.shape(&mut kept, count, values.width);
         let inputs = [&values.buffer, &values.buffer, indices];
         let parameters = parameters![count, runs, 4 * values.width, 0_usize, values.count];
-        self.dispatch(Kernel::LookUp(TensorType::F32), &inputs, &[&kept.buffer], parameters, lanes(count * runs));
+        self.dispatch(Kernel::GetRows(TensorType::F32), &inputs, &[&kept.buffer], parameters, lanes(count * runs));
         self.copy_rows(&kept, 0..count, values);
         self.scratch = kept;
     }
 
-    pub(crate) fn shape(&mut self, rows: &mut Rows, count: usize, width: usize) {
+    pub(crate) fn shape(&mut self, rows: &mut Activations, count: usize, width: usize) {
         (rows.count, rows.width) = (count, width);
         self.reserve(&mut rows.buffer, size_of::<f32>() * count * width);
     }
 
-    fn map_repeating(&mut self, function: Function, values: &mut Rows, others: Option<&Buffer>, repeat: usize) {
+    fn map_repeating(&mut self, function: Function, values: &mut Activations, others: Option<&Buffer>, repeat: usize) {
         let (number, a, b) = function.encode();
         let parameters = parameters![values.len(), number, repeat, a, b];
-        self.dispatch(Kernel::Map, &[or_none(others)], &[&values.buffer], parameters, lanes(values.len()));
+        self.dispatch(
+            Kernel::Elementwise,
+            &[or_placeholder(others)],
+            &[&values.buffer],
+            parameters,
+            lanes(values.len()),
+        );
     }
 }

@@ -12,7 +12,7 @@ var<immediate> p: Parameters;
 @group(0) @binding(4) var<storage, read_write> output: array<f32>;
 
 // Input `index` of a channel, counting from the oldest in its history.
-fn earlier(span: vec4u, channel: u32, index: u32) -> f32 {
+fn input_at(span: vec4u, channel: u32, index: u32) -> f32 {
     if index + 1u < p.taps {
         return states[span.z * p.state_size + index * p.channels + channel];
     }
@@ -21,7 +21,7 @@ fn earlier(span: vec4u, channel: u32, index: u32) -> f32 {
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
-    let channel = unfold(group) * 64u + lane;
+    let channel = workgroup_index(group) * 64u + lane;
     if channel >= p.channels {
         return;
     }
@@ -29,11 +29,11 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     for (var token = 0u; token < span.y; token++) {
         var sum = 0.0;
         for (var tap = 0u; tap < p.taps; tap++) {
-            sum += filters[channel * p.taps + tap] * earlier(span, channel, token + tap);
+            sum += filters[channel * p.taps + tap] * input_at(span, channel, token + tap);
         }
         output[(span.x + token) * p.channels + channel] = select(sum, sum * sigmoid(sum), p.silu != 0u);
     }
     for (var index = 0u; index + 1u < p.taps; index++) {
-        states[span.z * p.state_size + index * p.channels + channel] = earlier(span, channel, span.y + index);
+        states[span.z * p.state_size + index * p.channels + channel] = input_at(span, channel, span.y + index);
     }
 }

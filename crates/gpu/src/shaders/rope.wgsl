@@ -1,4 +1,5 @@
-// Rotary embedding. The host computes the sines and cosines, since a device's own are poor for large angles.
+// Rotary position embedding (RoPE). The host computes the sines and cosines, since a device's own are inaccurate for
+// large angles.
 
 struct Parameters { count: u32, heads: u32, head_dim: u32, pairs: u32, adjacent: u32 }
 
@@ -9,7 +10,7 @@ var<immediate> p: Parameters;
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
-    let at = unfold(group) * 64u + lane;
+    let at = workgroup_index(group) * 64u + lane;
     if at >= p.count {
         return;
     }

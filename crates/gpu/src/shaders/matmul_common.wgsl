@@ -1,4 +1,4 @@
-// What the two matrix products share. The buffer holds rows `part_start..part_start + part_rows` of a stack of
+// Shared by GEMV and GEMM. The buffer holds rows `part_start..part_start + part_rows` of a stack of
 // matrices, and outputs that need other rows are left for another dispatch.
 
 struct Parameters {
@@ -14,7 +14,7 @@ struct Parameters {
     // The rows in each expert's matrix, or 0 if there is no routing.
     expert_rows: u32,
     // This many consecutive rows of output have the same row of input.
-    share: u32,
+    rows_per_input: u32,
     // The most routes that can lead to one expert.
     tokens: u32,
 }
@@ -29,17 +29,17 @@ fn row_in_stack(expert: u32, column: u32) -> u32 {
     return expert * p.expert_rows + p.first_row + column;
 }
 
-fn is_here(expert: u32, column: u32) -> bool {
+fn is_in_part(expert: u32, column: u32) -> bool {
     return column < p.outputs && row_in_stack(expert, column) - p.part_start < p.part_rows;
 }
 
-// Where the weights of an output start. For one that is not here, it is some row that is.
-fn weights_of(expert: u32, column: u32) -> u32 {
+// Where the weights of an output start. An output outside this part is clamped to a row inside it.
+fn weights_offset(expert: u32, column: u32) -> u32 {
     return min(row_in_stack(expert, column) - p.part_start, p.part_rows - 1u) * p.row_bytes;
 }
 
 fn store(expert: u32, row: u32, column: u32, value: f32) {
-    if is_here(expert, column) {
+    if is_in_part(expert, column) {
         var sum = value;
         if p.biased != 0u {
             sum += bias[row_in_stack(expert, column)];

@@ -1,5 +1,5 @@
-// Attention of one head of one token over a share of its positions, with an online softmax. For each 64 positions,
-// a lane first scores one key, and then adds one run of some of the values. `merge.wgsl` joins the shares.
+// Flash attention for one head of one token, over one split of the KV positions. For each 64 positions, a lane first
+// scores one key, and then accumulates 16 dimensions of some of the values. `attention_merge.wgsl` joins the splits.
 
 struct Parameters {
     count: u32,
@@ -7,7 +7,7 @@ struct Parameters {
     kv_heads: u32,
     runs: u32,
     row_bytes: u32,
-    shares: u32,
+    splits: u32,
     causal: u32,
     // These two are 0 if there is none.
     window: u32,
@@ -18,8 +18,8 @@ struct Parameters {
 var<immediate> p: Parameters;
 @group(0) @binding(2) var<storage> queries: array<mat4x4f>;
 @group(0) @binding(3) var<storage> table: array<u32>;
-// For each share, its weighted sum of values, its highest score and its sum of weights.
-@group(0) @binding(4) var<storage, read_write> shares: array<f32>;
+// For each split, its weighted sum of values, its maximum score and its sum of weights.
+@group(0) @binding(4) var<storage, read_write> splits: array<f32>;
 
 const LANES = 64u;
 const LOWEST = -1e30;
@@ -30,7 +30,7 @@ var<workgroup> totals: array<f32, LANES>;
 
 @compute @workgroup_size(LANES)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
-    let query = unfold(group);
+    let query = workgroup_index(group);
     if query >= p.count {
         return;
     }
@@ -42,10 +42,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     let slices = LANES / p.runs;
     let slice = lane / p.runs;
 
-    var highest = LOWEST;
+    var max_score = LOWEST;
     var total = 0.0;
     var sum = mat4x4f();
-    for (var first = start + group.y * LANES; first < end; first += p.shares * LANES) {
+    for (var first = start + group.y * LANES; first < end; first += p.splits * LANES) {
         let count = min(end - first, LANES);
         if lane < count {
             let key = row_at(token, first + lane, kv_head, 0u);
@@ -60,15 +60,15 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
             scores[lane] = score;
         }
         workgroupBarrier();
-        let before = highest;
+        let previous_max = max_score;
         for (var i = 0u; i < count; i++) {
-            highest = max(highest, scores[i]);
+            max_score = max(max_score, scores[i]);
         }
-        let fade = exp(max(before - highest, -200.0));
-        total *= fade;
-        sum *= fade;
+        let rescale = exp(max(previous_max - max_score, -200.0));
+        total *= rescale;
+        sum *= rescale;
         for (var i = slice; i < count && slice < slices; i += slices) {
-            let weight = exp(scores[i] - highest);
+            let weight = exp(scores[i] - max_score);
             total += weight;
             sum += values_of(unpack(row_at(token, first + i, kv_head, 1u), lane % p.runs)) * weight;
         }
@@ -79,19 +79,19 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     totals[lane] = total;
     workgroupBarrier();
     let width = 16u * p.runs;
-    let share = (query * p.shares + group.y) * (width + 2u);
+    let split = (query * p.splits + group.y) * (width + 2u);
     for (var i = lane; i < width; i += LANES) {
         var value = 0.0;
         for (var other = 0u; other < slices; other++) {
             value += sums[other * p.runs + i / 16u][i / 4u % 4u][i % 4u];
         }
-        shares[share + i] = value;
+        splits[split + i] = value;
     }
     if lane == 0u {
         for (var other = 1u; other < slices; other++) {
             total += totals[other * p.runs];
         }
-        shares[share + width] = highest;
-        shares[share + width + 1u] = total;
+        splits[split + width] = max_score;
+        splits[split + width + 1u] = total;
     }
 }

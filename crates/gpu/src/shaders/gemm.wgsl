@@ -1,5 +1,5 @@
-// The product for many tokens. A group computes 64 outputs for 32 rows, 32 inputs at a time: each lane unpacks one
-// run into shared memory, and then sums a block of four outputs by four rows. `routing` is from `queue.wgsl`.
+// GEMM, for many tokens. A workgroup computes 64 outputs for 32 rows, 32 inputs at a time: each lane unpacks one
+// run into shared memory, and then sums a block of four outputs by four rows. `routing` is from `moe_group.wgsl`.
 
 const OUTPUTS = 64u;
 const ROWS = 32u;
@@ -20,7 +20,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     let tiles = (p.tokens + ROWS - 1u) / ROWS;
     let expert = group.y / tiles;
     let first_place = group.y % tiles * ROWS;
-    let first = unfold(group) * OUTPUTS;
+    let first = workgroup_index(group) * OUTPUTS;
     var places = p.count;
     if p.expert_rows != 0u {
         places = routing[expert * (p.tokens + 1u)];
@@ -30,8 +30,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
         return;
     }
 
-    let my_weights = weights_of(expert, first + lane % OUTPUTS);
-    let my_input = row_of(expert, min(first_place + lane % ROWS, places - 1u)) / p.share * p.runs * 4u;
+    let my_weights = weights_offset(expert, first + lane % OUTPUTS);
+    let my_input = row_of(expert, min(first_place + lane % ROWS, places - 1u)) / p.rows_per_input * p.runs * 4u;
     let column = lane % 16u;
     let place = lane / 16u;
     var sums = mat4x4f();

@@ -2,11 +2,11 @@ use fastrand::Rng;
 use packwise_gguf::TensorType::{self, *};
 
 use super::{LARGEST_BUFFER, dot, gpu, kinds, noise, pack, unpack};
-use crate::{Buffer, Gpu, Projection, Router, Routes, Rows};
+use crate::{Activations, Buffer, Gpu, Projection, Router, Routes};
 
-/// Random bytes, but for steps that are finite: `0x20` makes them about 0.01, and `0x00` subnormal.
-fn random_blocks(rng: &mut Rng, kind: TensorType, values: usize, step: u8) -> Vec<u8> {
-    let steps: &[usize] = match kind {
+/// Random bytes, but with finite block scales: `0x20` makes them about 0.01, and `0x00` subnormal.
+fn random_blocks(rng: &mut Rng, kind: TensorType, values: usize, scale_bits: u8) -> Vec<u8> {
+    let scale_offsets: &[usize] = match kind {
         F32 | F16 | BF16 => return pack(kind, &noise(rng, values)),
         MXFP4 => &[],
         Q2_K => &[80, 82],
@@ -18,9 +18,9 @@ fn random_blocks(rng: &mut Rng, kind: TensorType, values: usize, step: u8) -> Ve
     let mut bytes = vec![0; kind.row_bytes(values).unwrap()];
     rng.fill(&mut bytes);
     for block in bytes.chunks_exact_mut(kind.block_bytes()) {
-        steps.iter().for_each(|at| block[at + 1] = block[at + 1] & 0x83 | step);
+        scale_offsets.iter().for_each(|at| block[at + 1] = block[at + 1] & 0x83 | scale_bits);
         if kind == MXFP4 {
-            block[0] = 90 + step + block[0] % 4;
+            block[0] = 90 + scale_bits + block[0] % 4;
         }
     }
     bytes
@@ -43,15 +43,15 @@ fn the_sixteen_promised_types_have_kernels() {
 #[test]
 fn every_format_unpacks_to_the_scalar_reference_exactly() {
     let (mut gpu, mut rng) = (gpu(), Rng::with_seed(1));
-    for (kind, step) in kinds().flat_map(|kind| [(kind, 0x20), (kind, 0)]) {
+    for (kind, scale_bits) in kinds().flat_map(|kind| [(kind, 0x20), (kind, 0)]) {
         let (columns, picked) = (columns(kind), [6, 0, 3, 3, 1, 2]);
-        let blocks = random_blocks(&mut rng, kind, 7 * columns, step);
+        let blocks = random_blocks(&mut rng, kind, 7 * columns, scale_bits);
         let table = gpu.upload_matrix(kind, columns, &blocks).unwrap();
-        let (mut indices, mut output, all) = (Buffer::default(), Rows::default(), unpack(kind, &blocks));
+        let (mut indices, mut output, all) = (Buffer::default(), Activations::default(), unpack(kind, &blocks));
         gpu.write(&mut indices, &picked);
-        gpu.look_up(&table, &indices, picked.len(), &mut output);
+        gpu.get_rows(&table, &indices, picked.len(), &mut output);
         let expected = picked.iter().flat_map(|&row| &all[row as usize * columns..][..columns]);
-        assert!(gpu.values(&output).iter().eq(expected), "{kind} with the step {step}");
+        assert!(gpu.values(&output).iter().eq(expected), "{kind} with the scale bits {scale_bits}");
     }
 }
 
@@ -60,11 +60,11 @@ fn check_products(gpu: &mut Gpu, kind: TensorType, columns: usize, outputs: usiz
     let mut rng = Rng::with_seed(2);
     let (blocks, bias) = (random_blocks(&mut rng, kind, (outputs + 3) * columns, 0x20), noise(&mut rng, outputs + 3));
     let (matrix, weights) = (gpu.upload_matrix(kind, columns, &blocks).unwrap(), unpack(kind, &blocks));
-    let bias_there = gpu.vector(&bias);
+    let gpu_bias = gpu.vector(&bias);
     for &tokens in batches {
         let x = noise(&mut rng, tokens * columns);
-        let (input, mut output) = (gpu.rows(&x, columns), Rows::default());
-        let projection = Projection { matrix: &matrix, bias: Some(&bias_there), first_row: 2, outputs };
+        let (input, mut output) = (gpu.rows(&x, columns), Activations::default());
+        let projection = Projection { matrix: &matrix, bias: Some(&gpu_bias), first_row: 2, outputs };
         gpu.project(projection, &input, None, &mut output);
         let rows = weights.chunks(columns).zip(&bias).skip(2).take(outputs);
         let expected = x.chunks(columns).flat_map(|x| rows.clone().map(|(row, &bias)| dot(row, x) + f64::from(bias)));
@@ -85,10 +85,10 @@ fn a_matrix_larger_than_a_buffer_is_split() {
 
     let values: Vec<f32> = (0..rows * columns).map(|at| (at / columns) as f32).collect();
     let table = gpu.upload_matrix(F32, columns, &pack(F32, &values)).unwrap();
-    let (mut indices, mut output) = (Buffer::default(), Rows::default());
+    let (mut indices, mut output) = (Buffer::default(), Activations::default());
     let picked = [rows - 1, 0, rows - 90, rows - 91].map(|row| row as u32);
     gpu.write(&mut indices, &picked);
-    gpu.look_up(&table, &indices, picked.len(), &mut output);
+    gpu.get_rows(&table, &indices, picked.len(), &mut output);
     assert!(gpu.values(&output).chunks(columns).zip(picked).all(|(row, index)| row == vec![index as f32; columns]));
 }
 
@@ -102,9 +102,9 @@ fn reference_routes(scores: &[f32], router: Router, scales: &[f32]) -> Vec<(usiz
 }
 
 #[test]
-fn experts_are_routed_multiplied_and_blended() {
+fn experts_are_routed_multiplied_and_combined() {
     let (mut gpu, mut rng, used) = (gpu(), Rng::with_seed(3), 3);
-    // The last stack needs two buffers. Tokens decide between the two kernels.
+    // The last stack needs two buffers. The number of tokens decides between GEMV and GEMM.
     for (kind, experts, size, tokens, renormalize) in
         [(Q4_K, 70, 256, 2, true), (Q4_K, 5, 256, 75, false), (F32, 4, 912, 1, false), (F32, 4, 912, 7, true)]
     {
@@ -114,17 +114,17 @@ fn experts_are_routed_multiplied_and_blended() {
         // Rounding makes ties.
         let scores: Vec<f32> = noise(&mut rng, tokens * experts).iter().map(|x| (4.0 * x).round() + 0.5).collect();
         let (x, scales, weights) = (noise(&mut rng, tokens * size), noise(&mut rng, experts), unpack(kind, &blocks));
-        let (matrix, bias_there, scales_there) =
+        let (matrix, gpu_bias, gpu_scales) =
             (gpu.upload_matrix(kind, size, &blocks).unwrap(), gpu.vector(&bias), gpu.vector(&scales));
-        let (input, scores_there) = (gpu.rows(&x, size), gpu.rows(&scores, experts));
+        let (input, gpu_scores) = (gpu.rows(&x, size), gpu.rows(&scores, experts));
 
-        let router = Router { used, renormalize, scales: Some(&scales_there) };
-        let projection = Projection { matrix: &matrix, bias: Some(&bias_there), first_row: 1, outputs: size };
-        let (mut routes, [mut once, mut twice, mut output]) = (Routes::default(), <[Rows; 3]>::default());
-        gpu.route(router, &scores_there, &mut routes);
+        let router = Router { used, renormalize, scales: Some(&gpu_scales) };
+        let projection = Projection { matrix: &matrix, bias: Some(&gpu_bias), first_row: 1, outputs: size };
+        let (mut routes, [mut once, mut twice, mut output]) = (Routes::default(), <[Activations; 3]>::default());
+        gpu.route(router, &gpu_scores, &mut routes);
         gpu.project(projection, &input, Some(&routes), &mut once);
         gpu.project(projection, &once, Some(&routes), &mut twice);
-        gpu.blend(&routes, &twice, &mut output);
+        gpu.combine_experts(&routes, &twice, &mut output);
 
         let apply = |expert: usize, x: &[f32]| -> Vec<f32> {
             let rows = expert * stride + 1..(expert + 1) * stride;

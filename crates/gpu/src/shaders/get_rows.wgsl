@@ -8,7 +8,7 @@ var<immediate> p: Parameters;
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
-    let at = unfold(group) * 64u + lane;
+    let at = workgroup_index(group) * 64u + lane;
     if at >= p.count * p.runs {
         return;
     }

@@ -1,4 +1,4 @@
-// Ends every compute pass. The count stops for good at the first pass that the device dropped.
+// Ends every compute pass. Once the device has dropped a pass, the count never advances again.
 
 struct Parameters { before: u32 }
 

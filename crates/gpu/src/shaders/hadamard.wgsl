@@ -11,10 +11,10 @@ var<workgroup> run: array<f32, 1024>;
 
 @compute @workgroup_size(LANES)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
-    if unfold(group) >= p.count {
+    if workgroup_index(group) >= p.count {
         return;
     }
-    let first = unfold(group) * p.length;
+    let first = workgroup_index(group) * p.length;
     for (var i = lane; i < p.length; i += LANES) {
         run[i] = values[first + i];
     }

@@ -1,4 +1,4 @@
-// Chooses each token's experts, best first, and their weights. Of equal scores the earlier wins.
+// MoE routing: each token's top-k experts, best first, and their softmax weights. Of equal scores the earlier wins.
 
 struct Parameters { tokens: u32, experts: u32, used: u32, renormalize: u32, scaled: u32 }
 
@@ -20,7 +20,7 @@ fn order(score: f32) -> i32 {
 
 @compute @workgroup_size(LANES)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
-    let token = unfold(group);
+    let token = workgroup_index(group);
     if token >= p.tokens {
         return;
     }

@@ -1,12 +1,12 @@
 use fastrand::Rng;
-use packwise_kernels::{Activation, Cpu, Pairing, Pool};
+use packwise_kernels::{Activation, Cpu, Pairing, ThreadPool};
 
 use super::{gpu, noise, sigmoid};
-use crate::kernel::FOLD;
-use crate::{Buffer, Function, Norm, Rows};
+use crate::kernel::MAX_GRID_X;
+use crate::{Activations, Buffer, Function, Norm};
 
 fn cpu() -> Cpu {
-    Cpu::new(Pool::new(1).unwrap()).unwrap()
+    Cpu::new(ThreadPool::new(1).unwrap()).unwrap()
 }
 
 fn doubles(values: &[f32]) -> Vec<f64> {
@@ -56,7 +56,7 @@ fn arithmetic_with_whole_rows_and_with_one_value_a_row() {
 
 #[test]
 fn a_grid_too_long_for_one_axis_is_folded() {
-    let (mut gpu, count) = (gpu(), 64 * FOLD + 100);
+    let (mut gpu, count) = (gpu(), 64 * MAX_GRID_X + 100);
     let (mut values, factor) = (gpu.rows(&vec![2.0; count], count), gpu.vector(&[3.0]));
     gpu.scale_by(&factor, &mut values);
     assert!(gpu.values(&values) == vec![6.0; count]);
@@ -67,10 +67,10 @@ fn norms_agree_with_the_cpu() {
     let (mut gpu, mut rng, cpu) = (gpu(), Rng::with_seed(9), cpu());
     for (width, centered) in [(20, false), (300, false), (300, true)] {
         let [x, weight, bias] = [6 * width, width, width].map(|len| noise(&mut rng, len));
-        let (mut input, mut output, mut expected) = (gpu.rows(&x, 2 * width), Rows::default(), x.clone());
-        let (weight_there, bias_there) = (gpu.vector(&weight), gpu.vector(&bias));
+        let (mut input, mut output, mut expected) = (gpu.rows(&x, 2 * width), Activations::default(), x.clone());
+        let (gpu_weight, gpu_bias) = (gpu.vector(&weight), gpu.vector(&bias));
         let norm =
-            Norm { width, epsilon: 0.01, centered, weight: Some(&weight_there), bias: centered.then_some(&bias_there) };
+            Norm { width, epsilon: 0.01, centered, weight: Some(&gpu_weight), bias: centered.then_some(&gpu_bias) };
         match centered {
             true => cpu.layer_norm(None, &weight, Some(&bias), 0.01, &mut expected),
             false => cpu.rms_norm(None, &weight, 0.01, &mut expected),
@@ -82,13 +82,13 @@ fn norms_agree_with_the_cpu() {
 }
 
 #[test]
-fn rotations_agree_with_the_cpu() {
+fn rope_agrees_with_the_cpu() {
     let (mut gpu, mut rng, cpu) = (gpu(), Rng::with_seed(10), cpu());
     for pairing in [Pairing::Adjacent, Pairing::Halves] {
         let [mut x, cos, sin] = [5 * 3 * 32, 5 * 12, 5 * 12].map(|len| noise(&mut rng, len));
         let turns: Vec<f32> = cos.iter().zip(&sin).flat_map(|(&cos, &sin)| [cos, sin]).collect();
         let (mut values, angles) = (gpu.rows(&x, 3 * 32), gpu.rows(&turns, 24));
-        gpu.rotate(&angles, pairing == Pairing::Adjacent, 32, &mut values);
+        gpu.rope(&angles, pairing == Pairing::Adjacent, 32, &mut values);
         cpu.rope(&mut x, 3, 32, pairing, &cos, &sin);
         gpu.assert_close(&values, &doubles(&x), 1e-6, pairing);
     }
@@ -97,7 +97,7 @@ fn rotations_agree_with_the_cpu() {
 #[test]
 fn columns_and_rows_are_picked() {
     let (mut gpu, x) = (gpu(), (0..160_u8).map(f32::from).collect::<Vec<_>>());
-    let (mut input, mut output, mut indices) = (gpu.rows(&x, 32), Rows::default(), Buffer::default());
+    let (mut input, mut output, mut indices) = (gpu.rows(&x, 32), Activations::default(), Buffer::default());
     gpu.pick_columns(&input, 3..5, 16, &mut output);
     assert!(gpu.values(&output).iter().eq(x.chunks(16).flat_map(|run| &run[3..5])));
     gpu.copy_rows(&input, 1..4, &mut output);
