@@ -21,6 +21,7 @@
 mod adapter;
 mod backend;
 mod cache;
+mod compat;
 mod error;
 mod model;
 mod observer;
@@ -30,9 +31,11 @@ mod sampler;
 mod scheduler;
 
 pub use cache::{PAGE_TOKENS, Sequence, Usage};
+#[doc(hidden)]
+pub use compat::Guesses;
 pub use error::{Error, Result};
 pub use model::{Feed, Model, Want};
 pub use observer::Observer;
 pub use options::{Device, KvType, Options};
 pub use sampler::{Sampler, Sampling, log_probabilities};
-pub use scheduler::{Client, Guesses, Job, Limits, Outcome, Scheduler, Speculation, Statistics};
+pub use scheduler::{Client, DraftStats, Job, Limits, Outcome, Scheduler, Speculation, Statistics};

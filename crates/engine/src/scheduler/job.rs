@@ -1,49 +1,50 @@
-//! A request for tokens, and whoever makes it.
+//! A generation request, and the client that samples its tokens.
 
-/// Whoever a job is run for.
+/// Receives a job's logits and samples its tokens.
 pub trait Client {
-    /// Chooses the next token, or ends the job with `None`. A job also ends when its context is full.
+    /// Samples the next token, or ends the job with `None`. A job also ends when its context is full.
     fn next_token(&mut self, logits: &[f32]) -> Option<u32>;
 
-    /// Asked once after each token that was chosen, and before the next. A GPU is at work on the next step by then,
-    /// so this is the place to decode the token, show it and look for stop texts.
+    /// Called once after each sampled token, before the next is sampled. A GPU is already running the next step by
+    /// then, so this is the place to detokenize, stream the text and check stop strings.
     fn has_ended(&mut self) -> bool {
         false
     }
 
-    /// If the job scores its prompt: each of the prompt's tokens after the first, with the logits that came before.
+    /// With [`Job::scores_prompt`], receives each prompt token after the first, and the logits that predict it.
     fn prompt_token(&mut self, _token: u32, _logits: &[f32]) {}
 
-    /// Asked before each step.
+    /// Called before each step.
     fn is_cancelled(&self) -> bool {
         false
     }
 }
 
-/// A request for tokens.
+/// A generation request.
 #[non_exhaustive]
 pub struct Job<C> {
     pub client: C,
-    /// Places in the prompt from which later prompts may differ. Models that cannot go back save their state there.
+    /// Prompt positions at which later prompts may diverge, such as the ends of messages. A model whose cache cannot be
+    /// truncated saves a snapshot in the prefix cache at each.
     pub boundaries: Vec<usize>,
-    /// Whether the client wants [`Client::prompt_token`]. No cached prefix is used then.
+    /// Whether to call [`Client::prompt_token`], as prompt logprobs need. This bypasses the prefix cache.
     pub scores_prompt: bool,
-    /// The prompt, then what was generated.
+    /// The prompt, followed by the generated tokens.
     pub(super) tokens: Vec<u32>,
     pub(super) prompt_length: usize,
-    /// How many rows of the prompt's logits the client has had.
-    pub(super) scored: usize,
-    pub(super) cached: Option<usize>,
-    pub(super) guesses: Guesses,
+    /// How many rows of prompt logits the client has received.
+    pub(super) num_scored: usize,
+    pub(super) num_cached: Option<usize>,
+    pub(super) draft_stats: DraftStats,
 }
 
-/// What speculation did for a job.
+/// A job's counts from speculative decoding. The acceptance rate is `accepted / checked`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Guesses {
-    /// Tokens that were fed before they were chosen.
+pub struct DraftStats {
+    /// Draft tokens that the model verified.
     pub checked: usize,
-    /// Those that then were. Each saved a step.
+    /// Draft tokens that were accepted. Each saved a decode step.
     pub accepted: usize,
 }
 
@@ -55,22 +56,22 @@ impl<C> Job<C> {
             scores_prompt: false,
             prompt_length: prompt.len(),
             tokens: prompt,
-            scored: 0,
-            cached: None,
-            guesses: Guesses::default(),
+            num_scored: 0,
+            num_cached: None,
+            draft_stats: DraftStats::default(),
         }
     }
 
-    /// How many of the prompt's tokens came from the cache.
+    /// How many prompt tokens came from the prefix cache.
     pub fn cached_tokens(&self) -> usize {
-        self.cached.unwrap_or(0)
+        self.num_cached.unwrap_or(0)
     }
 
-    pub fn guesses(&self) -> Guesses {
-        self.guesses
+    pub fn draft_stats(&self) -> DraftStats {
+        self.draft_stats
     }
 
-    pub(super) fn is_scoring(&self) -> bool {
-        self.scores_prompt && self.scored + 1 < self.prompt_length
+    pub(super) fn wants_prompt_logits(&self) -> bool {
+        self.scores_prompt && self.num_scored + 1 < self.prompt_length
     }
 }

@@ -1,12 +1,13 @@
 //! Continuous batching: decides which tokens of which requests go into each forward pass. It sees no tensors and
 //! no text.
 //!
-//! A step gives every generating request one token, and spends a bounded number more on the oldest unread prompts.
-//! When memory runs short, saved prefixes go first, and then guesses; then the youngest request gives its pages back
-//! and waits, to be read again later. Logits do not depend on batch or chunking, so none of this changes any token.
+//! A step decodes one token for every generating request, and spends a token budget on chunked prefill of the oldest
+//! prompts. When the KV cache is full, cached prefixes are evicted first, then draft tokens are discarded, and then the
+//! youngest request is preempted: it frees its pages and is recomputed later. Logits do not depend on batch or
+//! chunking, so none of this changes any token.
 
 mod job;
-mod prefixes;
+mod prefix_cache;
 mod running;
 mod speculation;
 
@@ -14,31 +15,31 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use packwise_gguf::Gguf;
-use packwise_kernels::Pool;
+use packwise_kernels::ThreadPool;
 
-pub use self::job::{Client, Guesses, Job};
-use self::prefixes::Prefixes;
+pub use self::job::{Client, DraftStats, Job};
+use self::prefix_cache::PrefixCache;
 use self::running::{ClientThreads, Running};
 pub use self::speculation::Speculation;
 use self::speculation::Speculator;
 use crate::model::CHUNK_TOKENS;
 use crate::{Error, Model, Options, Result, Want};
 
-/// The prompt tokens in a step that others are waiting on for their next token.
-const SHARED_STEP_TOKENS: usize = 96;
+/// The prefill budget of a step that also decodes. It bounds the latency that a new prompt adds to running jobs.
+const MAX_PREFILL_TOKENS_WHILE_DECODING: usize = 96;
 
-/// A job that is over, with the reason if it was refused.
+/// A finished job, with the error if it was refused.
 pub type Outcome<C> = (Job<C>, Result<()>);
 
 /// What a [`Scheduler`] may use.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Limits {
-    /// Bytes for the pages and states of running jobs and saved prefixes together.
+    /// Bytes of KV cache and recurrent state, for running jobs and the prefix cache together.
     pub memory: usize,
-    /// Jobs that run at once.
+    /// The most jobs that run at once: slots in llama.cpp, `max_num_seqs` in vLLM.
     pub batch: usize,
-    /// Sequences kept for later prompts.
+    /// The most sequences in the prefix cache.
     pub prefixes: usize,
 }
 
@@ -63,11 +64,11 @@ pub struct Scheduler<C> {
     model: Model,
     limits: Limits,
     context: usize,
-    /// The oldest comes first in both.
+    /// This and `waiting` are in order of arrival.
     running: Vec<Running<C>>,
     waiting: VecDeque<Job<C>>,
-    over: Vec<Outcome<C>>,
-    prefixes: Prefixes,
+    finished: Vec<Outcome<C>>,
+    prefix_cache: PrefixCache,
     speculator: Option<Speculator>,
     client_threads: Option<ClientThreads<C>>,
     preemptions: u64,
@@ -75,41 +76,37 @@ pub struct Scheduler<C> {
 
 impl<C: Client> Scheduler<C> {
     pub fn new(model: Model, limits: Limits) -> Self {
-        let (mut fits, mut too_many) = (0, model.context() + 1);
-        while too_many - fits > 1 {
-            let tokens = fits.midpoint(too_many);
-            *if model.sequence().bytes_to_extend(tokens) <= limits.memory { &mut fits } else { &mut too_many } = tokens;
-        }
-        let prefixes = Prefixes::new(limits.prefixes, model.can_always_truncate());
+        let context = longest_context_within(&model, limits.memory);
+        let prefix_cache = PrefixCache::new(limits.prefixes, model.can_always_truncate());
         Self {
             model,
             limits,
-            context: fits,
+            context,
             running: Vec::new(),
             waiting: VecDeque::new(),
-            over: Vec::new(),
-            prefixes,
+            finished: Vec::new(),
+            prefix_cache,
             speculator: None,
             client_threads: None,
             preemptions: 0,
         }
     }
 
-    /// Makes steps check guesses at the tokens to come. `file` and `options` are those of the scheduler's model.
-    /// A second model's cache has a limit of its own, as large as the first one's.
+    /// Turns on speculative decoding. `file` and `options` are those of the scheduler's model.
+    /// A draft model's KV cache has a separate limit of the same size.
     pub fn speculating(mut self, how: &Speculation, file: &Gguf, options: &Options) -> Result<Self> {
         self.speculator = Speculator::new(how, &mut self.model, file, options, self.limits)?;
         self.running.iter_mut().for_each(|running| running.draft = speculation::Draft::new());
         Ok(self)
     }
 
-    /// Lets the clients of a step take their logits on the model's threads, side by side, so that the time for
+    /// Runs the clients of a step in parallel on the model's threads, so that the time for
     /// sampling and grammar masks does not grow with the batch.
     pub fn sampling_in_parallel(mut self) -> Result<Self>
     where
         C: Send,
     {
-        self.client_threads = Some(ClientThreads::new(Pool::shared(self.model.threads())?));
+        self.client_threads = Some(ClientThreads::new(ThreadPool::shared(self.model.threads())?));
         Ok(self)
     }
 
@@ -124,20 +121,20 @@ impl<C: Client> Scheduler<C> {
 
     pub fn statistics(&self) -> Statistics {
         let (running, waiting) = (self.running.len(), self.waiting.len());
-        Statistics { running, waiting, prefixes: self.prefixes.len(), preemptions: self.preemptions }
+        Statistics { running, waiting, prefixes: self.prefix_cache.len(), preemptions: self.preemptions }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.running.is_empty() && self.waiting.is_empty() && self.over.is_empty()
+        self.running.is_empty() && self.waiting.is_empty() && self.finished.is_empty()
     }
 
-    /// Queues a job. If its prompt is unfit, the next step returns it with the reason.
+    /// Queues a job. If its prompt is invalid, the next step returns it with the reason.
     pub fn submit(&mut self, job: Job<C>) {
         let (tokens, context) = (job.tokens.len(), self.context);
         match self.model.check(0, &job.tokens, Want::Last) {
-            _ if tokens > context => self.over.push((job, Err(Error::Context { tokens, context }))),
-            _ if !self.model.has_logits() => self.over.push((job, Err(Error::NoLogits))),
-            Err(error) => self.over.push((job, Err(error))),
+            _ if tokens > context => self.finished.push((job, Err(Error::Context { tokens, context }))),
+            _ if !self.model.has_logits() => self.finished.push((job, Err(Error::NoLogits))),
+            Err(error) => self.finished.push((job, Err(error))),
             Ok(()) => self.waiting.push_back(job),
         }
     }
@@ -149,92 +146,110 @@ impl<C: Client> Scheduler<C> {
         self.retire(|running| running.job.client.is_cancelled());
         let (cancelled, waiting): (VecDeque<_>, _) = self.waiting.drain(..).partition(|job| job.client.is_cancelled());
         self.waiting = waiting;
-        self.over.extend(cancelled.into_iter().map(|job| (job, Ok(()))));
-        self.plan();
-        self.guess()?;
-        self.make_room();
+        self.finished.extend(cancelled.into_iter().map(|job| (job, Ok(()))));
+        self.schedule();
+        self.propose_drafts()?;
+        self.free_memory();
         self.forward()?;
         let context = self.context;
         self.retire(|running| running.has_ended() || running.job.tokens.len() > context);
-        Ok(std::mem::take(&mut self.over))
+        Ok(std::mem::take(&mut self.finished))
     }
 
-    fn retire(&mut self, is_over: impl Fn(&Running<C>) -> bool) {
-        for mut running in self.running.extract_if(.., |running| is_over(running)) {
-            running.review();
+    fn retire(&mut self, is_finished: impl Fn(&Running<C>) -> bool) {
+        for mut running in self.running.extract_if(.., |running| is_finished(running)) {
+            running.check_stop();
             let Running { job, sequence, draft, .. } = running;
             if let Some(speculator) = &mut self.speculator {
                 speculator.save(&job.tokens, draft);
             }
-            self.prefixes.save(&job.tokens, sequence);
-            self.over.push((job, Ok(())));
+            self.prefix_cache.save(&job.tokens, sequence);
+            self.finished.push((job, Ok(())));
         }
     }
 
-    /// Sets each job's share of the step. A waiting job starts only when there is time left to read it, by when it
-    /// can fork from whatever the jobs ahead of it have read.
-    fn plan(&mut self) {
-        let someone_generates = self.running.iter().any(|running| running.job.tokens.len() > running.job.prompt_length);
-        let mut room = if someone_generates { SHARED_STEP_TOKENS } else { CHUNK_TOKENS };
-        let snapshots = self.prefixes.wants_snapshots();
+    /// Decides how many tokens each job computes in this step. A waiting job is admitted only while there is token
+    /// budget left, so it can reuse any prefix that the jobs ahead of it have computed.
+    fn schedule(&mut self) {
+        let any_decoding = self.running.iter().any(|running| running.job.tokens.len() > running.job.prompt_length);
+        let max_num_batched_tokens = if any_decoding { MAX_PREFILL_TOKENS_WHILE_DECODING } else { CHUNK_TOKENS };
+        let mut token_budget = max_num_batched_tokens;
+        let needs_snapshots = self.prefix_cache.needs_snapshots();
         let mut next = 0;
-        while next < self.running.len() || (room > 0 && self.start_one()) {
+        while next < self.running.len() || (token_budget > 0 && self.admit_next()) {
             let running = &mut self.running[next];
-            let read = running.sequence.len();
-            let stops = running.job.boundaries.iter().filter(|&&boundary| snapshots && boundary > read);
-            let wanted = stops.fold(running.unread(), |wanted, boundary| wanted.min(boundary - read));
-            running.share = if running.unread() == 1 { 1 } else { wanted.min(room) };
-            room -= if running.unread() == 1 { 0 } else { running.share };
             next += 1;
+            if running.num_uncomputed() == 1 {
+                // Decode, which does not count against the budget.
+                running.num_scheduled = 1;
+                continue;
+            }
+            // Chunked prefill. A chunk ends at the next boundary if a snapshot must be saved there.
+            let num_computed = running.sequence.len();
+            let mut chunk = running.num_uncomputed().min(token_budget);
+            for &boundary in &running.job.boundaries {
+                if needs_snapshots && boundary > num_computed {
+                    chunk = chunk.min(boundary - num_computed);
+                }
+            }
+            running.num_scheduled = chunk;
+            token_budget -= chunk;
         }
     }
 
-    fn start_one(&mut self) -> bool {
+    /// Starts the oldest waiting job from its longest cached prefix, if there is a free slot and enough memory.
+    fn admit_next(&mut self) -> bool {
         let Some(job) = self.waiting.pop_front_if(|_| self.running.len() < self.limits.batch) else { return false };
-        // The last token is always fed, for its logits.
-        let reusable = &job.tokens[..if job.is_scoring() { job.scored } else { job.tokens.len() - 1 }];
-        job.boundaries.iter().filter_map(|&end| reusable.get(..end)).for_each(|prefix| self.prefixes.renew(prefix));
+        // The last token is always computed, because its logits are needed.
+        let num_reusable = if job.wants_prompt_logits() { job.num_scored } else { job.tokens.len() - 1 };
+        let reusable = &job.tokens[..num_reusable];
+        for prefix in job.boundaries.iter().filter_map(|&end| reusable.get(..end)) {
+            self.prefix_cache.touch_exact(prefix);
+        }
         let live = self.running.iter().map(|running| (&running.job.tokens[..], &running.sequence));
-        let sequence = self.prefixes.longest(reusable, live).unwrap_or_else(|| self.model.sequence());
+        let sequence = self.prefix_cache.longest_prefix(reusable, live).unwrap_or_else(|| self.model.sequence());
         let mut new = Running::new(job, sequence);
-        let demand: usize = self.running.iter().chain([&new]).map(Running::demand).sum();
-        if demand > self.limits.memory && !self.running.is_empty() {
+        let reserved_bytes: usize = self.running.iter().chain([&new]).map(Running::reserved_bytes).sum();
+        if reserved_bytes > self.limits.memory && !self.running.is_empty() {
             self.waiting.push_front(new.job);
             return false;
         }
-        new.job.cached.get_or_insert(new.sequence.len());
+        new.job.num_cached.get_or_insert(new.sequence.len());
         self.running.push(new);
         true
     }
 
-    fn guess(&mut self) -> Result<()> {
+    fn propose_drafts(&mut self) -> Result<()> {
         let Some(speculator) = &mut self.speculator else { return Ok(()) };
-        speculator.plan(&mut self.model, &mut self.running, self.context)?;
-        for running in self.running.iter_mut().filter(|running| running.draft.checked > 0) {
+        speculator.propose(&mut self.model, &mut self.running, self.context)?;
+        for running in self.running.iter_mut().filter(|running| running.draft.num_verified > 0) {
             running.snapshot = (!self.model.can_always_truncate()).then(|| running.sequence.clone());
         }
         Ok(())
     }
 
-    fn make_room(&mut self) {
+    /// Evicts cached prefixes, then discards drafts, then preempts jobs, until the step fits the memory limit.
+    fn free_memory(&mut self) {
         loop {
-            let growth: usize = self.running.iter().map(Running::growth).sum();
-            if self.model.usage().bytes + growth <= self.limits.memory {
+            let step_bytes: usize = self.running.iter().map(Running::step_bytes).sum();
+            if self.model.usage().bytes + step_bytes <= self.limits.memory {
                 return;
             }
-            if self.prefixes.evict() {
+            if self.prefix_cache.evict() {
                 continue;
             }
-            if let Some(running) = self.running.iter_mut().rfind(|running| running.draft.checked > 0) {
-                running.drop_guesses();
+            if let Some(running) = self.running.iter_mut().rfind(|running| running.draft.num_verified > 0) {
+                running.discard_draft();
                 continue;
             }
             // One job always fits, since the context is no longer than the memory holds.
-            let [_, _, ..] = self.running[..] else { return };
+            if self.running.len() < 2 {
+                return;
+            }
             let mut youngest = self.running.remove(self.running.len() - 1);
-            youngest.review();
+            youngest.check_stop();
             if youngest.has_ended() {
-                self.over.push((youngest.job, Ok(())));
+                self.finished.push((youngest.job, Ok(())));
             } else {
                 self.waiting.push_front(youngest.job);
                 self.preemptions += 1;
@@ -243,12 +258,12 @@ impl<C: Client> Scheduler<C> {
     }
 
     fn forward(&mut self) -> Result<()> {
-        let mut jobs: Vec<_> = self.running.iter_mut().filter(|running| running.share > 0).collect();
+        let mut jobs: Vec<_> = self.running.iter_mut().filter(|running| running.num_scheduled > 0).collect();
         if jobs.is_empty() {
             return Ok(());
         }
-        let rows = jobs.iter().map(|running| running.share + running.draft.checked).sum();
-        let is_decoding = jobs.iter().all(|running| running.is_generating());
+        let rows = jobs.iter().map(|running| running.num_scheduled + running.draft.num_verified).sum();
+        let is_decoding = jobs.iter().all(|running| running.is_decoding());
         let speculator = self.speculator.as_mut().filter(|speculator| is_decoding && speculator.is_timed);
         let timed = speculator.map(|speculator| (speculator, Instant::now()));
         running::forward(&mut self.model, &mut jobs, self.client_threads.as_ref())?;
@@ -256,10 +271,24 @@ impl<C: Client> Scheduler<C> {
             speculator.record_step(rows, start.elapsed());
         }
         for running in jobs {
-            if self.prefixes.wants_snapshots() && running.job.boundaries.contains(&running.sequence.len()) {
-                self.prefixes.save(&running.job.tokens, running.sequence.clone());
+            if self.prefix_cache.needs_snapshots() && running.job.boundaries.contains(&running.sequence.len()) {
+                self.prefix_cache.save(&running.job.tokens, running.sequence.clone());
             }
         }
         Ok(())
     }
+}
+
+/// The length of the longest sequence whose cache fits in `memory` bytes, by binary search.
+fn longest_context_within(model: &Model, memory: usize) -> usize {
+    let (mut fits, mut too_many) = (0, model.context() + 1);
+    while too_many - fits > 1 {
+        let tokens = fits.midpoint(too_many);
+        if model.sequence().bytes_to_extend(tokens) <= memory {
+            fits = tokens;
+        } else {
+            too_many = tokens;
+        }
+    }
+    fits
 }

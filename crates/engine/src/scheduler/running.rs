@@ -1,6 +1,6 @@
-//! A job that holds a sequence, and its part in one step.
+//! A running job: its sequence, and its part in the current step.
 
-use packwise_kernels::Pool;
+use packwise_kernels::ThreadPool;
 
 use super::speculation::Draft;
 use super::{Client, Job};
@@ -10,136 +10,137 @@ use crate::{Feed, Model, PAGE_TOKENS, Result, Sequence, Want};
 pub(super) struct Running<C> {
     pub job: Job<C>,
     pub sequence: Sequence,
-    /// How many of its tokens it feeds in this step. Its guesses follow them.
-    pub share: usize,
+    /// How many of its tokens this step computes. Its draft tokens follow them.
+    pub num_scheduled: usize,
     pub draft: Draft,
-    /// What a wrong guess goes back to, where the sequence cannot be cut.
+    /// The state to roll back to after a rejected draft token, if the sequence cannot be truncated.
     pub snapshot: Option<Sequence>,
-    turn: Turn,
+    state: ClientState,
 }
 
-/// Where a client stands.
 #[derive(Clone, Copy, PartialEq)]
-enum Turn {
+enum ClientState {
     Ready,
-    /// It has chosen a token, and is yet to be asked whether that ends the job.
-    Chosen,
+    /// It has sampled a token, and [`Client::has_ended`] has not been called for it yet.
+    Sampled,
     Ended,
 }
 
 impl<C> Running<C> {
     pub fn new(job: Job<C>, sequence: Sequence) -> Self {
-        Self { job, sequence, share: 0, draft: Draft::new(), snapshot: None, turn: Turn::Ready }
+        Self { job, sequence, num_scheduled: 0, draft: Draft::new(), snapshot: None, state: ClientState::Ready }
     }
 
     pub fn tokens(&self) -> &[u32] {
         &self.job.tokens
     }
 
-    pub fn unread(&self) -> usize {
+    /// How many of its tokens are not in the KV cache yet.
+    pub fn num_uncomputed(&self) -> usize {
         self.job.tokens.len() - self.sequence.len()
     }
 
-    /// Whether it is past its prompt, and this step brings it a token.
-    pub fn is_generating(&self) -> bool {
-        self.job.tokens.len() > self.job.prompt_length && self.share == self.unread()
+    /// Whether prefill is over and this step yields a token.
+    pub fn is_decoding(&self) -> bool {
+        self.job.tokens.len() > self.job.prompt_length && self.num_scheduled == self.num_uncomputed()
     }
 
     pub fn has_ended(&self) -> bool {
-        self.turn == Turn::Ended
+        self.state == ClientState::Ended
     }
 
-    /// The memory that it refers to once it has read all its tokens, with room to go on for a page.
-    pub fn demand(&self) -> usize {
-        self.sequence.bytes() + self.sequence.bytes_to_extend(self.unread() + PAGE_TOKENS)
+    /// The cache memory that it holds once all its tokens are computed, plus one more page.
+    pub fn reserved_bytes(&self) -> usize {
+        self.sequence.bytes() + self.sequence.bytes_to_extend(self.num_uncomputed() + PAGE_TOKENS)
     }
 
     /// The memory that this step may add.
-    pub fn growth(&self) -> usize {
-        self.sequence.bytes_to_extend(self.share + self.draft.checked)
+    pub fn step_bytes(&self) -> usize {
+        self.sequence.bytes_to_extend(self.num_scheduled + self.draft.num_verified)
     }
 
-    pub fn drop_guesses(&mut self) {
-        self.draft.settle(&[]);
+    pub fn discard_draft(&mut self) {
+        self.draft.verify(&[]);
         self.snapshot = None;
     }
 
-    /// Adds the chosen tokens, and takes back whatever was fed beyond them.
-    fn advance(&mut self, chosen: &[u32]) -> Result<()> {
-        self.job.guesses.checked += self.draft.checked;
-        let (checked, accepted) = (self.draft.checked, self.draft.settle(chosen));
-        self.job.guesses.accepted += accepted;
-        let right = self.job.tokens.len() + accepted;
-        self.job.tokens.extend(chosen);
+    /// Appends the sampled tokens, and removes rejected draft tokens from the cache.
+    fn advance(&mut self, sampled: &[u32]) -> Result<()> {
+        self.job.draft_stats.checked += self.draft.num_verified;
+        let (checked, accepted) = (self.draft.num_verified, self.draft.verify(sampled));
+        self.job.draft_stats.accepted += accepted;
+        let num_valid = self.job.tokens.len() + accepted;
+        self.job.tokens.extend(sampled);
         match self.snapshot.take() {
-            Some(snapshot) if accepted < checked && !self.sequence.can_truncate(right) => self.sequence = snapshot,
-            _ => self.sequence.truncate(right)?,
+            Some(snapshot) if accepted < checked && !self.sequence.can_truncate(num_valid) => self.sequence = snapshot,
+            _ => self.sequence.truncate(num_valid)?,
         }
         Ok(())
     }
 }
 
 impl<C: Client> Running<C> {
-    /// Lets the client look at its last token, if it has not yet.
-    pub fn review(&mut self) {
-        self.turn.review(&mut self.job.client);
+    /// Calls [`Client::has_ended`] for the last token, unless that has been done.
+    pub fn check_stop(&mut self) {
+        self.state.check_stop(&mut self.job.client);
     }
 }
 
-impl Turn {
-    fn review(&mut self, client: &mut impl Client) {
-        if *self == Self::Chosen {
+impl ClientState {
+    fn check_stop(&mut self, client: &mut impl Client) {
+        if *self == Self::Sampled {
             *self = if client.has_ended() { Self::Ended } else { Self::Ready };
         }
     }
 }
 
-/// Takes one job's logits.
-struct Reader<'a, C> {
+/// Passes one job's rows of logits to its client.
+struct LogitsReader<'a, C> {
     feed: usize,
     job: &'a mut Job<C>,
-    turn: &'a mut Turn,
-    guesses: &'a [u32],
-    chosen: Vec<u32>,
+    state: &'a mut ClientState,
+    draft_tokens: &'a [u32],
+    sampled: Vec<u32>,
 }
 
-impl<C: Client> Reader<'_, C> {
+impl<C: Client> LogitsReader<'_, C> {
     fn read(&mut self, position: usize, logits: &[f32]) {
-        let Job { client, tokens, scored, scores_prompt, prompt_length, .. } = self.job;
+        let Job { client, tokens, num_scored, scores_prompt, prompt_length, .. } = self.job;
         if let Some(&token) = tokens.get(position + 1) {
-            // Other rows are being read again, after a preemption or a wrong guess.
-            if *scores_prompt && position == *scored && position + 1 < *prompt_length {
+            // Any other row is being recomputed, after a preemption or a rollback.
+            if *scores_prompt && position == *num_scored && position + 1 < *prompt_length {
                 client.prompt_token(token, logits);
-                *scored += 1;
+                *num_scored += 1;
             }
             return;
         }
-        let guessed = &self.guesses[..position + 1 - tokens.len()];
-        if self.chosen != guessed {
+        let drafted = &self.draft_tokens[..position + 1 - tokens.len()];
+        if self.sampled != drafted {
+            // An earlier draft token was rejected, so this row is of no use.
             return;
         }
-        self.turn.review(client);
-        if *self.turn == Turn::Ready {
+        self.state.check_stop(client);
+        if *self.state == ClientState::Ready {
             let token = client.next_token(logits);
-            self.chosen.extend(token);
-            *self.turn = if token.is_some() { Turn::Chosen } else { Turn::Ended };
+            self.sampled.extend(token);
+            *self.state = if token.is_some() { ClientState::Sampled } else { ClientState::Ended };
         }
     }
 }
 
-/// Does something with each reader, on a pool's threads.
-type ForEach<C> = fn(&Pool, &mut [Reader<C>], &(dyn Fn(&mut Reader<C>) + Sync));
+/// Applies a function to each reader in parallel. Storing it as a pointer keeps `C: Send` off the scheduler.
+type ForEach<C> = fn(&ThreadPool, &mut [LogitsReader<C>], &(dyn Fn(&mut LogitsReader<C>) + Sync));
 
-/// Threads for clients that may be sent to them.
-pub(super) struct ClientThreads<C>(Pool, ForEach<C>);
+/// The threads that run clients in parallel.
+pub(super) struct ClientThreads<C>(ThreadPool, ForEach<C>);
 
 impl<C: Send> ClientThreads<C> {
-    pub fn new(pool: Pool) -> Self {
+    pub fn new(pool: ThreadPool) -> Self {
         Self(pool, |pool, readers, work| pool.for_chunks(readers, 1, |_, reader| work(&mut reader[0])))
     }
 }
 
-/// Runs one forward pass over the jobs' shares and guesses.
+/// Runs one forward pass over the jobs' scheduled tokens and draft tokens.
 pub(super) fn forward<C: Client>(
     model: &mut Model,
     jobs: &mut [&mut Running<C>],
@@ -147,28 +148,37 @@ pub(super) fn forward<C: Client>(
 ) -> Result<()> {
     let input = |job: &Running<C>| {
         let start = job.sequence.len();
-        (start, job.tokens()[start..][..job.share].iter().copied().chain(job.draft.tokens()).collect::<Vec<_>>())
+        let scheduled = &job.tokens()[start..][..job.num_scheduled];
+        (start, scheduled.iter().copied().chain(job.draft.tokens()).collect::<Vec<_>>())
     };
     let inputs: Vec<_> = jobs.iter().map(|job| input(job)).collect();
     let (mut feeds, mut readers) = (Vec::new(), Vec::new());
-    for (running, (_, fed)) in jobs.iter_mut().zip(&inputs) {
-        let want = match running.share == running.unread() {
-            _ if running.job.is_scoring() || running.draft.checked > 0 => Want::All,
-            true => Want::Last,
-            false => Want::Nothing,
+    for (running, (_, input_ids)) in jobs.iter_mut().zip(&inputs) {
+        let want = if running.job.wants_prompt_logits() || running.draft.num_verified > 0 {
+            Want::All
+        } else if running.num_scheduled == running.num_uncomputed() {
+            Want::Last
+        } else {
+            Want::Nothing
         };
-        let Running { job, sequence, share, turn, .. } = running;
-        feeds.push(Feed::new(sequence, fed, want));
-        readers.push(Reader { feed: readers.len(), job, turn, guesses: &fed[*share..], chosen: Vec::new() });
+        let Running { job, sequence, num_scheduled, state, .. } = running;
+        feeds.push(Feed::new(sequence, input_ids, want));
+        readers.push(LogitsReader {
+            feed: readers.len(),
+            job,
+            state,
+            draft_tokens: &input_ids[*num_scheduled..],
+            sampled: Vec::new(),
+        });
     }
-    let for_each = |readers: &mut [Reader<C>], work: &(dyn Fn(&mut Reader<C>) + Sync)| match threads {
+    let for_each = |readers: &mut [LogitsReader<C>], work: &(dyn Fn(&mut LogitsReader<C>) + Sync)| match threads {
         Some(ClientThreads(pool, for_each)) => for_each(pool, readers, work),
         None => readers.iter_mut().for_each(work),
     };
-    let review = |reader: &mut Reader<C>| reader.turn.review(&mut reader.job.client);
+    let check_stop = |reader: &mut LogitsReader<C>| reader.state.check_stop(&mut reader.job.client);
     let (vocabulary, queues) = (model.vocabulary(), model.queues());
     model.forward_reporting(&mut feeds, None, &mut |progress| match progress {
-        Progress::Queued if queues => for_each(&mut readers, &review),
+        Progress::Queued if queues => for_each(&mut readers, &check_stop),
         Progress::Queued => {}
         Progress::Rows(owners, logits) => for_each(&mut readers[owners[0].0..=owners[owners.len() - 1].0], &|reader| {
             for (&(feed, position), row) in owners.iter().zip(logits.chunks_exact(vocabulary)) {
@@ -178,19 +188,19 @@ pub(super) fn forward<C: Client>(
             }
             // On a GPU this waits until the next step is under way.
             if !queues {
-                review(reader);
+                check_stop(reader);
             }
         }),
     })?;
 
-    let chosen: Vec<Vec<u32>> = readers.into_iter().map(|reader| reader.chosen).collect();
+    let sampled: Vec<Vec<u32>> = readers.into_iter().map(|reader| reader.sampled).collect();
     let (hidden, mut row) = (model.description().blueprint().hidden, 0);
-    for ((running, chosen), (start, fed)) in jobs.iter_mut().zip(chosen).zip(&inputs) {
+    for ((running, sampled), (start, input_ids)) in jobs.iter_mut().zip(sampled).zip(&inputs) {
         if let Some(states) = &model.states {
-            running.draft.add_states(*start, &states.made[row * hidden..][..fed.len() * hidden], hidden);
+            running.draft.add_states(*start, &states.made[row * hidden..][..input_ids.len() * hidden], hidden);
         }
-        row += fed.len();
-        running.advance(&chosen)?;
+        row += input_ids.len();
+        running.advance(&sampled)?;
     }
     Ok(())
 }

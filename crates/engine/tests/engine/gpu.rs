@@ -110,7 +110,7 @@ fn a_step_is_one_pass_with_cached_bind_groups_and_only_its_logits_are_waited_for
 /// Here a client is asked about its last token only once the next step is queued.
 #[test]
 fn speculating_clients_see_what_they_see_on_the_cpu() {
-    let (file, limits, mut options) = (speculation::with_prediction_block(), Limits::default(), Options::default());
+    let (file, limits, mut options) = (speculation::with_mtp_block(), Limits::default(), Options::default());
     options.exact = true;
     let (expected, _) = speculation::transcripts(&file, &options, &Speculation::Off, true, limits);
     options.device = Device::Gpu;

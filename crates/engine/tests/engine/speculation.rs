@@ -1,26 +1,30 @@
-//! Whatever is guessed, and whatever comes of it, a client sees the same logits to the bit.
+//! Whatever is drafted, accepted or rejected, a client sees bit-identical logits.
 
 use packwise_arch::{Conversion, Description};
-use packwise_engine::{Client, Error, Guesses, Job, Limits, Model, Options, Scheduler, Speculation};
+use packwise_engine::{Client, DraftStats, Error, Job, Limits, Model, Options, Scheduler, Speculation};
 use packwise_gguf::{Gguf, Tensor, TensorInfo, TensorType};
 
 use crate::tiny;
 
-/// Mostly does what can be guessed, and now and then something else.
-struct Fickle {
+/// A client that usually picks the token that a drafter would, and sometimes a random one.
+struct MostlyPredictable {
     number: u64,
     random: fastrand::Rng,
     /// If set, it repeats the text this far back. If not, it takes the likeliest token.
     period: Option<usize>,
     text: Vec<u32>,
     length: usize,
-    reviewed: usize,
+    stop_checks: usize,
     seen: Vec<f32>,
 }
 
-impl Client for Fickle {
+impl Client for MostlyPredictable {
     fn next_token(&mut self, logits: &[f32]) -> Option<u32> {
-        assert_eq!(self.reviewed, self.text.len(), "each token is reviewed before the next is chosen");
+        assert_eq!(
+            self.stop_checks,
+            self.text.len(),
+            "`has_ended` is called for each token before the next is sampled"
+        );
         self.seen.extend(logits);
         let likeliest = (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap() as u32;
         let usual = self.period.map_or(likeliest, |period| self.text[self.text.len() - period]);
@@ -31,7 +35,7 @@ impl Client for Fickle {
     }
 
     fn has_ended(&mut self) -> bool {
-        self.reviewed += 1;
+        self.stop_checks += 1;
         self.text.len() >= self.length + usize::from(!self.number.is_multiple_of(2))
     }
 }
@@ -46,7 +50,7 @@ pub fn transcripts(
     how: &Speculation,
     copies: bool,
     limits: Limits,
-) -> (Vec<Transcript>, Guesses) {
+) -> (Vec<Transcript>, DraftStats) {
     let mut options = options.clone();
     options.context = Some(200);
     let model = Model::load(file, &options).unwrap();
@@ -56,68 +60,76 @@ pub fn transcripts(
     }
     let mut random = fastrand::Rng::with_seed(1);
     let mut prompts = Vec::from([9, 100, 31].map(|length| tiny::tokens(&mut random, length)));
-    let (mut transcripts, mut guesses) = (Vec::new(), Guesses::default());
+    let (mut transcripts, mut stats) = (Vec::new(), DraftStats::default());
     for round in 0..2 {
         for (number, text) in (3 * round..).zip(prompts.drain(..)) {
-            let (random, period, reviewed) = (fastrand::Rng::with_seed(number), copies.then_some(7), text.len());
-            let client = Fickle { number, random, period, length: text.len() + 60, reviewed, seen: Vec::new(), text };
+            let (random, period, stop_checks) = (fastrand::Rng::with_seed(number), copies.then_some(7), text.len());
+            let client = MostlyPredictable {
+                number,
+                random,
+                period,
+                length: text.len() + 60,
+                stop_checks,
+                seen: Vec::new(),
+                text,
+            };
             scheduler.submit(Job::new(client.text.clone(), client));
         }
         let mut clients = Vec::new();
         while !scheduler.is_idle() {
             for (job, outcome) in scheduler.step().unwrap() {
                 outcome.unwrap();
-                guesses.checked += job.guesses().checked;
-                guesses.accepted += job.guesses().accepted;
+                stats.checked += job.draft_stats().checked;
+                stats.accepted += job.draft_stats().accepted;
                 clients.push(job.client);
             }
             assert!(scheduler.model().usage().bytes <= limits.memory);
         }
         clients.sort_by_key(|client| client.number);
-        assert!(clients.iter().all(|client| client.reviewed == client.text.len()));
+        assert!(clients.iter().all(|client| client.stop_checks == client.text.len()));
         prompts.extend(clients.iter().map(|client| client.text.clone()));
         transcripts.extend(clients.into_iter().map(|client| (client.text, client.seen)));
     }
-    (transcripts, guesses)
+    (transcripts, stats)
 }
 
-/// Returns the guesses made when jobs run one at a time.
-fn assert_lossless(file: &Gguf, how: &Speculation, copies: bool) -> Guesses {
+/// Returns the draft counts from when jobs run one at a time.
+fn assert_lossless(file: &Gguf, how: &Speculation, copies: bool) -> DraftStats {
     let mut options = Options::default();
     options.threads = Some(2);
     let (expected, none) = transcripts(file, &options, &Speculation::Off, copies, Limits::default());
-    assert_eq!(none, Guesses::default());
+    assert_eq!(none, DraftStats::default());
     let (mut alone, mut tight) = (Limits::default(), Limits::default());
     alone.batch = 1;
     tight.memory = Model::load(file, &options).unwrap().sequence().bytes_to_extend(200) * 3 / 2;
-    let [.., guesses] = [Limits::default(), tight, alone].map(|limits| {
-        let (found, guesses) = transcripts(file, &options, how, copies, limits);
+    let [.., stats] = [Limits::default(), tight, alone].map(|limits| {
+        let (found, stats) = transcripts(file, &options, how, copies, limits);
         assert!(found == expected, "{how:?} changed the logits under {limits:?}");
-        guesses
+        stats
     });
-    guesses
+    stats
 }
 
 #[test]
-fn guesses_from_the_text_or_a_draft_model_change_no_logit() {
+fn ngram_and_draft_model_speculation_change_no_logit() {
     for model_type in tiny::DECODERS {
         let file = tiny::file(model_type);
         for (how, copies) in [(Speculation::Ngram, true), (Speculation::Draft(file.clone()), false)] {
-            let Guesses { checked, accepted, .. } = assert_lossless(&file, &how, copies);
+            let DraftStats { checked, accepted, .. } = assert_lossless(&file, &how, copies);
             assert!(accepted > 30 && checked > accepted + 5, "{model_type}: {accepted} of {checked} by {how:?}");
         }
     }
 }
 
 #[test]
-fn guesses_that_never_come_true_are_given_up() {
-    let (file, stranger) = (tiny::file("llama"), tiny::file("lfm2"));
-    let Guesses { checked, .. } = assert_lossless(&file, &Speculation::Draft(stranger), false);
-    assert!(checked < 36, "{checked} guesses for some 360 tokens");
+fn a_drafter_that_is_never_accepted_is_given_up() {
+    let (file, unrelated) = (tiny::file("llama"), tiny::file("lfm2"));
+    let DraftStats { checked, .. } = assert_lossless(&file, &Speculation::Draft(unrelated), false);
+    assert!(checked < 36, "{checked} draft tokens for some 360 tokens");
 }
 
-/// A Qwen3.5 whose prediction block is shaped like its attention layer.
-pub fn with_prediction_block() -> Gguf {
+/// A Qwen3.5 whose MTP block is shaped like its attention layer.
+pub fn with_mtp_block() -> Gguf {
     let mut config = tiny::config("qwen3_5_moe");
     config["linear_value_head_dim"] = 16.into(); // The least that a GPU takes.
     let recipes = tiny::conversion(&config).unwrap().recipes;
@@ -131,22 +143,22 @@ pub fn with_prediction_block() -> Gguf {
     shapes.extend(norms.map(|name| (format!("mtp.{name}.weight"), vec![32])));
     shapes.push(("mtp.fc.weight".into(), vec![32, 64]));
     let conversion = Conversion::new(&config, shapes.iter().map(|(name, shape)| (&name[..], &shape[..]))).unwrap();
-    // Only confident guesses are checked.
+    // Only confident draft tokens are verified, so a large norm weight sharpens the MTP block's logits.
     let norm = TensorInfo::new("blk.2.nextn.shared_head_norm.weight", TensorType::F32, &[32]).unwrap();
     tiny::converted(&conversion).with_tensors([Tensor::from_bytes(norm, 50_f32.to_le_bytes().repeat(32)).unwrap()])
 }
 
 #[test]
-fn a_prediction_block_changes_no_logit() {
-    let file = with_prediction_block();
+fn mtp_changes_no_logit() {
+    let file = with_mtp_block();
     assert_eq!(Description::from_gguf(&file).unwrap().blueprint().layers.len(), 2);
     assert!(assert_lossless(&file, &Speculation::Mtp, false).checked > 0);
 }
 
 #[test]
-fn a_file_without_a_prediction_block_is_refused() {
+fn a_file_without_an_mtp_block_is_refused() {
     for file in ["qwen3_5_moe", "llama"].map(tiny::file) {
-        let scheduler = Scheduler::<Fickle>::new(tiny::load(&file, 1).unwrap(), Limits::default());
+        let scheduler = Scheduler::<MostlyPredictable>::new(tiny::load(&file, 1).unwrap(), Limits::default());
         let outcome = scheduler.speculating(&Speculation::Mtp, &file, &Options::default());
         assert!(matches!(outcome, Err(Error::NoPredictor)));
     }

@@ -1,8 +1,8 @@
-//! Sequences kept after their requests, for later prompts that begin the same way.
+//! The prefix cache: finished sequences, kept for later prompts that start with the same tokens.
 //!
-//! An attention cache can be cut back to any length, so one entry serves all of its prefixes. A recurrent state, or
-//! a window that has moved on, serves only the length at which it was saved; such models leave several entries for
-//! one conversation, which share their pages.
+//! A KV cache can be truncated to any length, so one entry serves all of its prefixes. A recurrent state, or a sliding
+//! window that has moved on, serves only the length at which it was saved. Such models keep several snapshots of one
+//! conversation, which share their pages.
 
 use crate::Sequence;
 
@@ -11,32 +11,32 @@ struct Entry {
     sequence: Sequence,
 }
 
-pub(super) struct Prefixes {
-    /// The least recently wanted comes first.
+pub(super) struct PrefixCache {
+    /// Least recently used first.
     entries: Vec<Entry>,
     capacity: usize,
-    one_serves_all_prefixes: bool,
+    can_truncate: bool,
 }
 
-impl Prefixes {
-    pub fn new(capacity: usize, one_serves_all_prefixes: bool) -> Self {
-        Self { entries: Vec::new(), capacity, one_serves_all_prefixes }
+impl PrefixCache {
+    pub fn new(capacity: usize, can_truncate: bool) -> Self {
+        Self { entries: Vec::new(), capacity, can_truncate }
     }
 
     pub fn len(&self) -> usize {
         self.entries.len()
     }
 
-    /// Whether it is worth stopping at a prompt's boundaries to save the state there.
-    pub fn wants_snapshots(&self) -> bool {
-        self.capacity > 0 && !self.one_serves_all_prefixes
+    /// Whether prefill should stop at a prompt's boundaries to save snapshots.
+    pub fn needs_snapshots(&self) -> bool {
+        self.capacity > 0 && !self.can_truncate
     }
 
-    /// Keeps `sequence`, which has been fed the start of `tokens`.
+    /// Inserts `sequence`, which holds a prefix of `tokens`.
     pub fn save(&mut self, tokens: &[u32], sequence: Sequence) {
         let tokens = &tokens[..sequence.len()];
         let covers = |longer: &[u32], shorter: &[u32]| {
-            longer.starts_with(shorter) && (self.one_serves_all_prefixes || longer.len() == shorter.len())
+            longer.starts_with(shorter) && (self.can_truncate || longer.len() == shorter.len())
         };
         if let Some(position) = self.entries.iter().position(|entry| covers(&entry.tokens, tokens)) {
             self.touch(position);
@@ -47,39 +47,43 @@ impl Prefixes {
         }
     }
 
-    /// A fork that holds as much of the start of `tokens` as any entry or `live` sequence can give.
-    pub fn longest<'a>(
+    /// A fork of the entry or `live` sequence that shares the longest usable prefix with `tokens`.
+    pub fn longest_prefix<'a>(
         &mut self,
         tokens: &[u32],
         live: impl Iterator<Item = (&'a [u32], &'a Sequence)>,
     ) -> Option<Sequence> {
-        let usable = |fed: &[u32], sequence: &Sequence| {
-            let common = fed[..sequence.len()].iter().zip(tokens).take_while(|(a, b)| a == b).count();
+        let usable = |cached: &[u32], sequence: &Sequence| {
+            let common = cached[..sequence.len()].iter().zip(tokens).take_while(|(a, b)| a == b).count();
             if sequence.can_truncate(common) { common } else { 0 }
         };
         let saved = self.entries.iter().enumerate();
         let saved = saved.map(|(at, entry)| (usable(&entry.tokens, &entry.sequence), Some(at), &entry.sequence));
-        let live = live.map(|(fed, sequence)| (usable(fed, sequence), None, sequence));
+        let live = live.map(|(cached, sequence)| (usable(cached, sequence), None, sequence));
         let (length, position, sequence) = saved.chain(live).max_by_key(|&(length, ..)| length)?;
         let mut fork = sequence.clone();
         fork.truncate(length).ok()?;
-        // An entry that shares only its first few tokens, as all chats do, has not proved its worth.
+        // All chats share their first few tokens, so only a match of half the entry or more counts as a use.
         if let Some(position) = position.filter(|&at| 2 * length >= self.entries[at].tokens.len()) {
             self.touch(position);
         }
         Some(fork)
     }
 
-    /// Marks the entry for exactly these tokens as still wanted.
-    pub fn renew(&mut self, tokens: &[u32]) {
+    /// Marks the entry for exactly these tokens as recently used.
+    pub fn touch_exact(&mut self, tokens: &[u32]) {
         if let Some(position) = self.entries.iter().position(|entry| entry.tokens == tokens) {
             self.touch(position);
         }
     }
 
-    /// Drops the least recently wanted entry, if there is any.
+    /// Drops the least recently used entry. Returns false if the cache is empty.
     pub fn evict(&mut self) -> bool {
-        (!self.entries.is_empty()).then(|| self.entries.remove(0)).is_some()
+        if self.entries.is_empty() {
+            return false;
+        }
+        self.entries.remove(0);
+        true
     }
 
     fn touch(&mut self, position: usize) {
