@@ -106,7 +106,7 @@ fn runnable(hub: &Hub, model: &str) -> anyhow::Result<PathBuf> {
         Located::Gguf(path) => return Ok(path),
         Located::Checkpoint(folder) => folder,
     };
-    let cached = hub.derived(&folder, &format!("{} {REVISION}", Mix::Q8_0))?;
+    let cached = hub.cached_conversion(&folder, &format!("{} {REVISION}", Mix::Q8_0))?;
     if !cached.path().exists() {
         let (name, source) = (packwise_hub::model_name(&folder), open_checkpoint(&folder)?);
         let _lock = cached.lock()?;

@@ -1,4 +1,4 @@
-//! Reads metadata values from borrowed bytes. Nothing is allocated that the bytes do not back.
+//! Reads metadata values from borrowed bytes. A declared length is never allocated before its bytes are seen.
 
 use crate::value::{ARRAY_ID, BOOL_ID, STRING_ID, with_numbers};
 use crate::{Array, FormatError, Strings, Value, limits};
@@ -6,7 +6,7 @@ use crate::{Array, FormatError, Strings, Value, limits};
 type Result<T> = std::result::Result<T, FormatError>;
 
 /// Refuses `found` if it is over `limit`.
-pub(crate) fn within(what: &'static str, found: u64, limit: usize) -> Result<usize> {
+pub(crate) fn check_limit(what: &'static str, found: u64, limit: usize) -> Result<usize> {
     usize::try_from(found).ok().filter(|&count| count <= limit).ok_or(FormatError::Limit { what, found, limit })
 }
 
@@ -32,8 +32,10 @@ impl<'a> Cursor<'a> {
         if end > self.bytes.len() as u64 {
             return Err(FormatError::TruncatedHeader { size: self.bytes.len(), inside: self.inside.clone() });
         }
-        let end = within("the size of the header", end, limits::HEADER_BYTES)?;
-        Ok(&self.bytes[std::mem::replace(&mut self.position, end)..end])
+        let end = check_limit("the size of the header", end, limits::HEADER_BYTES)?;
+        let taken = &self.bytes[self.position..end];
+        self.position = end;
+        Ok(taken)
     }
 
     fn items<const N: usize>(&mut self, count: u64) -> Result<&'a [[u8; N]]> {
@@ -60,7 +62,7 @@ impl<'a> Cursor<'a> {
     /// A key or the name of a tensor.
     pub(crate) fn name(&mut self) -> Result<String> {
         let length = self.u64()?;
-        within("the length of a name", length, limits::NAME_BYTES)?;
+        check_limit("the length of a name", length, limits::NAME_BYTES)?;
         Ok(String::from_utf8_lossy(self.take(length)?).into_owned())
     }
 
@@ -73,9 +75,9 @@ impl<'a> Cursor<'a> {
     }
 
     fn arrays(&mut self, key: &str, count: u64, depth: u64) -> Result<Vec<Array>> {
-        within("the nesting of arrays", depth, limits::ARRAY_DEPTH)?;
+        check_limit("the nesting of arrays", depth, limits::ARRAY_DEPTH)?;
         self.nested_arrays = self.nested_arrays.saturating_add(count);
-        within("the count of nested arrays", self.nested_arrays, limits::NESTED_ARRAYS)?;
+        check_limit("the count of nested arrays", self.nested_arrays, limits::NESTED_ARRAYS)?;
         (0..count).map(|_| self.array(key, depth)).collect()
     }
 }
@@ -83,7 +85,7 @@ impl<'a> Cursor<'a> {
 macro_rules! value_readers {
     ($($variant:ident $number:ident $id:literal),*) => {
         impl Cursor<'_> {
-            /// A type's number, then a value of that type.
+            /// A type id, then a value of that type.
             pub(crate) fn value(&mut self, key: &str) -> Result<Value> {
                 Ok(match self.u32()? {
                     $($id => Value::$variant($number::from_le_bytes(self.fixed()?)),)*

@@ -13,7 +13,7 @@ pub(crate) const SHARD_INDEX: &str = "split.no";
 pub(crate) const SHARD_COUNT: &str = "split.count";
 pub(crate) const TOTAL_TENSORS: &str = "split.tensors.count";
 
-/// A GGUF file, mapped and checked. Cloning is cheap.
+/// A GGUF file, memory-mapped and validated. Cloning is cheap.
 #[derive(Clone)]
 pub struct Gguf(Arc<Contents>);
 
@@ -29,8 +29,8 @@ struct Contents {
 struct Shard {
     storage: Storage,
     header: Header,
-    /// This shard's number from 1, and the count of shards.
-    place: (usize, usize),
+    /// This shard's number, counting from 1, and the number of shards.
+    numbering: (usize, usize),
 }
 
 impl Shard {
@@ -38,22 +38,22 @@ impl Shard {
         let parse = || {
             let header = Header::parse(storage.bytes())?;
             let number = |key| header.metadata.optional::<u16>(key).map(|n| usize::from(n.unwrap_or(0)));
-            let place = (number(SHARD_INDEX)? + 1, number(SHARD_COUNT)?.max(1));
-            Ok((header, place))
+            let numbering = (number(SHARD_INDEX)? + 1, number(SHARD_COUNT)?.max(1));
+            Ok((header, numbering))
         };
-        let (header, place) = parse().map_err(Error::format(&storage.path))?;
-        Ok(Self { storage, header, place })
+        let (header, numbering) = parse().map_err(Error::format(&storage.path))?;
+        Ok(Self { storage, header, numbering })
     }
 
     /// Every shard of the file that this one belongs to, in order.
     fn with_siblings(self) -> Result<Vec<Self>, Error> {
-        let (number, count) = self.place;
+        let (number, count) = self.numbering;
         if count == 1 {
             return Ok(vec![self]);
         }
         let given = self.storage.path.clone();
         let name = given.file_name().and_then(|name| ShardName::parse(name.to_str()?));
-        let name = name.filter(|name| (name.number(), name.count()) == self.place && number <= count);
+        let name = name.filter(|name| (name.number(), name.count()) == self.numbering && number <= count);
         let name = name.ok_or_else(|| Error::format(&given)(FormatError::ShardRenamed { number, count }))?;
         let open = |number| {
             let path = given.with_file_name(name.sibling(number));
@@ -61,10 +61,10 @@ impl Shard {
                 return Err(Error::MissingShard { path, count });
             }
             let shard = Self::read(Storage::map(&path)?)?;
-            if shard.place != (number, count) {
+            if shard.numbering != (number, count) {
                 return Err(Error::format(&path)(FormatError::WrongShard {
                     expected: (number, count),
-                    found: shard.place,
+                    found: shard.numbering,
                 }));
             }
             Ok(shard)
@@ -76,7 +76,7 @@ impl Shard {
 }
 
 impl Gguf {
-    /// Maps a file. Any shard of a split file opens all of them.
+    /// Opens a file with mmap. Any shard of a split file opens all of them.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         Self::join(Shard::read(Storage::map(path.as_ref())?)?.with_siblings()?)
     }

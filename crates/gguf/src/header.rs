@@ -1,6 +1,6 @@
 //! Parses one shard's header, and checks that every tensor lies inside the file.
 
-use crate::cursor::{Cursor, within};
+use crate::cursor::{Cursor, check_limit};
 use crate::{FormatError, Metadata, TensorInfo, TensorType, limits, sniff};
 
 pub(crate) const MAGIC: &[u8; 4] = b"GGUF";
@@ -24,8 +24,8 @@ impl Header {
             version if matches!(version.swap_bytes(), 1..=3) => return Err(FormatError::BigEndian),
             version => return Err(FormatError::Version(version)),
         };
-        let tensor_count = within("the tensor count", cursor.u64()?, limits::TENSORS)?;
-        let key_count = within("the key count", cursor.u64()?, limits::KEYS)?;
+        let tensor_count = check_limit("the tensor count", cursor.u64()?, limits::TENSORS)?;
+        let key_count = check_limit("the key count", cursor.u64()?, limits::KEYS)?;
 
         let mut metadata = Metadata::new();
         for _ in 0..key_count {
@@ -41,7 +41,7 @@ impl Header {
 
         cursor.inside = "the table of tensors".into();
         let mut tensors = (0..tensor_count).map(|_| read_tensor(&mut cursor)).collect::<Result<Vec<_>, _>>()?;
-        locate(&mut tensors, cursor.position(), alignment(&metadata)?, bytes.len())?;
+        resolve_offsets(&mut tensors, cursor.position(), alignment(&metadata)?, bytes.len())?;
         Ok(Self { version, metadata, tensors })
     }
 }
@@ -56,7 +56,7 @@ pub(crate) fn alignment(metadata: &Metadata) -> Result<usize, FormatError> {
 fn read_tensor(cursor: &mut Cursor) -> Result<(TensorInfo, usize), FormatError> {
     let name = cursor.name()?;
     let size = |number: u64| usize::try_from(number).map_err(|_| FormatError::Overflow(name.clone()));
-    let rank = within("a tensor's count of dimensions", cursor.u32()?.into(), limits::DIMENSIONS)?;
+    let rank = check_limit("a tensor's count of dimensions", cursor.u32()?.into(), limits::DIMENSIONS)?;
     let dims = (0..rank).map(|_| size(cursor.u64()?)).collect::<Result<Vec<_>, _>>()?;
     let id = cursor.u32()?;
     let kind = TensorType::from_id(id).ok_or_else(|| unsupported_type(name.clone(), id))?;
@@ -80,7 +80,7 @@ fn unsupported_type(tensor: String, id: u32) -> FormatError {
 }
 
 /// Turns offsets from the start of the data into offsets from the start of the file, and checks them.
-fn locate(
+fn resolve_offsets(
     tensors: &mut [(TensorInfo, usize)],
     header_end: usize,
     alignment: usize,

@@ -1,8 +1,8 @@
-//! Reads and writes the GGUF container. This crate knows nothing of models.
+//! Reads and writes the GGUF container. This crate knows nothing about model architectures.
 //!
-//! [`Gguf::open`] maps a file, or every shard of a split file, and checks the header once. After that a
+//! [`Gguf::open`] memory-maps (mmap) a file, or every shard of a split file, and checks the header once. After that a
 //! [`Tensor`] is a view of the mapping that is known to hold exactly the bytes its type and shape call for.
-//! [`Writer`] streams a new file, which appears under its name only when it is whole.
+//! [`Writer`] streams a new file, which appears under its name only when it is complete.
 
 mod cursor;
 mod error;
@@ -11,7 +11,7 @@ mod header;
 #[doc(hidden)]
 pub mod huge_pages;
 pub mod limits;
-mod mapped;
+mod mapped_file;
 mod metadata;
 mod shard_name;
 mod sniff;
@@ -24,7 +24,7 @@ mod writer;
 
 pub use error::{Error, FormatError, KeyError};
 pub use file::Gguf;
-pub use mapped::MappedFile;
+pub use mapped_file::MappedFile;
 pub use metadata::{FromValue, Metadata};
 pub use shard_name::ShardName;
 pub use staged::StagedFile;

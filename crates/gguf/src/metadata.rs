@@ -40,7 +40,7 @@ impl Metadata {
         self.positions.get(key).map(|&position| &self.entries[position].1)
     }
 
-    /// The value of `key` as a `T`, or `None` if the key is absent. A value that is no `T` is an error.
+    /// The value of `key` as a `T`, or `None` if the key is absent. A value of another type is an error.
     pub fn optional<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>, KeyError> {
         let mismatch = |value: &Value| KeyError::Mismatch {
             key: key.to_owned(),
@@ -55,7 +55,7 @@ impl Metadata {
         self.optional(key)?.ok_or_else(|| KeyError::Missing { key: key.to_owned() })
     }
 
-    /// Adds a key at the end, or replaces its value where it stands.
+    /// Adds a key at the end, or replaces its value in place.
     pub fn set(&mut self, key: impl Into<String>, value: impl Into<Value>) {
         let key = key.into();
         match self.positions.get(&key) {

@@ -1,4 +1,4 @@
-//! Names the things that people mistake for a GGUF file.
+//! Recognizes files that are commonly mistaken for GGUF, for the error message.
 
 use crate::FormatError;
 

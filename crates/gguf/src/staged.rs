@@ -1,6 +1,6 @@
-//! A file that appears under its name only when it is whole.
+//! Atomic file creation: the file appears under its name only when it is complete.
 //!
-//! On Linux it has no name at all until then, so even a killed process leaves nothing behind. Elsewhere, and on
+//! On Linux it has no name until then (`O_TMPFILE`), so even a killed process leaves nothing behind. Elsewhere, and on
 //! file systems that cannot do that, it is a hidden file that is removed on drop.
 
 use std::fs::File;
@@ -15,7 +15,7 @@ use crate::{Error, huge_pages};
 #[derive(Debug)]
 pub struct StagedFile {
     file: File,
-    /// The start of the next huge page.
+    /// Buffered bytes that do not fill a huge page yet.
     pending: Vec<u8>,
     temporary: Option<TempPath>,
     target: PathBuf,
@@ -32,10 +32,11 @@ impl StagedFile {
         if target.metadata().is_ok_and(|existing| !existing.is_file()) {
             return Err(io::Error::other("it exists and is not a regular file"));
         }
-        let (file, temporary) = match nameless::create(folder(target)) {
+        let (file, temporary) = match tmpfile::create(folder(target)) {
             Some(file) => (file, None),
             None => {
-                let (file, path) = hidden().make_in(folder(target), |path| File::create_new(path))?.into_parts();
+                let (file, path) =
+                    hidden_name_builder().make_in(folder(target), |path| File::create_new(path))?.into_parts();
                 (file, Some(path))
             }
         };
@@ -54,7 +55,9 @@ impl StagedFile {
             file.sync_all()?;
             let temporary = match temporary {
                 Some(path) => path,
-                None => hidden().make_in(folder(&target), |path| nameless::link(&file, path))?.into_temp_path(),
+                None => {
+                    hidden_name_builder().make_in(folder(&target), |path| tmpfile::link(&file, path))?.into_temp_path()
+                }
             };
             drop(file);
             temporary.persist(&target).map_err(|failure| failure.error)
@@ -85,37 +88,37 @@ fn folder(target: &Path) -> &Path {
     target.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-fn hidden() -> Builder<'static, 'static> {
+fn hidden_name_builder() -> Builder<'static, 'static> {
     let mut builder = Builder::new();
     builder.prefix(".packwise-").suffix(".partial");
     builder
 }
 
 #[cfg(target_os = "linux")]
-mod nameless {
+mod tmpfile {
     use std::os::fd::AsRawFd;
 
     use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 
     use super::{File, Path, io};
 
-    fn handle(file: &File) -> String {
+    fn proc_path(file: &File) -> String {
         format!("/proc/self/fd/{}", file.as_raw_fd())
     }
 
     pub(super) fn create(folder: &Path) -> Option<File> {
         let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
         let file = File::from(rustix::fs::open(folder, flags, Mode::from_raw_mode(0o666)).ok()?);
-        Path::new(&handle(&file)).exists().then_some(file)
+        Path::new(&proc_path(&file)).exists().then_some(file)
     }
 
     pub(super) fn link(file: &File, path: &Path) -> io::Result<()> {
-        Ok(rustix::fs::linkat(CWD, handle(file), CWD, path, AtFlags::SYMLINK_FOLLOW)?)
+        Ok(rustix::fs::linkat(CWD, proc_path(file), CWD, path, AtFlags::SYMLINK_FOLLOW)?)
     }
 }
 
 #[cfg(not(target_os = "linux"))]
-mod nameless {
+mod tmpfile {
     use super::{File, Path, io};
 
     pub(super) fn create(_folder: &Path) -> Option<File> {

@@ -1,4 +1,4 @@
-//! The bytes behind a shard: a mapping, or a buffer.
+//! The bytes behind a shard: an mmap, or an owned buffer.
 
 use std::fs::File;
 use std::io;
@@ -22,7 +22,7 @@ enum Bytes {
 impl Storage {
     #[allow(unsafe_code)]
     pub(crate) fn map(path: &Path) -> Result<Self, Error> {
-        // Asked before opening, because opening a named pipe would wait for a writer.
+        // Checked before opening, because opening a named pipe would wait for a writer.
         if !path.metadata().map_err(Error::io("open", path))?.is_file() {
             return Err(Error::io("map", path)(io::Error::other("it is not a regular file")));
         }
@@ -49,7 +49,8 @@ impl Storage {
     pub(crate) fn prefer_huge_pages(&self) {
         #[cfg(target_os = "linux")]
         if let Bytes::Mapped(mapping) = &self.bytes {
-            let _only_advice = mapping.advise(memmap2::Advice::HugePage);
+            // This is only advice, and its failure is harmless.
+            let _ = mapping.advise(memmap2::Advice::HugePage);
         }
     }
 

@@ -5,7 +5,7 @@ use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::cursor::within;
+use crate::cursor::check_limit;
 use crate::storage::Storage;
 use crate::{FormatError, TensorType, limits};
 
@@ -21,8 +21,8 @@ impl TensorInfo {
     /// `dims` are in GGUF's order: the length of a row comes first, the reverse of PyTorch's.
     pub fn new(name: impl Into<String>, kind: TensorType, dims: &[usize]) -> Result<Self, FormatError> {
         let info = Self { name: name.into(), kind, dims: dims.to_vec() };
-        within("the length of a name", info.name.len() as u64, limits::NAME_BYTES)?;
-        within("a tensor's count of dimensions", dims.len() as u64, limits::DIMENSIONS)?;
+        check_limit("the length of a name", info.name.len() as u64, limits::NAME_BYTES)?;
+        check_limit("a tensor's count of dimensions", dims.len() as u64, limits::DIMENSIONS)?;
         if !info.row_len().is_multiple_of(kind.block_values()) {
             return Err(FormatError::RaggedRow { row: info.row_len(), tensor: info.name, kind });
         }
@@ -102,7 +102,7 @@ impl Tensor {
         &self.0.info
     }
 
-    /// The packed bytes, where they lie. They are aligned only as well as the file is, usually to 32 bytes.
+    /// The raw bytes, borrowed from the mapping. They are aligned only as well as the file is, usually to 32 bytes.
     #[inline]
     pub fn data(&self) -> &[u8] {
         &self.0.storage.bytes()[self.0.offset..self.0.end]
@@ -125,7 +125,8 @@ impl Tensor {
         Self::view(info, self.0.storage.clone(), self.0.offset + rows.start * self.row_bytes())
     }
 
-    /// Says that the data will not be needed soon, so that a pass over a large file keeps little of it resident.
+    /// Advises the system that the data will not be needed soon (`MADV_DONTNEED`), so that a pass over a large file
+    /// keeps little of it resident.
     pub fn release(&self) {
         self.0.storage.release(self.0.offset..self.0.end);
     }

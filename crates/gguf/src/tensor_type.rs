@@ -4,7 +4,7 @@ use std::fmt;
 
 macro_rules! tensor_types {
     ($($name:ident = $id:literal: $values:literal in $bytes:literal,)*) => {
-        /// How a tensor's values are stored. Names and numbers are those of the GGUF format.
+        /// How a tensor's values are stored. Names and ids are those of `ggml_type`.
         #[allow(non_camel_case_types)]
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
         #[non_exhaustive]
@@ -13,7 +13,7 @@ macro_rules! tensor_types {
         }
 
         impl TensorType {
-            /// Every type, in the order of their numbers.
+            /// Every type, in order of id.
             pub const ALL: &[Self] = &[$(Self::$name,)*];
 
             /// The type's usual name, such as `Q4_K`.
@@ -72,12 +72,12 @@ tensor_types! {
 }
 
 impl TensorType {
-    /// The number that stands for this type in a file.
+    /// This type's id in a file.
     pub const fn id(self) -> u32 {
         self as u32
     }
 
-    /// The type that a file's number stands for.
+    /// The type with this id.
     pub fn from_id(id: u32) -> Option<Self> {
         Self::ALL.iter().copied().find(|kind| kind.id() == id)
     }

@@ -7,7 +7,7 @@ pub(crate) const BOOL_ID: u32 = 7;
 pub(crate) const STRING_ID: u32 = 8;
 pub(crate) const ARRAY_ID: u32 = 9;
 
-/// Calls `$then!` with each numeric value type: its variant, its Rust type and its number in a file.
+/// Calls `$then!` with each numeric value type: its variant, its Rust type and its type id.
 macro_rules! with_numbers {
     ($then:ident) => {
         $then! {
@@ -80,7 +80,7 @@ macro_rules! values {
             }
         }
 
-        /// One line for people: long strings and arrays are shortened, and control characters escaped.
+        /// One readable line: long strings and arrays are shortened, and control characters escaped.
         impl fmt::Display for Value {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 match self {

@@ -4,7 +4,7 @@ use std::collections::{HashSet, VecDeque};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
-use crate::cursor::within;
+use crate::cursor::check_limit;
 use crate::file::{SHARD_COUNT, SHARD_INDEX, TOTAL_TENSORS};
 use crate::header::{MAGIC, alignment};
 use crate::value::{ARRAY_ID, BOOL_ID, STRING_ID, with_numbers};
@@ -118,7 +118,7 @@ impl Writer {
 
 /// Refuses what the reader would refuse, and returns the alignment.
 fn check(metadata: &Metadata, tensors: &[TensorInfo], shards: usize) -> Result<usize, FormatError> {
-    within("the count of shards", shards as u64, u16::MAX.into())?;
+    check_limit("the count of shards", shards as u64, u16::MAX.into())?;
     let mut names = HashSet::new();
     match tensors.iter().find(|info| !names.insert(info.name())) {
         Some(info) => Err(FormatError::Duplicate { what: "tensor", name: info.name().to_owned() }),
@@ -163,7 +163,8 @@ fn shard_header(metadata: &Metadata, groups: &[&[TensorInfo]], shard: usize, ali
         placement.set(SHARD_COUNT, groups.len() as u16);
         placement.set(TOTAL_TENSORS, groups.iter().map(|group| group.len()).sum::<usize>() as i32);
     }
-    // The first shard has the model's keys. Each needs its alignment, and none an earlier split's keys.
+    // The first shard has the model's keys. Every shard needs the alignment, and the keys of an earlier split are
+    // dropped.
     let inherited = metadata.iter().filter(|&(key, _)| match key {
         SHARD_INDEX | SHARD_COUNT | TOTAL_TENSORS => false,
         _ => shard == 0 || key == "general.alignment",

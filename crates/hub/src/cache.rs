@@ -50,7 +50,7 @@ impl RepoCache {
         Some(commit.trim().to_owned()).filter(|commit| listing::is_hex(commit, 40))
     }
 
-    /// The model, if the cache knows all the choices that the repository offers and has the one that is meant.
+    /// The model, if the repository's full listing is cached and so are the files that `selector` picks from it.
     pub(crate) fn current(&self, selector: Option<&str>) -> Option<Located> {
         let commit = self.current_commit()?;
         let paths = listing::cached_paths(&serde_json::from_slice(&fs::read(self.tree(&commit)).ok()?).ok()?)?;
@@ -59,10 +59,10 @@ impl RepoCache {
     }
 
     /// The model, chosen from whatever has been downloaded: at the commit in use, or else the latest that has it.
-    pub(crate) fn any(&self, selector: Option<&str>) -> Option<Located> {
+    pub(crate) fn find_downloaded(&self, selector: Option<&str>) -> Option<Located> {
         let entries = fs::read_dir(self.folder.join("snapshots")).ok()?;
         let mut snapshots: Vec<PathBuf> = entries.filter_map(|entry| Some(entry.ok()?.path())).collect();
-        snapshots.sort_by_cached_key(|snapshot| snapshot.metadata().and_then(|about| about.modified()).ok());
+        snapshots.sort_by_cached_key(|snapshot| snapshot.metadata().and_then(|info| info.modified()).ok());
         snapshots.extend(self.current_commit().map(|commit| self.snapshot(&commit)));
         let look =
             |snapshot: &PathBuf| Some(choose("", &listing::walk(snapshot).ok()?, selector).ok()?.under(snapshot));
@@ -70,7 +70,7 @@ impl RepoCache {
     }
 
     pub(crate) fn make_current(&self, listing: &Listing) -> Result<()> {
-        // A cache that someone else filled may be read-only. It is still good to read.
+        // A shared cache may be read-only, so a failure to save the listing is ignored.
         let tree = self.tree(&listing.commit);
         if !tree.exists() {
             let _ = save(&tree, &listing.to_cached().to_string());
@@ -81,7 +81,7 @@ impl RepoCache {
         save(&self.folder.join("refs/main"), &listing.commit)
     }
 
-    /// Shows a blob in a snapshot, under the name `path`.
+    /// Links a blob into a snapshot, under the name `path`.
     pub(crate) fn link(&self, hash: &str, commit: &str, path: &str) -> Result<()> {
         let link = self.snapshot(commit).join(path);
         make_parent(&link)?;

@@ -80,7 +80,7 @@ fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-/// Each GGUF model by its first shard. Projectors, draft heads and importance matrices are not models.
+/// Each GGUF model by its first shard. Vision projectors (mmproj), MTP heads and imatrix files are not models.
 fn gguf_models(files: &[String]) -> Vec<String> {
     let is_model = |file: &&String| {
         let name = base_name(file).to_ascii_lowercase();
@@ -178,7 +178,7 @@ mod tests {
     }
 
     #[test]
-    fn doubt_lists_the_choices() {
+    fn an_ambiguous_name_lists_the_choices() {
         assert_eq!(
             chosen("a-Q8_0.gguf a-F16.gguf imatrix.gguf", None),
             "o/r has no Q4_K_M; choose one of:\n  o/r:a-F16.gguf\n  o/r:a-Q8_0.gguf"

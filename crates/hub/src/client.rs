@@ -48,13 +48,13 @@ impl<'a> Client<'a> {
     /// The files on the main branch.
     pub(crate) fn list(&self) -> Result<Listing> {
         let api = format!("{}/api/models/{}", self.endpoint, self.repo);
-        let about = match self.json(&format!("{api}/revision/main")) {
+        let info = match self.json(&format!("{api}/revision/main")) {
             Err(Error::Status { status: 404, .. }) => {
                 return Err(Error::NoSuchRepo { repo: self.repo.to_string(), endpoint: self.endpoint.into() });
             }
             outcome => outcome?.0,
         };
-        let commit = about["sha"].as_str().filter(|commit| is_hex(commit, 40));
+        let commit = info["sha"].as_str().filter(|commit| is_hex(commit, 40));
         let commit = commit.ok_or_else(|| protocol(&api, "it names no commit"))?;
         let mut listing = Listing { commit: commit.to_owned(), files: BTreeMap::new() };
         let mut url = format!("{api}/tree/{commit}?recursive=true&expand=false");
@@ -105,7 +105,7 @@ impl<'a> Client<'a> {
                 (200 | 206, _) => return Ok(response),
                 (301..=303 | 307 | 308, Some(location)) => url = join(&url, location),
                 (status @ (401 | 403), _) if at_endpoint => return Err(self.denied(status)),
-                (status, _) => return Err(Error::Status { url: shown(&url), status }),
+                (status, _) => return Err(Error::Status { url: without_query(&url), status }),
             }
         }
         Err(protocol(first, "it redirects without end"))
@@ -117,16 +117,16 @@ pub(crate) fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a
 }
 
 /// A URL for messages. The query of a download link holds its signature.
-fn shown(url: &str) -> String {
+fn without_query(url: &str) -> String {
     url.split('?').next().unwrap_or(url).to_owned()
 }
 
 fn protocol(url: &str, problem: &'static str) -> Error {
-    Error::Protocol { url: shown(url), problem }
+    Error::Protocol { url: without_query(url), problem }
 }
 
 fn unreachable(url: &str, cause: ureq::Error) -> Error {
-    Error::Unreachable { url: shown(url), cause: cause.to_string() }
+    Error::Unreachable { url: without_query(url), cause: cause.to_string() }
 }
 
 /// The scheme, host and port of an HTTP URL.
@@ -142,7 +142,7 @@ fn origin(url: &str) -> Option<String> {
 
 /// Where `reference`, found at `base`, leads.
 fn join(base: &str, reference: &str) -> String {
-    let base = shown(base);
+    let base = without_query(base);
     if origin(reference).is_some() {
         reference.to_owned()
     } else if reference.starts_with("//") {
@@ -157,7 +157,7 @@ fn join(base: &str, reference: &str) -> String {
 /// The target marked `rel="next"` in a `Link` header.
 fn next_page(links: &str) -> Option<String> {
     let mut links = links.split('<').filter_map(|link| link.split_once('>'));
-    links.find(|(_, about)| about.replace('"', "").contains("rel=next")).map(|(target, _)| target.to_owned())
+    links.find(|(_, info)| info.replace('"', "").contains("rel=next")).map(|(target, _)| target.to_owned())
 }
 
 fn escape(path: &str) -> String {

@@ -1,4 +1,4 @@
-//! Brings one file into the cache: resumed, retried, and given its name only when its hash is right.
+//! Downloads one file into the cache, with resumption and retries. It gets its final name once its hash is verified.
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, Write};
@@ -15,26 +15,26 @@ use crate::client::{Client, header};
 use crate::listing::Listing;
 use crate::{Error, Result, note};
 
-/// The waits after each try in a row that brings no new bytes.
+/// The delays after consecutive attempts that bring no new bytes.
 const BACKOFF: [Duration; 3] = [Duration::from_millis(200), Duration::from_millis(800), Duration::from_secs(3)];
-/// Smaller files come and go without a word.
+/// Smaller files are downloaded with no message or progress bar.
 const ANNOUNCED_BYTES: u64 = 10_000_000;
 const BUFFER_BYTES: usize = 256 << 10;
 
 pub(crate) fn fetch(client: &Client, cache: &RepoCache, listing: &Listing, path: &str, progress: bool) -> Result<()> {
     let (commit, entry) = (&listing.commit, &listing.files[path]);
-    let is_whole = |file: &Path| file.metadata().is_ok_and(|about| about.len() == entry.size);
+    let is_complete = |file: &Path| file.metadata().is_ok_and(|info| info.len() == entry.size);
     let in_snapshot = cache.snapshot(commit).join(path);
-    if is_whole(&in_snapshot) {
+    if is_complete(&in_snapshot) {
         return Ok(());
     }
     let hash = entry.hash().ok_or_else(|| client.denied(403))?;
     let _lock = cache.lock_blob(hash, path)?;
-    if is_whole(&in_snapshot) {
+    if is_complete(&in_snapshot) {
         return Ok(());
     }
     let blob = cache.blob(hash);
-    if !is_whole(&blob) {
+    if !is_complete(&blob) {
         let announced = entry.size >= ANNOUNCED_BYTES;
         if announced {
             note(format_args!("downloading {path} ({}) from {}", DecimalBytes(entry.size), client.repo));
@@ -129,7 +129,7 @@ impl Transfer<'_> {
         }
         partial.clear()?;
         if resumed {
-            // The fault may have been in what an earlier run left.
+            // The bytes left by an earlier run may be the damaged ones, so start again.
             return self.complete(partial);
         }
         let _ = fs::remove_file(&partial.path);
@@ -162,7 +162,7 @@ impl Transfer<'_> {
         let mut body = self.bar.wrap_read(response.into_body().into_reader().take(partial.size - partial.have));
         let (page, mut buffer) = (huge_pages::BYTES as u64, Vec::new());
         while partial.have < partial.size {
-            // Whole pages stay in the system's cache in the form that runs fastest.
+            // Writing whole huge pages lets the page cache keep the file in huge pages.
             let outcome = body.by_ref().take(page - partial.have % page).read_to_end(&mut buffer);
             partial.append(&buffer)?;
             buffer.clear();

@@ -65,8 +65,8 @@ impl Error {
         )
     }
 
-    /// Whether the Hub has failed to say anything about the model, so that a cached copy is the best there is.
-    pub(crate) fn hub_is_out_of_reach(&self) -> bool {
+    /// Whether the Hub gave no usable answer about the model, so that a cached copy should be used.
+    pub(crate) fn allows_cached_fallback(&self) -> bool {
         self.is_transient() || matches!(self, Self::Denied { .. } | Self::NoSuchRepo { .. } | Self::Protocol { .. })
     }
 }

@@ -8,7 +8,7 @@
 mod cache;
 mod choice;
 mod client;
-mod derived;
+mod conversion_cache;
 mod download;
 mod error;
 mod listing;
@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 use cache::RepoCache;
 use choice::{Choice, choose};
 use client::Client;
-pub use derived::{Derived, model_name};
+pub use conversion_cache::{CachedConversion, model_name};
 pub use error::Error;
 use name::{Name, Repo};
 use settings::Settings;
@@ -57,7 +57,7 @@ impl Hub {
         Self { refresh: true, ..self }
     }
 
-    /// Shows `check` the folder of a checkpoint once its `config.json` is there, so that it can refuse the model
+    /// Calls `check` on a checkpoint's folder once its `config.json` has arrived, so that it can refuse the model
     /// before the weights are downloaded.
     pub fn check_config(self, check: ConfigCheck) -> Self {
         Self { check_config: check, ..self }
@@ -73,9 +73,9 @@ impl Hub {
         }
     }
 
-    /// The place in the cache for the GGUF file that `recipe` makes from the checkpoint in `folder`.
-    pub fn derived(&self, folder: &Path, recipe: &str) -> Result<Derived> {
-        Derived::new(&self.settings.assets()?, folder, recipe)
+    /// The cache entry for the GGUF file that `recipe` makes from the checkpoint in `folder`.
+    pub fn cached_conversion(&self, folder: &Path, recipe: &str) -> Result<CachedConversion> {
+        CachedConversion::new(&self.settings.assets()?, folder, recipe)
     }
 
     /// A folder in the cache for large files that are needed only for a while.
@@ -95,11 +95,11 @@ impl Hub {
         let error = match self.settings.offline {
             true => Error::Offline { model: repo.with(selector) },
             false => match self.fetch(&cache, repo, selector) {
-                Err(error) if !self.refresh && error.hub_is_out_of_reach() => error,
+                Err(error) if !self.refresh && error.allows_cached_fallback() => error,
                 outcome => return outcome,
             },
         };
-        let located = cache.any(selector).ok_or(error)?;
+        let located = cache.find_downloaded(selector).ok_or(error)?;
         let (Located::Gguf(path) | Located::Checkpoint(path)) = &located;
         note(format_args!("without the Hub, using what the cache has of {repo}: {}", path.display()));
         Ok(located)
@@ -122,7 +122,7 @@ impl Hub {
     }
 }
 
-/// A line on stderr. A log that nobody reads is no reason to stop.
+/// Writes a line to stderr. A closed stderr is not an error.
 fn note(line: std::fmt::Arguments) {
     let _ = writeln!(io::stderr(), "{line}");
 }

@@ -17,7 +17,7 @@ pub(crate) struct Listing {
 pub(crate) struct Entry {
     pub(crate) size: u64,
     git_id: String,
-    /// Present for large files, which Git holds only a pointer to.
+    /// Present for Git LFS files.
     sha256: Option<String>,
 }
 
@@ -80,7 +80,7 @@ pub(crate) fn cached_paths(cached: &Value) -> Option<Vec<String>> {
     Some(files.keys().filter(|path| is_plain_path(path)).cloned().collect())
 }
 
-/// The files in a folder and in the folders directly inside it, but for hidden ones.
+/// The files in a folder and in the folders directly inside it, except hidden ones.
 pub(crate) fn walk(folder: &Path) -> Result<Vec<String>> {
     let names = |folder: &Path| -> Result<Vec<String>> {
         let entries = fs::read_dir(folder).map_err(Error::io("list", folder))?;

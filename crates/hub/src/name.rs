@@ -38,7 +38,7 @@ impl<'a> Name<'a> {
         if Path::new(place).is_dir() {
             return Ok(Self::Folder(place.into(), selector));
         }
-        // `models/mistyped.gguf` has the form of a repository, but nobody means one by it.
+        // `models/mistyped.gguf` has the form of a repository, but is taken as a missing file.
         match Repo::parse(place.strip_prefix("hf.co/").filter(|rest| rest.contains('/')).unwrap_or(place)) {
             Some(repo) if selector.is_some() || !has_suffix(place, ".gguf") => Ok(Self::Repo(repo, selector)),
             _ => Err(Error::NoSuchPath(model.into())),

@@ -1,7 +1,8 @@
-//! Where the conversion of a checkpoint is kept.
+//! The cache of checkpoints that have been converted to GGUF.
 //!
-//! Each source folder has one place in the cache. The file in it is named after the recipe and the size and time of
-//! every source file, so a changed source is converted again, and the stale conversion is then removed.
+//! Each source folder has one folder in the cache. The file in it is named after the recipe and the size and
+//! modification time of every source file, so a changed source is converted again, and the stale conversion is then
+//! removed.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -12,25 +13,25 @@ use aws_lc_rs::digest::{SHA256, digest};
 use crate::download::hex;
 use crate::{Error, Result, cache, listing};
 
-/// The place for a GGUF file made from a checkpoint.
+/// The cache entry for a GGUF file converted from a checkpoint.
 #[derive(Debug)]
-pub struct Derived {
+pub struct CachedConversion {
     folder: PathBuf,
     path: PathBuf,
     name: String,
 }
 
-impl Derived {
+impl CachedConversion {
     pub(crate) fn new(assets: &Path, source: &Path, recipe: &str) -> Result<Self> {
         let source = source.canonicalize().map_err(Error::io("open", source))?;
         let mut state = recipe.to_owned();
-        // Not only the files known to matter: converting again is cheaper than a stale model. Our own outputs are
-        // left out, because people write them beside their source.
+        // This covers every file that could matter, since converting again is better than a stale model. GGUF files are
+        // left out, because people write their conversions beside the source.
         for file in listing::walk(&source)?.iter().filter(|file| could_matter(file)) {
             let path = source.join(file);
-            let about = path.metadata().map_err(Error::io("read", &path))?;
-            let changed = about.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-            state += &format!("\n{file} {} {changed:?}", about.len());
+            let info = path.metadata().map_err(Error::io("read", &path))?;
+            let changed = info.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+            state += &format!("\n{file} {} {changed:?}", info.len());
         }
         let (identity, name) = identify(&source);
         let place = format!("{name}-{}", fingerprint(identity.as_os_str().as_encoded_bytes()));
@@ -38,7 +39,7 @@ impl Derived {
         Ok(Self { path: folder.join(format!("{}.gguf", fingerprint(state.as_bytes()))), folder, name })
     }
 
-    /// The file. If it exists, it is whole and up to date.
+    /// The file. If it exists, it is complete and up to date.
     pub fn path(&self) -> &Path {
         &self.path
     }

@@ -1,4 +1,4 @@
-//! Tensors in files of other formats, so that all mapping is done in one place.
+//! Memory-maps files of other formats, such as safetensors, so that all use of mmap is in this crate.
 
 use std::path::Path;
 use std::sync::Arc;
