@@ -43,7 +43,7 @@ def unpermute(rows):
 # The keys to replace, the edit of the tensors, the words that must name the fault, and the layer where it shows.
 FAULTS = {
     "swap": ({}, swap, "blk.2.ffn_gate.weight.*blk.2.ffn_up.weight.*swapped", 2),
-    "permutation": ({}, changing("blk.0.attn_q.weight", unpermute), "blk.0.attn_q.weight.*Q/K rotary permutation", 0),
+    "permutation": ({}, changing("blk.0.attn_q.weight", unpermute), "blk.0.attn_q.weight.*Q/K RoPE permutation", 0),
     "norm": ({}, changing("blk.3.ffn_norm.weight", lambda norm: norm + 1), "blk.3.ffn_norm.weight.*off by one", 3),
     "scale": ({}, changing("output_norm.weight", lambda norm: norm * 2), "output_norm.weight.*scaled by 2", None),
     "nan": ({}, changing("blk.5.attn_norm.weight", lambda norm: norm * np.nan), "blk.5.attn_norm.weight.*NaN", 5),

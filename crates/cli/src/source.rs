@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use indicatif::{ProgressBar, ProgressStyle};
-use packwise_convert::{Encoder, Mix, Plan, REVISION, Source};
+use packwise_convert::{ConversionPlan, Encoder, Mix, REVISION, Source};
 use packwise_gguf::Gguf;
 use packwise_hub::{Hub, Located};
 use packwise_kernels::Pool;
@@ -54,7 +54,7 @@ impl Original {
         let path = NamedTempFile::new_in(&folder).with_context(|| format!("cannot write in {}", folder.display()))?;
         let path = path.into_temp_path();
         let _ = fs::remove_file(&path);
-        write(&Plan::lossless(source, Encoder::new(default_threads(), None))?, &path)?;
+        write(&ConversionPlan::lossless(source, Encoder::new(default_threads(), None))?, &path)?;
         let file = Gguf::open(&path)?;
         // The mapping keeps the data, so that even a killed process leaves nothing behind.
         let _ = fs::remove_file(&path);
@@ -82,7 +82,7 @@ fn open_checkpoint(folder: &Path) -> anyhow::Result<Source> {
 }
 
 /// Writes a planned file, with a progress bar, and returns the path of each shard.
-pub(crate) fn write(plan: &Plan, path: &Path) -> anyhow::Result<Vec<PathBuf>> {
+pub(crate) fn write(plan: &ConversionPlan, path: &Path) -> anyhow::Result<Vec<PathBuf>> {
     let bar = progress(plan.tensors().iter().map(|tensor| tensor.byte_len() as u64).sum());
     Ok(plan.write(path, |bytes| bar.inc(bytes as u64))?)
 }
@@ -113,7 +113,7 @@ fn runnable(hub: &Hub, model: &str) -> anyhow::Result<PathBuf> {
         if !cached.path().exists() {
             let format = source.quantization().unwrap_or("safetensors");
             note!("converting {name} from {format} to Q8_0, once, into {}", cached.path().display());
-            write(&Plan::new(&source, Encoder::new(default_threads(), None), Mix::Q8_0)?, cached.path())?;
+            write(&ConversionPlan::new(&source, Encoder::new(default_threads(), None), Mix::Q8_0)?, cached.path())?;
             cached.remove_stale();
         }
     }

@@ -1,4 +1,4 @@
-//! Turns weights into the bytes of another type, a slab of rows at a time.
+//! Quantizes weights to another type, a slab of rows at a time.
 
 use std::num::NonZeroUsize;
 
@@ -6,26 +6,26 @@ use packwise_gguf::{Tensor, TensorInfo, TensorType};
 use packwise_kernels::{dequantize, quantize_weights};
 
 use crate::source::matrix_rows;
-use crate::{Error, Importance, Result, Weight, pipeline};
+use crate::{Error, Imatrix, Result, Weight, pipeline};
 
 /// Small enough for a core's cache, and large enough that handing it over costs nothing.
 const SLAB_VALUES: usize = 1 << 17;
-const LARGEST_HALF: f32 = 65504.0;
+const F16_MAX: f32 = 65504.0;
 
-/// How weights are quantized: on how many threads, and with which importance matrix.
+/// How weights are quantized: on how many threads, and with which imatrix.
 #[derive(Clone, Copy)]
 pub struct Encoder<'a> {
     pub(crate) threads: NonZeroUsize,
-    pub(crate) importance: Option<&'a Importance>,
+    pub(crate) imatrix: Option<&'a Imatrix>,
 }
 
-/// Squared errors in a weight's products with the activations that its importance matrix describes, on any one scale.
+/// The squared error in a weight's outputs, for the activations that its imatrix describes. Only ratios are meaningful.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
-pub struct Noise {
+pub struct QuantizationError {
     /// From rounding the weights.
     pub weights: f64,
-    /// From rounding the activations, which packed kernels do in blocks as long as the weights'.
+    /// From rounding the activations, which the kernels quantize to int8 in blocks of the same length as the weights'.
     pub activations: f64,
 }
 
@@ -34,12 +34,12 @@ struct Slab<'a> {
     rows: Tensor,
     name: &'a str,
     kind: TensorType,
-    importance: Option<&'a [f32]>,
+    imatrix: Option<&'a [f32]>,
 }
 
 impl<'a> Encoder<'a> {
-    pub fn new(threads: NonZeroUsize, importance: Option<&'a Importance>) -> Self {
-        Self { threads, importance }
+    pub fn new(threads: NonZeroUsize, imatrix: Option<&'a Imatrix>) -> Self {
+        Self { threads, imatrix }
     }
 
     pub fn threads(&self) -> NonZeroUsize {
@@ -57,14 +57,14 @@ impl<'a> Encoder<'a> {
         Ok(Tensor::from_bytes(info, bytes)?)
     }
 
-    /// The noise that `kind` would add to a weight's products, from evenly spaced rows with about `sample` values.
-    pub fn noise(&self, weight: &Weight, kind: TensorType, sample: usize) -> Result<Noise> {
+    /// The error that `kind` would add to a weight's outputs, from evenly spaced rows with about `sample` values.
+    pub fn quantization_error(&self, weight: &Weight, kind: TensorType, sample: usize) -> Result<QuantizationError> {
         let stride = weight.info.values().div_ceil(sample.max(1)).max(1);
-        let mut total = Noise::default();
-        let work = |slab: Result<Slab>| slab?.noise(stride);
-        pipeline::in_order(self.threads, self.slabs(weight, kind, stride), work, |noise| {
-            total.weights += noise.weights;
-            total.activations += noise.activations;
+        let mut total = QuantizationError::default();
+        let work = |slab: Result<Slab>| slab?.quantization_error(stride);
+        pipeline::in_order(self.threads, self.slabs(weight, kind, stride), work, |quantization_error| {
+            total.weights += quantization_error.weights;
+            total.activations += quantization_error.activations;
             Ok(())
         })?;
         Ok(total)
@@ -89,9 +89,9 @@ impl<'a> Encoder<'a> {
         let (name, height) = (weight.info.name(), matrix_rows(&weight.info));
         let step = SLAB_VALUES.div_ceil(weight.info.row_len().max(1)) * stride;
         (0..weight.matrices()).flat_map(move |index| {
-            let importance = self.importance.and_then(|importance| importance.columns(name, index));
+            let imatrix = self.imatrix.and_then(|imatrix| imatrix.columns(name, index));
             let cut = |matrix: &Tensor, start| {
-                Ok(Slab { rows: matrix.slice_rows(start..height.min(start + step)), name, kind, importance })
+                Ok(Slab { rows: matrix.slice_rows(start..height.min(start + step)), name, kind, imatrix })
             };
             match weight.matrix(index) {
                 Ok(matrix) => (0..height).step_by(step).map(|start| cut(&matrix, start)).collect(),
@@ -115,16 +115,16 @@ impl Slab<'_> {
         if !largest.is_finite() {
             return Err(Error::tensor(self.name, format!("holds {largest}, so the source is damaged")));
         }
-        if largest > LARGEST_HALF && !matches!(self.kind, TensorType::F32 | TensorType::BF16) {
+        if largest > F16_MAX && !matches!(self.kind, TensorType::F32 | TensorType::BF16) {
             return Err(Error::TooLarge { name: self.name.into(), value: largest, kind: self.kind });
         }
         let mut bytes = vec![0; values.len() / self.kind.block_values() * self.kind.block_bytes()];
-        quantize_weights(self.kind, values, self.importance, &mut bytes)?;
+        quantize_weights(self.kind, values, self.imatrix, &mut bytes)?;
         Ok(bytes)
     }
 
-    /// The noise of every `stride`th row.
-    fn noise(&self, stride: usize) -> Result<Noise> {
+    /// The error of every `stride`th row.
+    fn quantization_error(&self, stride: usize) -> Result<QuantizationError> {
         let mut values = Vec::new();
         for row in (0..self.rows.rows()).step_by(stride) {
             values.extend(floats(&self.rows.slice_rows(row..row + 1))?);
@@ -133,23 +133,23 @@ impl Slab<'_> {
         let mut restored = vec![0.0; values.len()];
         dequantize(self.kind, &self.pack(&values)?, &mut restored)?;
         let uniform = vec![1.0; self.rows.row_len()];
-        let importance = self.importance.unwrap_or(&uniform);
+        let imatrix = self.imatrix.unwrap_or(&uniform);
 
         let errors = values.iter().zip(&restored).map(|(a, b)| (a - b) * (a - b));
-        let weights = errors.zip(importance.iter().cycle()).map(|(error, weight)| f64::from(error * weight)).sum();
+        let weights = errors.zip(imatrix.iter().cycle()).map(|(error, weight)| f64::from(error * weight)).sum();
         let block = self.kind.block_values();
         let sizes = values.chunks(block).map(|block| block.iter().map(|value| value * value).sum::<f32>());
-        let rounding = importance.chunks(block).map(rounding_variance).cycle();
-        let multiplied = block > 1 && self.importance.is_some();
+        let rounding = imatrix.chunks(block).map(rounding_variance).cycle();
+        let multiplied = block > 1 && self.imatrix.is_some();
         let activations = if multiplied { sizes.zip(rounding).map(|(a, b)| f64::from(a * b)).sum() } else { 0.0 };
-        Ok(Noise { weights, activations })
+        Ok(QuantizationError { weights, activations })
     }
 }
 
 /// The variance that rounding to eight bits adds to each of a block of activations with these mean squares.
 ///
-/// The step is a 127th of the largest in the block. That is the strongest channel, if one stands out, and otherwise
-/// about the largest of so many normal variables.
+/// The int8 scale is the block's largest magnitude over 127. That is an outlier channel if there is one, and otherwise
+/// about the maximum of that many normal variables.
 fn rounding_variance(mean_squares: &[f32]) -> f32 {
     let count = mean_squares.len() as f32;
     let typical = 1.5 * count.ln() * mean_squares.iter().sum::<f32>() / count;

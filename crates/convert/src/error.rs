@@ -18,7 +18,7 @@ pub enum Error {
     #[error("{} is part of the source; write the result under another name", .0.display())]
     Overwrite(PathBuf),
     #[error("the importance matrix is for another model: {0}")]
-    Importance(String),
+    Imatrix(String),
     #[error("the adapter {0}")]
     Adapter(String),
     #[error(transparent)]

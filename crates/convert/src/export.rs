@@ -12,7 +12,7 @@ use serde_json::Value as Json;
 
 use crate::checkpoint::from_floats;
 use crate::source::matrix_rows;
-use crate::{Encoder, Error, Mix, Plan, Result, Source, Weight};
+use crate::{ConversionPlan, Encoder, Error, Mix, Result, Source, Weight};
 
 /// Gives a matrix of the tensor of this name, in any type: that type and the bytes. It is called from other threads.
 pub type Supplier = dyn Fn(&str, usize) -> Result<(TensorType, Vec<u8>)> + Send + Sync;
@@ -48,16 +48,16 @@ impl Export {
         &self.description
     }
 
-    /// Takes on a config that was changed after loading. Only the keys that the change affects are rewritten.
+    /// Applies a config that was changed after loading. Only the keys that the change affects are rewritten.
     pub fn reconfigure(&mut self, config: &Json) -> Result<()> {
         let old = Description::from_config(&self.description.for_transformers()["config"])?;
         let new = Description::from_config(config)?;
         let differs = |key: &str| old.metadata().get(key) != new.metadata().get(key);
         let keys = || old.metadata().iter().chain(new.metadata().iter()).map(|(key, _)| key);
-        // A file and a config can spell one rotary scaling in different ways, so its keys change all together.
-        let is_rotary = |key: &str| key.contains(".rope.");
-        let new_rotary = old.generated() != new.generated() || keys().any(|key| is_rotary(key) && differs(key));
-        let is_outdated = |key: &str| if is_rotary(key) { new_rotary } else { differs(key) };
+        // A file and a config can spell one RoPE scaling in different ways, so its keys change all together.
+        let is_rope = |key: &str| key.contains(".rope.");
+        let rope_changed = old.generated() != new.generated() || keys().any(|key| is_rope(key) && differs(key));
+        let is_outdated = |key: &str| if is_rope(key) { rope_changed } else { differs(key) };
         let outdated = self.metadata.iter().map(|(key, _)| key).chain(keys()).filter(|key| is_outdated(key));
         for key in outdated.map(str::to_owned).collect::<Vec<_>>() {
             match new.metadata().get(&key) {
@@ -65,12 +65,12 @@ impl Export {
                 None => drop(self.metadata.remove(&key)),
             }
         }
-        if new_rotary {
+        if rope_changed {
             self.stale.extend(self.description.generated().iter().map(|(name, _)| name.clone()));
             self.generated = new.generated().to_vec();
         }
         if old.blueprint().layers.len() != new.blueprint().layers.len() {
-            // A block that drafts tokens is numbered after the layers, and was trained on their states.
+            // An MTP block is numbered after the layers and was trained on their hidden states, so it is dropped.
             self.metadata.remove(&format!("{}.nextn_predict_layers", new.architecture()));
             let names = self.base.iter().flat_map(Gguf::tensors).map(|tensor| tensor.name().to_owned());
             self.stale.extend(names.filter(|name| name.starts_with("blk.")));
@@ -90,7 +90,7 @@ impl Export {
         Ok(())
     }
 
-    /// Fits the base's vocabulary to the model's table, and adds these tokens.
+    /// Resizes the base's vocabulary to the model's embedding, and adds these tokens.
     pub fn amend_vocabulary(&mut self, added: &[AddedToken]) -> Result<()> {
         let rows = self.description.blueprint().vocabulary;
         packwise_text::amend_vocabulary(&mut self.metadata, rows, added).map_err(FormatError::from)?;
@@ -108,9 +108,9 @@ impl Export {
     ) -> Result<Vec<TensorInfo>> {
         let (source, encoder) = (self.source(supplied, &supplier)?, Encoder::new(threads, None));
         let plan = match (mix, &self.base) {
-            (Some(mix), _) => Plan::new(&source, encoder, mix)?,
-            (None, Some(base)) => Plan::amending(&source, encoder, base),
-            (None, None) => Plan::lossless(&source, encoder)?,
+            (Some(mix), _) => ConversionPlan::new(&source, encoder, mix)?,
+            (None, Some(base)) => ConversionPlan::amending(&source, encoder, base),
+            (None, None) => ConversionPlan::lossless(&source, encoder)?,
         };
         plan.write(path, |_| {})?;
         Ok(plan.tensors().to_vec())
@@ -130,8 +130,8 @@ impl Export {
                 (None, None) => return Err(Error::tensor(&link.tensor, "is neither in the model nor in its file")),
             });
         }
-        let places: HashMap<&str, usize> = stored.iter().map(|tensor| tensor.name()).zip(0..).collect();
-        weights.sort_by_key(|weight| places.get(weight.info.name()).copied().unwrap_or(usize::MAX));
+        let positions: HashMap<&str, usize> = stored.iter().map(|tensor| tensor.name()).zip(0..).collect();
+        weights.sort_by_key(|weight| positions.get(weight.info.name()).copied().unwrap_or(usize::MAX));
         Ok(Source {
             metadata: self.metadata.clone(),
             description: self.description.clone(),

@@ -1,8 +1,9 @@
 //! Converts checkpoints and GGUF files to GGUF files of other types.
 //!
-//! A [`Source`] is a model under its GGUF names, whatever it is stored as. A [`Plan`] gives each of its tensors a type,
-//! and [`Plan::write`] streams them through all cores. This crate knows no architecture: names, shapes and transforms
-//! all come from `packwise-arch`.
+//! A [`Source`] is a model under its GGUF names, whatever it is stored as. A [`ConversionPlan`] gives each of its
+//! tensors a type, and [`ConversionPlan::write`] streams them through all cores. Names, shapes and transforms come from
+//! `packwise-arch`. What this crate knows of architectures is llama.cpp's rules for the named mixes, and the layouts of
+//! EXL2, gpt-oss's MXFP4 and LoRA adapters.
 
 #![forbid(unsafe_code)]
 
@@ -11,7 +12,7 @@ mod checkpoint;
 mod encode;
 mod error;
 mod export;
-mod importance;
+mod imatrix;
 mod mix;
 mod pipeline;
 mod plan;
@@ -19,12 +20,12 @@ mod source;
 
 pub use adapter::{PeftLayer, adapter_from_peft, read_adapter, write_adapter};
 pub use checkpoint::check_config;
-pub use encode::{Encoder, Noise, floats};
+pub use encode::{Encoder, QuantizationError, floats};
 pub use error::Error;
 pub use export::{Export, Supplier};
-pub use importance::Importance;
+pub use imatrix::Imatrix;
 pub use mix::Mix;
-pub use plan::Plan;
+pub use plan::ConversionPlan;
 pub use source::{Source, Weight};
 
 pub type Result<T> = std::result::Result<T, Error>;

@@ -1,4 +1,5 @@
-//! The named mixes. A name means what it means in llama.cpp, so that files of one name have the same size and types.
+//! The named quantization mixes, such as Q4_K_M. A name means what it means in llama.cpp, so that files of one name
+//! have the same size and types.
 
 use std::fmt;
 use std::str::FromStr;
@@ -46,13 +47,13 @@ const MIXES: &[Mix] = &[
 ];
 
 /// What the choice of types depends on, apart from the tensor.
-struct Traits {
+struct MixContext {
     layers: usize,
-    /// Query heads for each key and value head. The more there are, the cheaper it is to be generous with values.
-    sharing: usize,
+    /// Query heads for each KV head. The more there are, the less it costs to give `attn_v` more bits.
+    gqa_ratio: usize,
     /// Mixtral's attention is a small share of the model.
     eight_experts: bool,
-    has_importance: bool,
+    has_imatrix: bool,
 }
 
 impl Mix {
@@ -64,52 +65,53 @@ impl Mix {
     }
 
     /// A type for each of the source's weights.
-    pub(crate) fn kinds(self, source: &Source, has_importance: bool) -> Vec<TensorType> {
+    pub(crate) fn kinds(self, source: &Source, has_imatrix: bool) -> Vec<TensorType> {
         let blueprint = source.description.blueprint();
-        let mut traits = Traits::new(blueprint, has_importance);
-        traits.layers += usize::from(source.weights.iter().any(|weight| source.only_drafts(weight)));
+        let mut context = MixContext::new(blueprint, has_imatrix);
+        context.layers += usize::from(source.weights.iter().any(|weight| source.is_mtp(weight)));
         let head = blueprint.head.map_or("token_embd.weight", |head| &source.description.links()[head.weight.0].tensor);
-        let places = source.weights.iter().filter_map(|weight| place(weight.info.name()));
-        let mut value_layers: Vec<usize> = places.filter(|(_, part)| holds_values(part)).map(|(at, _)| at).collect();
+        let layer_tensors = source.weights.iter().filter_map(|weight| parse_layer_tensor(weight.info.name()));
+        let mut value_layers: Vec<usize> =
+            layer_tensors.filter(|(_, part)| is_attn_v(part)).map(|(at, _)| at).collect();
         value_layers.sort_unstable();
 
-        let kind = |weight: &Weight| match place(weight.info.name()) {
+        let kind = |weight: &Weight| match parse_layer_tensor(weight.info.name()) {
             _ if self.base.block_values() == 1 => self.base,
             // These weights were trained in this type, so no other holds them as well.
             _ if weight.info.kind() == MXFP4 => MXFP4,
             _ if self.base == Q8_0 => Q8_0,
             _ if weight.info.name() == head => Q6_K,
-            Some((layer, part)) if holds_values(part) => {
-                self.for_values(&traits, value_layers.partition_point(|&other| other < layer), value_layers.len())
+            Some((layer, part)) if is_attn_v(part) => {
+                self.for_attn_v(&context, value_layers.partition_point(|&other| other < layer), value_layers.len())
             }
-            Some((_, "attn_k")) if traits.eight_experts => Q8_0,
-            Some((_, "attn_output")) => self.for_attention_output(&traits),
-            Some((layer, part)) if part.starts_with("ffn_down") => self.for_down(&traits, layer),
+            Some((_, "attn_k")) if context.eight_experts => Q8_0,
+            Some((_, "attn_output")) => self.for_attn_output(&context),
+            Some((layer, part)) if part.starts_with("ffn_down") => self.for_ffn_down(&context, layer),
             _ => self.base,
         };
         let kind =
-            |weight: &Weight| weight.fixed_kind().unwrap_or_else(|| fitting(kind(weight), weight.info.row_len()));
+            |weight: &Weight| weight.fixed_kind().unwrap_or_else(|| fallback_type(kind(weight), weight.info.row_len()));
         source.weights.iter().map(kind).collect()
     }
 
-    fn for_values(self, traits: &Traits, index: usize, count: usize) -> TensorType {
+    fn for_attn_v(self, context: &MixContext, index: usize, count: usize) -> TensorType {
         let kind = match self.name {
-            _ if traits.eight_experts => Q8_0,
-            "Q2_K" | "Q2_K_S" if traits.sharing >= 4 => Q4_K,
+            _ if context.eight_experts => Q8_0,
+            "Q2_K" | "Q2_K_S" if context.gqa_ratio >= 4 => Q4_K,
             "Q2_K" => Q3_K,
             "Q3_K_M" if index >= 2 => Q4_K,
             "Q3_K_M" | "Q3_K_L" => Q5_K,
-            "IQ4_NL" | "IQ4_XS" if traits.sharing >= 4 => Q5_K,
+            "IQ4_NL" | "IQ4_XS" if context.gqa_ratio >= 4 => Q5_K,
             "Q4_K_S" if index < 4 => Q5_K,
-            "Q4_K_M" | "Q5_K_M" if is_favoured(index, count) => Q6_K,
+            "Q4_K_M" | "Q5_K_M" if use_more_bits(index, count) => Q6_K,
             _ => self.base,
         };
-        let like_llama_70b = traits.layers == 80 && traits.sharing > 1;
+        let like_llama_70b = context.layers == 80 && context.gqa_ratio > 1;
         if like_llama_70b && matches!(kind, Q3_K | Q4_K) { Q5_K } else { kind }
     }
 
-    fn for_attention_output(self, traits: &Traits) -> TensorType {
-        match (self.name, traits.eight_experts) {
+    fn for_attn_output(self, context: &MixContext) -> TensorType {
+        match (self.name, context.eight_experts) {
             ("Q2_K" | "Q3_K_S" | "Q3_K_M" | "Q4_K_S" | "Q4_K_M" | "IQ4_NL" | "IQ4_XS", true) => Q5_K,
             ("Q2_K", false) => Q3_K,
             ("Q3_K_M", false) => Q4_K,
@@ -118,53 +120,53 @@ impl Mix {
         }
     }
 
-    fn for_down(self, traits: &Traits, layer: usize) -> TensorType {
-        let early = layer < traits.layers / 8;
+    fn for_ffn_down(self, context: &MixContext, layer: usize) -> TensorType {
+        let early = layer < context.layers / 8;
         match self.name {
             "Q2_K" => Q3_K,
             "Q2_K_S" if early => Q4_K,
-            "Q3_K_M" if layer >= traits.layers / 16 => Q4_K,
+            "Q3_K_M" if layer >= context.layers / 16 => Q4_K,
             "Q3_K_M" | "Q3_K_L" => Q5_K,
-            "IQ4_NL" | "IQ4_XS" if early && !traits.has_importance => Q5_K,
-            "Q4_0" if early && traits.has_importance => Q4_1,
-            "Q5_0" if early && traits.has_importance => Q5_1,
+            "IQ4_NL" | "IQ4_XS" if early && !context.has_imatrix => Q5_K,
+            "Q4_0" if early && context.has_imatrix => Q4_1,
+            "Q5_0" if early && context.has_imatrix => Q5_1,
             "Q4_K_S" if early => Q5_K,
-            "Q4_K_M" | "Q5_K_M" if is_favoured(layer, traits.layers) => Q6_K,
+            "Q4_K_M" | "Q5_K_M" if use_more_bits(layer, context.layers) => Q6_K,
             _ => self.base,
         }
     }
 }
 
-impl Traits {
-    fn new(blueprint: &Blueprint, has_importance: bool) -> Self {
-        let sharing = blueprint.layers.iter().find_map(|layer| match &layer.mixer.body {
+impl MixContext {
+    fn new(blueprint: &Blueprint, has_imatrix: bool) -> Self {
+        let gqa_ratio = blueprint.layers.iter().find_map(|layer| match &layer.mixer.body {
             Mixer::Attention(attention) => Some(attention.heads / attention.kv_heads),
             _ => None,
         });
         let mut feed_forwards = blueprint.layers.iter().map(|layer| &layer.feed_forward.body);
         let eight_experts =
             feed_forwards.any(|body| matches!(body, FeedForward::Experts { routed, .. } if routed.count == 8));
-        Self { layers: blueprint.layers.len(), sharing: sharing.unwrap_or(1), eight_experts, has_importance }
+        Self { layers: blueprint.layers.len(), gqa_ratio: gqa_ratio.unwrap_or(1), eight_experts, has_imatrix }
     }
 }
 
 /// The layer and the part in `blk.LAYER.PART.weight`.
-fn place(name: &str) -> Option<(usize, &str)> {
+fn parse_layer_tensor(name: &str) -> Option<(usize, &str)> {
     let (layer, part) = name.strip_prefix("blk.")?.strip_suffix(".weight")?.split_once('.')?;
     Some((layer.parse().ok()?, part))
 }
 
-fn holds_values(part: &str) -> bool {
+fn is_attn_v(part: &str) -> bool {
     matches!(part, "attn_v" | "attn_qkv")
 }
 
 /// The first and the last eighth of the layers, and every third one between.
-fn is_favoured(index: usize, count: usize) -> bool {
+fn use_more_bits(index: usize, count: usize) -> bool {
     !(count / 8..7 * count / 8).contains(&index) || (index - count / 8) % 3 == 2
 }
 
 /// `kind`, or a type at least as good whose blocks fill rows of this length.
-fn fitting(kind: TensorType, row_len: usize) -> TensorType {
+fn fallback_type(kind: TensorType, row_len: usize) -> TensorType {
     let narrow = match kind {
         Q2_K | Q3_K => Q4_0,
         IQ4_XS => IQ4_NL,

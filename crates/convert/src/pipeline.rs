@@ -15,14 +15,14 @@ pub(crate) fn in_order<Job, Done: Send>(
 ) -> Result<()> {
     let (jobs, work) = (&Mutex::new(jobs), &work);
     thread::scope(|scope| {
-        // Each job is given a place in this queue as it is taken, and its result goes to that place.
-        let (queue, places) = mpsc::sync_channel(2 * threads.get());
+        // Each job's result channel is queued when the job is taken, which keeps the results in order.
+        let (queue, receivers) = mpsc::sync_channel(2 * threads.get());
         for _ in 0..threads.get() {
             let queue = queue.clone();
             let take = move || {
                 let mut jobs = jobs.lock().ok()?;
-                let (job, (sender, place)) = (jobs.next()?, mpsc::channel());
-                queue.send(place).ok().map(|()| (job, sender))
+                let (job, (sender, receiver)) = (jobs.next()?, mpsc::channel());
+                queue.send(receiver).ok().map(|()| (job, sender))
             };
             scope.spawn(move || {
                 while let Some((job, sender)) = take() {
@@ -31,8 +31,8 @@ pub(crate) fn in_order<Job, Done: Send>(
             });
         }
         drop(queue);
-        // A place stays empty only if its worker panicked, and the scope passes that panic on.
-        places.into_iter().map_while(|place| place.recv().ok()).try_for_each(|done| finish(done?))
+        // A channel stays empty only if its worker panicked, and the scope passes that panic on.
+        receivers.into_iter().map_while(|receiver| receiver.recv().ok()).try_for_each(|done| finish(done?))
     })
 }
 

@@ -8,7 +8,7 @@ use packwise_gguf::{Gguf, Metadata, TensorInfo, TensorType, Writer};
 use crate::{Encoder, Error, Mix, Result, Source};
 
 /// A file that is ready to be written.
-pub struct Plan<'a> {
+pub struct ConversionPlan<'a> {
     source: &'a Source,
     encoder: Encoder<'a>,
     metadata: Metadata,
@@ -16,10 +16,10 @@ pub struct Plan<'a> {
     shard_bytes: u64,
 }
 
-impl<'a> Plan<'a> {
+impl<'a> ConversionPlan<'a> {
     /// One of the named mixes.
     pub fn new(source: &'a Source, encoder: Encoder<'a>, mix: Mix) -> Result<Self> {
-        Self::build(source, encoder, &mix.kinds(source, encoder.importance.is_some()), Some(mix))
+        Self::build(source, encoder, &mix.kinds(source, encoder.imatrix.is_some()), Some(mix))
     }
 
     /// Every value exactly as the source has it.
@@ -31,7 +31,7 @@ impl<'a> Plan<'a> {
     pub fn with_kinds(source: &'a Source, encoder: Encoder<'a>, kinds: &[TensorType]) -> Result<Self> {
         assert_eq!(kinds.len(), source.weights.len(), "one type for each weight");
         let sizes = source.weights.iter().map(|weight| weight.info.values());
-        Self::build(source, encoder, kinds, commonest(kinds.iter().copied().zip(sizes)).and_then(Mix::mostly))
+        Self::build(source, encoder, kinds, most_common_type(kinds.iter().copied().zip(sizes)).and_then(Mix::mostly))
     }
 
     /// A changed version of `base`, with its types and keys as the source has them. It is labelled anew only if most
@@ -39,8 +39,8 @@ impl<'a> Plan<'a> {
     pub(crate) fn amending(source: &'a Source, encoder: Encoder<'a>, base: &Gguf) -> Self {
         let tensors: Vec<TensorInfo> = source.weights.iter().map(|weight| weight.info.clone()).collect();
         let share = |info: &TensorInfo| (info.kind(), info.values());
-        let old = commonest(base.tensors().iter().map(|tensor| share(tensor)));
-        let label = commonest(tensors.iter().map(share)).filter(|&new| Some(new) != old).and_then(Mix::mostly);
+        let old = most_common_type(base.tensors().iter().map(|tensor| share(tensor)));
+        let label = most_common_type(tensors.iter().map(share)).filter(|&new| Some(new) != old).and_then(Mix::mostly);
         let mut metadata = source.metadata.clone();
         metadata.extend(label.map(|mix| ("general.file_type", mix.file_type.into())));
         Self { source, encoder, metadata, tensors, shard_bytes: u64::MAX }
@@ -52,9 +52,9 @@ impl<'a> Plan<'a> {
         let mut metadata: Metadata = kept.map(|(key, value)| (key, value.clone())).collect();
         metadata.set("general.quantization_version", 2_u32);
         metadata.extend(label.map(|mix| ("general.file_type", mix.file_type.into())));
-        if let Some(importance) = encoder.importance {
-            importance.check(source)?;
-            metadata.extend(importance.provenance());
+        if let Some(imatrix) = encoder.imatrix {
+            imatrix.check(source)?;
+            metadata.extend(imatrix.provenance());
         }
         let retyped = source.weights.iter().zip(kinds);
         let tensors = retyped.map(|(weight, &kind)| TensorInfo::new(weight.info.name(), kind, weight.info.dims()));
@@ -101,7 +101,7 @@ impl<'a> Plan<'a> {
 }
 
 /// The type that most values have, given each tensor's type and count of values.
-fn commonest(tensors: impl Iterator<Item = (TensorType, usize)>) -> Option<TensorType> {
+fn most_common_type(tensors: impl Iterator<Item = (TensorType, usize)>) -> Option<TensorType> {
     let mut shares = BTreeMap::<TensorType, usize>::new();
     tensors.for_each(|(kind, values)| *shares.entry(kind).or_default() += values);
     shares.into_iter().max_by_key(|&(_, values)| values).map(|(kind, _)| kind)

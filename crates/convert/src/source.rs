@@ -32,9 +32,9 @@ pub struct Weight {
 impl Source {
     pub fn from_gguf(file: &Gguf) -> Result<Self> {
         let description = Description::from_gguf(file)?;
-        // A prediction block that cannot be described is passed on as it is.
-        let predictor = Description::predictor(file).unwrap_or(None);
-        let links = predictor.iter().chain([&description]).flat_map(Description::links);
+        // An MTP block that cannot be described is passed on as it is.
+        let mtp = Description::predictor(file).unwrap_or(None);
+        let links = mtp.iter().chain([&description]).flat_map(Description::links);
         let roles: HashMap<&str, Role> = links.map(|link| (&*link.tensor, link.role)).collect();
         let weight = |tensor: &Tensor| Weight::stored(tensor.clone(), roles.get(tensor.name()).copied());
         let weights: Vec<Weight> = file.tensors().iter().map(weight).collect();
@@ -59,8 +59,8 @@ impl Source {
         &self.weights
     }
 
-    /// Whether a weight belongs to the prediction block, and so affects only the speed of speculation.
-    pub fn only_drafts(&self, weight: &Weight) -> bool {
+    /// Whether a weight belongs to the MTP block, and so affects only the speed of speculative decoding.
+    pub fn is_mtp(&self, weight: &Weight) -> bool {
         let layers = self.description.blueprint().layers.len();
         weight.role.is_some() && weight.info.name().starts_with(&format!("blk.{layers}."))
     }
@@ -92,7 +92,7 @@ impl Weight {
         &self.info
     }
 
-    /// The type that it has in every mix, if it is not one of the matrices that mixes are about.
+    /// The type that it has in every mix, or `None` for a matrix whose type the mix chooses.
     pub fn fixed_kind(&self) -> Option<TensorType> {
         match self.role {
             Some(Role::Matrix | Role::Table) => None,

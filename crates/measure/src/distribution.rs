@@ -1,13 +1,13 @@
 //! Rows of logits as probability distributions.
 
-/// The logarithm of the sum of the exponentials: what turns a logit into a log-probability.
+/// The logarithm of the sum of the exponentials: a logit minus this is a logprob.
 pub(crate) fn log_sum_exp(logits: &[f32]) -> f64 {
     let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     f64::from(largest) + logits.iter().map(|logit| f64::from((logit - largest).exp())).sum::<f64>().ln()
 }
 
 /// The first token with the greatest logit.
-fn top(logits: &[f32]) -> usize {
+fn argmax(logits: &[f32]) -> usize {
     (0..logits.len()).fold(0, |best, token| if logits[token] > logits[best] { token } else { best })
 }
 
@@ -16,14 +16,14 @@ pub(crate) struct Reference {
     probabilities: Vec<f32>,
     /// The expected logit less the log-sum-exp: the negative of the entropy.
     expected_log: f64,
-    top: usize,
+    argmax: usize,
 }
 
 impl Reference {
     pub(crate) fn new(logits: &[f32]) -> Self {
         let offset = log_sum_exp(logits);
         let probabilities = logits.iter().map(|&logit| ((f64::from(logit) - offset) as f32).exp()).collect();
-        let mut reference = Self { probabilities, expected_log: 0.0, top: top(logits) };
+        let mut reference = Self { probabilities, expected_log: 0.0, argmax: argmax(logits) };
         reference.expected_log = reference.expected_log_of(logits);
         reference
     }
@@ -39,7 +39,7 @@ impl Reference {
     }
 
     pub(crate) fn agrees(&self, logits: &[f32]) -> bool {
-        top(logits) == self.top
+        argmax(logits) == self.argmax
     }
 }
 

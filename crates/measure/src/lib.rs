@@ -19,7 +19,7 @@ pub use perplexity::{Perplexity, perplexity};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Told, now and then, how many of how many steps are done.
+/// Called now and then with the steps done and their total.
 pub type Progress<'a> = &'a dyn Fn(usize, usize);
 
 #[derive(Debug, thiserror::Error)]

@@ -18,7 +18,7 @@ pub struct Perplexity {
 
 /// The corpus's chunks must each have four tokens or more.
 pub fn perplexity(model: &mut Model, corpus: &Corpus, progress: Progress) -> Result<Perplexity> {
-    let mut surprises = Vec::new();
+    let mut losses = Vec::new();
     for (done, chunk) in corpus.chunks.iter().enumerate() {
         progress(done, corpus.chunks.len());
         let (context, scored) = chunk[..chunk.len() - 1].split_at(chunk.len() / 2);
@@ -26,15 +26,15 @@ pub fn perplexity(model: &mut Model, corpus: &Corpus, progress: Progress) -> Res
         model.forward(&mut [Feed::new(&mut sequence, context, Want::Nothing)])?;
         model.forward_each(&mut [Feed::new(&mut sequence, scored, Want::All)], None, |_, position, logits| {
             let next = logits.get(chunk[position + 1] as usize).copied().unwrap_or(f32::NAN);
-            surprises.push(log_sum_exp(logits) - f64::from(next));
+            losses.push(log_sum_exp(logits) - f64::from(next));
         })?;
     }
-    let count = surprises.len() as f64;
-    let mean = surprises.iter().sum::<f64>() / count;
+    let count = losses.len() as f64;
+    let mean = losses.iter().sum::<f64>() / count;
     if !mean.is_finite() {
         return Err(Error::NotFinite);
     }
-    let variance = surprises.iter().map(|surprise| (surprise - mean).powi(2)).sum::<f64>() / count;
+    let variance = losses.iter().map(|loss| (loss - mean).powi(2)).sum::<f64>() / count;
     let standard_error = mean.exp() * (variance / (count - 1.0).max(1.0)).sqrt();
-    Ok(Perplexity { perplexity: mean.exp(), standard_error, chunks: corpus.chunks.len(), tokens: surprises.len() })
+    Ok(Perplexity { perplexity: mean.exp(), standard_error, chunks: corpus.chunks.len(), tokens: losses.len() })
 }

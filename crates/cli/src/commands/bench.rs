@@ -8,7 +8,7 @@ use packwise_arch::blueprint::Layer;
 use packwise_arch::{Description, Role};
 use packwise_engine::{Feed, Model, Sequence, Want};
 use packwise_gguf::Gguf;
-use packwise_kernels::{Cpu, Pool};
+use packwise_kernels::{Cpu, ThreadPool};
 use serde_json::{Map, Value};
 
 use crate::runtime::RuntimeArgs;
@@ -30,7 +30,7 @@ pub(crate) struct Args {
     #[arg(short = 'n', long, value_name = "N", default_value_t = 128)]
     tokens: u32,
 
-    /// Tokens already in the cache when each run starts
+    /// Tokens already in the KV cache when each run starts
     #[arg(short, long, value_name = "N", default_value_t = 0)]
     depth: u32,
 
@@ -42,7 +42,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "B", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1024))]
     batch: u32,
 
-    /// Tokens that each decoding step feeds a sequence, with the logits of all, as when guesses are checked
+    /// Tokens per sequence in each decode step, all with logits, as when draft tokens are verified
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=256))]
     width: u32,
 
@@ -80,13 +80,13 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         needed <= context,
         "this needs a context of {needed} tokens, but the model's is {context}; lower -p, -n or -d"
     );
-    bench.feed(&mut [bench.model.sequence()], SHORT_PROMPT.min(context), Want::Last)?;
+    bench.forward_random(&mut [bench.model.sequence()], SHORT_PROMPT.min(context), Want::Last)?;
     let first_token = start.elapsed().as_secs_f64();
 
-    bench.feed(&mut [bench.model.sequence()], 1, Want::Last)?;
+    bench.forward_random(&mut [bench.model.sequence()], 1, Want::Last)?;
     let mut starts = vec![bench.model.sequence(); batch];
     if depth > 0 {
-        bench.feed(&mut starts, depth, Want::Last)?;
+        bench.forward_random(&mut starts, depth, Want::Last)?;
     }
     bench.announce("ready")?;
     let prefill = (prompt > 0).then(|| bench.rate(&starts, runs, 1, prompt, Want::Last)).transpose()?;
@@ -107,7 +107,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     if let Some((rate, last_bytes)) = decode {
         let cache_bytes = (starts.iter().map(Sequence::bytes).sum::<usize>() + last_bytes) / 2;
         let (weight_bytes, always_read) = weights_per_step(&file, bench.model.description(), batch * width);
-        let cpu = Cpu::new(Pool::shared(bench.model.threads())?)?;
+        let cpu = Cpu::new(ThreadPool::shared(bench.model.threads())?)?;
         let bandwidth = (0..5).map(|_| cpu.read_bandwidth(&always_read)).fold(0.0, f64::max);
         let in_use = (weight_bytes + cache_bytes as f64) * rate / (batch * width) as f64;
         report.insert("bandwidth_bytes_s".into(), bandwidth.into());
@@ -126,7 +126,7 @@ impl Bench {
         if self.paced { writeln!(io::stdout(), "{line}") } else { Ok(()) }
     }
 
-    fn feed(&mut self, sequences: &mut [Sequence], count: usize, want: Want) -> anyhow::Result<()> {
+    fn forward_random(&mut self, sequences: &mut [Sequence], count: usize, want: Want) -> anyhow::Result<()> {
         let vocabulary = self.model.vocabulary() as u32;
         let tokens: Vec<u32> = (0..count * sequences.len()).map(|_| self.random.u32(..vocabulary)).collect();
         let feeds =
@@ -135,7 +135,7 @@ impl Bench {
         Ok(())
     }
 
-    /// The median rate of runs that each go on from `starts`, and the cache's size at the end of one.
+    /// The median rate of runs that each continue from `starts`, and the KV cache's size at the end of one.
     fn rate(
         &mut self,
         starts: &[Sequence],
@@ -151,7 +151,7 @@ impl Bench {
                 io::stdin().read_line(&mut String::new())?;
             }
             let start = Instant::now();
-            (0..steps).try_for_each(|_| self.feed(&mut sequences, width, want))?;
+            (0..steps).try_for_each(|_| self.forward_random(&mut sequences, width, want))?;
             rates.push((steps * width * starts.len()) as f64 / start.elapsed().as_secs_f64());
             self.announce(rates[rates.len() - 1])?;
             bytes = self.model.usage().bytes;
@@ -181,7 +181,7 @@ fn weights_per_step<'a>(file: &'a Gguf, description: &Description, batch: usize)
     (bytes, always_read)
 }
 
-/// Only Linux tells.
+/// The peak resident set size, which is available only on Linux.
 fn peak_rss() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.split_whitespace().next()?;
@@ -196,7 +196,7 @@ fn print_table(report: &Map<String, Value>) -> io::Result<()> {
         ("memory bandwidth", "bandwidth_bytes_s", 1e-9, 1, "GB/s"),
         ("  used by decode", "bandwidth_share", 100.0, 0, "%"),
         ("peak memory", "peak_rss_bytes", 1e-6, 0, "MB, the mapped file included"),
-        ("  of it cache", "kv_bytes", 1e-6, 0, "MB"),
+        ("  of it KV cache", "kv_bytes", 1e-6, 0, "MB"),
         ("threads", "threads", 1.0, 0, ""),
     ];
     for (label, key, scale, digits, unit) in rows {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::ensure;
 use indicatif::DecimalBytes;
-use packwise_convert::{Encoder, Importance, Mix, Plan, Source};
+use packwise_convert::{ConversionPlan, Encoder, Imatrix, Mix, Source};
 use packwise_engine::{Model, Options};
 use packwise_gguf::TensorInfo;
 use packwise_measure::{Budget, Corpus, Sensitivities, calibrate};
@@ -60,28 +60,28 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let source = source::open_source(&args.source)?;
     let others = [&args.imatrix, &args.file].into_iter().flatten();
     check_output(&args.output, source.files().iter().chain(others).map(PathBuf::as_path))?;
-    let importance = args.imatrix.as_deref().map(|path| Importance::read(path, &source)).transpose()?;
+    let imatrix = args.imatrix.as_deref().map(|path| Imatrix::read(path, &source)).transpose()?;
     if let Some(format) = source.quantization() {
         note!("note: the source is already quantized ({format}), and the result can be no better than it is");
     }
     match args.bpw.map(Budget::BitsPerWeight).or(args.size.map(Budget::Bytes)) {
-        Some(budget) => fit(&args, &source, importance, budget),
-        None => write(&args, Plan::new(&source, args.encoder(importance.as_ref()), args.mix)?),
+        Some(budget) => convert_to_budget(&args, &source, imatrix, budget),
+        None => write(&args, ConversionPlan::new(&source, args.encoder(imatrix.as_ref()), args.mix)?),
     }
 }
 
 impl Args {
-    fn encoder<'a>(&self, importance: Option<&'a Importance>) -> Encoder<'a> {
-        Encoder::new(self.threads.unwrap_or_else(source::default_threads), importance)
+    fn encoder<'a>(&self, imatrix: Option<&'a Imatrix>) -> Encoder<'a> {
+        Encoder::new(self.threads.unwrap_or_else(source::default_threads), imatrix)
     }
 
-    fn split<'a>(&self, plan: Plan<'a>) -> Plan<'a> {
+    fn split<'a>(&self, plan: ConversionPlan<'a>) -> ConversionPlan<'a> {
         plan.split(self.split_max_size.unwrap_or(u64::MAX))
     }
 }
 
-fn fit(args: &Args, source: &Source, given: Option<Importance>, budget: Budget) -> anyhow::Result<()> {
-    let overhead = args.split(Plan::lossless(source, args.encoder(given.as_ref()))?).overhead()?;
+fn convert_to_budget(args: &Args, source: &Source, given: Option<Imatrix>, budget: Budget) -> anyhow::Result<()> {
+    let overhead = args.split(ConversionPlan::lossless(source, args.encoder(given.as_ref()))?).overhead()?;
     let tensor_bytes = budget.tensor_bytes(source, overhead)?;
     let (text, original) = (read_text(args.file.as_deref())?, Original::of(source)?);
     let mut options = Options::default();
@@ -94,8 +94,8 @@ fn fit(args: &Args, source: &Source, given: Option<Importance>, budget: Budget) 
     let measured_on = if given.is_some() { corpus.clone().take(8) } else { corpus.clone() };
     note!("measuring importance on {} tokens, and then each tensor's sensitivity", measured_on.tokens());
     let measured = with_progress(|progress| calibrate(&mut model, &measured_on, progress))?;
-    let importance = given.unwrap_or_else(|| measured.clone()).or(measured);
-    let encoder = args.encoder(Some(&importance));
+    let imatrix = given.unwrap_or_else(|| measured.clone()).fill_from(measured);
+    let encoder = args.encoder(Some(&imatrix));
     let sensitivities =
         with_progress(|progress| Sensitivities::measure(&original.file, source, encoder, &corpus, progress))?;
     let (plan, divergence) = sensitivities.plan(source, encoder, tensor_bytes)?;
@@ -103,7 +103,7 @@ fn fit(args: &Args, source: &Source, given: Option<Importance>, budget: Budget) 
     write(args, plan)
 }
 
-fn write(args: &Args, plan: Plan) -> anyhow::Result<()> {
+fn write(args: &Args, plan: ConversionPlan) -> anyhow::Result<()> {
     let plan = args.split(plan);
     let paths = source::write(&plan, &args.output)?;
     let total = |size: fn(&TensorInfo) -> usize| plan.tensors().iter().map(size).sum::<usize>() as f64;

@@ -1,4 +1,4 @@
-//! `packwise imatrix`: measures which weights matter most on a text.
+//! `packwise imatrix`: measures an importance matrix on a text.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -36,11 +36,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let length = args.chunks.length(&original.file, 512)?;
     let corpus = args.chunks.limit(Corpus::whole_chunks(&original.file, &text, length)?);
     let mut model = args.runtime.load(&original.file, Some(length))?;
-    let importance = with_progress(|progress| calibrate(&mut model, &corpus, progress))?;
-    importance.write(&args.output)?;
+    let imatrix = with_progress(|progress| calibrate(&mut model, &corpus, progress))?;
+    imatrix.write(&args.output)?;
 
     note!("measured on {} tokens", corpus.tokens());
-    if let unreached @ 1.. = importance.unreached() {
+    if let unreached @ 1.. = imatrix.unreached() {
         note!("warning: the text never reached {unreached} experts' matrices; a longer, more varied one would");
     }
     Ok(writeln!(io::stdout(), "{}", args.output.display())?)

@@ -32,13 +32,13 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
 }
 
 #[derive(Default)]
-struct Share {
+struct Totals {
     tensors: usize,
     parameters: u64,
     bytes: u64,
 }
 
-impl Share {
+impl Totals {
     fn add(&mut self, tensor: &packwise_gguf::Tensor) {
         self.tensors += 1;
         self.parameters += tensor.values() as u64;
@@ -51,8 +51,8 @@ impl Share {
 }
 
 /// The totals for the whole file, and for each type.
-fn shares(file: &Gguf) -> (Share, BTreeMap<TensorType, Share>) {
-    let (mut total, mut by_type) = (Share::default(), BTreeMap::<_, Share>::new());
+fn totals(file: &Gguf) -> (Totals, BTreeMap<TensorType, Totals>) {
+    let (mut total, mut by_type) = (Totals::default(), BTreeMap::<_, Totals>::new());
     for tensor in file.tensors() {
         total.add(tensor);
         by_type.entry(tensor.kind()).or_default().add(tensor);
@@ -65,7 +65,7 @@ fn text<'a>(file: &'a Gguf, key: &str) -> Option<&'a str> {
 }
 
 fn write_summary(out: &mut impl Write, file: &Gguf) -> io::Result<()> {
-    let (total, by_type) = shares(file);
+    let (total, by_type) = totals(file);
     for path in file.paths() {
         writeln!(out, "file          {}", path.display())?;
     }
@@ -77,15 +77,15 @@ fn write_summary(out: &mut impl Write, file: &Gguf) -> io::Result<()> {
     writeln!(out, "format        GGUF version {}", file.version())?;
     writeln!(out, "parameters    {}", HumanCount(total.parameters))?;
     writeln!(out, "size          {}, {:.2} bits per weight", DecimalBytes(file.file_bytes()), total.bits_per_weight())?;
-    for (kind, share) in by_type {
-        let percent = 100.0 * share.bytes as f64 / total.bytes.max(1) as f64;
-        let size = DecimalBytes(share.bytes).to_string();
-        writeln!(out, "  {kind:8} {:5} tensors {size:>11} {percent:5.1}%", share.tensors)?;
+    for (kind, of_type) in by_type {
+        let percent = 100.0 * of_type.bytes as f64 / total.bytes.max(1) as f64;
+        let size = DecimalBytes(of_type.bytes).to_string();
+        writeln!(out, "  {kind:8} {:5} tensors {size:>11} {percent:5.1}%", of_type.tensors)?;
     }
     Ok(())
 }
 
-/// Names come from the file, so they are escaped: a terminal must not obey them.
+/// Names come from the file, so control characters are escaped before they reach a terminal.
 fn write_contents(out: &mut impl Write, file: &Gguf) -> io::Result<()> {
     writeln!(out, "\nmetadata")?;
     for (key, value) in file.metadata().iter() {
@@ -99,8 +99,8 @@ fn write_contents(out: &mut impl Write, file: &Gguf) -> io::Result<()> {
 }
 
 fn as_json(file: &Gguf) -> serde_json::Value {
-    let (total, by_type) = shares(file);
-    let types = by_type.iter().map(|(kind, Share { tensors, parameters, bytes })| {
+    let (total, by_type) = totals(file);
+    let types = by_type.iter().map(|(kind, Totals { tensors, parameters, bytes })| {
         (kind.name(), json!({"tensors": tensors, "parameters": parameters, "bytes": bytes}))
     });
     let tensors = file.tensors().iter().map(|tensor| {

@@ -29,7 +29,7 @@ pub(crate) struct Args {
     #[arg(long, conflicts_with = "step")]
     embedding: bool,
 
-    /// Feed this many tokens at a time; 1 takes the path that generation does [default: all at once]
+    /// Feed this many tokens at a time; 1 uses the decode kernels [default: all at once]
     #[arg(long, value_name = "N")]
     step: Option<NonZeroUsize>,
 

@@ -9,12 +9,12 @@ use std::path::Path;
 use packwise_arch::{Adapter, Description, LowRank, Target};
 use packwise_gguf::{FormatError, Gguf, Metadata, Tensor, TensorInfo, TensorType, Value, Writer};
 
-use super::{checked, misfit, no_target, unpaired, unused};
+use super::{checked, no_target, unpaired, unused, wrong_model};
 use crate::{Error, Result, floats};
 
 const SUFFIXES: [&str; 2] = [".lora_a", ".lora_b"];
 const ALPHA: &str = "adapter.lora.alpha";
-/// The others only say what the adapter is for.
+/// The last two are informational.
 const KNOWN_KEYS: [&str; 4] = ["adapter.type", ALPHA, "adapter.lora.task_name", "adapter.lora.prompt_prefix"];
 /// Settings that tell apart models whose matrices have the same shapes. An adapter need not have them.
 const BASE_KEYS: [&str; 2] = ["block_count", "attention.head_count"];
@@ -52,11 +52,11 @@ fn check_metadata(metadata: &Metadata, description: &Description) -> Result<()> 
     }
     let (theirs, ours) = (text("general.architecture"), description.architecture());
     if theirs != ours {
-        return Err(misfit(format!("its architecture is {theirs}, and this model's is {ours}")));
+        return Err(wrong_model(format!("its architecture is {theirs}, and this model's is {ours}")));
     }
     for (key, ours) in base_keys(description) {
         if let Some(theirs) = metadata.get(&key).filter(|theirs| theirs.as_integer() != ours.as_integer()) {
-            return Err(misfit(format!("its {key} is {theirs}, and this model's is {ours}")));
+            return Err(wrong_model(format!("its {key} is {theirs}, and this model's is {ours}")));
         }
     }
     let is_unknown = |key: &str| key.starts_with("adapter.") && !KNOWN_KEYS.contains(&key);
@@ -83,17 +83,17 @@ fn check_dims(factor: &Tensor, expected: &[usize]) -> Result<()> {
         return Ok(());
     }
     let (name, found) = (factor.name(), factor.dims());
-    Err(misfit(format!("its {name} has the dimensions {found:?}, and this model calls for {expected:?}")))
+    Err(wrong_model(format!("its {name} has the dimensions {found:?}, and this model calls for {expected:?}")))
 }
 
-/// Writes an adapter in F32. What llama.cpp would not apply as it is meant is refused.
+/// Writes an adapter in F32. An update that llama.cpp would not apply correctly is refused.
 pub fn write_adapter(adapter: &Adapter, description: &Description, path: &Path) -> Result<()> {
-    // One alpha serves all ranks, so each `b` makes up the difference.
+    // The file has one alpha for all ranks, so each `b` is rescaled to compensate.
     let alpha = adapter.updates().values().map(|update| update.rank).max().unwrap_or(1) as f32;
     let (mut infos, mut factors) = (Vec::new(), Vec::new());
     for target in description.targets() {
         let Some(LowRank { rank, a, b }) = adapter.updates().get(&target.link.tensor) else { continue };
-        check_portable(&target, description)?;
+        check_llama_cpp_can_apply(&target, description)?;
         for (suffix, dims) in SUFFIXES.into_iter().zip(dims(&target, *rank)) {
             infos.push(TensorInfo::new(target.link.tensor.clone() + suffix, TensorType::F32, &dims)?);
         }
@@ -112,7 +112,7 @@ pub fn write_adapter(adapter: &Adapter, description: &Description, path: &Path) 
     Ok(writer.finish().map(drop)?)
 }
 
-fn check_portable(target: &Target, description: &Description) -> Result<()> {
+fn check_llama_cpp_can_apply(target: &Target, description: &Description) -> Result<()> {
     let obstacle = match &*target.link.tensor {
         "token_embd.weight" | "output.weight" if description.tied_head().is_some() => {
             "this model's head and table of tokens are one tensor"

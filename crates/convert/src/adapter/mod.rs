@@ -13,7 +13,7 @@ pub use self::gguf::write_adapter;
 pub use self::peft::{PeftLayer, adapter_from_peft};
 use crate::{Error, Result};
 
-/// Reads an adapter GGUF or a peft folder for the model in `base`. One that does not fit it whole is refused.
+/// Reads an adapter GGUF or a peft folder for the model in `base`. It is refused unless every tensor applies.
 pub fn read_adapter(path: &Path, base: &Gguf) -> Result<Adapter> {
     let description = Description::from_gguf(base)?;
     let is_in_peft_folder = path.is_file() && [peft::WEIGHTS, peft::CONFIG].iter().any(|name| path.ends_with(name));
@@ -42,12 +42,12 @@ fn unused(name: &str) -> Error {
     ))
 }
 
-fn misfit(problem: String) -> Error {
+fn wrong_model(problem: String) -> Error {
     Error::Adapter(format!("is for another model: {problem}"))
 }
 
 fn no_target(name: &str) -> Error {
-    misfit(format!("it adds to {name}, and this model computes with no such matrix"))
+    wrong_model(format!("it adds to {name}, and this model computes with no such matrix"))
 }
 
 fn unpaired(name: &str) -> Error {

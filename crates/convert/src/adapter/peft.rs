@@ -1,4 +1,4 @@
-//! Adapters in peft's spelling: in a folder, or in a model that is being trained.
+//! Adapters in peft's layout, from a folder or from a model that is being trained.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -9,9 +9,9 @@ use safetensors::Dtype;
 use serde_json::Value as Json;
 
 use super::peft_config::{self, PeftConfig};
-use super::{checked, misfit, no_target, unpaired, unused};
+use super::{checked, no_target, unpaired, unused, wrong_model};
 use crate::checkpoint::read_json;
-use crate::checkpoint::shards::{self, Stored};
+use crate::checkpoint::shards::{self, SafeTensor};
 use crate::{Error, Result, floats};
 
 pub(super) const CONFIG: &str = "adapter_config.json";
@@ -30,12 +30,13 @@ pub struct PeftLayer {
     pub b: ([usize; 2], Vec<f32>),
 }
 
-/// Gives layers, whose scales are already in `b`, their GGUF names and orders. `configs` are their adapters'.
+/// Converts layers, whose scales are already folded into `b`, to GGUF's names and layouts. `configs` are their
+/// adapters' configs.
 pub fn adapter_from_peft(description: &Description, configs: &[Json], layers: &[PeftLayer]) -> Result<Adapter> {
     configs.iter().try_for_each(peft_config::check)?;
-    let mut gathered = Gathered::new(description);
-    layers.iter().try_for_each(|layer| gathered.add(layer, |_| 1.0))?;
-    gathered.finish()
+    let mut builder = AdapterBuilder::new(description);
+    layers.iter().try_for_each(|layer| builder.add(layer, |_| 1.0))?;
+    builder.finish()
 }
 
 pub(super) fn read(folder: &Path, base: &Gguf, description: &Description) -> Result<Adapter> {
@@ -46,38 +47,39 @@ pub(super) fn read(folder: &Path, base: &Gguf, description: &Description) -> Res
         return Err(lacks(format!("{WEIGHTS}; if it has a .bin file, load that in peft and call save_pretrained")));
     }
     let stored = shards::read_files(folder, [WEIGHTS.to_owned()])?;
-    let mut gathered = Gathered::new(description);
-    let mut modules = BTreeMap::<&str, [Option<&Stored>; 2]>::new();
+    let mut builder = AdapterBuilder::new(description);
+    let mut modules = BTreeMap::<&str, [Option<&SafeTensor>; 2]>::new();
     for (name, tensor) in &stored {
         let name = name.strip_prefix("base_model.model.").unwrap_or(name);
         match FACTORS.iter().find_map(|&(suffix, which)| Some((name.strip_suffix(suffix)?, which))) {
             Some((module, which)) => modules.entry(module).or_default()[which] = Some(tensor),
-            None => check_copy(tensor, gathered.embedding(name).ok_or_else(|| unused(name))?, base)?,
+            None => check_copy(tensor, builder.embedding(name).ok_or_else(|| unused(name))?, base)?,
         }
     }
     for (module, factors) in modules {
         let [Some(a), Some(b)] = factors else { return Err(unpaired(module)) };
-        let (parameter, known_as) = match gathered.wrapped_parameter(module, &config) {
+        let (parameter, known_as) = match builder.wrapped_parameter(module, &config) {
             Some(parameter) => (parameter.clone(), parameter),
             None => (format!("{module}.weight"), module.to_owned()),
         };
         let layer = PeftLayer { parameter, a: matrix(a)?, b: matrix(b)? };
-        gathered.add(&layer, |rank| config.scale(&known_as, rank))?;
+        builder.add(&layer, |rank| config.scale(&known_as, rank))?;
     }
-    gathered.finish()
+    builder.finish()
 }
 
-fn matrix(tensor: &Stored) -> Result<([usize; 2], Vec<f32>)> {
+fn matrix(tensor: &SafeTensor) -> Result<([usize; 2], Vec<f32>)> {
     let [rows, columns] = tensor.shape[..] else { return Err(unused(&tensor.name)) };
     Ok(([rows, columns], floats(&tensor.part(0, [columns, rows])?)?))
 }
 
-/// peft saves the base's embeddings beside an adapter that adds to them. They may be passed over if each row is the
-/// base file's, but for what its type rounds off.
-fn check_copy(copy: &Stored, target: &Target, base: &Gguf) -> Result<()> {
+/// peft saves the base's embeddings beside an adapter that adds to them. They can be ignored if each row equals the
+/// base file's, up to quantization error.
+fn check_copy(copy: &SafeTensor, target: &Target, base: &Gguf) -> Result<()> {
     let own = base.tensor(&target.link.tensor).or(base.tensor("token_embd.weight"));
     let own: &Tensor = own.expect("the description checked the file");
-    let differs = || misfit(format!("its {} is not this model's; if it was trained, merge the adapter", copy.name));
+    let differs =
+        || wrong_model(format!("its {} is not this model's; if it was trained, merge the adapter", copy.name));
     if copy.dtype == Dtype::U8 {
         // These are a packed model's blocks, which training cannot change.
         return if copy.shape.first() == Some(&own.rows()) { Ok(()) } else { Err(differs()) };
@@ -101,18 +103,18 @@ fn check_copy(copy: &Stored, target: &Target, base: &Gguf) -> Result<()> {
 }
 
 /// Updates as they are collected: for each tensor, one of the whole stack or one for each of some experts.
-struct Gathered<'a> {
+struct AdapterBuilder<'a> {
     description: &'a Description,
     targets: Vec<Target>,
     updates: BTreeMap<usize, BTreeMap<Option<usize>, LowRank>>,
 }
 
-impl<'a> Gathered<'a> {
+impl<'a> AdapterBuilder<'a> {
     fn new(description: &'a Description) -> Self {
         Self { description, targets: description.targets(), updates: BTreeMap::new() }
     }
 
-    /// The table of tokens or the head, if this is the name of one.
+    /// The token embedding or the LM head, if this is the name of one.
     fn embedding(&self, name: &str) -> Option<&Target> {
         let parameter = self.description.linked_name(&name.replace(WRAPPED, ""));
         let target = self.targets.iter().find(|target| target.link.parameter == parameter);
@@ -173,7 +175,9 @@ fn factors(
     let (found, expected) = ([*a_shape, *b_shape], [[count * rank, inputs], [outputs, rank * count]]);
     if found != expected {
         let name = &layer.parameter;
-        return Err(misfit(format!("its matrices for {name} are {found:?}, and this model calls for {expected:?}")));
+        return Err(wrong_model(format!(
+            "its matrices for {name} are {found:?}, and this model calls for {expected:?}"
+        )));
     }
     let scale = scale(rank);
     let b = transposed(b, count).into_iter().map(|value| value * scale).collect();

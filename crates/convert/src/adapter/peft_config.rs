@@ -33,8 +33,8 @@ const UNDERSTOOD: &[&str] = &[
     "task_type",
     "use_rslora",
 ];
-/// Ways to initialize that leave the base weights alone. Others, such as PiSSA, take the first update out of them.
-const PLAIN_STARTS: &[&str] = &["gaussian", "eva", "orthogonal"];
+/// Ways to initialize that leave the base weights alone. Others, such as PiSSA, subtract the initial update from them.
+const PLAIN_INITS: &[&str] = &["gaussian", "eva", "orthogonal"];
 
 pub(super) struct PeftConfig {
     alpha: f64,
@@ -70,7 +70,7 @@ impl PeftConfig {
         })
     }
 
-    /// What multiplies the product for a module, or for a parameter that is targeted by its own name.
+    /// The LoRA scale for a module, or for a parameter that is targeted by its own name.
     pub fn scale(&self, name: &str, rank: usize) -> f32 {
         let alpha = self.alphas.iter().find(|(pattern, _)| pattern.is_match(name)).map_or(self.alpha, |found| found.1);
         (alpha / if self.rank_stabilized { (rank as f64).sqrt() } else { rank as f64 }) as f32
@@ -88,7 +88,7 @@ pub(super) fn check(config: &Json) -> Result<()> {
     }
     let is_plain = |(name, value): &(&String, &Json)| match (name.as_str(), value) {
         (_, Json::Null | Json::Bool(false)) | ("peft_type", _) | ("init_lora_weights", Json::Bool(true)) => true,
-        ("init_lora_weights", Json::String(start)) => PLAIN_STARTS.contains(&&*start.to_lowercase()),
+        ("init_lora_weights", Json::String(init)) => PLAIN_INITS.contains(&&*init.to_lowercase()),
         ("bias", bias) => *bias == "none",
         (_, Json::Array(items)) if items.is_empty() => true,
         (_, Json::Object(fields)) if fields.is_empty() => true,

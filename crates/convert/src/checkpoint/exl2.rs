@@ -1,6 +1,6 @@
 //! Linear layers in ExLlamaV2's format.
 //!
-//! The inputs are reordered and cut into groups, each with its own width of code. For each output, a group's codes
+//! The inputs are reordered and cut into groups, each with its own bit width. For each output, a group's codes
 //! are one little-endian bit stream that runs down the rows of `q_weight`. A value is
 //! `(code - 2^(bits - 1)) * (s + 1)^2 * q_scale_max[group] / 256`, where `s` is a nibble of `q_scale`.
 
@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use safetensors::Dtype;
 
-use super::shards::Stored;
+use super::shards::SafeTensor;
 use crate::{Error, Result, floats};
 
 #[derive(Clone)]
@@ -16,9 +16,9 @@ pub(super) struct Exl2 {
     /// `[outputs, inputs]`
     pub shape: [usize; 2],
     /// `[rows of words, padded outputs]`
-    codes: Stored,
+    codes: SafeTensor,
     /// `[groups, padded outputs / 8]`
-    scales: Stored,
+    scales: SafeTensor,
     groups: Vec<Group>,
     /// The input that each stored position belongs to.
     inputs: Vec<usize>,
@@ -33,11 +33,12 @@ struct Group {
 }
 
 impl Exl2 {
-    /// `take` gives the layer's tensors by their last names. `outputs` is their number before padding, if known.
-    pub fn new(mut take: impl FnMut(&str) -> Result<Stored>, outputs: Option<usize>) -> Result<Self> {
+    /// `take` gives the layer's tensors by the last part of their names. `outputs` is their number before padding, if
+    /// known.
+    pub fn new(mut take: impl FnMut(&str) -> Result<SafeTensor>, outputs: Option<usize>) -> Result<Self> {
         let (codes, scales, table) = (take("q_weight")?, take("q_scale")?, take("q_groups")?);
         let (largest, order) = (take("q_scale_max")?, take("q_invperm")?);
-        let malformed = |tensor: &Stored| Error::tensor(&tensor.name, "does not fit the rest of its EXL2 layer");
+        let malformed = |tensor: &SafeTensor| Error::tensor(&tensor.name, "does not fit the rest of its EXL2 layer");
 
         let (&[words, padded], Dtype::I32) = (&codes.shape[..], codes.dtype) else { return Err(malformed(&codes)) };
         let largest = floats(&largest.part(0, [largest.shape.iter().product(), 1])?)?;
@@ -76,7 +77,7 @@ impl Exl2 {
 }
 
 /// Both widths are read as unsigned, because indices over 32,767 are stored wrapped in 16 bits.
-fn integers(tensor: &Stored) -> Option<Vec<usize>> {
+fn integers(tensor: &SafeTensor) -> Option<Vec<usize>> {
     let bytes = tensor.bytes();
     match tensor.dtype {
         Dtype::I16 => Some(bytes.as_chunks().0.iter().map(|&item| u16::from_le_bytes(item).into()).collect()),
@@ -94,7 +95,7 @@ fn invert(order: &[usize]) -> Option<Vec<usize>> {
     inverse.into_iter().collect::<Option<Vec<_>>>().filter(|inverse| !inverse.is_empty())
 }
 
-/// `table` has each group's width of code and its first row of words. Only the last group may end inside a word.
+/// `table` has each group's bit width and its first row of words. Only the last group may end inside a word.
 fn read_groups(table: &[usize], largest: &[f32], words: usize, inputs: usize) -> Option<Vec<Group>> {
     if table.len() != 2 * largest.len() {
         return None;

@@ -14,7 +14,7 @@ use serde_json::Value as Json;
 
 use self::exl2::Exl2;
 use self::mxfp4::Mxfp4;
-use self::shards::Stored;
+use self::shards::SafeTensor;
 use crate::source::matrix_rows;
 use crate::{Error, Result, Source, Weight, floats};
 
@@ -23,7 +23,7 @@ const MAX_JSON_BYTES: u64 = 100 << 20;
 /// A parameter as the loaded model has it, which a quantized checkpoint stores as several tensors.
 #[derive(Clone)]
 enum Parameter {
-    Plain(Stored),
+    Plain(SafeTensor),
     Exl2(Box<Exl2>),
     Mxfp4(Box<Mxfp4>),
 }
@@ -90,7 +90,7 @@ pub(crate) fn read_json(path: &Path) -> Result<Option<Json>> {
 }
 
 /// Joins the pieces of quantized parameters, and says which format they were in.
-fn gather(mut stored: BTreeMap<String, Stored>, config: &Json) -> Result<(Parameters, Option<String>)> {
+fn gather(mut stored: BTreeMap<String, SafeTensor>, config: &Json) -> Result<(Parameters, Option<String>)> {
     let (mut parameters, mut format) = (Parameters::new(), None);
     for name in stored.keys().cloned().collect::<Vec<_>>() {
         let mut take = |name: String| stored.remove(&name).ok_or_else(|| Error::tensor(&name, "is missing"));

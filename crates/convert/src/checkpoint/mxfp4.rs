@@ -4,7 +4,7 @@ use packwise_arch::{Link, Order, Values};
 use packwise_gguf::{Tensor, TensorInfo, TensorType};
 use safetensors::Dtype;
 
-use super::shards::Stored;
+use super::shards::SafeTensor;
 use crate::{Error, Result};
 
 /// Codes `[experts, outputs, blocks, 16]` and exponents `[experts, outputs, blocks]`.
@@ -12,12 +12,12 @@ use crate::{Error, Result};
 pub(super) struct Mxfp4 {
     /// The loaded parameter is transposed: `[experts, inputs, outputs]`.
     pub shape: [usize; 3],
-    codes: Stored,
-    exponents: Stored,
+    codes: SafeTensor,
+    exponents: SafeTensor,
 }
 
 impl Mxfp4 {
-    pub fn new(codes: Stored, exponents: Stored) -> Result<Self> {
+    pub fn new(codes: SafeTensor, exponents: SafeTensor) -> Result<Self> {
         match (&codes.shape[..], codes.dtype, exponents.dtype) {
             (&[experts, outputs, blocks, 16], Dtype::U8, Dtype::U8) if exponents.shape == codes.shape[..3] => {
                 Ok(Self { shape: [experts, blocks.saturating_mul(32), outputs], codes, exponents })

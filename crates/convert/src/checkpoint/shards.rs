@@ -1,4 +1,4 @@
-//! The safetensors files of a checkpoint, mapped.
+//! The safetensors files of a checkpoint, memory-mapped.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -13,9 +13,9 @@ use crate::{Error, Result};
 
 const INDEX: &str = "model.safetensors.index.json";
 
-/// A tensor as it lies in a file.
+/// A tensor in a mapped safetensors file.
 #[derive(Clone)]
-pub(crate) struct Stored {
+pub(crate) struct SafeTensor {
     pub name: String,
     pub dtype: Dtype,
     pub shape: Vec<usize>,
@@ -23,7 +23,7 @@ pub(crate) struct Stored {
     range: Range<usize>,
 }
 
-impl Stored {
+impl SafeTensor {
     pub fn bytes(&self) -> &[u8] {
         &self.file.bytes()[self.range.clone()]
     }
@@ -53,11 +53,14 @@ impl Stored {
 }
 
 /// Every tensor of the checkpoint in `folder`, by name.
-pub(super) fn read(folder: &Path) -> Result<BTreeMap<String, Stored>> {
+pub(super) fn read(folder: &Path) -> Result<BTreeMap<String, SafeTensor>> {
     read_files(folder, file_names(folder)?)
 }
 
-pub(crate) fn read_files(folder: &Path, names: impl IntoIterator<Item = String>) -> Result<BTreeMap<String, Stored>> {
+pub(crate) fn read_files(
+    folder: &Path,
+    names: impl IntoIterator<Item = String>,
+) -> Result<BTreeMap<String, SafeTensor>> {
     let mut tensors = BTreeMap::new();
     for name in names {
         let path = folder.join(name);
@@ -66,14 +69,14 @@ pub(crate) fn read_files(folder: &Path, names: impl IntoIterator<Item = String>)
             .map_err(|error| Error::file(&path, explain(&error, file.bytes())))?;
         for (name, about) in header.tensors() {
             let range = 8 + header_bytes + about.data_offsets.0..8 + header_bytes + about.data_offsets.1;
-            let stored = Stored {
+            let stored = SafeTensor {
                 name: name.clone(),
                 dtype: about.dtype,
                 shape: about.shape.clone(),
                 file: file.clone(),
                 range,
             };
-            if let Some(Stored { name, .. }) = tensors.insert(name, stored) {
+            if let Some(SafeTensor { name, .. }) = tensors.insert(name, stored) {
                 return Err(Error::file(
                     &path,
                     format!("another file has {name} too; keep one set of weights in the folder"),

@@ -1,13 +1,13 @@
-//! The mix of types that does a model the least harm at a given size.
+//! Finds the mix of types with the least KL divergence at a given size.
 //!
-//! Small errors in different tensors add up in the KL divergence of the output, and each tensor's share is in
-//! proportion to its importance-weighted squared error. So one run for each tensor, with that tensor alone quantized,
-//! gives its constant of proportion; a sample of its rows gives the error of every other type, with that of the
-//! activations which the type rounds; and choosing the types is a knapsack problem.
+//! Small errors in different tensors add up in the output's KL divergence, each in proportion to the tensor's
+//! imatrix-weighted squared error. One run for each tensor, with only that tensor quantized, gives its constant of
+//! proportionality. A sample of its rows gives the error of every other type, including that of quantizing the
+//! activations. Choosing the types is then a knapsack problem.
 
 mod knapsack;
 
-use packwise_convert::{Encoder, Noise, Plan, Source, Weight};
+use packwise_convert::{ConversionPlan, Encoder, QuantizationError, Source, Weight};
 use packwise_engine::{Feed, Model, Options, Want};
 use packwise_gguf::Gguf;
 use packwise_gguf::TensorType::{self, *};
@@ -68,15 +68,15 @@ impl Sensitivities {
             progress(done, source.weights().len());
             let kinds = kinds(source, weight);
             if let [kind] = kinds[..] {
-                return Ok(vec![Choice { kind, bytes: bytes(weight, kind), harm: 0.0 }]);
+                return Ok(vec![Choice { kind, bytes: bytes(weight, kind), kl: 0.0 }]);
             }
-            let noise = |kind| encoder.noise(weight, kind, SAMPLE_VALUES);
+            let quantization_error = |kind| encoder.quantization_error(weight, kind, SAMPLE_VALUES);
             let probed = if weight.info().kind() == PROBE { Q4_0 } else { PROBE };
             let changed = file.with_tensors([encoder.tensor(weight, probed)?]);
-            let sensitivity = probe.divergence(&changed)?.max(1e-9) / noise(probed)?.weights.max(1e-30);
+            let sensitivity = probe.divergence(&changed)?.max(1e-9) / quantization_error(probed)?.weights.max(1e-30);
             let choice = |kind| {
-                let Noise { weights, activations, .. } = noise(kind)?;
-                Ok(Choice { kind, bytes: bytes(weight, kind), harm: sensitivity * (weights + activations) })
+                let QuantizationError { weights, activations, .. } = quantization_error(kind)?;
+                Ok(Choice { kind, bytes: bytes(weight, kind), kl: sensitivity * (weights + activations) })
             };
             kinds.into_iter().map(choice).collect()
         });
@@ -84,10 +84,15 @@ impl Sensitivities {
     }
 
     /// The best plan whose tensors take at most `tensor_bytes`, and the KL divergence that it should have.
-    pub fn plan<'a>(&self, source: &'a Source, encoder: Encoder<'a>, tensor_bytes: u64) -> Result<(Plan<'a>, f64)> {
+    pub fn plan<'a>(
+        &self,
+        source: &'a Source,
+        encoder: Encoder<'a>,
+        tensor_bytes: u64,
+    ) -> Result<(ConversionPlan<'a>, f64)> {
         let chosen = knapsack::solve(&self.0, tensor_bytes);
         let kinds: Vec<TensorType> = chosen.iter().map(|choice| choice.kind).collect();
-        Ok((Plan::with_kinds(source, encoder, &kinds)?, chosen.iter().map(|choice| choice.harm).sum()))
+        Ok((ConversionPlan::with_kinds(source, encoder, &kinds)?, chosen.iter().map(|choice| choice.kl).sum()))
     }
 }
 
@@ -99,18 +104,22 @@ fn kinds(source: &Source, weight: &Weight) -> Vec<TensorType> {
     // Nothing larger than the source's own type can be better than it.
     let (row_len, stored) = (weight.info().row_len(), weight.info().kind());
     let is_smaller = |kind: &TensorType| kind.row_bytes(row_len).is_some_and(|row| row < weight.info().row_bytes());
-    if source.only_drafts(weight) {
-        // No run would show any harm in it, and at the smallest type its guesses would be poor.
+    if source.is_mtp(weight) {
+        // The MTP block does not affect the logits, so it would get the smallest type and draft poorly.
         return vec![[Q4_K, IQ4_NL].into_iter().find(is_smaller).unwrap_or(stored)];
     }
-    TYPES.iter().copied().filter(is_smaller).chain(Some(stored).filter(|&kind| kind != F32)).collect()
+    let mut kinds: Vec<TensorType> = TYPES.iter().copied().filter(is_smaller).collect();
+    if stored != F32 {
+        kinds.push(stored);
+    }
+    kinds
 }
 
 fn bytes(weight: &Weight, kind: TensorType) -> u64 {
     (weight.info().values() / kind.block_values() * kind.block_bytes()) as u64
 }
 
-/// A little text, and what the unquantized model makes of it.
+/// A short text, and the unquantized model's distributions on it.
 struct Probe {
     options: Options,
     corpus: Corpus,

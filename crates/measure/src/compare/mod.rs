@@ -31,7 +31,7 @@ pub struct Comparison {
     pub candidates: Vec<Candidate>,
 }
 
-/// What was found of one version.
+/// The findings for one version.
 #[derive(Debug, Serialize)]
 pub struct Candidate {
     pub(crate) model: String,
@@ -105,8 +105,8 @@ fn examine(
                 let mut model = Model::load(file, options)?;
                 outputs = Outputs::measure(reference_model, &mut model, corpus, progress)?;
                 if outputs.mean_kl.is_some() && differences.iter().any(|difference| difference.fault) {
-                    // Quantization parts the two from the start. The reference with the candidate's sound tensors
-                    // in it computes the same bits as the candidate, until a fault takes effect.
+                    // Quantization makes the two differ from the first layer on. So the control is the reference with
+                    // the candidate's sound tensors: it matches the candidate bit for bit until a fault takes effect.
                     let sound = tensors.iter().filter(|tensor| !tensor.fault);
                     let control = reference.with_tensors(sound.filter_map(|tensor| file.tensor(&tensor.name)).cloned());
                     let mut control = Model::load(&control, options)?;

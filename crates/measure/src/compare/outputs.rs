@@ -1,4 +1,4 @@
-//! What two models make of the same tokens.
+//! Compares two models' outputs on the same tokens.
 
 use std::time::Instant;
 
@@ -9,8 +9,8 @@ use super::Difference;
 use crate::distribution::Reference;
 use crate::{Corpus, Progress, Result};
 
-/// The models take turns with this many tokens, which bounds the logits and streams that are held.
-const TURN_TOKENS: usize = 128;
+/// The models alternate on batches of this many tokens, which bounds the logits and hidden states that are held.
+const BATCH_TOKENS: usize = 128;
 const POSITION_BANDS: usize = 16;
 const TIMED_TOKENS: usize = 24;
 
@@ -20,7 +20,7 @@ pub(crate) struct Outputs {
     pub tokens: usize,
     pub mean_kl: Option<f64>,
     pub p99_kl: Option<f64>,
-    /// The mean over the last quarter of a chunk's positions, where faults in the rotary embedding show.
+    /// The mean over the last quarter of a chunk's positions, where faults in RoPE show.
     pub late_kl: Option<f64>,
     pub top1_agreement: Option<f64>,
     /// For a model without logits, the mean cosine between the two embeddings of each chunk.
@@ -41,24 +41,25 @@ pub(crate) struct Band {
 
 /// Keeps the reference's residual stream at each depth.
 #[derive(Default)]
-struct Recorder(Vec<Vec<f32>>);
+struct ResidualRecorder(Vec<Vec<f32>>);
 
-impl Observer for Recorder {
+impl Observer for ResidualRecorder {
     fn stream(&mut self, layers: usize, rows: &[f32]) {
         self.0.resize(self.0.len().max(layers + 1), Vec::new());
         self.0[layers].extend(rows);
     }
 }
 
-impl Recorder {
-    /// Adds each token's relative error at each depth to `sums`. By token, because a few have huge activations.
+impl ResidualRecorder {
+    /// Adds each token's relative error at each depth to `sums`. Errors are relative to each token's own norm, because
+    /// a few tokens have huge activations.
     fn add_errors(&self, other: &Self, tokens: usize, sums: &mut Vec<f64>) {
         let depths = self.0.iter().zip(&other.0).take_while(|(a, b)| a.len() == b.len());
         sums.resize(depths.clone().count(), 0.0);
         for (sum, (a, b)) in sums.iter_mut().zip(depths) {
             for (a, b) in a.chunks_exact(a.len() / tokens).zip(b.chunks_exact(a.len() / tokens)) {
-                let apart: f32 = a.iter().zip(b).map(|(a, b)| (a - b) * (a - b)).sum();
-                *sum += f64::from(apart / (dot(a, a) + f32::MIN_POSITIVE)).sqrt();
+                let squared_error: f32 = a.iter().zip(b).map(|(a, b)| (a - b) * (a - b)).sum();
+                *sum += f64::from(squared_error / (dot(a, a) + f32::MIN_POSITIVE)).sqrt();
             }
         }
     }
@@ -73,18 +74,19 @@ impl Outputs {
         let (mut divergences, mut agreed, mut stream_errors) = (Vec::new(), 0, Vec::new());
         for chunk in &corpus.chunks {
             let (mut a_sequence, mut b_sequence) = (a.sequence(), b.sequence());
-            for turn in chunk.chunks(TURN_TOKENS) {
+            for batch in chunk.chunks(BATCH_TOKENS) {
                 progress(divergences.len(), tokens);
-                let (mut rows, mut a_streams, mut b_streams) = (Vec::new(), Recorder::default(), Recorder::default());
-                let feed = Feed::new(&mut a_sequence, turn, Want::All);
+                let (mut rows, mut a_streams, mut b_streams) =
+                    (Vec::new(), ResidualRecorder::default(), ResidualRecorder::default());
+                let feed = Feed::new(&mut a_sequence, batch, Want::All);
                 a.forward_each(&mut [feed], Some(&mut a_streams), |_, _, logits| rows.push(Reference::new(logits)))?;
-                let feed = Feed::new(&mut b_sequence, turn, Want::All);
+                let feed = Feed::new(&mut b_sequence, batch, Want::All);
                 b.forward_each(&mut [feed], Some(&mut b_streams), |_, position, logits| {
-                    let reference = &rows[position % TURN_TOKENS];
+                    let reference = &rows[position % BATCH_TOKENS];
                     divergences.push((position, reference.divergence(logits)));
                     agreed += usize::from(reference.agrees(logits));
                 })?;
-                a_streams.add_errors(&b_streams, turn.len(), &mut stream_errors);
+                a_streams.add_errors(&b_streams, batch.len(), &mut stream_errors);
             }
         }
         stream_errors.iter_mut().for_each(|sum| *sum /= tokens as f64);
@@ -121,11 +123,11 @@ impl Outputs {
 /// The first layer after which two models' residual streams differ at all on `chunk`; -1 is the embedding.
 pub(super) fn first_parting_layer(a: &mut Model, b: &mut Model, chunk: &[u32]) -> Result<Option<isize>> {
     let (mut a_sequence, mut b_sequence, mut errors) = (a.sequence(), b.sequence(), Vec::new());
-    for turn in chunk.chunks(TURN_TOKENS) {
-        let (mut a_streams, mut b_streams) = (Recorder::default(), Recorder::default());
-        a.forward_each(&mut [Feed::new(&mut a_sequence, turn, Want::Nothing)], Some(&mut a_streams), |_, _, _| {})?;
-        b.forward_each(&mut [Feed::new(&mut b_sequence, turn, Want::Nothing)], Some(&mut b_streams), |_, _, _| {})?;
-        a_streams.add_errors(&b_streams, turn.len(), &mut errors);
+    for batch in chunk.chunks(BATCH_TOKENS) {
+        let (mut a_streams, mut b_streams) = (ResidualRecorder::default(), ResidualRecorder::default());
+        a.forward_each(&mut [Feed::new(&mut a_sequence, batch, Want::Nothing)], Some(&mut a_streams), |_, _, _| {})?;
+        b.forward_each(&mut [Feed::new(&mut b_sequence, batch, Want::Nothing)], Some(&mut b_streams), |_, _, _| {})?;
+        a_streams.add_errors(&b_streams, batch.len(), &mut errors);
     }
     Ok(errors.iter().position(|&error| error != 0.0).map(|depth| depth as isize - 1))
 }

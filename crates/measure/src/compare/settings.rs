@@ -1,6 +1,6 @@
 //! Differences in configuration, tokenizer and chat template.
 //!
-//! Settings are compared as the architecture reads them, so that two spellings of one model are alike.
+//! Settings are compared as the architecture reads them, so that two spellings of one model count as equal.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ use crate::{Result, Text};
 /// Settings that change no result by themselves. Token ids belong to the tokenizer, and a tied head to the tensors.
 const HARMLESS: &[&str] = &["max_position_embeddings", "n_positions", "tie_word_embeddings"];
 /// Text on which pre-tokenizers disagree.
-const AWKWARD: &str = "  It's 1234567.89,\r\n\n\tI'LL   DON'T x=y_z (a/b)!!! naïve 模型 🙂\u{a0}end  ";
+const PRETOKENIZER_PROBE: &str = "  It's 1234567.89,\r\n\n\tI'LL   DON'T x=y_z (a/b)!!! naïve 模型 🙂\u{a0}end  ";
 
 pub(super) fn config([(a_file, a), (b_file, b)]: [(&Gguf, &Description); 2]) -> Vec<Difference> {
     if a.architecture() != b.architecture() {
@@ -27,15 +27,14 @@ pub(super) fn config([(a_file, a), (b_file, b)]: [(&Gguf, &Description); 2]) -> 
         [&a_config, &b_config].into_iter().flat_map(Json::as_object).flat_map(|map| map.keys()).collect();
     let mut differences = Vec::new();
     for name in names.into_iter().filter(|name| !name.ends_with("_token_id") && !name.starts_with("rope")) {
-        if !alike(&a_config[name], &b_config[name]) {
+        if !equivalent(&a_config[name], &b_config[name]) {
             let difference = if HARMLESS.contains(&name.as_str()) { Difference::note } else { Difference::fault };
             differences.push(difference("config", name, changed(&a_config[name], &b_config[name])));
         }
     }
     let (a_ropes, b_ropes) = (&a.blueprint().ropes, &b.blueprint().ropes);
-    if a_ropes.len() != b_ropes.len() || a_ropes.iter().zip(b_ropes).any(|(a, b)| !ropes_alike(a, b)) {
-        let detail =
-            format!("the rotary frequencies differ: {}", changed(rope_settings(a_file), rope_settings(b_file)));
+    if a_ropes.len() != b_ropes.len() || a_ropes.iter().zip(b_ropes).any(|(a, b)| !ropes_equivalent(a, b)) {
+        let detail = format!("the RoPE frequencies differ: {}", changed(rope_settings(a_file), rope_settings(b_file)));
         differences.push(Difference::fault("config", "rope scaling or base", detail));
     }
     if a.blueprint().pooling != b.blueprint().pooling {
@@ -53,11 +52,11 @@ fn close(a: f64, b: f64) -> bool {
     (a - b).abs() <= 1e-5 * a.abs().max(b.abs())
 }
 
-fn alike(a: &Json, b: &Json) -> bool {
+fn equivalent(a: &Json, b: &Json) -> bool {
     a.as_f64().zip(b.as_f64()).map_or(a == b, |(a, b)| close(a, b))
 }
 
-fn ropes_alike(a: &Rope, b: &Rope) -> bool {
+fn ropes_equivalent(a: &Rope, b: &Rope) -> bool {
     let numbers = |rope: &Rope| -> Vec<f32> {
         let beyond = rope.beyond.iter().flat_map(|(length, more)| more.iter().copied().chain([*length as f32]));
         rope.frequencies.iter().copied().chain([rope.magnitude]).chain(beyond).collect()
@@ -66,7 +65,7 @@ fn ropes_alike(a: &Rope, b: &Rope) -> bool {
     a.len() == b.len() && a.iter().zip(&b).all(|(&a, &b)| close(a.into(), b.into()))
 }
 
-/// The file's own words for its rotary embedding.
+/// The file's RoPE keys and tensors, for a message.
 fn rope_settings(file: &Gguf) -> String {
     let keys = file.metadata().iter().filter(|(key, _)| key.contains(".rope."));
     let keys = keys.map(|(key, value)| format!("{} = {value}", key.split_once('.').map_or(key, |(_, rest)| rest)));
@@ -107,7 +106,7 @@ pub(super) fn tokenizer(a_keys: &Metadata, b_keys: &Metadata, text: &Text) -> Re
         let example = changed(spell(&a, &[first]), spell(&b, &[first]));
         differences.push(fault("vocabulary", format!("{} tokens differ; the first is {example}", respelled.len())));
     }
-    let sample = format!("{}{AWKWARD}", text.body);
+    let sample = format!("{}{PRETOKENIZER_PROBE}", text.body);
     let (a_ids, b_ids) = (a.encode_bare(&sample), b.encode_bare(&sample));
     if let Some(at) = (0..a_ids.len().max(b_ids.len())).find(|&at| a_ids.get(at) != b_ids.get(at)) {
         let next = |tokenizer, ids: &[u32]| spell(tokenizer, &ids[at..ids.len().min(at + 3)]);

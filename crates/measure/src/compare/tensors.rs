@@ -1,4 +1,4 @@
-//! Each tensor's error against what its type should give, and a guess at what went wrong where it is too large.
+//! Each tensor's error against what its type should give, and a diagnosis where it is too large.
 
 use packwise_arch::{Description, Link};
 use packwise_convert::floats;
@@ -11,12 +11,12 @@ use crate::Result;
 
 const SLAB_VALUES: usize = 1 << 18;
 const SAMPLE_ROWS: usize = 64;
-/// Other quantizers are a little worse than ours, and an importance matrix gives up plain error on purpose.
+/// Other quantizers are a little worse than ours, and an imatrix deliberately trades away unweighted error.
 const TOLERANCE: f64 = 3.0;
 /// A tensor may have passed through BF16 on its way.
-const LEAST_LIMIT: f64 = 0.005;
+const MIN_ERROR_LIMIT: f64 = 0.005;
 /// Zeros would be an error of 1.
-const GREATEST_LIMIT: f64 = 0.9;
+const MAX_ERROR_LIMIT: f64 = 0.9;
 /// How far apart two rows may lie for a reordering to be recognised. It covers the largest attention head.
 const REORDER_REACH: usize = 512;
 
@@ -35,7 +35,7 @@ pub(crate) struct TensorError {
 struct Pair<'a> {
     a: &'a Tensor,
     b: &'a Tensor,
-    /// The largest error that is no fault.
+    /// The largest error that is not a fault.
     limit: f64,
 }
 
@@ -84,7 +84,7 @@ pub(super) fn compare(
             moments.add(&floats(&a.slice_rows(rows.clone()))?, &floats(&b.slice_rows(rows))?);
         }
         let (error, expected_error) = (moments.error(), expected_error(a, b.kind())?);
-        let limit = (TOLERANCE * expected_error).clamp(LEAST_LIMIT, GREATEST_LIMIT);
+        let limit = (TOLERANCE * expected_error).clamp(MIN_ERROR_LIMIT, MAX_ERROR_LIMIT);
         let (kind, reference_type, fault) = (b.kind().name(), a.kind().name(), error.is_nan() || error > limit);
         if fault {
             faulty.push((errors.len(), Pair { a, b, limit }, moments));
@@ -178,8 +178,8 @@ fn diagnose<'a>(pair: &Pair, moments: &Moments, others: impl Iterator<Item = &'a
         }
     }
     if rows_are_reordered(pair)? {
-        let is_rotary = ["attn_q.", "attn_k."].iter().any(|part| a.name().contains(part));
-        let hint = if is_rotary { ": the Q/K rotary permutation is missing, or was applied twice" } else { "" };
+        let is_q_or_k = ["attn_q.", "attn_k."].iter().any(|part| a.name().contains(part));
+        let hint = if is_q_or_k { ": the Q/K RoPE permutation is missing, or was applied twice" } else { "" };
         return Ok(format!("its rows are permuted{hint}"));
     }
     Ok("its values differ from the reference's".into())
@@ -188,8 +188,8 @@ fn diagnose<'a>(pair: &Pair, moments: &Moments, others: impl Iterator<Item = &'a
 fn rows_are_reordered(&Pair { a, b, limit }: &Pair) -> Result<bool> {
     let first = |tensor: &Tensor, rows: usize| floats(&tensor.slice_rows(0..tensor.rows().min(rows)));
     let (theirs, ours) = (first(a, REORDER_REACH)?, first(b, 8)?);
-    let place =
+    let find_row =
         |row: &[f32]| theirs.chunks_exact(a.row_len()).position(|other| Moments::of(other, row).error() <= limit);
-    let places: Option<Vec<usize>> = ours.chunks_exact(a.row_len()).map(place).collect();
-    Ok(places.is_some_and(|places| !places.iter().copied().eq(0..places.len())))
+    let positions: Option<Vec<usize>> = ours.chunks_exact(a.row_len()).map(find_row).collect();
+    Ok(positions.is_some_and(|positions| !positions.iter().copied().eq(0..positions.len())))
 }

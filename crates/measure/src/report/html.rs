@@ -6,7 +6,7 @@ use super::plot::{Plot, Series};
 use super::{COLUMNS, figure};
 use crate::compare::{Candidate, Comparison, TensorError};
 
-/// Text from a file or a user, which stays text in a page.
+/// Text from a file or a user, escaped for HTML.
 pub(super) struct Escaped<'a>(pub &'a str);
 
 impl fmt::Display for Escaped<'_> {

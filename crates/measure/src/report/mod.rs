@@ -81,9 +81,9 @@ impl Candidate {
             format!("{} (at late positions {}, 99th percentile {})", figure(mean), figure(late), figure(p99))
         });
         let parting = match outputs.first_parting_layer {
-            None => "only quantization parts them".into(),
-            Some(-1) => "quantization aside, they part at the embedding".into(),
-            Some(layer) => format!("quantization aside, they first part at layer {layer}"),
+            None => "they differ only by quantization".into(),
+            Some(-1) => "quantization aside, they diverge at the embedding".into(),
+            Some(layer) => format!("quantization aside, they first diverge at layer {layer}"),
         };
         let facts = [
             (
@@ -121,7 +121,7 @@ fn percent(share: f64) -> String {
     format!("{:.1}%", 100.0 * share)
 }
 
-/// Names come from files, and a terminal must not obey them.
+/// Names come from files, so control characters are replaced before they reach a terminal.
 fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{FFFD}")
 }

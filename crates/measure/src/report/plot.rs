@@ -22,30 +22,30 @@ pub(super) struct Plot<'a> {
 
 pub(super) struct Series<'a> {
     pub name: &'a str,
-    /// Each with the text that appears on pointing at it.
+    /// Each with its tooltip.
     pub points: Vec<(f64, f64, &'a str)>,
 }
 
-/// A range of values, its round marks, and the pixels that it is drawn between.
+/// A range of values, its ticks, and the pixels that it is drawn between.
 struct Axis {
-    marks: Vec<f64>,
+    ticks: Vec<f64>,
     pixels: (f64, f64),
 }
 
 impl Axis {
-    /// Marks are a power of ten times 1, 2 or 5 apart, and at least `least_step`.
-    fn new(values: impl Iterator<Item = f64> + Clone, least_step: f64, pixels: (f64, f64)) -> Self {
+    /// Ticks are a power of ten times 1, 2 or 5 apart, and at least `min_step`.
+    fn new(values: impl Iterator<Item = f64> + Clone, min_step: f64, pixels: (f64, f64)) -> Self {
         let (low, high) = (values.clone().fold(f64::MAX, f64::min), values.fold(f64::MIN, f64::max));
-        let wanted = ((high - low) / 6.0).max(least_step).max(high.abs() / 100.0).max(1e-9);
+        let wanted = ((high - low) / 6.0).max(min_step).max(high.abs() / 100.0).max(1e-9);
         let power = 10_f64.powf(wanted.log10().floor());
         let step = [1.0, 2.0, 5.0].map(|n| n * power).into_iter().find(|&step| step >= wanted).unwrap_or(10.0 * power);
         let first = (low / step).floor() as i64;
         let last = ((high / step).ceil() as i64).max(first + 1);
-        Self { marks: (first..=last).map(|mark| mark as f64 * step).collect(), pixels }
+        Self { ticks: (first..=last).map(|tick| tick as f64 * step).collect(), pixels }
     }
 
     fn pixel(&self, value: f64) -> f64 {
-        let (low, high) = (self.marks[0], self.marks[self.marks.len() - 1]);
+        let (low, high) = (self.ticks[0], self.ticks[self.ticks.len() - 1]);
         self.pixels.0 + (value - low) / (high - low) * (self.pixels.1 - self.pixels.0)
     }
 }
@@ -64,23 +64,23 @@ impl fmt::Display for Plot<'_> {
             return Ok(());
         }
         let [left, right, top, bottom] = FRAME;
-        let across = Axis::new(points.clone().map(|point| point.0), 0.0, (left, right));
-        let up = Axis::new(points.map(|point| point.1.log10()), 1.0, (bottom, top));
+        let x_axis = Axis::new(points.clone().map(|point| point.0), 0.0, (left, right));
+        let y_axis = Axis::new(points.map(|point| point.1.log10()), 1.0, (bottom, top));
 
         let title = Escaped(self.title);
         write!(f, "<figure><figcaption>{title}</figcaption>")?;
         write!(f, r#"<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{title}">"#)?;
-        for &mark in &up.marks {
-            let (y, label) = (up.pixel(mark), trimmed(10_f64.powf(mark)));
+        for &tick in &y_axis.ticks {
+            let (y, label) = (y_axis.pixel(tick), trimmed(10_f64.powf(tick)));
             write!(f, r#"<path class="grid" d="M{left} {y:.1}H{right}"/>"#)?;
             write!(f, r#"<text x="{}" y="{:.1}" text-anchor="end">{label}</text>"#, left - 8.0, y + 4.0)?;
         }
-        for &mark in &across.marks {
-            write!(f, r#"<text x="{:.1}" y="{}">{}</text>"#, across.pixel(mark), bottom + 18.0, trimmed(mark))?;
+        for &tick in &x_axis.ticks {
+            write!(f, r#"<text x="{:.1}" y="{}">{}</text>"#, x_axis.pixel(tick), bottom + 18.0, trimmed(tick))?;
         }
         write!(f, r#"<text x="{}" y="{}">{}</text>"#, (left + right) / 2.0, HEIGHT - 6.0, Escaped(self.x_label))?;
         for (index, series) in self.series.iter().enumerate() {
-            let at = |&(x, y, _): &(f64, f64, &str)| (across.pixel(x), up.pixel(y.log10()));
+            let at = |&(x, y, _): &(f64, f64, &str)| (x_axis.pixel(x), y_axis.pixel(y.log10()));
             write!(f, r#"<g class="series-{}">"#, index % COLOURS)?;
             if self.joined {
                 let corners: Vec<_> = series.drawable().map(at).map(|(x, y)| format!("{x:.1},{y:.1}")).collect();
@@ -101,7 +101,7 @@ impl fmt::Display for Plot<'_> {
     }
 }
 
-/// A mark's label, without the zeros that only show precision.
+/// A tick's label, without the zeros that only show precision.
 fn trimmed(value: f64) -> String {
     match figure(value) {
         text if text.contains('e') => text.replace(".00", ""),

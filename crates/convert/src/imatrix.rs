@@ -1,4 +1,4 @@
-//! Importance matrices: the mean square of the activations that meet each column of each weight.
+//! Importance matrices (imatrix): the mean square of the activations that each column of each weight is multiplied by.
 //!
 //! The file is llama.cpp's. It is a GGUF file with two tensors for each weight: `NAME.in_sum2`, the sums of squares
 //! for each expert, and `NAME.counts`, the number of rows summed. The older `.dat` layout is read too.
@@ -11,7 +11,7 @@ use packwise_gguf::{Gguf, MappedFile, Metadata, TensorInfo, TensorType, Value, W
 use crate::{Error, Result, Source, floats};
 
 #[derive(Clone, Debug, Default)]
-pub struct Importance {
+pub struct Imatrix {
     entries: BTreeMap<String, Entry>,
     dataset: String,
     chunk_count: u32,
@@ -27,7 +27,7 @@ struct Entry {
     columns: usize,
 }
 
-impl Importance {
+impl Imatrix {
     /// An empty matrix, which records the text that it is measured on.
     pub fn new(dataset: &str, chunk_count: usize, chunk_size: usize) -> Self {
         let (chunk_count, chunk_size) = (chunk_count as u32, chunk_size as u32);
@@ -44,7 +44,7 @@ impl Importance {
     }
 
     /// Takes from `other` the entries that this one lacks.
-    pub fn or(mut self, other: Self) -> Self {
+    pub fn fill_from(mut self, other: Self) -> Self {
         for (name, entry) in other.entries {
             self.entries.entry(name).or_insert(entry);
         }
@@ -65,41 +65,40 @@ impl Importance {
     /// Reads a file that was made for `source`'s model.
     pub fn read(path: &Path, source: &Source) -> Result<Self> {
         let file = MappedFile::open(path)?;
-        let mut importance = match Self::from_dat(file.bytes()) {
-            Some(importance) => importance,
+        let mut imatrix = match Self::from_dat(file.bytes()) {
+            Some(imatrix) => imatrix,
             None => Self::from_gguf(&Gguf::open(path)?)?,
         };
         let is_bad = |entry: &Entry| entry.means.iter().any(|mean| !mean.is_finite() || *mean < 0.0);
-        if let Some((name, _)) = importance.entries.iter().find(|(_, entry)| is_bad(entry)) {
+        if let Some((name, _)) = imatrix.entries.iter().find(|(_, entry)| is_bad(entry)) {
             return Err(Error::file(path, format!("its entry for {name} holds a negative or non-finite number")));
         }
-        importance.check(source)?;
+        imatrix.check(source)?;
         for weight in &source.weights {
-            if let Some(entry) = importance.entries.get_mut(weight.info.name()) {
+            if let Some(entry) = imatrix.entries.get_mut(weight.info.name()) {
                 entry.columns = weight.info.row_len();
                 entry.counts.resize(weight.matrices(), entry.counts[0]);
             }
         }
-        Ok(importance)
+        Ok(imatrix)
     }
 
     fn from_gguf(file: &Gguf) -> Result<Self> {
         let number = |key| file.metadata().require(key).unwrap_or(0);
         let datasets: Vec<String> = file.metadata().require("imatrix.datasets").unwrap_or_default();
-        let mut importance =
-            Self::new(&datasets.join(", "), number("imatrix.chunk_count"), number("imatrix.chunk_size"));
+        let mut imatrix = Self::new(&datasets.join(", "), number("imatrix.chunk_count"), number("imatrix.chunk_size"));
         for sums in file.tensors() {
             let Some(name) = sums.name().strip_suffix(".in_sum2") else { continue };
             let counts = file.tensor(&format!("{name}.counts"));
             let counts = counts.filter(|counts| sums.values() > 0 && counts.values() == sums.rows());
             let counts =
                 counts.ok_or_else(|| Error::file(file.path(), format!("its entry for {name} is incomplete")))?;
-            importance.insert(name, floats(sums)?, floats(counts)?);
+            imatrix.insert(name, floats(sums)?, floats(counts)?);
         }
-        if importance.entries.is_empty() {
+        if imatrix.entries.is_empty() {
             return Err(Error::file(file.path(), "it is not an importance matrix; make one with `packwise imatrix`"));
         }
-        Ok(importance)
+        Ok(imatrix)
     }
 
     /// A count of entries; each is a sized name, a count of calls, and a sized list of sums over the calls.
@@ -111,13 +110,13 @@ impl Importance {
             let length = number(bytes)?.checked_mul(width)?;
             bytes.split_off(..length).filter(|list| !list.is_empty())
         }
-        let mut importance = Self::default();
+        let mut imatrix = Self::default();
         for _ in 0..number(&mut bytes).filter(|count| (1..1 << 20).contains(count))? {
             let (name, calls) = (str::from_utf8(list(&mut bytes, 1)?).ok()?, number(&mut bytes)?);
             let sums = list(&mut bytes, 4)?.as_chunks().0.iter().copied().map(f32::from_le_bytes);
-            importance.insert(name, sums.collect(), vec![calls as f32]);
+            imatrix.insert(name, sums.collect(), vec![calls as f32]);
         }
-        Some(importance)
+        Some(imatrix)
     }
 
     pub fn write(&self, path: &Path) -> Result<()> {
@@ -147,12 +146,12 @@ impl Importance {
             let (name, needed) = (weight.info.name(), weight.info.row_len() * weight.matrices());
             match self.entries.get(name).map(|entry| entry.means.len()) {
                 Some(found) if found != needed => {
-                    return Err(Error::Importance(format!("it has {found} values for {name}, which needs {needed}")));
+                    return Err(Error::Imatrix(format!("it has {found} values for {name}, which needs {needed}")));
                 }
                 found => matched |= found.is_some(),
             }
         }
-        if matched { Ok(()) } else { Err(Error::Importance("it names none of this model's tensors".into())) }
+        if matched { Ok(()) } else { Err(Error::Imatrix("it names none of this model's tensors".into())) }
     }
 
     /// The keys with which a quantized file records its importance matrix.
