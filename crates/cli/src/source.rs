@@ -9,7 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use packwise_convert::{ConversionPlan, Encoder, Mix, REVISION, Source};
 use packwise_gguf::Gguf;
 use packwise_hub::{Hub, Located};
-use packwise_kernels::Pool;
+use packwise_kernels::ThreadPool;
 use tempfile::{NamedTempFile, TempPath};
 
 /// What `run` uses when it is given no model.
@@ -94,7 +94,7 @@ pub(crate) fn progress(total: u64) -> ProgressBar {
 }
 
 pub(crate) fn default_threads() -> NonZeroUsize {
-    NonZeroUsize::new(Pool::default_threads()).unwrap_or(NonZeroUsize::MIN)
+    NonZeroUsize::new(ThreadPool::default_threads()).unwrap_or(NonZeroUsize::MIN)
 }
 
 fn hub() -> Hub {

@@ -12,7 +12,7 @@ use std::ffi::{c_uint, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use packwise_kernels::{Cpu, Pool};
+use packwise_kernels::{Cpu, ThreadPool};
 use pyo3::prelude::*;
 
 use crate::refusal;
@@ -68,7 +68,7 @@ struct Setting {
 /// Runs `work` without the GIL, on as many threads as torch would use.
 pub fn run(py: Python, exact: bool, work: impl FnOnce(&mut Cpu) -> PyResult<()> + Send) -> PyResult<()> {
     thread_local!(static CPU: RefCell<Option<(Setting, Cpu)>> = const { RefCell::new(None) });
-    let threads = Torch::get(py)?.get_num_threads.call0(py)?.extract::<usize>(py)?.min(Pool::MAX_THREADS);
+    let threads = Torch::get(py)?.get_num_threads.call0(py)?.extract::<usize>(py)?.min(ThreadPool::MAX_THREADS);
     let is_crowded = RECORD.get().avoid_until.is_some_and(|until| Instant::now() < until);
     let parallel = if is_crowded { 0 } else { PARALLEL.load(Relaxed) };
     let setting = Setting { threads, parallel, process: std::process::id() };
@@ -90,13 +90,13 @@ pub fn run(py: Python, exact: bool, work: impl FnOnce(&mut Cpu) -> PyResult<()> 
     })
 }
 
-fn pool(Setting { threads, parallel, .. }: Setting) -> Result<Pool, packwise_kernels::Error> {
+fn pool(Setting { threads, parallel, .. }: Setting) -> Result<ThreadPool, packwise_kernels::Error> {
     if parallel == 0 {
-        return Pool::shared(threads);
+        return ThreadPool::shared(threads);
     }
     // SAFETY: the package passes `borrow_threads` the address of that function, in a library that stays loaded.
     let parallel = unsafe { std::mem::transmute::<usize, Parallel>(parallel) };
-    Pool::hosted(threads, Box::new(move |threads, job| launch(parallel, threads, job)))
+    ThreadPool::hosted(threads, Box::new(move |threads, job| launch(parallel, threads, job)))
 }
 
 /// The runtime may give fewer threads than asked, so each takes indices until none is left.

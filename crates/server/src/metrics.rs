@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use packwise_engine::{Guesses, Statistics};
+use packwise_engine::{DraftStats, Statistics};
 
 use crate::Server;
 use crate::generation::Usage;
@@ -26,7 +26,7 @@ pub(crate) struct ModelMetrics {
     pub scheduler: Statistics,
     pub cache: packwise_engine::Usage,
     tokens: Usage,
-    guesses: Guesses,
+    guesses: DraftStats,
     first_tokens: usize,
     waits: Duration,
 }
@@ -39,7 +39,7 @@ impl ModelMetrics {
         self.waits += wait.unwrap_or_default();
     }
 
-    pub fn count_guesses(&mut self, guesses: Guesses) {
+    pub fn count_guesses(&mut self, guesses: DraftStats) {
         self.guesses.checked += guesses.checked;
         self.guesses.accepted += guesses.accepted;
     }

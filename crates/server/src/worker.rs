@@ -82,7 +82,7 @@ fn work(tasks: &mpsc::Receiver<Task>) -> Option<()> {
             (counts.scheduler, counts.cache) = (scheduler.statistics(), scheduler.model().usage());
             for (job, outcome) in over {
                 let cached = job.cached_tokens();
-                counts.count_guesses(job.guesses());
+                counts.count_guesses(job.draft_stats());
                 job.client.finish(outcome, cached, &mut counts);
             }
         }

@@ -85,7 +85,7 @@ impl<'a> Session<'a> {
             }
         };
 
-        let (cached, guesses) = (job.cached_tokens(), job.guesses());
+        let (cached, guesses) = (job.cached_tokens(), job.draft_stats());
         let Answer { mut reply, mut screen, written, first_token, failure, .. } = job.client;
         failure.map_or(Ok(()), Err)?;
         let was_cut = !reply.has_ended() && written == context - read && written < most;

@@ -1,7 +1,7 @@
 //! The sines and cosines of one chunk's positions, which all its layers share.
 
 use packwise_arch::blueprint::Rope;
-use packwise_kernels::{Pairing, Pool};
+use packwise_kernels::{Pairing, ThreadPool};
 
 pub(crate) struct Angles {
     frequencies: Vec<f32>,
@@ -20,7 +20,7 @@ impl Angles {
         Self { frequencies, magnitude: rope.magnitude, pairing, cos: Vec::new(), sin: Vec::new() }
     }
 
-    pub fn set(&mut self, positions: &[usize], pool: Option<&Pool>) {
+    pub fn set(&mut self, positions: &[usize], pool: Option<&ThreadPool>) {
         const TASK_POSITIONS: usize = 8;
         let Self { frequencies, magnitude, cos, sin, .. } = self;
         let pairs = frequencies.len();

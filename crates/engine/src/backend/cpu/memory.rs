@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use packwise_gguf::TensorType;
-use packwise_kernels::{KV_TILE, KvCache, KvTile, Pool, quantize};
+use packwise_kernels::{KV_TILE, KvCache, KvTile, ThreadPool, quantize};
 
 use super::buffers::Rows;
 use crate::PAGE_TOKENS;
@@ -43,7 +43,7 @@ impl Blocks {
     /// Writes the keys and values of the plan's tokens, with a task for each page.
     pub fn write(
         &mut self,
-        pool: &Pool,
+        pool: &ThreadPool,
         plan: &Plan,
         place: PagePlace,
         kind: TensorType,

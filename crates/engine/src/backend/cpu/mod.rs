@@ -12,7 +12,7 @@ use std::ops::Range;
 use packwise_arch::Description;
 use packwise_arch::blueprint::{Activation, Attention, Conv, DeltaNet, Experts, Linear, Norm, TensorId};
 use packwise_gguf::{Gguf, TensorType};
-use packwise_kernels::{self as kernels, Cpu, Pool, Queries, Route};
+use packwise_kernels::{self as kernels, Cpu, Queries, Route, ThreadPool};
 
 pub(super) use self::angles::Angles;
 use self::buffers::{Buffers, Rows};
@@ -48,7 +48,7 @@ impl CpuBackend {
         options: &Options,
     ) -> Result<Self> {
         let weights = Weights::new(file, description)?;
-        let mut cpu = Cpu::new(Pool::shared(options.threads.unwrap_or_else(Pool::default_threads))?)?;
+        let mut cpu = Cpu::new(ThreadPool::shared(options.threads.unwrap_or_else(ThreadPool::default_threads))?)?;
         cpu.set_exact(options.exact);
         Ok(Self {
             cpu,
