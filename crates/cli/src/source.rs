@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use indicatif::{ProgressBar, ProgressStyle};
-use packwise_convert::{Encoder, Mix, Plan, REVISION, Source};
+use packwise_convert::{ConversionPlan, Encoder, Mix, REVISION, Source};
 use packwise_gguf::Gguf;
 use packwise_hub::{Hub, Located};
-use packwise_kernels::Pool;
+use packwise_kernels::ThreadPool;
 use tempfile::{NamedTempFile, TempPath};
 
 /// What `run` uses when it is given no model.
@@ -54,7 +54,7 @@ impl Original {
         let path = NamedTempFile::new_in(&folder).with_context(|| format!("cannot write in {}", folder.display()))?;
         let path = path.into_temp_path();
         let _ = fs::remove_file(&path);
-        write(&Plan::lossless(source, Encoder::new(default_threads(), None))?, &path)?;
+        write(&ConversionPlan::lossless(source, Encoder::new(default_threads(), None))?, &path)?;
         let file = Gguf::open(&path)?;
         // The mapping keeps the data, so that even a killed process leaves nothing behind.
         let _ = fs::remove_file(&path);
@@ -82,7 +82,7 @@ fn open_checkpoint(folder: &Path) -> anyhow::Result<Source> {
 }
 
 /// Writes a planned file, with a progress bar, and returns the path of each shard.
-pub(crate) fn write(plan: &Plan, path: &Path) -> anyhow::Result<Vec<PathBuf>> {
+pub(crate) fn write(plan: &ConversionPlan, path: &Path) -> anyhow::Result<Vec<PathBuf>> {
     let bar = progress(plan.tensors().iter().map(|tensor| tensor.byte_len() as u64).sum());
     Ok(plan.write(path, |bytes| bar.inc(bytes as u64))?)
 }
@@ -94,7 +94,7 @@ pub(crate) fn progress(total: u64) -> ProgressBar {
 }
 
 pub(crate) fn default_threads() -> NonZeroUsize {
-    NonZeroUsize::new(Pool::default_threads()).unwrap_or(NonZeroUsize::MIN)
+    NonZeroUsize::new(ThreadPool::default_threads()).unwrap_or(NonZeroUsize::MIN)
 }
 
 fn hub() -> Hub {
@@ -106,14 +106,14 @@ fn runnable(hub: &Hub, model: &str) -> anyhow::Result<PathBuf> {
         Located::Gguf(path) => return Ok(path),
         Located::Checkpoint(folder) => folder,
     };
-    let cached = hub.derived(&folder, &format!("{} {REVISION}", Mix::Q8_0))?;
+    let cached = hub.cached_conversion(&folder, &format!("{} {REVISION}", Mix::Q8_0))?;
     if !cached.path().exists() {
         let (name, source) = (packwise_hub::model_name(&folder), open_checkpoint(&folder)?);
         let _lock = cached.lock()?;
         if !cached.path().exists() {
             let format = source.quantization().unwrap_or("safetensors");
             note!("converting {name} from {format} to Q8_0, once, into {}", cached.path().display());
-            write(&Plan::new(&source, Encoder::new(default_threads(), None), Mix::Q8_0)?, cached.path())?;
+            write(&ConversionPlan::new(&source, Encoder::new(default_threads(), None), Mix::Q8_0)?, cached.path())?;
             cached.remove_stale();
         }
     }
