@@ -34,7 +34,7 @@ def smollm2_q8_0(smollm2_checkpoint, tmp_path_factory):
 @pytest.fixture(scope="session")
 def shaped(tmp_path_factory):
     """Gives the path of a Q4_K_M file of random weights, by the name of its shape."""
-    import shaped_model
+    from support import shaped_model
 
     folder = tmp_path_factory.mktemp("shaped")
 
@@ -49,7 +49,7 @@ def shaped(tmp_path_factory):
 @pytest.fixture(scope="session")
 def awkward(tmp_path_factory):
     """A folder of odd and damaged files, and what should come of each."""
-    import awkward_files
+    from support import awkward_files
 
     folder = tmp_path_factory.mktemp("awkward")
     return folder, awkward_files.write_cases(folder)

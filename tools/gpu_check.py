@@ -73,10 +73,10 @@ def main() -> None:
         tests: dict[str, Command] = {
             "shaders": [ROOT / "bin/shaders"],
             "engine": [ROOT / "bin/engine", "gpu::"],
-            "binary": [*pytest, "tests/test_gpu.py", "tests/test_architectures.py", "-k", "gpu"],
-            "torch-formats": [*pytest, "tests/test_devices.py", "-k", formats],
-            "torch-models": [*pytest, "tests/test_devices.py", "-k", f"not {formats}"],
-            "torch-families": [*pytest, "tests/test_architectures.py", "-k", "torch_device"],
+            "binary": [*pytest, "tests/binary/test_gpu.py", "tests/parity/test_architectures.py", "-k", "gpu"],
+            "torch-formats": [*pytest, "tests/python/test_devices.py", "-k", formats],
+            "torch-models": [*pytest, "tests/python/test_devices.py", "-k", f"not {formats}"],
+            "torch-families": [*pytest, "tests/parity/test_architectures.py", "-k", "torch_device"],
             "model": [python, "tools/shaped_model.py", "tiny-llama" if args.no_card else "llama-3.2-3b", model],
         }
         with ThreadPoolExecutor(len(tests)) as pool:

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from torch import nn
     from transformers import PreTrainedTokenizerBase
 
-    from packwise._adapter.packer import PackConfig
     from packwise._packing import Report
+    from packwise._packing.quantizer import PackConfig
     from packwise._saving import Saved
 
 __all__ = ["PackConfig", "__version__", "disable", "enable", "pack", "save_gguf"]
@@ -26,16 +26,16 @@ def enable(*, exact: bool = False) -> None:
 
     With `exact`, models loaded from now on compute with the precision of float32, not on eight-bit activations.
     """
-    from packwise._adapter import loader
+    from packwise._loading import quantizer
 
-    loader.install(exact)
+    quantizer.install(exact)
 
 
 def disable() -> None:
     """Give GGUF files back to transformers' own loader. Models that are already loaded keep working."""
-    from packwise._adapter import loader
+    from packwise._loading import quantizer
 
-    loader.uninstall()
+    quantizer.uninstall()
 
 
 def save_gguf(
@@ -74,6 +74,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name != "PackConfig":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from packwise._adapter.packer import PackConfig
+        from packwise._packing.quantizer import PackConfig
 
         return PackConfig

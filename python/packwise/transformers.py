@@ -7,6 +7,6 @@ if __name__ in ("__main__", "__mp_main__"):
     packwise.enable()
 
 if __name__ == "__main__":
-    from packwise._adapter import run_transformers_command
+    from packwise._integrations.hf import run_transformers_command
 
     run_transformers_command()

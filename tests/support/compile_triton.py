@@ -10,8 +10,8 @@ from triton.backends.compiler import GPUTarget
 
 def import_alone(name):
     """Without its package, which would spend seconds importing torch."""
-    path = f"{importlib.util.find_spec('packwise').submodule_search_locations[0]}/_devices/{name}.py"
-    spec = importlib.util.spec_from_file_location(f"packwise._devices.{name}", path)
+    path = f"{importlib.util.find_spec('packwise').submodule_search_locations[0]}/_ops/devices/{name}.py"
+    spec = importlib.util.spec_from_file_location(f"packwise._ops.devices.{name}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

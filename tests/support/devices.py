@@ -7,7 +7,10 @@ import gguf
 import pytest
 import torch
 
-from packwise import _adapter, _attention, _devices, _fusion, _plan
+from packwise import _fusion
+from packwise._fusion import plan
+from packwise._integrations import attention, hf
+from packwise._ops import devices
 from support import gpu
 
 DEVICE = str(torch.accelerator.current_accelerator(check_available=True) or "cpu") if gpu.ON_CARD else "cpu"
@@ -54,7 +57,7 @@ def _one_thread():
 @contextlib.contextmanager
 def running_as(device):
     """The packed operators choose their kernels as on this type of device. Gives the stand-in for Metal's."""
-    choose, metal = _devices.kernels_for.__wrapped__, MetalLibrary()
+    choose, metal = devices.kernels_for.__wrapped__, MetalLibrary()
     with (
         _one_thread(),
         pytest.MonkeyPatch.context() as patch,
@@ -62,14 +65,14 @@ def running_as(device):
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "packwise has no kernel|Warning only once")
-        patch.setattr(_devices, "kernels_for", lambda _, kind: choose(device, kind))
-        patch.setattr(_devices.chunked, "CHUNK_VALUES", 30_000)
+        patch.setattr(devices, "kernels_for", lambda _, kind: choose(device, kind))
+        patch.setattr(devices.chunked, "CHUNK_VALUES", 30_000)
         if DEVICE == "cpu":
             for name in ("matmul", "dequantize", "gather", "_pullback", "_experts"):
-                library.impl(name, getattr(_devices, name.lstrip("_")), "CPU", allow_override=True)
+                library.impl(name, getattr(devices, name.lstrip("_")), "CPU", allow_override=True)
             # These are the checks that send a device's tensors past the CPU's fused kernels and its attention.
-            patch.setattr(_plan.Forward, "plan_for", lambda *_: None)
+            patch.setattr(plan.Forward, "plan_for", lambda *_: None)
             patch.setattr(_fusion, "_goes_into_graph", lambda *_: False)
-            patch.setattr(_attention, "kernel_takes", lambda _: False)
-            patch.setattr(_adapter, "metal_kernels", lambda: (metal, 8))
+            patch.setattr(attention, "kernel_takes", lambda _: False)
+            patch.setattr(hf, "metal_kernels", lambda: (metal, 8))
         yield metal

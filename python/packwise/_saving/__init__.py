@@ -11,8 +11,8 @@ import torch
 from accelerate.utils import extract_model_from_parallel
 
 from packwise import _native
-from packwise._file import File
-from packwise._loading import Link
+from packwise._gguf import File
+from packwise._loading.weights import Link
 from packwise._saving import holders, lora, tensors, tokens
 
 # These follow the tokenizer, or the class that the model was loaded as.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from packwise._loading import Link
+from packwise._loading.weights import Link
 from packwise._modules import PackedEmbedding, PackedExperts, PackedLinear
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packwise._file import File
-from packwise._loading import Link, _some
+from packwise._gguf import File
+from packwise._loading.weights import Link, _some
 from packwise._saving.holders import Holder
 from packwise._saving.tensors import Supply, head_parted
 

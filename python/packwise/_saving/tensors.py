@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from packwise import _native, _ops
-from packwise._file import File
-from packwise._loading import Link, _some, expand
+from packwise._gguf import File
+from packwise._loading.weights import Link, _some, expand
 from packwise._modules import PackedExperts, PackedLinear
 from packwise._saving.holders import Holder
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from packwise import _text
-from packwise._file import File
+from packwise._gguf import File
+from packwise._loading import tokenization
 
 _TEMPLATE = "tokenizer.chat_template"
 _PADDING = "tokenizer.ggml.padding_token_id"
@@ -61,7 +61,7 @@ def changes(base: File, tokenizer: Any) -> Changes:
     found = Changes()
     if tokenizer is None:
         return found
-    own, added = _text.tokenizer(base), tokenizer.added_tokens_decoder
+    own, added = tokenization.tokenizer(base), tokenizer.added_tokens_decoder
     texts = {id: text for text, id in own.get_vocab().items()}
     for text, id in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1]):
         # A file spells added runs of spaces as spaces, where a checkpoint has SentencePiece's mark.

@@ -1,0 +1,1 @@
+"""Loads configs, tokenizers and models from GGUF files, behind transformers' `from_pretrained`."""

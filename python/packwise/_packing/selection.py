@@ -1,0 +1,162 @@
+"""Decides which of a model's weights can be packed, and as what. It reads no values, so the model may be unloaded."""
+
+import dis
+import functools
+import inspect
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from types import CodeType
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from packwise import _native, _ops
+from packwise._fusion.parts import activation_of
+from packwise._fusion.plan import hooks_of
+from packwise._integrations import hf
+from packwise._loading.weights import is_plain, is_table
+
+# For rows that do not fill blocks of 256: a type with blocks of 32 that is at least as precise.
+_NARROW = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+# Classifiers, routers and tables of positions are small and sensitive, and models often read their weights directly.
+_FEWEST_OUTPUTS, _FEWEST_TABLE_ROWS = 32, 8200
+STACKS = ("gate_up_proj", "down_proj")
+
+
+@dataclass
+class Survey:
+    """By parameter name: the type that each weight can take, and why each other one cannot."""
+
+    kinds: dict[str, str] = field(default_factory=dict)
+    obstacles: dict[str, str] = field(default_factory=dict)
+
+
+def owner(model: nn.Module, name: str) -> Any:
+    return model.get_submodule(name.rpartition(".")[0])
+
+
+def as_rows(module: nn.Module, weight: Tensor) -> Tensor:
+    """A module's weight with a row for each output."""
+    return weight.T if isinstance(module, Conv1D) else weight
+
+
+def is_experts(module: Any) -> bool:
+    has_stacks = {name for name, _ in module.named_parameters(recurse=False)} == set(STACKS)
+    return has_stacks and hf.is_usual_experts(module) and activation_of(module.act_fn) is not None
+
+
+def survey(model: nn.Module, kind: str, skip: Sequence[str], ties: Mapping[str, str] | None = None) -> Survey:
+    """`ties` are the weights that a model which is not loaded yet will share, as `{target: source}`."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    holders = defaultdict(list)
+    for name, parameter in parameters.items():
+        if parameter.ndim > 1 and parameter.is_floating_point():
+            # One module holds both stacks of experts, so they go together too.
+            shared = owner(model, name) if is_experts(owner(model, name)) else parameters[(ties or {}).get(name, name)]
+            holders[id(shared)].append(name)
+
+    result, excluded, classes = Survey(), _excluded(model, skip), set(map(type, model.modules()))
+    # A weight that several modules share is packed for all of them, or for none.
+    for names in holders.values():
+        obstacles = [
+            "it was skipped on request" if name in excluded else _obstacle(model, name, kind, classes, ties is not None)
+            for name in names
+        ]
+        if len({isinstance(owner(model, name), Conv1D) for name in names}) > 1:
+            obstacles.append("it is shared in two layouts")
+        if obstacle := next(filter(None, obstacles), None):
+            result.obstacles |= dict.fromkeys(names, obstacle)
+        else:
+            widths = {name: as_rows(owner(model, name), parameters[name]).shape[-1] for name in names}
+            result.kinds |= {name: _fitting(kind, width) or kind for name, width in widths.items()}
+    return result
+
+
+def _excluded(model: nn.Module, patterns: Sequence[str]) -> set[str]:
+    names, excluded = [name for name, _ in model.named_parameters(remove_duplicate=False)], set()
+    for pattern in patterns:
+        matches = [name for name in names if fnmatchcase(name, f"{pattern}.*")]
+        if not matches:
+            raise ValueError(
+                f"skip={pattern!r} names no module with weights. Give a name from model.named_modules(), in which * "
+                "stands for any text"
+            )
+        excluded.update(matches)
+    return excluded
+
+
+def _fitting(kind: str, columns: int) -> str | None:
+    return next((each for each in (kind, _NARROW.get(kind, kind)) if columns % _native.block_size(each)[0] == 0), None)
+
+
+def _obstacle(model: nn.Module, name: str, kind: str, classes: set[type], is_unloaded: bool) -> str | None:
+    (path, _, attribute), module = name.rpartition("."), owner(model, name)
+    is_matrix = attribute == "weight" and (is_plain(module, nn.Linear) or is_plain(module, Conv1D) or is_table(module))
+    if not (is_matrix or is_experts(module)) or "forward" in vars(module):
+        return "it is not a plain linear, embedding or experts module"
+    if not path:
+        return "it cannot be replaced in place; wrap it in an nn.Sequential"
+    if _is_read_directly(model, path, attribute, classes):
+        return "its parent reads its weight"
+    weight = getattr(module, attribute)
+    is_hooked = hooks_of(module) or module._backward_hooks or module._backward_pre_hooks
+    if is_hooked or getattr(module, "max_norm", None) or type(weight) is not nn.Parameter:
+        return "it is hooked, or computes its weight"
+    if not (weight.is_cpu or is_unloaded) or weight.dtype not in _ops.FLOATS:
+        return "its weight is not float32, bfloat16 or float16 on the CPU"
+    rows, columns = as_rows(module, weight).shape[-2:]
+    if rows < (_FEWEST_TABLE_ROWS if isinstance(module, nn.Embedding) else _FEWEST_OUTPUTS):
+        return f"it has only {rows} rows"
+    return None if columns and _fitting(kind, columns) else f"its rows of {columns} values fill no block"
+
+
+def _is_read_directly(model: nn.Module, path: str, attribute: str, classes: set[type]) -> bool:
+    """Whether some module's code spells out this one's weight, and so would take blocks for values.
+
+    T5 has `x.to(self.wo.weight.dtype)`, and DeBERTa hands its table to a head that reads `word_embeddings.weight`.
+    """
+    steps = path.split(".")
+    parents = (model.get_submodule(".".join(steps[:depth])) for depth in range(len(steps)))
+    spellings: list[tuple[Any, tuple[str, ...]]]
+    spellings = [(type(parent), ("self", *steps[depth:])) for depth, parent in enumerate(parents)]
+    spellings += [(cls, (steps[-1],)) for cls in classes]
+    return any((*spelling, attribute) in _attributes_read(cls) for cls, spelling in spellings)
+
+
+@functools.cache
+def _attributes_read(cls: type) -> frozenset[tuple[str, ...]]:
+    """Each `a.b.c` in the class's `forward` and the methods that it goes on to name, unless only its device is."""
+    chains, waiting, seen = set(), ["forward"], set()
+    while waiting:
+        if (name := waiting.pop()) in seen:
+            continue
+        seen.add(name)
+        for base in cls.__mro__:
+            method = vars(base).get(name)
+            if inspect.isfunction(method) and base is not nn.Module:
+                found = set(_chains_in(inspect.unwrap(method).__code__))
+                chains |= found
+                waiting += [chain[1] for chain in found]
+    return frozenset(
+        chain[:end] for chain in chains for end in range(2, len(chain) + 1) if chain[end:][:1] != ("device",)
+    )
+
+
+def _chains_in(code: CodeType) -> Iterator[tuple[str, ...]]:
+    """A variable's name, or "" for any other value, and the attributes that are taken of it in turn."""
+    chain: tuple[str, ...] = ("",)
+    for step in dis.get_instructions(code):
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chain += (step.argval,)
+        elif step.opname != "EXTENDED_ARG":
+            if len(chain) > 1:
+                yield chain
+            # From Python 3.13 on, one instruction may name two variables.
+            is_variable = "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF"
+            chain = (step.argrepr.rpartition(" ")[2] if is_variable else "",)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _chains_in(constant)

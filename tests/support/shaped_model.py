@@ -1,0 +1,284 @@
+"""Write a GGUF with a published model's shapes and quantization mix, and seeded random weights.
+
+Speed and memory depend on shapes and types, not on trained values, so these files stand in for
+multi-gigabyte checkpoints in benchmarks. Their text is noise: never quote quality or speculative
+decoding figures from them. The `tiny-*` shapes are for comparing logits between engines.
+
+    pip install gguf numpy
+    shaped_model.py qwen3.5-4b out.gguf [--mix Q4_K_M|TYPE] [--seed N]
+"""
+
+import argparse
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as T
+
+
+@dataclass(frozen=True)
+class Shape:
+    arch: str
+    hidden: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    ffn: int  # the shared expert's width in a mixture of experts
+    vocab: int
+    tied: bool = True
+    experts: int = 0
+    experts_used: int = 0
+    expert_ffn: int = 0
+    delta_key_heads: int = 0  # gated delta net: three layers in four, where non-zero
+    delta_value_heads: int = 0
+
+
+DELTA_HEAD_DIM, DELTA_CONV, FULL_ATTENTION_EVERY = 128, 4, 4
+
+TINY_QWEN35 = Shape("qwen35", 256, 4, 4, 2, 256, 512, 1024, delta_key_heads=2, delta_value_heads=4)
+TINY_EXPERTS: dict[str, Any] = {"tied": False, "experts": 8, "experts_used": 2, "expert_ffn": 256}
+SHAPES = {
+    "llama-3.2-1b": Shape("llama", 2048, 16, 32, 8, 64, 8192, 128256),
+    "llama-3.2-3b": Shape("llama", 3072, 28, 24, 8, 128, 8192, 128256),
+    "qwen1.5-moe-a2.7b": Shape("qwen2moe", 2048, 24, 16, 16, 128, 5632, 151936, False, 60, 4, 1408),
+    "qwen3.5-0.8b": Shape("qwen35", 1024, 24, 8, 2, 256, 3584, 248320, delta_key_heads=16, delta_value_heads=16),
+    "qwen3.5-4b": Shape("qwen35", 2560, 32, 16, 4, 256, 9216, 248320, delta_key_heads=16, delta_value_heads=32),
+    # Qwen3.5-35B-A3B cut from 40 layers to 8, so that it fits beside a peer in 24 GiB.
+    "qwen3.5-35b-a3b-8l": Shape("qwen35moe", 2048, 8, 16, 2, 256, 512, 248320, False, 256, 8, 512, 16, 32),
+    # Llama-3.2-1B cut to 4 layers and a quarter of its vocabulary, for comparing block formats.
+    "llama-3.2-1b-4l": Shape("llama", 2048, 4, 32, 8, 64, 8192, 32064),
+    "tiny-llama": Shape("llama", 256, 4, 4, 2, 64, 512, 1024),
+    "tiny-qwen2moe": replace(Shape("qwen2moe", 256, 4, 4, 4, 64, 512, 1024), **TINY_EXPERTS),
+    "tiny-qwen35": TINY_QWEN35,
+    "tiny-qwen35moe": replace(TINY_QWEN35, arch="qwen35moe", **TINY_EXPERTS),
+}
+
+# Beside Q4_K_M, a mix may be any one type that has a dequantizer.
+MIXES = ["Q4_K_M", "F32", "F16", *(kind.name for kind in gguf.quants._type_traits)]
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+Dims = tuple[int, ...]
+
+
+def attention_tensors(s: Shape) -> Iterator[tuple[str, Dims]]:
+    q, kv, gated = s.heads * s.head_dim, s.kv_heads * s.head_dim, bool(s.delta_key_heads)
+    yield "attn_q.weight", (2 * q if gated else q, s.hidden)
+    yield "attn_k.weight", (kv, s.hidden)
+    yield "attn_v.weight", (kv, s.hidden)
+    yield "attn_output.weight", (s.hidden, q)
+    if gated:
+        yield from (("attn_q_norm.weight", (s.head_dim,)), ("attn_k_norm.weight", (s.head_dim,)))
+    if s.arch == "qwen2moe":
+        yield from (("attn_q.bias", (q,)), ("attn_k.bias", (kv,)), ("attn_v.bias", (kv,)))
+
+
+def delta_net_tensors(s: Shape) -> Iterator[tuple[str, Dims]]:
+    value = s.delta_value_heads * DELTA_HEAD_DIM
+    qkv = 2 * s.delta_key_heads * DELTA_HEAD_DIM + value
+    yield "attn_qkv.weight", (qkv, s.hidden)
+    yield "attn_gate.weight", (value, s.hidden)
+    yield "ssm_conv1d.weight", (qkv, DELTA_CONV)
+    yield "ssm_dt.bias", (s.delta_value_heads,)
+    yield "ssm_a", (s.delta_value_heads,)
+    yield "ssm_alpha.weight", (s.delta_value_heads, s.hidden)
+    yield "ssm_beta.weight", (s.delta_value_heads, s.hidden)
+    yield "ssm_norm.weight", (DELTA_HEAD_DIM,)
+    yield "ssm_out.weight", (s.hidden, value)
+
+
+def feed_forward_tensors(s: Shape) -> Iterator[tuple[str, Dims]]:
+    banks: list[tuple[str, Dims, int]] = [("", (), s.ffn)]
+    if s.experts:
+        yield "ffn_gate_inp.weight", (s.experts, s.hidden)
+        yield "ffn_gate_inp_shexp.weight", (s.hidden,)
+        banks = [("_exps", (s.experts,), s.expert_ffn), ("_shexp", (), s.ffn)]
+    for suffix, stack, width in banks:
+        yield f"ffn_gate{suffix}.weight", (*stack, width, s.hidden)
+        yield f"ffn_up{suffix}.weight", (*stack, width, s.hidden)
+        yield f"ffn_down{suffix}.weight", (*stack, s.hidden, width)
+
+
+def tensors(s: Shape) -> Iterator[tuple[str, Dims]]:
+    yield "token_embd.weight", (s.vocab, s.hidden)
+    yield "output_norm.weight", (s.hidden,)
+    if not s.tied:
+        yield "output.weight", (s.vocab, s.hidden)
+    second_norm = "post_attention_norm" if s.delta_key_heads else "ffn_norm"
+    for layer in range(s.layers):
+        linear = s.delta_key_heads and (layer + 1) % FULL_ATTENTION_EVERY
+        norms = [("attn_norm.weight", (s.hidden,)), (f"{second_norm}.weight", (s.hidden,))]
+        mixer = delta_net_tensors(s) if linear else attention_tensors(s)
+        for name, dims in itertools.chain(norms, mixer, feed_forward_tensors(s)):
+            yield f"blk.{layer}.{name}", dims
+
+
+def tensor_type(s: Shape, mix: str, name: str, dims: Dims) -> T:
+    """The Q4_K_M mix keeps the output head, and half of the value and down projections, at six bits."""
+    if len(dims) == 1 or "conv1d" in name or "gate_inp" in name:
+        return T.F32
+    head = name == ("token_embd.weight" if s.tied else "output.weight")
+    if mix != "Q4_K_M":
+        return T.Q6_K if head and mix == "Q4_0" else T[mix]
+    wide = head
+    if any(part in name for part in ("attn_v.", "attn_qkv.", "ffn_down")):
+        layer, eighth = int(name.split(".")[1]), s.layers // 8
+        wide = layer < eighth or layer >= 7 * s.layers // 8 or (layer - eighth) % 3 == 2
+    if dims[-1] % 256:
+        return T.Q8_0 if wide else T.Q5_0
+    return T.Q6_K if wide else T.Q4_K
+
+
+def random_floats(rng: np.random.Generator, name: str, dims: Dims) -> np.ndarray:
+    noise = rng.standard_normal(dims, dtype=np.float32)
+    if "norm" in name:
+        return 1 + 0.1 * noise
+    if name.endswith("ssm_a"):  # stored as -exp(A_log)
+        return -np.exp(noise - 2)
+    return noise * np.float32(0.1 if name.endswith("bias") else dims[-1] ** -0.5)
+
+
+# The deviation of random blocks whose step is 1.
+UNIT_DEVIATION = {
+    T.Q4_0: 4.6,
+    T.Q5_0: 9.2,
+    T.Q8_0: 74,
+    T.Q3_K: 43,
+    T.IQ4_NL: 68,
+    T.IQ4_XS: 1250,
+    T.TQ1_0: 0.8,
+    T.TQ2_0: 1.2,
+    T.IQ1_S: 7.5,
+    T.IQ2_XXS: 52,
+    T.IQ2_XS: 56,
+    T.IQ2_S: 55,
+    T.IQ3_XXS: 158,
+    T.IQ3_S: 144,
+}
+
+
+def random_blocks(rng: np.random.Generator, kind: T, dims: Dims) -> np.ndarray:
+    """Valid blocks whose values have mean 0 and a deviation near 1/sqrt(columns)."""
+    if kind in (T.F16, T.BF16):
+        return gguf.quants.quantize(random_floats(rng, "weight", dims), kind).view(np.uint8)
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    count, deviation = int(np.prod(dims)) // values, dims[-1] ** -0.5
+    words = rng.integers(0, 2**64, -(-count * size // 8), dtype=np.uint64)
+    blocks = words.view(np.uint8)[: count * size].reshape(count, size)
+    spread = deviation * rng.uniform(0.8, 1.2, (count, 1)).astype(np.float32)
+
+    def half(scale: np.ndarray) -> np.ndarray:
+        return scale.astype(np.float16).view(np.uint8)
+
+    if kind in (T.Q4_K, T.Q5_K):  # each group's minimum equals its scale (48..63), which centres the values
+        step, middle = (spread / 256, 7.5) if kind == T.Q4_K else (spread / 512, 15.5)
+        blocks[:, 0:2], blocks[:, 2:4] = half(step), half(middle * step)
+        blocks[:, 4:8] |= 0xF0
+        blocks[:, 8:12] = blocks[:, 4:8]
+        blocks[:, 12:16] = (blocks[:, 12:16] & 0x0F) * 0x11
+    elif kind == T.Q6_K:
+        blocks[:, 208:210] = half(spread / (18.5 * 74))
+    elif kind in (T.Q4_1, T.Q5_1):
+        step, middle = (spread / 4.6, 7.5) if kind == T.Q4_1 else (spread / 9.2, 15.5)
+        blocks[:, 0:2], blocks[:, 2:4] = half(step), half(-middle * step)
+    elif kind == T.Q2_K:
+        blocks[:, :16] = (blocks[:, :16] & 0x0F) * 0x11
+        blocks[:, 80:82], blocks[:, 82:84] = half(spread / 10), half(1.5 * spread / 10)
+    elif kind == T.MXFP4:
+        blocks[:, :1] = np.round(128 + np.log2(spread / 5.8))
+    elif kind == T.NVFP4:
+        blocks[:, :4] = gguf.quants.NVFP4.fp32_to_ue4m3(spread / 2.9)
+    elif kind == T.IQ1_M:  # the step's four nibbles lie on top of the four words of scales
+        nibbles = half(spread / 7.5).view(np.uint16) >> np.arange(0, 16, 4) & 15
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
+    else:
+        signs = rng.choice(np.array([-1, 1], np.float32), (count, 1))
+        at = size - 2 if kind in (T.Q3_K, T.TQ1_0, T.TQ2_0) else 0
+        blocks[:, at : at + 2] = half(signs * spread / UNIT_DEVIATION[kind])
+        if kind == T.Q8_0:  # quantizers never write -128, and some kernels rely on that
+            quants = blocks[:, 2:]
+            quants[quants == 0x80] = 0
+    return blocks.reshape(*dims[:-1], -1)
+
+
+def add_tokenizer(writer: gguf.GGUFWriter, size: int) -> None:
+    """A byte-level BPE of the right size: all bytes, then runs of printable ASCII, then ChatML marks."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    tokens = [chr(b) for b in printable] + [chr(256 + i) for i in range(256 - len(printable))]
+    letters, marks = tokens[:94], ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    runs = itertools.chain(itertools.product(letters, repeat=2), itertools.product(letters, repeat=3))
+    merged = ["".join(run) for run in itertools.islice(runs, size - len(tokens) - len(marks))]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list(tokens + merged + marks)
+    writer.add_token_types([gguf.TokenType.NORMAL] * (size - 3) + [gguf.TokenType.CONTROL] * 3)
+    writer.add_token_merges([f"{token[:-1]} {token[-1]}" for token in merged])
+    writer.add_bos_token_id(size - 3)
+    writer.add_eos_token_id(size - 1)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(CHATML)
+
+
+def add_hyperparameters(writer: gguf.GGUFWriter, s: Shape) -> None:
+    writer.add_block_count(s.layers)
+    writer.add_context_length(32768)
+    writer.add_embedding_length(s.hidden)
+    writer.add_feed_forward_length(s.ffn)
+    writer.add_head_count(s.heads)
+    writer.add_head_count_kv(s.kv_heads)
+    writer.add_key_length(s.head_dim)
+    writer.add_value_length(s.head_dim)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_rope_freq_base(1e7 if s.delta_key_heads else 5e5)
+    writer.add_rope_dimension_count(s.head_dim // 4 if s.delta_key_heads else s.head_dim)
+    if s.experts:
+        writer.add_expert_count(s.experts)
+        writer.add_expert_used_count(s.experts_used)
+        writer.add_expert_feed_forward_length(s.expert_ffn)
+        writer.add_expert_shared_feed_forward_length(s.ffn)
+    if s.delta_key_heads:
+        writer.add_rope_dimension_sections([11, 11, 10, 0])
+        writer.add_full_attention_interval(FULL_ATTENTION_EVERY)
+        writer.add_ssm_conv_kernel(DELTA_CONV)
+        writer.add_ssm_state_size(DELTA_HEAD_DIM)
+        writer.add_ssm_group_count(s.delta_key_heads)
+        writer.add_ssm_time_step_rank(s.delta_value_heads)
+        writer.add_ssm_inner_size(s.delta_value_heads * DELTA_HEAD_DIM)
+
+
+def write(name: str, path: str, mix: str, seed: int) -> None:
+    s, rng = SHAPES[name], np.random.default_rng(seed)
+    writer = gguf.GGUFWriter(path, s.arch)
+    writer.add_name(f"{name} (random weights)")
+    if f"MOSTLY_{mix}" in gguf.LlamaFileType.__members__:
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{mix}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    add_hyperparameters(writer, s)
+    add_tokenizer(writer, s.vocab)
+    plan = [(tensor, dims, tensor_type(s, mix, tensor, dims)) for tensor, dims in tensors(s)]
+    for tensor, dims, kind in plan:
+        values, size = gguf.GGML_QUANT_SIZES[kind]
+        writer.add_tensor_info(tensor, dims, np.dtype(np.float32), int(np.prod(dims)) // values * size, kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for tensor, dims, kind in plan:
+        writer.write_tensor_data(random_floats(rng, tensor, dims) if kind == T.F32 else random_blocks(rng, kind, dims))
+    writer.close()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("output")
+    parser.add_argument("--mix", choices=MIXES, default="Q4_K_M")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    write(args.shape, args.output, args.mix, args.seed)
