@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from torch import nn
     from transformers import PreTrainedTokenizerBase
 
-    from packwise._packing import Report
+    from packwise._packing import PackingReport
     from packwise._packing.quantizer import PackConfig
-    from packwise._saving import Saved
+    from packwise._saving import SaveReport
 
 __all__ = ["PackConfig", "__version__", "disable", "enable", "pack", "save_gguf"]
 
@@ -45,7 +45,7 @@ def save_gguf(
     *,
     adapter: bool = False,
     kind: str | None = None,
-) -> "Saved":
+) -> "SaveReport":
     """Write a dense or packed transformers model as a GGUF file, with any peft adapters merged in.
 
     What the model still shares with the file that it was loaded from is copied, and what training changed gets a type
@@ -57,7 +57,9 @@ def save_gguf(
     return _saving.save(model, tokenizer, path, adapter, kind)
 
 
-def pack(model: "nn.Module", kind: str = "Q4_K", *, exact: bool = False, skip: str | Iterable[str] = ()) -> "Report":
+def pack(
+    model: "nn.Module", kind: str = "Q4_K", *, exact: bool = False, skip: str | Iterable[str] = ()
+) -> "PackingReport":
     """Quantize the linear, embedding and experts modules of any model on the CPU, in place, and report on each.
 
     `kind` is a GGUF block type. A matrix whose rows do not fill its blocks gets a finer type that fits, or stays dense.

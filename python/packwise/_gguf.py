@@ -1,4 +1,4 @@
-"""A GGUF file's tensors, as torch tensors over a mapping of it."""
+"""A GGUF file's tensors, as torch tensors over an mmap of it."""
 
 import contextlib
 import json
@@ -17,24 +17,24 @@ from packwise import _native, _ops
 # Without this, Linux refuses a private, writable mapping that is larger than memory. Python names it from 3.13 on.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
-# Writing to a file or replacing it changes its stamp.
-Stamp = tuple[int, ...]
+# A file's inode, size and times, which change when it is written to or replaced.
+FileStamp = tuple[int, ...]
 
 
-def stamp_of(file: BinaryIO) -> Stamp:
+def stamp_of(file: BinaryIO) -> FileStamp:
     status = os.fstat(file.fileno())
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-class Mapping(mmap.mmap):
-    """Pages are shared with other processes until they are written to; a write never reaches the file."""
+class MappedFile(mmap.mmap):
+    """A copy-on-write mmap. Pages are shared with other processes until they are written to; a write never reaches the file."""
 
-    _live: ClassVar["weakref.WeakSet[Mapping]"] = weakref.WeakSet()
+    _live: ClassVar["weakref.WeakSet[MappedFile]"] = weakref.WeakSet()
     path: str
-    stamp: Stamp
+    stamp: FileStamp
     address: int
 
-    def __new__(cls, path: str | os.PathLike[str]) -> "Mapping":  # noqa: PYI034 (Python 3.10 has no Self)
+    def __new__(cls, path: str | os.PathLike[str]) -> "MappedFile":  # noqa: PYI034 (Python 3.10 has no Self)
         with open(path, "rb") as file:
             if sys.platform == "win32":
                 self = super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_COPY)
@@ -49,7 +49,7 @@ class Mapping(mmap.mmap):
         return torch.frombuffer(self, dtype=torch.uint8, count=size, offset=offset)
 
     @classmethod
-    def holding(cls, tensor: torch.Tensor) -> "Mapping | None":
+    def holding(cls, tensor: torch.Tensor) -> "MappedFile | None":
         """The mapping that a tensor of blocks lies in, if it does."""
         if not (tensor.is_cpu and tensor.dtype == torch.uint8 and tensor.is_contiguous()):
             return None
@@ -57,7 +57,7 @@ class Mapping(mmap.mmap):
 
 
 @dataclass(frozen=True)
-class Location:
+class TensorInfo:
     name: str
     kind: str
     shape: list[int]
@@ -66,7 +66,7 @@ class Location:
     size: int
 
 
-class File:
+class GgufFile:
     """A file with all its shards. Opening it checks the header, and reads no weights."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -75,10 +75,10 @@ class File:
         status = os.stat(self.path)
         # Enough to tell later whether a model's file is still the one that it was loaded from.
         self.origin = (self.path, status.st_size, status.st_mtime_ns)
-        self.tensors = {tensor["name"]: Location(**tensor) for tensor in self.header.tensors()}
+        self.tensors = {tensor["name"]: TensorInfo(**tensor) for tensor in self.header.tensors()}
         self.architecture: str = self.header.get("general.architecture")
         self.is_split = len({tensor.path for tensor in self.tensors.values()}) > 1
-        self._mappings: dict[os.PathLike[str], Mapping] = {}
+        self._mappings: dict[os.PathLike[str], MappedFile] = {}
 
     @cached_property
     def description(self) -> dict[str, Any] | None:
@@ -94,13 +94,13 @@ class File:
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         if tensor.path not in self._mappings:
-            self._mappings[tensor.path] = mapping = Mapping(tensor.path)
+            self._mappings[tensor.path] = mapping = MappedFile(tensor.path)
             if sys.platform == "linux" and _native.huge_pages_suit(sum(each.size for each in self.tensors.values())):
                 with contextlib.suppress(OSError):  # It is only advice, which a kernel may not know.
                     mapping.madvise(mmap.MADV_HUGEPAGE)
         return self._mappings[tensor.path].tensor(tensor.offset, tensor.size).view(*shape[:-1], -1)
 
-    def values(self, name: str, shape: list[int]) -> torch.Tensor:
+    def dequantize(self, name: str, shape: list[int]) -> torch.Tensor:
         """The tensor, expanded to float32."""
         tensor = self.tensors[name]
         return _ops.dequantize(self.blocks(name, tensor.shape), tensor.kind).view(shape)

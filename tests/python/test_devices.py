@@ -145,14 +145,16 @@ def test_cuda_calls_never_bring_a_value_to_the_host(tokens, monkeypatch):
     from packwise._ops.devices import cuda
 
     launched = []
-    monkeypatch.setattr(cuda.Kernels, "_launch", lambda _, kernel, *arguments, **tile: launched.append(kernel.__name__))
+    monkeypatch.setattr(
+        cuda.TritonKernels, "_launch", lambda _, kernel, *arguments, **tile: launched.append(kernel.__name__)
+    )
     with running_as("cuda"), torch.device("meta"):
         x, indices, stack = torch.empty(tokens, 64), torch.zeros(tokens, 2).long(), torch.empty(4, 64, 68).byte()
         devices.gather(stack[0], "Q8_0", indices)
-        devices.pullback(devices.matmul(x, stack[0], "Q8_0"), stack[0], "Q8_0")
+        devices.matmul_backward(devices.matmul(x, stack[0], "Q8_0"), stack[0], "Q8_0")
         devices.experts(x, indices, x[:, :2], [stack] * 3, "Q8_0 " * 3, [torch.empty(4, 64)] * 3, "silu", (), False)
-    product = "matvec" if tokens == 1 else "matmul"
-    assert launched == ["dequantize", product, "pullback", product, product, product]
+    product = "gemv" if tokens == 1 else "gemm"
+    assert launched == ["dequantize", product, "matmul_backward", product, product, product]
 
 
 @pytest.mark.usefixtures("_each_path")
@@ -174,13 +176,13 @@ def test_the_fallback_warns_once_and_names_a_missing_package(monkeypatch):
     monkeypatch.setattr(hf, "metal_kernels", lambda: (False, 8))
     with pytest.warns(UserWarning, match="a chunk at a time") as caught:
         chosen = [devices.kernels_for.__wrapped__(d, kind) for d in ("xpu", "mps") for kind in ("F16", "Q4_K", "Q6_K")]
-    assert {type(kernels) for kernels in chosen} == {chunked.Kernels}
+    assert {type(kernels) for kernels in chosen} == {chunked.TorchKernels}
     assert ["`kernels` package" in str(warning.message) for warning in caught] == [False, True]
 
 
 def test_the_fallback_never_unpacks_more_than_a_chunk(monkeypatch):
-    blocks, sizes, unpack = weights("Q4_K", 300, 256)[0], [], chunked.unpack
-    monkeypatch.setattr(chunked, "unpack", lambda rows, kind: sizes.append(len(rows)) or unpack(rows, kind))
+    blocks, sizes, unpack = weights("Q4_K", 300, 256)[0], [], chunked.dequantize_rows
+    monkeypatch.setattr(chunked, "dequantize_rows", lambda rows, kind: sizes.append(len(rows)) or unpack(rows, kind))
     with running_as("plain"):
         _ops.matmul(randn(2, 256).to(DEVICE).requires_grad_(), blocks, "Q4_K").sum().backward()
     assert sizes == [117, 117, 66] * 2
@@ -207,8 +209,8 @@ def test_a_whole_model_gives_the_same_logits(mixture, path, monkeypatch):
         from packwise._ops.devices import cuda
 
         # The interpreter's time goes by the number of tiles.
-        monkeypatch.setattr(cuda, "MATVEC_TILE", {"OUTPUTS": 128, "RUNS": 4})
-        monkeypatch.setattr(cuda, "MATMUL_TILE", {"OUTPUTS": 128, "RUNS": 4, "ROWS": 16})
+        monkeypatch.setattr(cuda, "GEMV_TILE", {"OUTPUTS": 128, "RUNS": 4})
+        monkeypatch.setattr(cuda, "GEMM_TILE", {"OUTPUTS": 128, "RUNS": 4, "ROWS": 16})
     with running_as(path):
         assert mean_kl(mixture[1], logits(door.load(mixture[0], device_map=DEVICE))) < 1e-8
 
@@ -292,4 +294,4 @@ def test_the_triton_kernels_compile_for_a_real_card(tmp_path):
     script = ROOT / "tests/support/compile_triton.py"
     done = subprocess.run([sys.executable, "-P", script], env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.split() == [*GPU_KINDS, "matvec", "matmul", "matmul", "pullback"]
+    assert done.stdout.split() == [*GPU_KINDS, "gemv", "gemm", "gemm", "matmul_backward"]

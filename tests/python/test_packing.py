@@ -110,7 +110,7 @@ def test_a_known_family_is_fused_unless_another_attention_was_asked_for(checkpoi
 
 def test_loading_holds_one_dense_weight_at_a_time_and_maps_none(checkpoint, tmp_path, monkeypatch):
     load(checkpoint("llama")).save_pretrained(tmp_path, max_shard_size="100KB")
-    quantize, seen, alive, mapped = _packing.blocks_for, [], [], []
+    quantize, seen, alive, mapped = _packing.quantize_parameter, [], [], []
 
     def watched(model, name, weight, kind):
         seen.append(weakref.ref(weight))
@@ -119,7 +119,7 @@ def test_loading_holds_one_dense_weight_at_a_time_and_maps_none(checkpoint, tmp_
             mapped.append([each.path for each in psutil.Process().memory_maps() if str(tmp_path) in each.path])
         return quantize(model, name, weight, kind)
 
-    monkeypatch.setattr(_packing, "blocks_for", watched)
+    monkeypatch.setattr(_packing, "quantize_parameter", watched)
     assert alive == [1] * len(load(tmp_path, "Q4_K").packing_report.packed) != []
     assert mapped == [[]]
 

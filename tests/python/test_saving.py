@@ -255,7 +255,7 @@ def test_an_interruption_while_writing_keeps_the_earlier_file(llama, out, monkey
         raise KeyboardInterrupt
 
     out.write_bytes(b"earlier")
-    monkeypatch.setattr("packwise._saving.tensors.Supply.matrix", interrupt)
+    monkeypatch.setattr("packwise._saving.tensors.ChangedTensors.matrix", interrupt)
     with pytest.raises(KeyboardInterrupt):
         save_gguf(llama.load(), llama.tokenizer, out)
     assert [path.read_bytes() for path in out.parent.iterdir()] == [b"earlier"]

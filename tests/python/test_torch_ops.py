@@ -79,7 +79,7 @@ BAD_CALLS = {
     "must be uint8": lambda blocks: ops.matmul(randn(2, 96), blocks.float(), "Q8_0"),
     "contiguous": lambda blocks: ops.matmul(randn(2, 96), blocks[::2], "Q8_0"),
     "2 axes": lambda blocks: ops.matmul(randn(2, 96), blocks[None], "Q8_0"),
-    "not made of Q4_K blocks": lambda blocks: ops.dequantize(blocks, "Q4_K"),
+    "not whole Q4_K blocks": lambda blocks: ops.dequantize(blocks, "Q4_K"),
     "not a GGUF type": lambda blocks: ops.dequantize(blocks, "Q9"),
     "cannot compute with I8": lambda blocks: ops.dequantize(blocks, "I8"),
     "index 50 is out of range": lambda blocks: ops.gather(blocks, "Q8_0", torch.tensor([50])),
@@ -103,7 +103,7 @@ def test_operators_follow_torchs_rules():
 
 
 def test_gradients_of_the_first_and_second_order_are_the_dense_ones(monkeypatch):
-    monkeypatch.setattr(_ops, "_SLAB_VALUES", 96 * 16)
+    monkeypatch.setattr(_ops, "_CHUNK_VALUES", 96 * 16)
     blocks, dense = packed(50, 96)
 
     def gradients(multiply):
@@ -168,7 +168,7 @@ def test_attention_takes_any_boolean_mask(seed):
         query, key = randn(3, 4, tokens, 24, seed=case), randn(3, length + 5, 2, 24, seed=1).transpose(1, 2)[:, :, 5:]
         value, mask = randn(3, 2, length, 24, seed=2), random_mask(rng, tokens, length)
         expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
-        ours, _ = attention.attend(torch.nn.Module(), query, key, value, mask)
+        ours, _ = attention.attention_forward(torch.nn.Module(), query, key, value, mask)
         torch.testing.assert_close(ours, expected.transpose(1, 2), atol=1e-5, rtol=0)
 
 
@@ -176,5 +176,5 @@ def test_attention_takes_any_boolean_mask(seed):
 def test_attention_without_a_mask_follows_sdpa(tokens, causal):
     query, key, value = randn(2, 4, tokens, 16), randn(2, 4, 12, 16, seed=1), randn(2, 4, 12, 16, seed=2)
     expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=causal and tokens > 1)
-    ours, _ = attention.attend(torch.nn.Module(), query, key, value, None, is_causal=causal)
+    ours, _ = attention.attention_forward(torch.nn.Module(), query, key, value, None, is_causal=causal)
     torch.testing.assert_close(ours, expected.transpose(1, 2), atol=1e-5, rtol=0)

@@ -87,7 +87,7 @@ def test_checkpointing_gives_the_dense_models_input_gradient(reference, reentran
 def test_the_backward_pass_holds_no_whole_dense_weight(reference, monkeypatch):
     (path, expected), slab, expanded, saved = reference, 4096, [], []
     model, dequantize = door.load(path, exact=True), _native.dequantize
-    monkeypatch.setattr(_ops, "_SLAB_VALUES", slab)
+    monkeypatch.setattr(_ops, "_CHUNK_VALUES", slab)
     monkeypatch.setattr(_native, "dequantize", lambda blocks, out: expanded.append(out) or dequantize(blocks, out))
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         assert (input_gradient(model) - expected).norm() < 1e-3 * expected.norm()
@@ -133,7 +133,7 @@ def test_the_heap_is_trimmed_only_as_memory_grows(monkeypatch):
     sizes, trims = iter([900, 500, 540, 100, 600, 550]), []
     monkeypatch.setattr(heap, "_private_bytes", lambda: next(sizes) << 20)
     monkeypatch.setattr(heap, "_malloc_trim", trims.append)
-    monkeypatch.setattr(heap, "_most_needed", 0)
+    monkeypatch.setattr(heap, "_peak_needed", 0)
     blocks, x, counts = torch.zeros(1024, 34, dtype=torch.uint8), torch.ones(64, 32), []
     _ops.matmul(x, blocks, "Q8_0")
     for _ in range(4):

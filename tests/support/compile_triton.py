@@ -34,10 +34,10 @@ for kind in formats.KINDS.split():
     print(kind)
 tile = {"HEIGHT": 100, "OUTPUTS": 32, "RUNS": 2, "ROWS": 16}
 for kernel, types, constants in [
-    (kernels.matvec, "*u8 *bf16 *i64 *bf16", {"EXPERTS": 4, "HEIGHT": 100, "SHARE": 2, "OUTPUTS": 4, "RUNS": 32}),
-    (kernels.matmul, "*u8 *bf16 None None *bf16 i32", tile | {"SHARE": 1}),
-    (kernels.matmul, "*u8 *fp32 *i64 *i64 *fp32 i32", tile | {"SHARE": 2}),
-    (kernels.pullback, "*u8 *bf16 *bf16 i32", tile),
+    (kernels.gemv, "*u8 *bf16 *i64 *bf16", {"EXPERTS": 4, "HEIGHT": 100, "SHARE": 2, "OUTPUTS": 4, "RUNS": 32}),
+    (kernels.gemm, "*u8 *bf16 None None *bf16 i32", tile | {"SHARE": 1}),
+    (kernels.gemm, "*u8 *fp32 *i64 *i64 *fp32 i32", tile | {"SHARE": 2}),
+    (kernels.matmul_backward, "*u8 *bf16 *bf16 i32", tile),
 ]:
     build(kernel, "Q4_K", types, **constants)
     print(kernel.__name__)

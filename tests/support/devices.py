@@ -68,11 +68,11 @@ def running_as(device):
         patch.setattr(devices, "kernels_for", lambda _, kind: choose(device, kind))
         patch.setattr(devices.chunked, "CHUNK_VALUES", 30_000)
         if DEVICE == "cpu":
-            for name in ("matmul", "dequantize", "gather", "_pullback", "_experts"):
+            for name in ("matmul", "dequantize", "gather", "_matmul_backward", "_experts"):
                 library.impl(name, getattr(devices, name.lstrip("_")), "CPU", allow_override=True)
             # These are the checks that send a device's tensors past the CPU's fused kernels and its attention.
             patch.setattr(plan.Forward, "plan_for", lambda *_: None)
             patch.setattr(_fusion, "_goes_into_graph", lambda *_: False)
-            patch.setattr(attention, "kernel_takes", lambda _: False)
+            patch.setattr(attention, "kernel_supports_mask", lambda _: False)
             patch.setattr(hf, "metal_kernels", lambda: (metal, 8))
         yield metal

@@ -19,7 +19,7 @@ from packwise import _native, _ops
 from packwise._fusion import kv_cache, parts
 from packwise._fusion.plan import GLOBAL_HOOKS, Forward, Plan, by_handle, hooks_of
 from packwise._integrations import hf
-from packwise._integrations.attention import kernel_takes
+from packwise._integrations.attention import kernel_supports_mask
 
 # Arguments that change what a mixer computes, or that name its cache in an older way.
 _UNFUSED_ARGUMENTS = frozenset(("past_key_values", "cache_params", "is_causal", "cu_seq_lens_q", "seq_idx"))
@@ -142,7 +142,7 @@ class _MixingForward(Forward):
         if is_recurrent:
             fits = mask is None or (mask.shape == x.shape[:2] and not mask.is_floating_point())
         else:
-            fits = angles is not None and kernel_takes(mask)
+            fits = angles is not None and kernel_supports_mask(mask)
         if not fits or x.ndim != 3 or (queue is not None and not queue.claim(index)):
             return None
         find_state: Any = kv_cache.recurrent_state if is_recurrent else kv_cache.attention_state
@@ -154,7 +154,7 @@ def _run(x: Tensor, items: list[_Item]) -> Tensor:
     calls = []
     for plan, angles, mask, state in items:
         if mask is not None:
-            mask = mask.bool().contiguous() if angles is None else _ops.with_dense_rows(mask)
+            mask = mask.bool().contiguous() if angles is None else _ops.last_dim_contiguous(mask)
         calls.append((plan.kernel, angles and (angles[0].contiguous(), angles[1].contiguous()), mask, state))
     out = _ops.new_like(x)
     _native.run_fused(x.contiguous(), calls, out)
@@ -214,7 +214,7 @@ def _run_compiled_mixers(x: Tensor, inputs: list[Any], state: list[Tensor], hand
             waiting.append((plan, angles, mask, its_state))
             continue
         layer_index = max(getattr(part, "layer_idx", 0) for part in forward.module.modules())
-        cache = kv_cache.around(its_state, layer_index, is_recurrent=angles is None)
+        cache = kv_cache.cache_from_state(its_state, layer_index, is_recurrent=angles is None)
         out = forward.stock(_run(x, waiting), position_embeddings=angles, attention_mask=mask, cache=cache)
         x, waiting = out[0] if isinstance(out, tuple) else out, []
     return _run(x, waiting)

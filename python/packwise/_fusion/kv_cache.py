@@ -1,4 +1,4 @@
-"""Lets fused modules write into transformers' own caches in place.
+"""Lets fused modules write into transformers' own KV caches and recurrent states in place.
 
 The caches keep their classes and their meaning. A dynamic layer's `keys` and `values` become views of larger
 buffers, so that a step appends where transformers would copy. Any cache that is not known here is left to the
@@ -20,14 +20,14 @@ from transformers.cache_utils import (
     StaticLayer,
 )
 
-_SPARE_POSITIONS = 128
+_SPARE_TOKENS = 128
 
 
 @dataclass
-class _Room:
+class KVBuffer:
     """Buffers whose positions from `start` to `end` are the views `keys` and `values`.
 
-    Only the holder of the latest views may append. A layer that was cropped, reordered or copied gets new buffers,
+    Only the owner of the latest views may append. A layer that was cropped, reordered or copied gets new buffers,
     so no tensor that was ever handed out changes.
     """
 
@@ -38,7 +38,7 @@ class _Room:
     values: Tensor | None = None
 
     def views(self) -> list[Tensor]:
-        return [buffer.narrow(2, self.start, self.end - self.start) for buffer in self.buffers]
+        return [each.narrow(2, self.start, self.end - self.start) for each in self.buffers]
 
 
 def _layer(cache: Any, index: int) -> Any:
@@ -52,7 +52,7 @@ def _layer(cache: Any, index: int) -> Any:
 
 
 def attention_state(cache: Any, index: int, x: Tensor, heads: int, width: int) -> list[Tensor] | None:
-    """Keys and values that end with room for the tokens of `x`, or else a fixed pair and how much of it is filled."""
+    """The KV cache of a layer: views that end with slots for the tokens of `x`, or a static cache and its length."""
     layer = _layer(cache, index)
     is_static = type(layer) is StaticLayer
     if not is_static and (
@@ -67,30 +67,30 @@ def attention_state(cache: Any, index: int, x: Tensor, heads: int, width: int) -
     if is_static:
         return [layer.keys, layer.values, layer.cumulative_length]
 
-    tokens, room = x.shape[1], getattr(layer, "_packwise_room", None)
-    is_current = room is not None and room.keys is layer.keys and room.values is layer.values
-    if room is None or not is_current or room.end + tokens > room.buffers[0].shape[2]:
-        room = layer._packwise_room = _move_in(layer, x, heads, width)
-    room.end += tokens
-    state = kept = room.views()
+    tokens, buffer = x.shape[1], getattr(layer, "_packwise_room", None)
+    is_current = buffer is not None and buffer.keys is layer.keys and buffer.values is layer.values
+    if buffer is None or not is_current or buffer.end + tokens > buffer.buffers[0].shape[2]:
+        buffer = layer._packwise_room = _reallocate(layer, x, heads, width)
+    buffer.end += tokens
+    state = kept = buffer.views()
     if layer.is_sliding:
         layer.cumulative_length += tokens
-        room.start = max(room.start, room.end - layer.sliding_window + 1)
-        kept = room.views()
-    layer.keys, layer.values = room.keys, room.values = kept
+        buffer.start = max(buffer.start, buffer.end - layer.sliding_window + 1)
+        kept = buffer.views()
+    layer.keys, layer.values = buffer.keys, buffer.values = kept
     return state
 
 
-def _move_in(layer: Any, x: Tensor, heads: int, width: int) -> _Room:
-    held = layer.keys.shape[2] if layer.keys.numel() else 0
-    needed = held + x.shape[1]
-    capacity = needed + _SPARE_POSITIONS + (0 if layer.is_sliding else needed // 2)
-    shape = (len(layer.keys) if held else len(x), heads, capacity, width)
-    room = _Room([x.new_empty(shape), x.new_empty(shape)], 0, held)
-    if held:
-        for view, old in zip(room.views(), (layer.keys, layer.values), strict=True):
+def _reallocate(layer: Any, x: Tensor, heads: int, width: int) -> KVBuffer:
+    cached = layer.keys.shape[2] if layer.keys.numel() else 0
+    needed = cached + x.shape[1]
+    capacity = needed + _SPARE_TOKENS + (0 if layer.is_sliding else needed // 2)
+    shape = (len(layer.keys) if cached else len(x), heads, capacity, width)
+    buffer = KVBuffer([x.new_empty(shape), x.new_empty(shape)], 0, cached)
+    if cached:
+        for view, old in zip(buffer.views(), (layer.keys, layer.values), strict=True):
             view.copy_(old)
-    return room
+    return buffer
 
 
 def recurrent_state(cache: Any, index: int, x: Tensor, conv: tuple[int, ...], state: tuple[int, ...]) -> Any:
@@ -108,8 +108,8 @@ def recurrent_state(cache: Any, index: int, x: Tensor, conv: tuple[int, ...], st
     return parts
 
 
-def around(state: list[Tensor], index: int, is_recurrent: bool) -> Cache | None:
-    """A cache whose layer `index` is these very tensors, which one of the functions above gave."""
+def cache_from_state(state: list[Tensor], index: int, is_recurrent: bool) -> Cache | None:
+    """The inverse of the functions above: a cache whose layer `index` uses these tensors, without copying them."""
     if not state:
         return None
     if is_recurrent:

@@ -1,4 +1,4 @@
-"""The attention function that transformers' modules call when they are not fused. It takes the masks of `sdpa`."""
+"""`attn_implementation="packwise"`, which attention modules call when they are not fused. It takes the masks of `sdpa`."""
 
 from typing import Any
 
@@ -9,14 +9,14 @@ from packwise import _ops
 from packwise._integrations import hf
 
 
-def kernel_takes(mask: object) -> bool:
+def kernel_supports_mask(mask: object) -> bool:
     """The kernel takes any choice of positions that all heads share, but no additive bias."""
     return mask is None or (
         isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.ndim == 4 and mask.shape[1] == 1
     )
 
 
-def attend(
+def attention_forward(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -37,7 +37,7 @@ def attend(
         and query.dtype in _ops.FLOATS
         and key.dtype == value.dtype
         and not dropout
-        and kernel_takes(attention_mask)
+        and kernel_supports_mask(attention_mask)
         and not _ops.needs_gradient(query, key, value, s_aux)
     )
     if not (use_kernel or wants_weights or softcap is not None or s_aux is not None):
@@ -49,18 +49,18 @@ def attend(
         weights = nn.functional.dropout(weights, dropout)
     if use_kernel:
         return _ops.attention(query.transpose(1, 2), key, value, attention_mask, causal, scale, softcap, s_aux), weights
-    return (weights @ _for_each_head(value, query)).transpose(1, 2).contiguous(), weights
+    return (weights @ _repeat_kv(value, query)).transpose(1, 2).contiguous(), weights
 
 
-def _for_each_head(memory: Tensor, query: Tensor) -> Tensor:
-    return memory.repeat_interleave(query.shape[1] // memory.shape[1], 1)
+def _repeat_kv(states: Tensor, query: Tensor) -> Tensor:
+    return states.repeat_interleave(query.shape[1] // states.shape[1], 1)
 
 
 def _weights(
     query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float, cap: float | None, sinks: Tensor | None
 ) -> Tensor:
     """How much each query attends to each position, [batch, heads, tokens, positions]."""
-    scores = query @ _for_each_head(key, query).mT * scale
+    scores = query @ _repeat_kv(key, query).mT * scale
     if cap is not None:
         scores = cap * torch.tanh(scores / cap)
     if mask is None and causal and query.shape[2] > 1:
@@ -72,4 +72,4 @@ def _weights(
     return scores.softmax(-1, dtype=torch.float32)[..., : key.shape[2]].to(query.dtype)
 
 
-hf.register_attention(attend)
+hf.register_attention(attention_forward)

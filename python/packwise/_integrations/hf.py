@@ -1,4 +1,4 @@
-"""Every use of transformers' private API: here what running models need, in `loader` and `packer` what loading does."""
+"""Checks transformers' version, and wraps the private API of it that a running model needs."""
 
 import functools
 from collections.abc import Callable
@@ -35,7 +35,7 @@ def is_pretrained(model: object) -> bool:
     return isinstance(model, transformers.PreTrainedModel)
 
 
-def keep_own_forwards(model: Any) -> None:
+def disable_hub_kernels(model: Any) -> None:
     """With Hub kernels on, every change of mode would give norms and activations their stock `forward` back."""
     model._use_kernels = False
 
@@ -53,13 +53,13 @@ def is_recorder(hook: object) -> bool:
     return getattr(hook, "__module__", None) == output_capturing.__name__
 
 
-def is_usual_experts(module: Any) -> bool:
+def is_standard_experts(module: Any) -> bool:
     """Whether a module is `down_proj(act_fn(gate) * up)` over stacks, with the gate's rows before the others."""
     is_gated = getattr(getattr(module, "_apply_gate", None), "__name__", None) == "_default_apply_gate"
     return is_gated and module.is_concatenated and not (module.is_transposed or module.has_post_expert_norm)
 
 
-def unpack_with_torch(blocks: Any, type_id: int) -> Any:
+def dequantize_with_torch(blocks: Any, type_id: int) -> Any:
     """The flat float32 values of some blocks, on their device."""
     from transformers.integrations.gguf import dequant
 
@@ -79,8 +79,8 @@ def run_transformers_command() -> None:
     app(prog_name="python -m packwise.transformers")
 
 
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
-    """Route a function, class method or static method through `wrapper(stock, ...)`; return how to undo that."""
+def patch(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """Route a function, class method or static method through `wrapper(stock, ...)`, and return a function that undoes that."""
     original = vars(owner)[name]
     stock = getattr(original, "__func__", original)
     routed = functools.wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
@@ -102,4 +102,4 @@ def register_attention(function: Callable[..., Any]) -> None:
     """Loaded models need this, so it outlasts `disable`. It touches no other model."""
     AttentionInterface.register(ATTENTION, function)
     AttentionMaskInterface.register(ATTENTION, sdpa_mask)
-    wrap(ContinuousBatchingManager, "switch_to_cb_friendly_attn", _attention_for_batching)
+    patch(ContinuousBatchingManager, "switch_to_cb_friendly_attn", _attention_for_batching)

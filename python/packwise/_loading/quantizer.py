@@ -16,8 +16,8 @@ from transformers.quantizers.quantizer_gguf import GgufHfQuantizer
 from transformers.utils import cached_file
 
 from packwise import _fusion, _native
-from packwise._gguf import File
-from packwise._integrations.hf import ATTENTION, keep_own_forwards, wrap
+from packwise._gguf import GgufFile
+from packwise._integrations.hf import ATTENTION, disable_hub_kernels, patch
 from packwise._loading import tokenization, weights
 from packwise._modules import PackedEmbedding, PackedExperts, PackedLinear
 
@@ -27,10 +27,10 @@ _LOADER_OPTIONS = ("trust_remote_code", "code_revision", "_from_auto", "_from_pi
 _STOCK_CONFIG = "_from_gguf_metadata"
 
 _exact = False
-_undo: list[Callable[[], object]] = []
+_unpatchers: list[Callable[[], object]] = []
 
 
-def _fetch(source: Any, name: str, options: dict[str, Any]) -> str:
+def _resolve_file(source: Any, name: str, options: dict[str, Any]) -> str:
     """The path of a file in a folder or repository, with every other shard of it downloaded too."""
     if source and os.path.isfile(source):
         return str(source)
@@ -45,7 +45,7 @@ def _fetch(source: Any, name: str, options: dict[str, Any]) -> str:
     return path or name
 
 
-class PackedNames:
+class DdpIgnoredParameters:
     """The parameters that DistributedDataParallel need not broadcast: every process has read them from the file.
 
     A broadcast would write to them, and so give each process a private copy of every page. DDP asks the outermost
@@ -61,8 +61,8 @@ class PackedNames:
         return map("".join, itertools.product(("", "_orig_mod."), ("", "base_model.", "base_model.model."), names))
 
 
-class PackedQuantizer(HfQuantizer):
-    """Takes the place of transformers' GGUF quantizer, and turns back into it for what packwise lacks."""
+class PackedGgufQuantizer(HfQuantizer):
+    """Replaces transformers' GGUF quantizer. For an architecture that packwise lacks, it changes into that class."""
 
     is_trainable = is_compileable = True
 
@@ -71,7 +71,7 @@ class PackedQuantizer(HfQuantizer):
 
     def update_device_map(self, device_map: Any) -> Any:
         if isinstance(device_map, str) and not torch.accelerator.is_available():
-            # Mapped weights need no room set aside, so there is nothing to balance or offload.
+            # mmapped weights need no memory budget, so there is nothing to balance or offload.
             device_map = {"": "cpu"}
         if isinstance(device_map, dict):
             # On the CPU they are read from the disk already.
@@ -88,7 +88,7 @@ class PackedQuantizer(HfQuantizer):
         return config
 
     def read_header(self, path: str) -> None:
-        file = self.file = File(path)
+        file = self.file = GgufFile(path)
         if file.description is not None or self.has_users_config:
             return
         if file.is_split:
@@ -121,7 +121,7 @@ class PackedQuantizer(HfQuantizer):
 
             self.links = links_by_name(model, self.file)
         else:
-            self.links = [weights.Link(**link) for link in self.file.description["links"]]
+            self.links = [weights.TensorLink(**link) for link in self.file.description["links"]]
 
     def get_state_dict(self, path: str, model: Any) -> dict[str, torch.Tensor]:
         keep_packed = not self.quantization_config.dequantize
@@ -138,7 +138,7 @@ class PackedQuantizer(HfQuantizer):
         model._weight_conversions = None
         for module in model.modules():
             if isinstance(module, PackedLinear):
-                module.move_orders()
+                module.move_permutations()
         if model.can_generate():
             model.generation_config.update(**tokenization.generation_settings(file))
         if not self.quantization_config.dequantize:
@@ -146,8 +146,8 @@ class PackedQuantizer(HfQuantizer):
                 parameter.requires_grad_(parameter.requires_grad and name not in loaded)
             if file.description is not None and not self.attn_requested:
                 model.set_attn_implementation(ATTENTION)
-            keep_own_forwards(model)
-            model._ddp_params_and_buffers_to_ignore = PackedNames(model)
+            disable_hub_kernels(model)
+            model._ddp_params_and_buffers_to_ignore = DdpIgnoredParameters(model)
             _fusion.fuse(model)
         return model
 
@@ -171,7 +171,7 @@ class PackedQuantizer(HfQuantizer):
 def _config_dict(stock: Any, cls: type, source: Any, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if not options.get("gguf_file"):
         return stock(cls, source, **options)
-    file = File(_fetch(source, options["gguf_file"], options))
+    file = GgufFile(_resolve_file(source, options["gguf_file"], options))
     if file.description is not None:
         unused = {key: value for key, value in options.items() if key not in _HUB_OPTIONS + _LOADER_OPTIONS}
         return file.description["config"], unused
@@ -188,12 +188,14 @@ def _config_dict(stock: Any, cls: type, source: Any, **options: Any) -> tuple[di
 def _checkpoint_files(stock: Any, **options: Any) -> Any:
     if not options["gguf_file"]:
         return stock(**options)
-    return [_fetch(options["pretrained_model_name_or_path"], options["gguf_file"], options["download_kwargs"])], None
+    return [
+        _resolve_file(options["pretrained_model_name_or_path"], options["gguf_file"], options["download_kwargs"])
+    ], None
 
 
 def _conversions(stock: Any, *args: Any, **options: Any) -> Any:
     """Our state needs no renaming, and building transformers' table of renamings takes longer than loading does."""
-    is_ours = any(isinstance(argument, PackedQuantizer) for argument in (*args, *options.values()))
+    is_ours = any(isinstance(argument, PackedGgufQuantizer) for argument in (*args, *options.values()))
     return [] if is_ours else stock(*args, **options)
 
 
@@ -201,7 +203,7 @@ def _tokenizer(stock: Any, cls: type, pretrained_model_name_or_path: Any, *input
     source = pretrained_model_name_or_path
     if not options.get("gguf_file"):
         return stock(cls, source, *inputs, **options)
-    file = File(_fetch(source, options["gguf_file"], options))
+    file = GgufFile(_resolve_file(source, options["gguf_file"], options))
     not_settings = (*_HUB_OPTIONS, *_LOADER_OPTIONS, "gguf_file", "config", "use_fast", "quantization_config")
     settings = {key: value for key, value in options.items() if key not in not_settings}
     try:
@@ -216,15 +218,15 @@ def _tokenizer(stock: Any, cls: type, pretrained_model_name_or_path: Any, *input
 def install(exact: bool) -> None:
     global _exact
     _exact = exact
-    if not _undo:
-        _undo.append(functools.partial(AUTO_QUANTIZER_MAPPING.update, gguf=AUTO_QUANTIZER_MAPPING["gguf"]))
-        AUTO_QUANTIZER_MAPPING["gguf"] = PackedQuantizer
-        _undo.append(wrap(PreTrainedConfig, "_get_config_dict", _config_dict))
-        _undo.append(wrap(modeling_utils, "_get_resolved_checkpoint_files", _checkpoint_files))
-        _undo.append(wrap(modeling_utils, "get_model_conversion_mapping", _conversions))
-        _undo.append(wrap(AutoTokenizer, "from_pretrained", _tokenizer))
+    if not _unpatchers:
+        _unpatchers.append(functools.partial(AUTO_QUANTIZER_MAPPING.update, gguf=AUTO_QUANTIZER_MAPPING["gguf"]))
+        AUTO_QUANTIZER_MAPPING["gguf"] = PackedGgufQuantizer
+        _unpatchers.append(patch(PreTrainedConfig, "_get_config_dict", _config_dict))
+        _unpatchers.append(patch(modeling_utils, "_get_resolved_checkpoint_files", _checkpoint_files))
+        _unpatchers.append(patch(modeling_utils, "get_model_conversion_mapping", _conversions))
+        _unpatchers.append(patch(AutoTokenizer, "from_pretrained", _tokenizer))
 
 
 def uninstall() -> None:
-    while _undo:
-        _undo.pop()()
+    while _unpatchers:
+        _unpatchers.pop()()

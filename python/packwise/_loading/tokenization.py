@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from packwise._gguf import File
+from packwise._gguf import GgufFile
 
 _TEMPLATE = "tokenizer.chat_template"
 _SPECIAL_KEYS = {"unk": "unknown", "pad": "padding", "sep": "seperator", "mask": "mask"}  # GGUF's spelling
@@ -20,7 +20,7 @@ _SAMPLING_KEYS = {
 }
 
 
-def tokenizer(file: File, **options: Any) -> PreTrainedTokenizerFast:
+def tokenizer(file: GgufFile, **options: Any) -> PreTrainedTokenizerFast:
     """It gives the same ids as `packwise tokenize`."""
     header, vocabulary = file.header, file.header.vocabulary()
     if vocabulary["warning"]:
@@ -40,7 +40,7 @@ def tokenizer(file: File, **options: Any) -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=backend, **settings | options)
 
 
-def generation_settings(file: File) -> dict[str, Any]:
+def generation_settings(file: GgufFile) -> dict[str, Any]:
     """The tokens that end a turn, and the sampling that the model's makers recommend, if the file says."""
     settings = {name: file.header.get(f"general.sampling.{key}") for name, key in _SAMPLING_KEYS.items()}
     settings = {name: value for name, value in settings.items() if value is not None}

@@ -29,21 +29,21 @@ class PackedLinear(PicklesByReference, nn.Linear):
         output_order: Tensor | None = None,
     ) -> None:
         nn.Module.__init__(self)
-        self.in_features, self.out_features = _ops.columns(blocks, kind), len(blocks)
+        self.in_features, self.out_features = _ops.row_length(blocks, kind), len(blocks)
         self.kind, self.exact, self.input_order, self.output_order = kind, exact, input_order, output_order
         self.weight = frozen(blocks)
         self.register_parameter("bias", bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        # Where accelerate lends the weight to another device for each call, the orders have to come along.
+        # With accelerate's offloading the weight changes device for each call, and the permutations must follow.
         x = input if self.input_order is None else input.index_select(-1, self.input_order.to(input.device))
         y = _ops.matmul(x, self.weight, self.kind, self.exact)
         if self.output_order is not None:
             y = y.index_select(-1, self.output_order.to(y.device))
         return y if self.bias is None else y.add_(self.bias.to(y.dtype))
 
-    def move_orders(self) -> None:
-        """To the weight's device. They are not buffers, because transformers empties those as it loads a model."""
+    def move_permutations(self) -> None:
+        """Move them to the weight's device. They are not buffers, because transformers empties those while loading."""
         self.input_order, self.output_order = (
             order if order is None or self.weight.is_meta else order.to(self.weight.device)
             for order in (self.input_order, self.output_order)
@@ -51,7 +51,7 @@ class PackedLinear(PicklesByReference, nn.Linear):
 
     def _apply(self, *args: Any, **kwargs: Any) -> "PackedLinear":
         super()._apply(*args, **kwargs)
-        self.move_orders()
+        self.move_permutations()
         return self
 
     def dequantize(self) -> Tensor:
@@ -66,16 +66,16 @@ class PackedLinear(PicklesByReference, nn.Linear):
 
 
 class PackedEmbedding(PicklesByReference, nn.Embedding):
-    """A table of rows, which some families scale as they look them up."""
+    """An embedding, which some families multiply by `scale`."""
 
     def __init__(self, blocks: Tensor, kind: str, dtype: torch.dtype, padding: int | None, scale: float | None) -> None:
-        super().__init__(len(blocks), _ops.columns(blocks, kind), padding, device="meta", _freeze=True)
+        super().__init__(len(blocks), _ops.row_length(blocks, kind), padding, device="meta", _freeze=True)
         self.weight, self.kind, self.scale = frozen(blocks), kind, scale
-        # As a buffer, the type of the rows follows `model.to(dtype)`.
+        # An empty buffer that carries the output's dtype, so that it follows `model.to(dtype)`.
         self.register_buffer("no_rows", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)
 
     def reset_parameters(self) -> None:
-        """Blocks cannot be drawn at random."""
+        """Packed weights are never initialized."""
 
     @property
     def embed_scale(self) -> Tensor | None:
@@ -95,7 +95,7 @@ class PackedEmbedding(PicklesByReference, nn.Embedding):
 
 
 class PackedExperts(PicklesByReference):
-    """Gated experts: `gate_proj` and `up_proj`, or both as `gate_up_proj`, and `down_proj`, each a stack."""
+    """Gated MoE experts: `gate_proj` and `up_proj`, or both as `gate_up_proj`, and `down_proj`, each a stack."""
 
     def __init__(
         self,

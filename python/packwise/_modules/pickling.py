@@ -1,7 +1,7 @@
 """Pickles weights that lie in a mapped file as references to it, so that other processes map the same pages.
 
 A reference must give back the very bytes that were pickled. So a weight becomes one only while the file holds its
-bytes, and it carries their checksum, which is checked unless the file has plainly not been touched since.
+bytes, and it carries their checksum, which is verified unless the file's inode, size and times are the same.
 """
 
 import copy
@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from packwise._gguf import Mapping, Stamp, stamp_of
+from packwise._gguf import FileStamp, MappedFile, stamp_of
 
 _CHUNK_BYTES = 1 << 20
 _REMEDY = "Put the same file at that path, or load the model from the file's new version and pickle that."
@@ -26,26 +26,30 @@ class PicklesByReference(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        return state | {"_parameters": {name: _StandIn.of(value) for name, value in self._parameters.items()}}
+        return state | {
+            "_parameters": {name: _ParameterReference.of(value) for name, value in self._parameters.items()}
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Only `copy.copy` hands the stand-ins back as they are.
+        # Only `copy.copy` hands the references back as they are.
         items = state["_parameters"].items()
-        parameters = {name: value.parameter if isinstance(value, _StandIn) else value for name, value in items}
+        parameters = {
+            name: value.parameter if isinstance(value, _ParameterReference) else value for name, value in items
+        }
         super().__setstate__(state | {"_parameters": parameters})
 
 
-class _StandIn:
+class _ParameterReference:
     """Takes a parameter's place in a pickle. There is one for each parameter, so that shared weights stay shared."""
 
-    _live: ClassVar["weakref.WeakValueDictionary[tuple[int, int], _StandIn]"] = weakref.WeakValueDictionary()
+    _live: ClassVar["weakref.WeakValueDictionary[tuple[int, int], _ParameterReference]"] = weakref.WeakValueDictionary()
 
-    def __init__(self, parameter: nn.Parameter, mapping: Mapping) -> None:
+    def __init__(self, parameter: nn.Parameter, mapping: MappedFile) -> None:
         self.parameter, self.mapping = parameter, mapping
 
     @classmethod
     def of(cls, parameter: nn.Parameter | None) -> object:
-        if parameter is None or (mapping := Mapping.holding(parameter)) is None:
+        if parameter is None or (mapping := MappedFile.holding(parameter)) is None:
             return parameter
         return cls._live.setdefault((id(parameter), id(mapping)), cls(parameter, mapping))
 
@@ -54,34 +58,34 @@ class _StandIn:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         offset, size = self.parameter.data_ptr() - self.mapping.address, self.parameter.nbytes
-        found = _in_file(self.mapping, offset, size)
+        found = _checksum_if_unchanged(self.mapping, offset, size)
         if found is None:
             return self.parameter.__reduce_ex__(protocol)
-        return _mapped_parameter, (_Source.of(self.mapping), offset, tuple(self.parameter.shape), *found)
+        return _mapped_parameter, (_FileReference.of(self.mapping), offset, tuple(self.parameter.shape), *found)
 
 
-class _Source:
+class _FileReference:
     """Unpickles as a new mapping of a file: one for each pickle, so that writing to one copy changes no other."""
 
-    _live: ClassVar["weakref.WeakValueDictionary[int, _Source]"] = weakref.WeakValueDictionary()
+    _live: ClassVar["weakref.WeakValueDictionary[int, _FileReference]"] = weakref.WeakValueDictionary()
 
-    def __init__(self, mapping: Mapping) -> None:
+    def __init__(self, mapping: MappedFile) -> None:
         self.mapping = mapping
 
     @classmethod
-    def of(cls, mapping: Mapping) -> "_Source":
+    def of(cls, mapping: MappedFile) -> "_FileReference":
         return cls._live.setdefault(id(mapping), cls(mapping))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.mapping.path,)
 
 
-def _chunks(mapping: Mapping, offset: int, size: int) -> Iterator[bytes]:
+def _chunks(mapping: MappedFile, offset: int, size: int) -> Iterator[bytes]:
     for start in range(offset, offset + size, _CHUNK_BYTES):
         yield mapping[start : min(start + _CHUNK_BYTES, offset + size)]
 
 
-def _in_file(mapping: Mapping, offset: int, size: int) -> tuple[int, Stamp] | None:
+def _checksum_if_unchanged(mapping: MappedFile, offset: int, size: int) -> tuple[int, FileStamp] | None:
     """The checksum of some mapped bytes and their file's stamp, if the file at that path holds just those bytes."""
     try:
         with open(mapping.path, "rb") as file:
@@ -104,27 +108,27 @@ def _in_file(mapping: Mapping, offset: int, size: int) -> tuple[int, Stamp] | No
 # Stored pickles name the next two functions.
 
 
-def _reopen(path: str) -> Mapping:
+def _reopen(path: str) -> MappedFile:
     try:
-        return Mapping(path)
+        return MappedFile(path)
     except FileNotFoundError:
         raise FileNotFoundError(
             f"this pickle refers to the weights in {path}, which {_host()} does not have. {_REMEDY}"
         ) from None
     except ValueError:  # An empty file cannot be mapped.
-        raise _changed(path) from None
+        raise _file_changed_error(path) from None
 
 
-def _mapped_parameter(mapping: Mapping, offset: int, shape: tuple[int, ...], checksum: int, stamp: Stamp) -> Any:
+def _mapped_parameter(mapping: MappedFile, offset: int, shape: tuple[int, ...], checksum: int, stamp: FileStamp) -> Any:
     size = torch.Size(shape).numel()
     if offset + size > len(mapping):
-        raise _changed(mapping.path)
+        raise _file_changed_error(mapping.path)
     if stamp != mapping.stamp and zlib.crc32(memoryview(mapping)[offset : offset + size]) != checksum:
-        raise _changed(mapping.path)
+        raise _file_changed_error(mapping.path)
     return nn.Parameter(mapping.tensor(offset, size).view(shape), requires_grad=False)
 
 
-def _changed(path: str) -> ValueError:
+def _file_changed_error(path: str) -> ValueError:
     return ValueError(f"this pickle refers to the weights in {path}, which on {_host()} has other contents. {_REMEDY}")
 
 

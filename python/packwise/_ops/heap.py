@@ -1,7 +1,7 @@
-"""Keeps the holes in glibc's heap from setting a training step's peak memory.
+"""Keeps fragmentation of glibc's heap from setting a training step's peak memory.
 
 A forward pass leaves the activations that autograd saves between freed temporaries of the same size, and an aligned
-allocation does not fit the hole that its twin left. Beside packed weights that waste is large: as much as the
+allocation does not fit the hole that a freed one of the same size left. Beside packed weights that waste is large: as much as the
 activations themselves. So whenever the process outgrows the most that it has really needed, free pages go back to the
 system. A loop whose memory is steady pays nothing.
 """
@@ -14,7 +14,7 @@ _STATM = "/proc/self/statm"
 _SLACK_BYTES = 64 << 20
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if os.path.exists(_STATM) else None
-_most_needed = 0
+_peak_needed = 0
 
 
 def _private_bytes() -> int:
@@ -24,7 +24,7 @@ def _private_bytes() -> int:
 
 
 def trim_if_grown() -> None:
-    global _most_needed
-    if _malloc_trim is not None and _private_bytes() > _most_needed + _SLACK_BYTES:
+    global _peak_needed
+    if _malloc_trim is not None and _private_bytes() > _peak_needed + _SLACK_BYTES:
         _malloc_trim(ctypes.c_size_t(0))
-        _most_needed = max(_most_needed, _private_bytes())
+        _peak_needed = max(_peak_needed, _private_bytes())

@@ -11,16 +11,17 @@ from torch import Tensor, nn
 from packwise import _fusion, _native
 from packwise._fusion import parts
 from packwise._integrations import hf
-from packwise._loading.weights import packed_like
+from packwise._loading.weights import to_packed_module
+from packwise._messages import format_names
 from packwise._modules import PackedExperts, frozen
-from packwise._packing.selection import STACKS, Survey, as_rows, owner, survey
+from packwise._packing.selection import STACKS, PackingPlan, as_rows, owner, plan_packing
 
-# The quantizer takes float32, so this many weights at a time are widened for it.
-_SLAB_VALUES = 1 << 20
+# The quantizer takes float32, so this many weights at a time are converted for it.
+_CHUNK_VALUES = 1 << 20
 
 
 @dataclass
-class Report:
+class PackingReport:
     """The type of each module that was packed, and why each other one that holds a matrix was not."""
 
     packed: dict[str, str] = field(default_factory=dict)
@@ -34,11 +35,8 @@ class Report:
         by_reason = defaultdict(list)
         for name, reason in self.skipped.items():
             by_reason[reason].append(name)
-        return "\n".join([head, *(f"Left {_few(names)} dense: {reason}." for reason, names in by_reason.items())])
-
-
-def _few(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+        lines = [f"Left {format_names(names, 3)} dense: {reason}." for reason, names in by_reason.items()]
+        return "\n".join([head, *lines])
 
 
 def _label(name: str) -> str:
@@ -63,13 +61,13 @@ def patterns(skip: str | Iterable[str]) -> list[str]:
 def _quantize(weight: Tensor, kind: str) -> Tensor:
     (values, size), rows = _native.block_size(kind), weight.detach().flatten(0, -2)
     blocks = torch.empty((len(rows), rows.shape[1] // values * size), dtype=torch.uint8, device="cpu")
-    step = max(_SLAB_VALUES // rows.shape[1], 1)
+    step = max(_CHUNK_VALUES // rows.shape[1], 1)
     for part, out in zip(rows.split(step), blocks.split(step), strict=True):
         _native.quantize(part.cpu().contiguous(), kind, out)
     return blocks.view(*weight.shape[:-1], -1).to(weight.device)
 
 
-def blocks_for(model: nn.Module, name: str, weight: Tensor, kind: str) -> nn.Parameter:
+def quantize_parameter(model: nn.Module, name: str, weight: Tensor, kind: str) -> nn.Parameter:
     """The blocks that take the place of the parameter with this name and these values."""
     try:
         return frozen(_quantize(as_rows(owner(model, name), weight), kind))
@@ -77,23 +75,25 @@ def blocks_for(model: nn.Module, name: str, weight: Tensor, kind: str) -> nn.Par
         raise ValueError(f"{name}: {error}") from None
 
 
-def replace_modules(model: nn.Module, plan: Survey, blocks: dict[str, nn.Parameter], exact: bool) -> Report:
+def replace_modules(model: nn.Module, plan: PackingPlan, blocks: dict[str, nn.Parameter], exact: bool) -> PackingReport:
     """Put packed modules in the place of the dense ones that `blocks` names the parameters of."""
-    report = Report(
+    report = PackingReport(
         packed={_label(name): plan.kinds[name] for name in blocks},
-        skipped={_label(name): reason for name, reason in plan.obstacles.items()},
+        skipped={_label(name): reason for name, reason in plan.skipped.items()},
     )
     dense = {name.rpartition(".")[0]: owner(model, name) for name in blocks}
-    twins: dict[nn.Module, Any] = {}
+    replacements: dict[nn.Module, Any] = {}
     for path, module in dense.items():
-        if module not in twins and f"{path}.weight" in blocks:
-            twins[module] = packed_like(module, blocks[f"{path}.weight"], plan.kinds[f"{path}.weight"], exact)
-        elif module not in twins:
+        if module not in replacements and f"{path}.weight" in blocks:
+            replacements[module] = to_packed_module(
+                module, blocks[f"{path}.weight"], plan.kinds[f"{path}.weight"], exact
+            )
+        elif module not in replacements:
             stacks = {name: (blocks[f"{path}.{name}"], plan.kinds[f"{path}.{name}"]) for name in STACKS}
             activation: Any = parts.activation_of(module.act_fn)
-            twins[module] = PackedExperts(stacks, {}, activation, module.act_fn, exact)
-        twins[module]._is_hf_initialized = True
-        model.set_submodule(path, twins[module].train(module.training))
+            replacements[module] = PackedExperts(stacks, {}, activation, module.act_fn, exact)
+        replacements[module]._is_hf_initialized = True
+        model.set_submodule(path, replacements[module].train(module.training))
     report.bytes_after = parameter_bytes(model)
     return report
 
@@ -107,19 +107,19 @@ def fuse_if_known(model: Any, choose_attention: bool) -> None:
     if hf.is_pretrained(model) and parts.part_of(model.base_model) in parts.STACKS:
         if choose_attention:
             model.set_attn_implementation(hf.ATTENTION)
-        hf.keep_own_forwards(model)
+        hf.disable_hub_kernels(model)
         _fusion.fuse(model)
 
 
-def pack(model: nn.Module, kind: str, exact: bool, skip: str | Iterable[str]) -> Report:
+def pack(model: nn.Module, kind: str, exact: bool, skip: str | Iterable[str]) -> PackingReport:
     if not isinstance(model, nn.Module):
         raise TypeError(f"pack takes a torch.nn.Module, not {type(model).__name__}; of a pipeline, pass its .model")
-    plan, before = survey(model, checked_kind(kind), patterns(skip)), parameter_bytes(model)
+    plan, before = plan_packing(model, checked_kind(kind), patterns(skip)), parameter_bytes(model)
     # Nothing changes until every weight is packed, so an error or Ctrl-C leaves the model as it was.
     made: dict[int, nn.Parameter] = {}
     for name, its_kind in plan.kinds.items():
         if id(weight := model.get_parameter(name)) not in made:
-            made[id(weight)] = blocks_for(model, name, weight, its_kind)
+            made[id(weight)] = quantize_parameter(model, name, weight, its_kind)
     report = replace_modules(model, plan, {name: made[id(model.get_parameter(name))] for name in plan.kinds}, exact)
     report.bytes_before = before
     if report.packed and hf.is_pretrained(model):

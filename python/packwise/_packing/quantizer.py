@@ -17,8 +17,8 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from packwise import _packing
-from packwise._integrations.hf import wrap
-from packwise._packing.selection import owner, survey
+from packwise._integrations.hf import patch
+from packwise._packing.selection import owner, plan_packing
 
 _METHOD = "packwise"
 
@@ -37,17 +37,17 @@ class PackConfig(QuantizationConfigMixin):
         self.kind, self.exact, self.skip = _packing.checked_kind(kind), exact, _packing.patterns(skip)
 
 
-class _Pack(ConversionOps):
-    def __init__(self, quantizer: "CheckpointPacker") -> None:
+class _QuantizeOp(ConversionOps):
+    def __init__(self, quantizer: "PackQuantizer") -> None:
         self.quantizer = quantizer
 
     def convert(self, tensors: dict[str, Any], model: Any, **_: Any) -> dict[str, torch.Tensor]:
         values = {name: value[0] if isinstance(value, list) else value for name, value in tensors.items()}
-        return {name: self.quantizer.arrive(model, name, value) for name, value in values.items()}
+        return {name: self.quantizer.quantize_tensor(model, name, value) for name, value in values.items()}
 
 
 @register_quantizer(_METHOD)
-class CheckpointPacker(HfQuantizer):
+class PackQuantizer(HfQuantizer):
     is_trainable = is_compileable = True
 
     def validate_environment(self, **_: Any) -> None:
@@ -67,23 +67,23 @@ class CheckpointPacker(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         settings = self.quantization_config
-        self.plan = survey(model, settings.kind, settings.skip, model.all_tied_weights_keys)
+        self.plan = plan_packing(model, settings.kind, settings.skip, model.all_tied_weights_keys)
         self.unloaded = {name: model.get_parameter(name) for name in self.plan.kinds}
-        self.misfits: set[str] = set()
+        self.mismatched: set[str] = set()
 
     def param_needs_quantization(self, model: Any, name: str, **_: Any) -> bool:
-        return name in getattr(self, "unloaded", ()) and name not in self.misfits
+        return name in getattr(self, "unloaded", ()) and name not in self.mismatched
 
     def get_quantize_ops(self) -> ConversionOps:
-        return _Pack(self)
+        return _QuantizeOp(self)
 
-    def arrive(self, model: Any, name: str, values: torch.Tensor) -> torch.Tensor:
+    def quantize_tensor(self, model: Any, name: str, values: torch.Tensor) -> torch.Tensor:
         if name in self.unloaded and values.shape != self.unloaded[name].shape:
             # transformers checks the shapes only of what it is told not to quantize.
-            self.misfits.add(name)
+            self.mismatched.add(name)
         if not self.param_needs_quantization(model, name):
             return values
-        return _packing.blocks_for(model, name, values, self.plan.kinds[name])
+        return _packing.quantize_parameter(model, name, values, self.plan.kinds[name])
 
     def finish(self, model: Any, absent: set[str]) -> None:
         """Replace the modules. Weights that the checkpoint lacks stay dense, to be trained."""
@@ -95,13 +95,13 @@ class CheckpointPacker(HfQuantizer):
         blocks, made = {}, {}
         for name, weight in loaded.items():
             if name in absent and owner(model, name) not in arrived:
-                plan.obstacles[name] = "the checkpoint does not have it"
+                plan.skipped[name] = "the checkpoint does not have it"
                 continue
             if id(weight) not in made and weight.dtype == torch.uint8:
                 made[id(weight)], before = weight, before + unloaded[name].nbytes
             elif id(weight) not in made:
                 # It was split off a tensor that does not begin with a packed part.
-                made[id(weight)] = _packing.blocks_for(model, name, weight, plan.kinds[name])
+                made[id(weight)] = _packing.quantize_parameter(model, name, weight, plan.kinds[name])
             blocks[name] = made[id(weight)]
             # A packed module learns its types from the dense one's weight.
             setattr(owner(model, name), name.rpartition(".")[2], unloaded[name])
@@ -131,12 +131,12 @@ class CheckpointPacker(HfQuantizer):
 def mark_as_packed(model: Any, kind: str, exact: bool) -> None:
     """Keep `save_pretrained` from writing blocks where the next loader would expect values."""
     if getattr(model, "hf_quantizer", None) is None:
-        model.hf_quantizer = CheckpointPacker(PackConfig(kind, exact=exact), pre_quantized=False)
+        model.hf_quantizer = PackQuantizer(PackConfig(kind, exact=exact), pre_quantized=False)
 
 
 def _is_packing(load_config: Any) -> bool:
     """An adapter loads by the same functions, later."""
-    return isinstance(load_config.hf_quantizer, CheckpointPacker) and hasattr(load_config.hf_quantizer, "unloaded")
+    return isinstance(load_config.hf_quantizer, PackQuantizer) and hasattr(load_config.hf_quantizer, "unloaded")
 
 
 def _load(stock: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **options: Any) -> Any:
@@ -159,5 +159,5 @@ def _finalize(stock: Any, model: Any, load_config: Any, loading_info: Any) -> An
     return loading_info
 
 
-wrap(PreTrainedModel, "_load_pretrained_model", _load)
-wrap(PreTrainedModel, "_finalize_model_loading", _finalize)
+patch(PreTrainedModel, "_load_pretrained_model", _load)
+patch(PreTrainedModel, "_finalize_model_loading", _finalize)

@@ -17,21 +17,21 @@ from packwise import _native, _ops
 from packwise._fusion.parts import activation_of
 from packwise._fusion.plan import hooks_of
 from packwise._integrations import hf
-from packwise._loading.weights import is_plain, is_table
+from packwise._loading.weights import is_embedding, is_plain
 
 # For rows that do not fill blocks of 256: a type with blocks of 32 that is at least as precise.
-_NARROW = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
-# Classifiers, routers and tables of positions are small and sensitive, and models often read their weights directly.
-_FEWEST_OUTPUTS, _FEWEST_TABLE_ROWS = 32, 8200
+_FALLBACK_KINDS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+# Classifiers, MoE routers and position embeddings are small and sensitive, and models often read their weights directly.
+_MIN_LINEAR_ROWS, _MIN_EMBEDDING_ROWS = 32, 8200
 STACKS = ("gate_up_proj", "down_proj")
 
 
 @dataclass
-class Survey:
+class PackingPlan:
     """By parameter name: the type that each weight can take, and why each other one cannot."""
 
     kinds: dict[str, str] = field(default_factory=dict)
-    obstacles: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
 
 
 def owner(model: nn.Module, name: str) -> Any:
@@ -43,39 +43,47 @@ def as_rows(module: nn.Module, weight: Tensor) -> Tensor:
     return weight.T if isinstance(module, Conv1D) else weight
 
 
-def is_experts(module: Any) -> bool:
+def is_packable_experts(module: Any) -> bool:
     has_stacks = {name for name, _ in module.named_parameters(recurse=False)} == set(STACKS)
-    return has_stacks and hf.is_usual_experts(module) and activation_of(module.act_fn) is not None
+    return has_stacks and hf.is_standard_experts(module) and activation_of(module.act_fn) is not None
 
 
-def survey(model: nn.Module, kind: str, skip: Sequence[str], ties: Mapping[str, str] | None = None) -> Survey:
+def plan_packing(
+    model: nn.Module, kind: str, skip: Sequence[str], ties: Mapping[str, str] | None = None
+) -> PackingPlan:
     """`ties` are the weights that a model which is not loaded yet will share, as `{target: source}`."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    holders = defaultdict(list)
+    sharers = defaultdict(list)
     for name, parameter in parameters.items():
         if parameter.ndim > 1 and parameter.is_floating_point():
             # One module holds both stacks of experts, so they go together too.
-            shared = owner(model, name) if is_experts(owner(model, name)) else parameters[(ties or {}).get(name, name)]
-            holders[id(shared)].append(name)
+            shared = (
+                owner(model, name)
+                if is_packable_experts(owner(model, name))
+                else parameters[(ties or {}).get(name, name)]
+            )
+            sharers[id(shared)].append(name)
 
-    result, excluded, classes = Survey(), _excluded(model, skip), set(map(type, model.modules()))
+    result, excluded, classes = PackingPlan(), _matching_parameters(model, skip), set(map(type, model.modules()))
     # A weight that several modules share is packed for all of them, or for none.
-    for names in holders.values():
-        obstacles = [
-            "it was skipped on request" if name in excluded else _obstacle(model, name, kind, classes, ties is not None)
+    for names in sharers.values():
+        reasons = [
+            "it was skipped on request"
+            if name in excluded
+            else _reason_to_skip(model, name, kind, classes, ties is not None)
             for name in names
         ]
         if len({isinstance(owner(model, name), Conv1D) for name in names}) > 1:
-            obstacles.append("it is shared in two layouts")
-        if obstacle := next(filter(None, obstacles), None):
-            result.obstacles |= dict.fromkeys(names, obstacle)
+            reasons.append("it is shared in two layouts")
+        if reason := next(filter(None, reasons), None):
+            result.skipped |= dict.fromkeys(names, reason)
         else:
             widths = {name: as_rows(owner(model, name), parameters[name]).shape[-1] for name in names}
-            result.kinds |= {name: _fitting(kind, width) or kind for name, width in widths.items()}
+            result.kinds |= {name: _fitting_kind(kind, width) or kind for name, width in widths.items()}
     return result
 
 
-def _excluded(model: nn.Module, patterns: Sequence[str]) -> set[str]:
+def _matching_parameters(model: nn.Module, patterns: Sequence[str]) -> set[str]:
     names, excluded = [name for name, _ in model.named_parameters(remove_duplicate=False)], set()
     for pattern in patterns:
         matches = [name for name in names if fnmatchcase(name, f"{pattern}.*")]
@@ -88,14 +96,18 @@ def _excluded(model: nn.Module, patterns: Sequence[str]) -> set[str]:
     return excluded
 
 
-def _fitting(kind: str, columns: int) -> str | None:
-    return next((each for each in (kind, _NARROW.get(kind, kind)) if columns % _native.block_size(each)[0] == 0), None)
+def _fitting_kind(kind: str, columns: int) -> str | None:
+    return next(
+        (each for each in (kind, _FALLBACK_KINDS.get(kind, kind)) if columns % _native.block_size(each)[0] == 0), None
+    )
 
 
-def _obstacle(model: nn.Module, name: str, kind: str, classes: set[type], is_unloaded: bool) -> str | None:
+def _reason_to_skip(model: nn.Module, name: str, kind: str, classes: set[type], is_unloaded: bool) -> str | None:
     (path, _, attribute), module = name.rpartition("."), owner(model, name)
-    is_matrix = attribute == "weight" and (is_plain(module, nn.Linear) or is_plain(module, Conv1D) or is_table(module))
-    if not (is_matrix or is_experts(module)) or "forward" in vars(module):
+    is_matrix = attribute == "weight" and (
+        is_plain(module, nn.Linear) or is_plain(module, Conv1D) or is_embedding(module)
+    )
+    if not (is_matrix or is_packable_experts(module)) or "forward" in vars(module):
         return "it is not a plain linear, embedding or experts module"
     if not path:
         return "it cannot be replaced in place; wrap it in an nn.Sequential"
@@ -108,13 +120,13 @@ def _obstacle(model: nn.Module, name: str, kind: str, classes: set[type], is_unl
     if not (weight.is_cpu or is_unloaded) or weight.dtype not in _ops.FLOATS:
         return "its weight is not float32, bfloat16 or float16 on the CPU"
     rows, columns = as_rows(module, weight).shape[-2:]
-    if rows < (_FEWEST_TABLE_ROWS if isinstance(module, nn.Embedding) else _FEWEST_OUTPUTS):
+    if rows < (_MIN_EMBEDDING_ROWS if isinstance(module, nn.Embedding) else _MIN_LINEAR_ROWS):
         return f"it has only {rows} rows"
-    return None if columns and _fitting(kind, columns) else f"its rows of {columns} values fill no block"
+    return None if columns and _fitting_kind(kind, columns) else f"its rows of {columns} values fill no block"
 
 
 def _is_read_directly(model: nn.Module, path: str, attribute: str, classes: set[type]) -> bool:
-    """Whether some module's code spells out this one's weight, and so would take blocks for values.
+    """Whether another module's code reads this one's `.weight` directly, and so would take blocks for values.
 
     T5 has `x.to(self.wo.weight.dtype)`, and DeBERTa hands its table to a head that reads `word_embeddings.weight`.
     """

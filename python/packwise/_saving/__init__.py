@@ -11,16 +11,16 @@ import torch
 from accelerate.utils import extract_model_from_parallel
 
 from packwise import _native
-from packwise._gguf import File
-from packwise._loading.weights import Link
-from packwise._saving import holders, lora, tensors, tokens
+from packwise._gguf import GgufFile
+from packwise._loading.weights import TensorLink
+from packwise._saving import lora, parameters, tensors, tokenizer_metadata
 
 # These follow the tokenizer, or the class that the model was loaded as.
 _NOT_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "architectures")
 
 
 @dataclass
-class Saved:
+class SaveReport:
     """The type of each tensor that was written anew, and the names of those that were copied from the model's file."""
 
     written: dict[str, str]
@@ -35,7 +35,7 @@ class Saved:
 def _transformers_model(model: Any) -> Any:
     """What is left without the wrappers of torch.compile, of distributed training and of peft."""
     model = extract_model_from_parallel(model, keep_torch_compile=False)
-    if holders.is_peft(model, "peft_model", "PeftModel"):
+    if parameters.is_peft(model, "peft_model", "PeftModel"):
         if model.active_peft_config.is_prompt_learning:
             raise ValueError(f"GGUF cannot hold the learned prompt of {model.peft_type}; call save_pretrained")
         model = extract_model_from_parallel(model.get_base_model(), keep_torch_compile=False)
@@ -44,12 +44,12 @@ def _transformers_model(model: Any) -> Any:
     return model
 
 
-def _base(model: Any) -> File | None:
+def _base(model: Any) -> GgufFile | None:
     """The file that the model was loaded from, if it is still there."""
     origin = getattr(model, "_packwise_origin", None)
     if origin is None:
         return None
-    if os.path.exists(path := origin[0]) and (file := File(path)).origin == origin:
+    if os.path.exists(path := origin[0]) and (file := GgufFile(path)).origin == origin:
         return file
     warnings.warn(
         f"{path} was moved or changed after the model was loaded, so nothing is copied from it, and metadata that "
@@ -64,12 +64,12 @@ def _changed_settings(config: Any, loaded: dict[str, Any]) -> list[str]:
     return [name for name in loaded if name not in _NOT_SETTINGS and before.get(name) != after.get(name)]
 
 
-def _links(export: Any) -> list[Link]:
-    return [Link(**link) for link in json.loads(export.describe())["links"]]
+def _links(export: Any) -> list[TensorLink]:
+    return [TensorLink(**link) for link in json.loads(export.describe())["links"]]
 
 
 @torch.no_grad()
-def save(model: Any, tokenizer: Any, path: str | os.PathLike[str], adapter: bool, kind: str | None) -> Saved:
+def save(model: Any, tokenizer: Any, path: str | os.PathLike[str], adapter: bool, kind: str | None) -> SaveReport:
     model, path = _transformers_model(model), Path(path)
     if adapter and kind is not None:
         raise ValueError("an adapter is always saved in F32; leave out kind")
@@ -83,21 +83,21 @@ def save(model: Any, tokenizer: Any, path: str | os.PathLike[str], adapter: bool
         export = _native.Export.from_gguf(base.path)
         if settings := _changed_settings(model.config, json.loads(export.describe())["config"]):
             export.reconfigure(model.config.to_json_string())
-    held = holders.by_parameter(model, export)
+    refs = parameters.by_linked_name(model, export)
 
     if adapter:
-        others = [f"the config's {name}" for name in settings] + lora.changed_parameters(held, _links(export), base)
-        others += tokens.changes(base, tokenizer).that_matter() if base else []
-        return Saved(dict.fromkeys(lora.write(export, model, held, others, path), "F32"), [])
+        others = [f"the config's {name}" for name in settings] + lora.changed_parameters(refs, _links(export), base)
+        others += tokenizer_metadata.changes(base, tokenizer).affecting_results() if base else []
+        return SaveReport(dict.fromkeys(lora.write(export, model, refs, others, path), "F32"), [])
 
     if base is None:
-        tokens.add_whole(export, model, tokenizer)
+        tokenizer_metadata.import_tokenizer(export, model, tokenizer)
     else:
-        tokens.changes(base, tokenizer).apply(export, base)
-    if tensors.head_parted(held, _links(export)):
+        tokenizer_metadata.changes(base, tokenizer).apply(export, base)
+    if tensors.is_head_untied(refs, _links(export)):
         export.untie()
-    supply = tensors.Supply(held, _links(export), base)
-    kinds = dict(export.write(path, supply.kinds, supply.matrix, kind, torch.get_num_threads()))
+    changed = tensors.ChangedTensors(refs, _links(export), base)
+    kinds = dict(export.write(path, changed.kinds, changed.matrix, kind, torch.get_num_threads()))
     old = {name: tensor.kind for name, tensor in base.tensors.items()} if base else {}
-    written = {name: kind for name, kind in kinds.items() if name in supply.kinds or old.get(name) != kind}
-    return Saved(written, [name for name in kinds if name not in written])
+    written = {name: kind for name, kind in kinds.items() if name in changed.kinds or old.get(name) != kind}
+    return SaveReport(written, [name for name in kinds if name not in written])

@@ -7,23 +7,24 @@ import torch
 from torch import Tensor
 
 from packwise import _native, _ops
-from packwise._gguf import File
-from packwise._loading.weights import Link, _some, expand
+from packwise._gguf import GgufFile
+from packwise._loading.weights import TensorLink, dequantize_parameter
+from packwise._messages import format_names
 from packwise._modules import PackedExperts, PackedLinear
-from packwise._saving.holders import Holder
+from packwise._saving.parameters import ParameterRef
 
-HEAD, TABLE = "output.weight", "token_embd.weight"
+HEAD, EMBEDDING = "output.weight", "token_embd.weight"
 _FLOAT_KINDS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 # A type will do if in a typical changed row it adds an error of at most this share of the change.
-_MOST_NOISE = 0.1
+_MAX_ERROR_PER_CHANGE = 0.1
 _SAMPLED_ROWS = 256
 
 Blocks = tuple[str, Tensor]
 """A type, and rows of its blocks in the file's order."""
 
 
-def _folded(values: Tensor, link: Link) -> Tensor:
-    """The tensor that a link makes of its parameter: the reverse of `expand`."""
+def _to_gguf_layout(values: Tensor, link: TensorLink) -> Tensor:
+    """The tensor that a link makes of its parameter: the inverse of `dequantize_parameter`."""
     values = values.mT if link.transposed else values
     if len(link.shape) != len(link.parameter_shape):
         values = values.reshape(link.shape)
@@ -41,30 +42,31 @@ def _as_blocks(values: Tensor) -> Blocks:
     return _FLOAT_KINDS[values.dtype], values.contiguous().view(torch.uint8)
 
 
-def _expert_blocks(experts: PackedExperts, link: Link) -> Blocks:
+def _expert_blocks(experts: PackedExperts, link: TensorLink) -> Blocks:
     part, is_bias = link.tensor.split(".")[-2].removeprefix("ffn_").removesuffix("_exps"), link.role == "vector"
     index = {"gate": 0, "gate_up": 0, "up": 1, "down": 2}[part]
-    stack = getattr(experts, experts.names[index] + "_bias" * is_bias).detach().cpu()
-    if experts.names[index] != f"{part}_proj":
+    name = experts.names[index]
+    stack = getattr(experts, f"{name}_bias" if is_bias else name).detach().cpu()
+    if name != f"{part}_proj":
         stack = stack.chunk(2, dim=1)[index]
     return _as_blocks(stack.float()) if is_bias else (experts.kinds[index], stack)
 
 
-def _packed_blocks(holder: Holder, link: Link) -> Blocks | None:
+def _packed_blocks(ref: ParameterRef, link: TensorLink) -> Blocks | None:
     """A packed module's own blocks, unless the file needs its columns in another order, which would break them up."""
-    module = holder.module
+    module = ref.module
     if isinstance(module, PackedExperts):
         return _expert_blocks(module, link)
-    if not holder.is_packed:
+    if not ref.is_packed:
         return None
     orders = (module.output_order, module.input_order) if isinstance(module, PackedLinear) else (None, None)
     rows, columns = (None if order is None else order.tolist() for order in orders)
-    blocks = holder.tensor.cpu()
-    if columns != link.columns or [len(blocks), _ops.columns(blocks, module.kind)] != link.shape:
+    blocks = ref.tensor.cpu()
+    if columns != link.columns or [len(blocks), _ops.row_length(blocks, module.kind)] != link.shape:
         return None
-    in_place = list(range(len(blocks)))
-    picked = [(rows or in_place)[row] for row in link.rows or in_place]
-    return module.kind, blocks if picked == in_place else blocks[picked]
+    identity = list(range(len(blocks)))
+    picked = [(rows or identity)[row] for row in link.rows or identity]
+    return module.kind, blocks if picked == identity else blocks[picked]
 
 
 def _bits(kind: str) -> float:
@@ -72,12 +74,12 @@ def _bits(kind: str) -> float:
     return 8 * size / values
 
 
-def _largest(values: Tensor) -> float:
+def _abs_max(values: Tensor) -> float:
     """The largest magnitude, or NaN if there is one."""
     return torch.stack(values.aminmax()).abs().max().item()
 
 
-def _kind_for_change(before: Tensor, after: Tensor, old: str) -> str:
+def _kind_preserving_update(before: Tensor, after: Tensor, old: str) -> str:
     """The smallest type, no coarser than the old one, that keeps the change.
 
     Rounding to the old type would take most weights back to where they were, since training moves them by less than
@@ -86,7 +88,7 @@ def _kind_for_change(before: Tensor, after: Tensor, old: str) -> str:
     before, after = before.flatten(0, -2), after.flatten(0, -2)
     rows = (before != after).any(1).nonzero().flatten()
     rows = rows[:: math.ceil(len(rows) / _SAMPLED_ROWS)] if len(rows) else torch.tensor([0])
-    sample, fits_half = after[rows].float(), _largest(after) <= torch.finfo(torch.float16).max
+    sample, fits_half = after[rows].float(), _abs_max(after) <= torch.finfo(torch.float16).max
     change = (sample - before[rows]).norm(dim=1)
     for kind in ("BF16", "F16") if old == "BF16" else ("Q8_0", "F16", "BF16"):
         values, size = _native.block_size(kind)
@@ -94,15 +96,15 @@ def _kind_for_change(before: Tensor, after: Tensor, old: str) -> str:
             continue
         blocks = torch.empty((len(sample), sample.shape[1] // values * size), dtype=torch.uint8)
         _native.quantize(sample, kind, blocks)
-        if ((_ops.dequantize(blocks, kind) - sample).norm(dim=1) - _MOST_NOISE * change).median() <= 0:
+        if ((_ops.dequantize(blocks, kind) - sample).norm(dim=1) - _MAX_ERROR_PER_CHANGE * change).median() <= 0:
             return kind
     return "F32"
 
 
-def head_parted(held: dict[str, Holder], links: list[Link]) -> bool:
-    """Whether the head is no longer the table of tokens, although the config ties them."""
-    link = next(link for link in links if link.tensor == TABLE)
-    head, table = held.get("lm_head.weight"), held.get(link.parameter)
+def is_head_untied(parameters: dict[str, ParameterRef], links: list[TensorLink]) -> bool:
+    """Whether `lm_head` no longer equals the token embedding, although the config ties them."""
+    link = next(link for link in links if link.tensor == EMBEDDING)
+    head, table = parameters.get("lm_head.weight"), parameters.get(link.parameter)
     if head is None or table is None or any(link.tensor == HEAD for link in links):
         return False
     if not head.tuners and not table.tuners:
@@ -111,57 +113,61 @@ def head_parted(held: dict[str, Holder], links: list[Link]) -> bool:
     return not torch.allclose(head.values(link, merged=True), table.values(link, merged=True), rtol=1e-6, atol=1e-7)
 
 
-class Supply:
+class ChangedTensors:
     """The tensors that cannot be copied from the base. Only one of them is in memory at a time."""
 
-    def __init__(self, held: dict[str, Holder], links: list[Link], base: File | None) -> None:
-        self.held, self.base = held, base
+    def __init__(self, parameters: dict[str, ParameterRef], links: list[TensorLink], base: GgufFile | None) -> None:
+        self.parameters, self.base = parameters, base
         self.links = {link.tensor: link for link in links}
-        self.base_links: dict[str, list[Link]] = defaultdict(list)
+        self.base_links: dict[str, list[TensorLink]] = defaultdict(list)
         for link in base.description["links"] if base and base.description else []:
-            self.base_links[link["parameter"]].append(Link(**link))
-        self._check_places()
+            self.base_links[link["parameter"]].append(TensorLink(**link))
+        self._check_names()
         self._merged: set[str] = set()
-        kinds = {link.tensor: self._kind(link) for link in links if link.parameter in held}
+        kinds = {link.tensor: self._kind(link) for link in links if link.parameter in parameters}
         self.kinds = {name: kind for name, kind in kinds.items() if kind is not None}
         self._latest: tuple[str, Blocks] | None = None
 
-    def _check_places(self) -> None:
+    def _check_names(self) -> None:
         linked = {link.parameter for link in self.links.values()}
         # A tied head has no link, and a model that was loaded without a head leaves the file's as it is.
-        unplaced = [holder.name for name, holder in self.held.items() if name not in linked | {"lm_head.weight"}]
-        missing = linked - self.held.keys() - ({"lm_head.weight"} & self.base_links.keys())
+        unplaced = [ref.name for name, ref in self.parameters.items() if name not in linked | {"lm_head.weight"}]
+        missing = linked - self.parameters.keys() - ({"lm_head.weight"} & self.base_links.keys())
         if unplaced:
-            raise ValueError(f"a GGUF file of this architecture has no place for {_some(unplaced)}")
+            raise ValueError(f"a GGUF file of this architecture has no place for {format_names(unplaced)}")
         if missing:
-            raise ValueError(f"a GGUF file of this architecture needs {_some(sorted(missing))}, which the model lacks")
+            raise ValueError(
+                f"a GGUF file of this architecture needs {format_names(sorted(missing))}, which the model lacks"
+            )
 
-    def _adapted(self, link: Link) -> Tensor | None:
+    def _adapted(self, link: TensorLink) -> Tensor | None:
         """The parameter with its adapters merged in, if they change it."""
-        holder = self.held[link.parameter]
-        if not holder.tuners:
+        ref = self.parameters[link.parameter]
+        if not ref.tuners:
             return None
-        values = holder.values(link, merged=True)
-        return None if torch.equal(values, holder.values(link, merged=False).float()) else values
+        values = ref.values(link, merged=True)
+        return None if torch.equal(values, ref.values(link, merged=False).float()) else values
 
-    def _is_as_loaded(self, link: Link, values: Tensor) -> bool:
+    def _is_unchanged(self, link: TensorLink, values: Tensor) -> bool:
         links = self.base_links[link.parameter]
         return (
-            self.base is not None and link in links and torch.equal(expand(self.base, links).to(values.dtype), values)
+            self.base is not None
+            and link in links
+            and torch.equal(dequantize_parameter(self.base, links).to(values.dtype), values)
         )
 
-    def _blocks(self, link: Link) -> Blocks | None:
-        """Blocks that hold exactly the parameter: its own, or for a head that was tied, the base's table."""
-        holder, base = self.held[link.parameter], self.base
-        blocks = _packed_blocks(holder, link)
+    def _blocks(self, link: TensorLink) -> Blocks | None:
+        """Blocks that hold exactly the parameter: its own, or for a head that was tied, the base's embedding."""
+        ref, base = self.parameters[link.parameter], self.base
+        blocks = _packed_blocks(ref, link)
         is_new_head = blocks is None and link.tensor == HEAD and base is not None and HEAD not in base.tensors
-        if base and is_new_head and self._is_as_loaded(self.links[TABLE], holder.tensor.cpu()):
-            return base.tensors[TABLE].kind, base.blocks(TABLE, link.shape)
+        if base and is_new_head and self._is_unchanged(self.links[EMBEDDING], ref.tensor.cpu()):
+            return base.tensors[EMBEDDING].kind, base.blocks(EMBEDDING, link.shape)
         return blocks
 
-    def _kind(self, link: Link) -> str | None:
+    def _kind(self, link: TensorLink) -> str | None:
         """The type to write a tensor in, or None if the base's will do."""
-        holder, base, adapted = self.held[link.parameter], self.base, self._adapted(link)
+        ref, base, adapted = self.parameters[link.parameter], self.base, self._adapted(link)
         if adapted is not None:
             self._merged.add(link.tensor)
         elif packed := self._blocks(link):
@@ -169,42 +175,42 @@ class Supply:
                 return packed[0]
             if link.role == "vector":
                 # These are biases, which were loaded in the model's own dtype.
-                loaded = base.values(link.tensor, link.shape).to(holder.module.down_proj_bias.dtype)
+                loaded = base.dequantize(link.tensor, link.shape).to(ref.module.down_proj_bias.dtype)
                 return None if torch.equal(_as_blocks(loaded.float())[1], packed[1]) else packed[0]
             is_same = base.tensors[link.tensor].kind == packed[0]
             return None if is_same and torch.equal(base.blocks(link.tensor, link.shape), packed[1]) else packed[0]
-        values = holder.values(link, merged=False) if adapted is None else adapted
-        if adapted is None and self._is_as_loaded(link, values):
+        values = ref.values(link, merged=False) if adapted is None else adapted
+        if adapted is None and self._is_unchanged(link, values):
             return None
-        if not math.isfinite(_largest(values)):
-            raise ValueError(f"{holder.name} holds NaN or infinity: its training diverged")
+        if not math.isfinite(_abs_max(values)):
+            raise ValueError(f"{ref.name} holds NaN or infinity: its training diverged")
         if link.role not in ("matrix", "table"):
             return "F32"
-        after = _folded(values, link)
+        after = _to_gguf_layout(values, link)
         if before := self._before(link, adapted is not None):
-            return _kind_for_change(before[1], after, before[0])
+            return _kind_preserving_update(before[1], after, before[0])
         return _FLOAT_KINDS.get(after.dtype, "F32")
 
-    def _before(self, link: Link, is_adapted: bool) -> tuple[str, Tensor] | None:
+    def _before(self, link: TensorLink, is_adapted: bool) -> tuple[str, Tensor] | None:
         """The type and the values that a matrix had before it was trained, if they are known."""
-        holder, tensors = self.held[link.parameter], self.base.tensors if self.base else {}
-        old = tensors.get(link.tensor) or (tensors.get(TABLE) if link.tensor == HEAD else None)
+        ref, tensors = self.parameters[link.parameter], self.base.tensors if self.base else {}
+        old = tensors.get(link.tensor) or (tensors.get(EMBEDDING) if link.tensor == HEAD else None)
         if self.base and old and old.shape[1:] == link.shape[1:]:
-            values = self.base.values(old.name, old.shape)[: link.shape[0]]
-            # A table may have gained rows.
+            values = self.base.dequantize(old.name, old.shape)[: link.shape[0]]
+            # An embedding may have been resized.
             return old.kind, torch.cat([values, values.new_zeros(link.shape[0] - len(values), *link.shape[1:])])
         if not is_adapted:
             return None
-        values = _folded(holder.values(link, merged=False), link)
-        return holder.module.kind if holder.is_packed else _FLOAT_KINDS.get(values.dtype, "F32"), values
+        values = _to_gguf_layout(ref.values(link, merged=False), link)
+        return ref.module.kind if ref.is_packed else _FLOAT_KINDS.get(values.dtype, "F32"), values
 
     def matrix(self, name: str, index: int) -> Blocks:
         """One matrix of a tensor: the only one, or one expert's."""
         link = self.links[name]
         if self._latest is None or self._latest[0] != name:
             self._latest = None
-            holder, merged = self.held[link.parameter], name in self._merged
+            ref, merged = self.parameters[link.parameter], name in self._merged
             packed = None if merged else self._blocks(link)
-            self._latest = name, packed or _as_blocks(_folded(holder.values(link, merged=merged), link))
+            self._latest = name, packed or _as_blocks(_to_gguf_layout(ref.values(link, merged=merged), link))
         kind, blocks = self._latest[1]
         return kind, (blocks[index] if len(link.shape) == 3 else blocks).contiguous()

@@ -1,6 +1,6 @@
 """The packed operators for tensors that are not on the CPU.
 
-Each takes the arguments of its namesake in `_ops`, checks them, and hands flat rows to the device's `Kernels`.
+Each takes the arguments of the operator with its name, checks them, and hands flat rows to the device's `TorchKernels`.
 """
 
 import functools
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from packwise._ops.devices.chunked import Kernels, columns
+from packwise._ops.devices.chunked import TorchKernels, row_length
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _PLAIN_KINDS = ("F32", "F16", "BF16")
@@ -22,7 +22,7 @@ _warned: set[str] = set()
 
 
 @functools.cache
-def kernels_for(device: str, kind: str) -> Kernels:
+def kernels_for(device: str, kind: str) -> TorchKernels:
     """The best kernels for a type of device and of blocks."""
     remedy = ""
     if device in _MODULES:
@@ -40,15 +40,15 @@ def kernels_for(device: str, kind: str) -> Kernels:
             f" That saves as much memory, but is slow.{remedy}",
             stacklevel=2,
         )
-    return Kernels(kind)
+    return TorchKernels(kind)
 
 
-def _kernels(blocks: Tensor, kind: str, axes: int, *others: Tensor) -> Kernels:
+def _kernels(blocks: Tensor, kind: str, axes: int, *others: Tensor) -> TorchKernels:
     """Checks the blocks first, because a device's kernels would read out of bounds."""
     if blocks.dtype != torch.uint8 or blocks.ndim != axes or not blocks.is_contiguous():
         found = f"{blocks.dtype} of the shape {list(blocks.shape)}"
         raise ValueError(f"blocks must be a contiguous uint8 tensor with {axes} axes, not {found}")
-    columns(blocks, kind)
+    row_length(blocks, kind)
     for other in others:
         if other.device != blocks.device:
             raise ValueError(f"the blocks are on {blocks.device} and an input is on {other.device}; move it with .to()")
@@ -62,12 +62,12 @@ def _rows(x: Tensor, width: int) -> Tensor:
 
 
 def matmul(x: Tensor, blocks: Tensor, kind: str, exact: bool = False) -> Tensor:
-    kernels, rows = _kernels(blocks, kind, 2, x), _rows(x, columns(blocks, kind))
+    kernels, rows = _kernels(blocks, kind, 2, x), _rows(x, row_length(blocks, kind))
     return kernels.matmul(rows.float() if exact else rows, blocks).to(x.dtype).view(*x.shape[:-1], len(blocks))
 
 
-def pullback(y: Tensor, blocks: Tensor, kind: str) -> Tensor:
-    result = _kernels(blocks, kind, 2, y).pullback(_rows(y, len(blocks)), blocks)
+def matmul_backward(y: Tensor, blocks: Tensor, kind: str) -> Tensor:
+    result = _kernels(blocks, kind, 2, y).matmul_backward(_rows(y, len(blocks)), blocks)
     return result.to(y.dtype).view(*y.shape[:-1], result.shape[-1])
 
 
@@ -98,11 +98,11 @@ def experts(
 
     def project(part: int, rows: Tensor) -> Tensor:
         kernels, bias = _kernels(blocks[part], names[part], 3, rows, routes), biases[part]
-        y = kernels.routed_matmul(_rows(rows, columns(blocks[part], names[part])), blocks[part], routes)
+        y = kernels.matmul_by_expert(_rows(rows, row_length(blocks[part], names[part])), blocks[part], routes)
         return y if bias is None else y + bias[routes].to(y.dtype)
 
     rows = x.float() if exact else x
-    is_fused = blocks[0].shape[1] == 2 * columns(blocks[2], names[2])
+    is_fused = blocks[0].shape[1] == 2 * row_length(blocks[2], names[2])
     gate, up = project(0, rows).chunk(2, -1) if is_fused else (project(0, rows), project(1, rows))
     results = project(2, gated(activation, constants, gate, up)).view(*indices.shape, x.shape[-1])
     return (results.float() * weights[..., None]).sum(1).to(x.dtype)

@@ -16,16 +16,16 @@ def type_id(kind: str) -> int:
     return int(gguf.GGMLQuantizationType[kind])
 
 
-def unpack(blocks: Tensor, kind: str) -> Tensor:
+def dequantize_rows(blocks: Tensor, kind: str) -> Tensor:
     """The float32 values of some rows."""
     if kind in _FLOATS:
         return blocks.view(_FLOATS[kind]).float()
     each = blocks.view(-1, _native.block_size(kind)[1])
-    if kind in _UNPACKERS:
-        return _UNPACKERS[kind](each).reshape(len(blocks), -1)
+    if kind in _DEQUANTIZERS:
+        return _DEQUANTIZERS[kind](each).reshape(len(blocks), -1)
     from packwise._integrations import hf
 
-    return hf.unpack_with_torch(each, type_id(kind)).view(len(blocks), -1)
+    return hf.dequantize_with_torch(each, type_id(kind)).view(len(blocks), -1)
 
 
 def _half(blocks: Tensor, at: int) -> Tensor:
@@ -36,13 +36,13 @@ def _nibbles(packed: Tensor) -> Tensor:
     return torch.cat([packed & 15, packed >> 4], -1)
 
 
-def _five_bits(blocks: Tensor, has_minimum: bool) -> Tensor:
+def _q5(blocks: Tensor, has_minimum: bool) -> Tensor:
     fifth = torch.stack([blocks[:, -20:-16] >> bit & 1 for bit in range(8)], -1).flatten(1)
     codes = (_nibbles(blocks[:, -16:]) | fifth << 4).float()
     return _half(blocks, 0) * codes + _half(blocks, 2) if has_minimum else _half(blocks, 0) * (codes - 16)
 
 
-def _four_bit_floats(packed: Tensor) -> Tensor:
+def _e2m1_doubled(packed: Tensor) -> Tensor:
     """Twice their values, which are then whole: 0, 1, 2, 3, 4, 6, 8, 12 and their negatives."""
     codes = _nibbles(packed).int()
     size = codes & 7
@@ -53,14 +53,14 @@ def _four_bit_floats(packed: Tensor) -> Tensor:
 def _mxfp4(blocks: Tensor) -> Tensor:
     exponent = blocks[:, :1].int()
     step = torch.where(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23).view(torch.float32)
-    return step * _four_bit_floats(blocks[:, 1:])
+    return step * _e2m1_doubled(blocks[:, 1:])
 
 
 def _nvfp4(blocks: Tensor) -> Tensor:
     steps = blocks[:, :4, None].int()
     exponent, mantissa = steps >> 3 & 15, steps & 7
     units = torch.where(exponent == 0, mantissa, (8 + mantissa) << exponent >> 1) * (steps != 0x7F)
-    return units / 1024 * _four_bit_floats(blocks[:, 4:].unflatten(1, (4, 8)))
+    return units / 1024 * _e2m1_doubled(blocks[:, 4:].unflatten(1, (4, 8)))
 
 
 def _tq1_0(blocks: Tensor) -> Tensor:
@@ -74,9 +74,9 @@ def _tq2_0(blocks: Tensor) -> Tensor:
     return _half(blocks, 64) * (codes.float() - 1)
 
 
-_UNPACKERS: dict[str, Callable[[Tensor], Tensor]] = {
-    "Q5_0": functools.partial(_five_bits, has_minimum=False),
-    "Q5_1": functools.partial(_five_bits, has_minimum=True),
+_DEQUANTIZERS: dict[str, Callable[[Tensor], Tensor]] = {
+    "Q5_0": functools.partial(_q5, has_minimum=False),
+    "Q5_1": functools.partial(_q5, has_minimum=True),
     "MXFP4": _mxfp4,
     "NVFP4": _nvfp4,
     "TQ1_0": _tq1_0,

@@ -35,7 +35,7 @@ def dequantize(
 
 
 @triton.jit
-def matvec(
+def gemv(
     stack, x, routes, out,
     KIND: constexpr, WIDTH: constexpr, BLOCK_BYTES: constexpr, ROW_BYTES: constexpr,
     EXPERTS: constexpr, HEIGHT: constexpr, SHARE: constexpr, OUTPUTS: constexpr, RUNS: constexpr,
@@ -60,7 +60,7 @@ def matvec(
 
 
 @triton.jit(do_not_specialize=["count"])
-def matmul(
+def gemm(
     stack, x, order, bounds, out, count,
     KIND: constexpr, WIDTH: constexpr, BLOCK_BYTES: constexpr, ROW_BYTES: constexpr,
     HEIGHT: constexpr, SHARE: constexpr, OUTPUTS: constexpr, RUNS: constexpr, ROWS: constexpr,
@@ -91,7 +91,7 @@ def matmul(
 
 
 @triton.jit(do_not_specialize=["count"])
-def pullback(
+def matmul_backward(
     blocks, y, out, count,
     KIND: constexpr, WIDTH: constexpr, BLOCK_BYTES: constexpr, ROW_BYTES: constexpr,
     HEIGHT: constexpr, OUTPUTS: constexpr, RUNS: constexpr, ROWS: constexpr,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from packwise._gguf import File
+from packwise._gguf import GgufFile
 from packwise._loading import tokenization
 
 _TEMPLATE = "tokenizer.chat_template"
@@ -15,7 +15,7 @@ _PADDING = "tokenizer.ggml.padding_token_id"
 _IDS = {"bos": "tokenizer.ggml.bos_token_id", "eos": "tokenizer.ggml.eos_token_id", "pad": _PADDING}
 
 
-def add_whole(export: Any, model: Any, tokenizer: Any) -> None:
+def import_tokenizer(export: Any, model: Any, tokenizer: Any) -> None:
     if tokenizer is None:
         raise ValueError("this model has no GGUF file to take a tokenizer from; pass its tokenizer")
     with tempfile.TemporaryDirectory() as folder:
@@ -28,16 +28,16 @@ def add_whole(export: Any, model: Any, tokenizer: Any) -> None:
 
 
 @dataclass
-class Changes:
+class TokenizerChanges:
     added: list[tuple[int, str, bool]] = field(default_factory=list)
     """Each new token's id, its text, and whether it is special."""
     keys: dict[str, Any] = field(default_factory=dict)
 
-    def that_matter(self) -> list[str]:
+    def affecting_results(self) -> list[str]:
         """Training scripts set a padding token as a matter of course, and no result depends on it."""
         return [f"the token {text!r}" for _, text, _ in self.added] + [key for key in self.keys if key != _PADDING]
 
-    def apply(self, export: Any, base: File) -> None:
+    def apply(self, export: Any, base: GgufFile) -> None:
         rows = json.loads(export.describe())["config"]["vocab_size"]
         if beyond := [text for id, text, _ in self.added if id >= rows]:
             warnings.warn(f"the model has no embeddings for {beyond}, so these tokens are left out", stacklevel=4)
@@ -56,9 +56,9 @@ def _templates(tokenizer: Any) -> dict[str, Any]:
     return keys | ({f"{_TEMPLATE}s": others} if others else {})
 
 
-def changes(base: File, tokenizer: Any) -> Changes:
+def changes(base: GgufFile, tokenizer: Any) -> TokenizerChanges:
     """What a tokenizer has that the file's lacks. It may be the file's own, or the original model's."""
-    found = Changes()
+    found = TokenizerChanges()
     if tokenizer is None:
         return found
     own, added = tokenization.tokenizer(base), tokenizer.added_tokens_decoder

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from packwise._loading.weights import Link
+from packwise._loading.weights import TensorLink
 from packwise._modules import PackedEmbedding, PackedExperts, PackedLinear
 
 
@@ -26,7 +26,7 @@ def tuners_in(module: Any) -> Iterator[Any]:
         module = module.base_layer
 
 
-class _Detaching(torch.overrides.TorchFunctionMode):
+class _DetachOnDeepcopy(torch.overrides.TorchFunctionMode):
     """Lets `deepcopy` copy a tensor that was computed from a parameter, as a tied adapter keeps some."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -34,8 +34,8 @@ class _Detaching(torch.overrides.TorchFunctionMode):
 
 
 @dataclass
-class Holder:
-    """The module that holds a parameter as `attribute`, and the layers of peft around it."""
+class ParameterRef:
+    """A parameter: the module that has it as `attribute`, and the peft layers that wrap that module."""
 
     name: str
     module: Any
@@ -55,7 +55,7 @@ class Holder:
     def is_packed(self) -> bool:
         return isinstance(self.module, (PackedLinear, PackedEmbedding)) and self.attribute == "weight"
 
-    def values(self, link: Link, *, merged: bool) -> Tensor:
+    def values(self, link: TensorLink, *, merged: bool) -> Tensor:
         """The parameter as a dense model on the CPU would hold it."""
         if merged and self.tuners:
             values = getattr(self._merged(), self.attribute).detach()
@@ -71,7 +71,7 @@ class Holder:
     def _merged(self) -> nn.Module:
         """peft merges a float32 copy of this one module, so every method and variant that it can merge is saved."""
         dense = self._dense_copy()
-        with _Detaching():
+        with _DetachOnDeepcopy():
             wrapped = copy.deepcopy(self.tuners[0], {id(self.module): dense})
         for tuner in tuners_in(wrapped.to("cpu", torch.float32)):
             try:
@@ -94,7 +94,7 @@ class Holder:
         return dense
 
 
-def _in_use(module: Any) -> Any:
+def _active_version(module: Any) -> Any:
     """Of the versions of a module that peft keeps, the one that the model computes with."""
     if is_peft(module, "utils.other", "TrainableTokensWrapper"):
         return module.token_adapter
@@ -106,29 +106,26 @@ def _in_use(module: Any) -> Any:
 
 def _attributes(module: Any) -> list[str]:
     if isinstance(module, PackedExperts):
-        return [
-            "gate_up_proj",
-            "down_proj",
-            *["gate_up_proj_bias", "down_proj_bias"] * (module.down_proj_bias is not None),
-        ]
+        biases = [] if module.down_proj_bias is None else ["gate_up_proj_bias", "down_proj_bias"]
+        return ["gate_up_proj", "down_proj", *biases]
     buffers = {name: value for name, value in module._buffers.items() if name not in module._non_persistent_buffers_set}
     return [name for name, value in (module._parameters | buffers).items() if value is not None]
 
 
-def _holders(module: Any, prefix: str) -> Iterator[Holder]:
-    module = _in_use(module)
+def _walk(module: Any, prefix: str) -> Iterator[ParameterRef]:
+    module = _active_version(module)
     tuners = list(tuners_in(module))
     module = tuners[-1].base_layer if tuners else module
     if tuners and isinstance(module, PackedExperts):
         raise ValueError(f"{prefix[:-1]} has an adapter on packed experts; load the model with dequantize=True")
     for attribute in _attributes(module):
-        yield Holder(prefix + attribute, module, attribute, tuners)
+        yield ParameterRef(prefix + attribute, module, attribute, tuners)
     for name, child in module._modules.items():
         if child is not None:
-            yield from _holders(child, f"{prefix}{name}.")
+            yield from _walk(child, f"{prefix}{name}.")
 
 
-def by_parameter(model: nn.Module, export: Any) -> dict[str, Holder]:
-    """Every parameter that text passes through or that is being adapted, by the name that links give it."""
-    needed = (holder for holder in _holders(model, "") if holder.tuners or not export.ignores(holder.name))
-    return {export.linked_name(holder.name): holder for holder in needed}
+def by_linked_name(model: nn.Module, export: Any) -> dict[str, ParameterRef]:
+    """The parameters of the language model, and any others with an adapter, by their names in the tensor links."""
+    needed = (ref for ref in _walk(model, "") if ref.tuners or not export.ignores(ref.name))
+    return {export.linked_name(ref.name): ref for ref in needed}
