@@ -6,6 +6,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from packwise import _compat
 from packwise._native import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from packwise._saving import SaveReport
 
 __all__ = ["PackConfig", "__version__", "disable", "enable", "pack", "save_gguf"]
+
+_compat.register_removed_modules()
 
 
 def enable(*, exact: bool = False) -> None:

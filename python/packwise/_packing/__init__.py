@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from packwise import _fusion, _native
+from packwise import _compat, _fusion, _native
 from packwise._fusion import parts
 from packwise._integrations import hf
 from packwise._loading.weights import to_packed_module
 from packwise._messages import format_names
 from packwise._modules import PackedExperts, frozen
 from packwise._packing.selection import STACKS, PackingPlan, as_rows, owner, plan_packing
+
+__getattr__ = _compat.stored_names(__name__)
 
 # The quantizer takes float32, so this many weights at a time are converted for it.
 _CHUNK_VALUES = 1 << 20

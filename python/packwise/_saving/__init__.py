@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from accelerate.utils import extract_model_from_parallel
 
-from packwise import _native
+from packwise import _compat, _native
 from packwise._gguf import GgufFile
 from packwise._loading.weights import TensorLink
 from packwise._saving import lora, parameters, tensors, tokenizer_metadata
+
+__getattr__ = _compat.stored_names(__name__)
 
 # These follow the tokenizer, or the class that the model was loaded as.
 _NOT_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "architectures")
