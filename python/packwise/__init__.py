@@ -6,6 +6,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from packwise import _compat
 from packwise._native import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -14,11 +15,13 @@ if TYPE_CHECKING:
     from torch import nn
     from transformers import PreTrainedTokenizerBase
 
-    from packwise._adapter.packer import PackConfig
-    from packwise._packing import Report
-    from packwise._saving import Saved
+    from packwise._packing import PackingReport
+    from packwise._packing.quantizer import PackConfig
+    from packwise._saving import SaveReport
 
 __all__ = ["PackConfig", "__version__", "disable", "enable", "pack", "save_gguf"]
+
+_compat.register_removed_modules()
 
 
 def enable(*, exact: bool = False) -> None:
@@ -26,16 +29,16 @@ def enable(*, exact: bool = False) -> None:
 
     With `exact`, models loaded from now on compute with the precision of float32, not on eight-bit activations.
     """
-    from packwise._adapter import loader
+    from packwise._loading import quantizer
 
-    loader.install(exact)
+    quantizer.install(exact)
 
 
 def disable() -> None:
     """Give GGUF files back to transformers' own loader. Models that are already loaded keep working."""
-    from packwise._adapter import loader
+    from packwise._loading import quantizer
 
-    loader.uninstall()
+    quantizer.uninstall()
 
 
 def save_gguf(
@@ -45,7 +48,7 @@ def save_gguf(
     *,
     adapter: bool = False,
     kind: str | None = None,
-) -> "Saved":
+) -> "SaveReport":
     """Write a dense or packed transformers model as a GGUF file, with any peft adapters merged in.
 
     What the model still shares with the file that it was loaded from is copied, and what training changed gets a type
@@ -57,7 +60,9 @@ def save_gguf(
     return _saving.save(model, tokenizer, path, adapter, kind)
 
 
-def pack(model: "nn.Module", kind: str = "Q4_K", *, exact: bool = False, skip: str | Iterable[str] = ()) -> "Report":
+def pack(
+    model: "nn.Module", kind: str = "Q4_K", *, exact: bool = False, skip: str | Iterable[str] = ()
+) -> "PackingReport":
     """Quantize the linear, embedding and experts modules of any model on the CPU, in place, and report on each.
 
     `kind` is a GGUF block type. A matrix whose rows do not fill its blocks gets a finer type that fits, or stays dense.
@@ -74,6 +79,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name != "PackConfig":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from packwise._adapter.packer import PackConfig
+        from packwise._packing.quantizer import PackConfig
 
         return PackConfig

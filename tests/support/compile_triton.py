@@ -10,8 +10,8 @@ from triton.backends.compiler import GPUTarget
 
 def import_alone(name):
     """Without its package, which would spend seconds importing torch."""
-    path = f"{importlib.util.find_spec('packwise').submodule_search_locations[0]}/_devices/{name}.py"
-    spec = importlib.util.spec_from_file_location(f"packwise._devices.{name}", path)
+    path = f"{importlib.util.find_spec('packwise').submodule_search_locations[0]}/_ops/devices/{name}.py"
+    spec = importlib.util.spec_from_file_location(f"packwise._ops.devices.{name}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
@@ -34,10 +34,10 @@ for kind in formats.KINDS.split():
     print(kind)
 tile = {"HEIGHT": 100, "OUTPUTS": 32, "RUNS": 2, "ROWS": 16}
 for kernel, types, constants in [
-    (kernels.matvec, "*u8 *bf16 *i64 *bf16", {"EXPERTS": 4, "HEIGHT": 100, "SHARE": 2, "OUTPUTS": 4, "RUNS": 32}),
-    (kernels.matmul, "*u8 *bf16 None None *bf16 i32", tile | {"SHARE": 1}),
-    (kernels.matmul, "*u8 *fp32 *i64 *i64 *fp32 i32", tile | {"SHARE": 2}),
-    (kernels.pullback, "*u8 *bf16 *bf16 i32", tile),
+    (kernels.gemv, "*u8 *bf16 *i64 *bf16", {"EXPERTS": 4, "HEIGHT": 100, "SHARE": 2, "OUTPUTS": 4, "RUNS": 32}),
+    (kernels.gemm, "*u8 *bf16 None None *bf16 i32", tile | {"SHARE": 1}),
+    (kernels.gemm, "*u8 *fp32 *i64 *i64 *fp32 i32", tile | {"SHARE": 2}),
+    (kernels.matmul_backward, "*u8 *bf16 *bf16 i32", tile),
 ]:
     build(kernel, "Q4_K", types, **constants)
     print(kernel.__name__)
