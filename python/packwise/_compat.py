@@ -26,9 +26,9 @@ STORED_NAMES = {
     "_attention": {"attend": "_integrations.attention:attention_forward"},
     "_cache": {"_Room": "_fusion.kv_cache:KVBuffer"},
     "_fusion": {
-        "_MixingForward": "_fusion:_MixingForward",
-        "_RowsForward": "_fusion:_RowsForward",
-        "_StackForward": "_fusion:_StackForward",
+        "_MixingForward": "_fusion.forwards:MixingForward",
+        "_RowsForward": "_fusion.forwards:RowsForward",
+        "_StackForward": "_fusion.forwards:BaseModelForward",
     },
     "_modules": {
         "PackedEmbedding": "_modules:PackedEmbedding",

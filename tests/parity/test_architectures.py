@@ -1,5 +1,6 @@
 """Every family: a checkpoint that we converted gives the same logits in transformers, llama.cpp and each door."""
 
+import subprocess
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from support import devices, families, gpu, llama_cpp, logits, mean_kl, packwise
+from support import BINARY, devices, families, gpu, llama_cpp, logits, mean_kl, packwise
 from support import door as python_door
 
 
@@ -85,12 +86,89 @@ def test_packed_logits_are_as_close_as_llama_cpp(tiny, packed, door, stepwise):
     assert packed.distance(door(tiny.packed, tiny.ids, exact=False, stepwise=stepwise)) <= packed.tolerance
 
 
-def test_transformers_fuses_the_families_that_the_manual_says(tiny):
+def test_transformers_fuses_every_layer(tiny):
     model = python_door.load(tiny.packed)
     with python_door.calls_of(type(model.lm_head)) as linear_calls:
         python_door.run(model, tiny.ids[:40], stepwise=True, first=38)
-    only_the_head = len(linear_calls) == 3
-    assert only_the_head == (tiny.case.model_type not in ("gemma4_text", "gpt_oss", "lfm2", "gpt2"))
+    outside_layers = 2 if tiny.case.settings.get("hidden_size_per_layer_input") else 1
+    assert len(linear_calls) == 3 * outside_layers
+
+
+def test_a_hook_on_any_module_of_a_layer_leaves_the_dense_models_logits(tiny):
+    """Each hook unfuses the modules around it, so every smaller part that can be fused runs by itself."""
+    model, ids = python_door.load(tiny.float32, exact=True), tiny.ids[:6]
+    layers = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    for name, module in [*layers[0].named_modules(), *layers[-1].named_modules()]:
+        with module.register_forward_hook(lambda *_: None):
+            ours = python_door.run(model, ids, stepwise=True, first=5)
+        # transformers chooses LongRoPE's factors by the length, so short and long inputs differ.
+        expected = python_door.run(model, ids) if "long" in str(tiny.case.settings) else tiny.dense[:6]
+        np.testing.assert_allclose(ours, expected, atol=2e-3, err_msg=name)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generating_for_a_batch_gives_the_dense_models_logits(tiny, cache):
+    ours = python_door.load(tiny.float32, exact=True)
+    dense = python_door.load(tiny.float32, dense=True, attn_implementation="eager")
+    for padding in (0, 3):
+        ids = torch.tensor([tiny.ids[:30], tiny.ids[30:60]])
+        mask = torch.ones_like(ids)
+        mask[1, :padding] = 0
+        options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+        logits_of = [
+            model.generate(ids, attention_mask=mask, cache_implementation=cache, **options).logits
+            for model in (ours, dense)
+        ]
+        torch.testing.assert_close(*logits_of, atol=2e-3, rtol=0)
+
+
+def test_keeping_a_few_logits_gives_the_last_ones(tiny):
+    with torch.no_grad():
+        kept = python_door.load(tiny.float32, exact=True)(torch.tensor([tiny.ids]), logits_to_keep=3).logits[0]
+    np.testing.assert_allclose(kept, tiny.dense[-3:], atol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["qwen35", "gemma3", "gpt2"])
+def test_the_engine_takes_embeddings_and_positions_as_transformers_does(name, tmp_path):
+    dense, path = families.build(families.CASES[name], tmp_path / "model"), tmp_path / "model.gguf"
+    packwise("convert", tmp_path / "model", "-o", path, "--type", "F32")
+    # An image of 4 by 5 patches, and then text. Only Qwen3.5 has M-RoPE; the others read the first axis.
+    image = torch.tensor([[2 + row % 2, 2 + row, 2 + 9 * column] for row in range(4) for column in range(5)])
+    embeddings = torch.randn(20, dense.config.hidden_size, generator=torch.Generator().manual_seed(0))
+    ids, after_image = torch.tensor([7, 8, 9]), image.max() + 1 + torch.arange(3)
+    positions = torch.cat([image, after_image[:, None].expand(3, 3)]).T
+    with torch.no_grad():
+        expected = dense(
+            inputs_embeds=torch.cat([embeddings, dense.get_input_embeddings()(ids)])[None],
+            position_ids=positions[:, None] if name == "qwen35" else positions[:1],
+            attention_mask=torch.ones(1, 23),
+        ).logits[0]
+
+    embeddings.numpy().tofile(tmp_path / "embeddings")
+    image.numpy().astype(np.uint32).tofile(tmp_path / "positions")
+    command = [
+        BINARY.with_name("embeddings-input"),
+        path,
+        tmp_path / "embeddings",
+        tmp_path / "positions",
+        "7",
+        "8",
+        "9",
+    ]
+    ours = np.frombuffer(subprocess.run(command, capture_output=True, check=True).stdout, np.float32)
+    np.testing.assert_allclose(ours.reshape(expected.shape), expected, atol=2e-3)
+
+
+def test_bert_runs_fused_and_gives_the_dense_models_states(tmp_path):
+    dense = families.build(families.ENCODER, tmp_path)
+    packwise("convert", tmp_path, "-o", tmp_path / "bert.gguf", "--type", "F32")
+    ours = python_door.load(tmp_path / "bert.gguf", auto="AutoModel", exact=True)
+    ids = torch.arange(24).view(2, 12)
+    for mask in (torch.ones_like(ids), (ids < 20).long()):
+        with torch.no_grad(), python_door.calls_of(type(ours.encoder.layer[0].output.dense)) as linear_calls:
+            states = [model(ids, attention_mask=mask).last_hidden_state for model in (ours, dense)]
+        assert not linear_calls
+        torch.testing.assert_close(*states, atol=1e-4, rtol=0)
 
 
 SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -9,8 +9,9 @@ import torch
 import transformers
 from transformers.models.llama import modeling_llama
 
+from packwise._fusion import binding
 from packwise._modules import PackedLinear
-from support import door, mean_kl
+from support import door, families, mean_kl, packwise
 
 IDS = torch.arange(3, 1000, 83)[None]
 GREEDY = {"max_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
@@ -173,12 +174,17 @@ def patch_a_function(_, monkeypatch):
     monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda query, key, *_: (query, key))
 
 
+def ones(width):
+    return torch.nn.Parameter(torch.ones(width), requires_grad=False)
+
+
 CHANGES = {
     **{f.__name__: f for f in (replace_a_linear, replace_a_layer, replace_a_forward, replace_data)},
     **{f.__name__: f for f in (repeat_a_layer, hook_from_a_hook, patch_a_class, patch_a_function)},
     "remove_a_norm": lambda model, _: setattr(model.model.layers[0], "input_layernorm", torch.nn.Identity()),
     "change_activation": lambda model, _: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.ReLU()),
     "set_an_attribute": lambda model, _: setattr(model.model.layers[0].self_attn, "scaling", 0.5),
+    "add_a_bias": lambda model, _: setattr(model.model.layers[0].self_attn.o_proj, "bias", ones(256)),
     "edit_in_place": lambda model, _: model.model.layers[0].input_layernorm.weight.data.mul_(2),
     "zero_packed_rows": lambda model, _: model.model.layers[0].mlp.up_proj.weight.data[:256].zero_(),
 }
@@ -192,6 +198,29 @@ def test_a_change_after_the_first_call_acts_as_in_the_dense_model(change, shaped
         change(model, monkeypatch)
     assert (ours(IDS).logits - before).abs().max() > 0.05
     close(ours(IDS).logits, dense(IDS).logits)
+
+
+def test_the_log_says_why_a_module_is_not_fused(packed, caplog):
+    packed.model.layers[2].self_attn.scaling = 0.5
+    with caplog.at_level("DEBUG", "packwise.fusion"):
+        packed(IDS)
+    assert caplog.messages == [
+        f"{path} is not fused: scaling was changed" for path in ("layers.2", "layers.2.self_attn")
+    ]
+
+
+def test_a_fault_in_our_own_code_is_raised_and_does_not_just_turn_fusion_off(packed, monkeypatch):
+    monkeypatch.setattr(binding, "_weight", lambda module, _: module.misspelt)
+    with pytest.raises(AttributeError, match="misspelt"):
+        packed(IDS)
+
+
+def test_a_base_model_that_changes_hidden_states_between_queued_layers_is_caught(packed, monkeypatch):
+    monkeypatch.setattr(
+        modeling_llama.LlamaDecoderLayer, "__call__", lambda self, x, **rest: self.forward(x + 1, **rest)
+    )
+    with pytest.raises(RuntimeError, match="changes the hidden states between"):
+        packed(IDS)
 
 
 def test_a_global_hook_sees_every_module(packed):
@@ -357,6 +386,18 @@ class TestCompile:
         hooked = step_logits(model, **padded(PROMPTS))
         assert not torch.equal(hooked, expected)
         assert torch.equal(self.compiled_steps(model, backend, **padded(PROMPTS)), hooked)
+
+    @pytest.mark.parametrize("name", ["gemma4", "lfm2"])
+    def test_shared_kv_caches_and_convolutions_compile(self, name, tmp_path):
+        families.build(families.CASES[name], tmp_path)
+        packwise("convert", tmp_path, "-o", tmp_path / "model.gguf", "--type", "F32")
+        model, ids = door.load(tmp_path / "model.gguf", exact=True), torch.arange(12).view(2, 6)
+        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+        expected = model(ids, use_cache=False).logits
+        assert torch.equal(compiled(ids, use_cache=False).logits, expected)
+        for layer in model.model.layers:
+            next(layer.children()).register_forward_hook(lambda *_: None)
+        close(compiled(ids, use_cache=False).logits, expected)
 
     def test_inductor(self, shaped):
         model = door.load(shaped("tiny-llama"), exact=True)

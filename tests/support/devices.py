@@ -7,8 +7,7 @@ import gguf
 import pytest
 import torch
 
-from packwise import _fusion
-from packwise._fusion import plan
+from packwise._fusion import forwards, plan
 from packwise._integrations import attention, hf
 from packwise._ops import devices
 from support import gpu
@@ -72,7 +71,7 @@ def running_as(device):
                 library.impl(name, getattr(devices, name.lstrip("_")), "CPU", allow_override=True)
             # These are the checks that send a device's tensors past the CPU's fused kernels and its attention.
             patch.setattr(plan.Forward, "plan_for", lambda *_: None)
-            patch.setattr(_fusion, "_goes_into_graph", lambda *_: False)
+            patch.setattr(forwards, "_goes_into_graph", lambda *_: False)
             patch.setattr(attention, "kernel_supports_mask", lambda _: False)
             patch.setattr(hf, "metal_kernels", lambda: (metal, 8))
         yield metal

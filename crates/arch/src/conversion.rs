@@ -5,7 +5,6 @@ use std::collections::HashSet;
 use packwise_gguf::Metadata;
 use serde_json::Value as Json;
 
-use crate::blueprint::Mixer;
 use crate::checkpoint::Checkpoint;
 use crate::describer::{Describer, Source, mtp};
 use crate::description::check_shape;
@@ -83,7 +82,7 @@ impl Conversion {
         self.metadata.set(key("block_count"), layers.len() as u32 + 1);
         self.metadata.set(key("nextn_predict_layers"), 1_u32);
         if self.metadata.get(&key("attention.recurrent_layers")).is_some() {
-            let recurrent = layers.iter().map(|layer| !matches!(layer.mixer.body, Mixer::Attention(_)));
+            let recurrent = layers.iter().map(|layer| layer.attention().is_none());
             self.metadata.set(key("attention.recurrent_layers"), recurrent.chain([false]).collect::<Vec<_>>());
         }
         Ok(())

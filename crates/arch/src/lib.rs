@@ -4,7 +4,7 @@
 //! The function runs against either a GGUF file or a checkpoint, and records both names as it goes. The one
 //! resulting [`Description`] therefore serves three readers:
 //!
-//! - the engine takes its [`Blueprint`];
+//! - the graph is lowered from its [`Blueprint`];
 //! - the converter takes its metadata, and a [`Recipe`] for each tensor, through [`Conversion`];
 //! - the transformers loader takes its config and [`Link`]s, through [`Description::for_transformers`].
 //!

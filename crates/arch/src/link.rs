@@ -76,6 +76,17 @@ pub enum Order {
     Alternate { odd: bool, length: usize },
 }
 
+impl Values {
+    /// Turns a parameter's values into the tensor's.
+    pub fn apply(self, values: &mut [f32]) {
+        match self {
+            Self::Same => {}
+            Self::PlusOne => values.iter_mut().for_each(|value| *value += 1.0),
+            Self::NegativeExp => values.iter_mut().for_each(|value| *value = -libm::expf(*value)),
+        }
+    }
+}
+
 impl Order {
     /// Interleaves each head's RoPE pairs, whose two values transformers keeps half a head apart.
     pub(crate) fn interleaved_rope(heads: usize, head_dim: usize) -> Self {
@@ -146,11 +157,7 @@ impl Link {
         let Transform { transposed, rows, columns, values } = self.transform;
         let mut tensor =
             if transposed || rows.is_some() || columns.is_some() { self.pick(&parameter) } else { parameter };
-        match values {
-            Values::Same => {}
-            Values::PlusOne => tensor.iter_mut().for_each(|value| *value += 1.0),
-            Values::NegativeExp => tensor.iter_mut().for_each(|value| *value = -libm::expf(*value)),
-        }
+        values.apply(&mut tensor);
         tensor
     }
 

@@ -1,9 +1,9 @@
-//! A description as a model in memory sees it: one that has a config and named parameters, and need have no file.
+//! Describes a transformers model in memory, which has a config and named parameters but perhaps no file.
 
 use packwise_gguf::Metadata;
 use serde_json::Value as Json;
 
-use crate::blueprint::TensorId;
+use crate::blueprint::{Body, TensorId};
 use crate::checkpoint::{self, Checkpoint};
 use crate::describer::{Describer, Source, mtp};
 use crate::{Description, Result};
@@ -13,6 +13,53 @@ impl Description {
     pub fn from_config(config: &Json) -> Result<Self> {
         let checkpoint = Checkpoint::new(config, [])?;
         Describer::run(checkpoint.family, checkpoint.class, Source::Checkpoint(&checkpoint))
+    }
+
+    /// Describes the layers of a transformers model, to be computed from its own parameters.
+    ///
+    /// Heads are in transformers' order and not in GGUF's. The model makes its own masks and RoPE angles, so settings
+    /// that only affect those are accepted even where GGUF cannot hold them, and the windows and frequencies of the
+    /// result must not be used.
+    pub fn of_live_model(config: &Json) -> Result<Self> {
+        let mut config = config.clone();
+        if let Some(kind) = config.pointer_mut("/rope_parameters/rope_type").filter(|kind| **kind != "proportional") {
+            *kind = "default".into();
+        }
+        if let Some(settings) = config.as_object_mut()
+            && settings.remove("use_sliding_window") == Some(Json::Bool(true))
+        {
+            settings.remove("layer_types");
+        }
+
+        let mut description = Self::from_config(&config)?;
+        let Self { blueprint, links, .. } = &mut description;
+        for block in blueprint.layers.iter_mut().flat_map(|layer| &mut layer.blocks) {
+            block.body.visit_mut(&mut |body| match body {
+                Body::DeltaNet(net) => net.tiled = false,
+                // Pairs that the converter interleaves are half a head apart in transformers.
+                Body::Attention(attention) if links[attention.query.weight.0].transform.rows.is_some() => {
+                    attention.rope.iter().for_each(|&rope| blueprint.ropes[rope].interleaved = false);
+                }
+                _ => {}
+            });
+        }
+        Ok(description)
+    }
+
+    /// The transformers `model_type` of the text model.
+    pub fn model_type(&self) -> &'static str {
+        self.class.model_type
+    }
+
+    /// The prefix that links give the base model's parameters.
+    pub fn base_model_prefix(&self) -> &'static str {
+        if self.class.has_head { self.class.body } else { "" }
+    }
+
+    /// Whether the `forward` of a module, named within its layer, returns more than the module's result. This leaves
+    /// out attention, which always does.
+    pub fn returns_tuple(&self, module: &str) -> bool {
+        self.class.returns_tuple.contains(&module)
     }
 
     /// The same model with a tensor of its own for its head.

@@ -5,7 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use packwise_arch::Blueprint;
-use packwise_arch::blueprint::{FeedForward, Mixer};
+use packwise_arch::blueprint::{Body, Layer};
 use packwise_gguf::TensorType::{self, *};
 
 use crate::{Source, Weight};
@@ -139,13 +139,10 @@ impl Mix {
 
 impl MixContext {
     fn new(blueprint: &Blueprint, has_imatrix: bool) -> Self {
-        let gqa_ratio = blueprint.layers.iter().find_map(|layer| match &layer.mixer.body {
-            Mixer::Attention(attention) => Some(attention.heads / attention.kv_heads),
-            _ => None,
-        });
-        let mut feed_forwards = blueprint.layers.iter().map(|layer| &layer.feed_forward.body);
-        let eight_experts =
-            feed_forwards.any(|body| matches!(body, FeedForward::Experts { routed, .. } if routed.count == 8));
+        let attention = blueprint.layers.iter().find_map(Layer::attention);
+        let gqa_ratio = attention.map(|attention| attention.heads / attention.kv_heads);
+        let mut bodies = blueprint.layers.iter().flat_map(Layer::bodies);
+        let eight_experts = bodies.any(|body| matches!(body, Body::Experts(experts) if experts.count == 8));
         Self { layers: blueprint.layers.len(), gqa_ratio: gqa_ratio.unwrap_or(1), eight_experts, has_imatrix }
     }
 }

@@ -23,7 +23,7 @@ pub enum Error {
     BuiltWithoutGpu,
     #[error("the tensor {name} has the type {kind}, which packwise cannot compute with; use another quantization")]
     TensorType { name: String, kind: TensorType },
-    #[error("a {kind} cache needs heads whose size is a multiple of 32, and this model's is {head_dim}; use f16")]
+    #[error("a {kind} KV cache needs heads whose size is a multiple of 32, and this model's is {head_dim}; use f16")]
     KvType { kind: TensorType, head_dim: usize },
     #[error("this model has learned only {learned} positions, so it cannot take a context of {asked}")]
     Positions { asked: usize, learned: usize },
@@ -31,6 +31,12 @@ pub enum Error {
     Context { tokens: usize, context: usize },
     #[error("the token id {token} is outside the model's vocabulary of {vocabulary}")]
     Token { token: u32, vocabulary: usize },
+    #[error("the embeddings have {values} values, but {tokens} tokens need {hidden} each")]
+    EmbeddingsLength { values: usize, tokens: usize, hidden: usize },
+    #[error("there are {positions} positions for {tokens} tokens; give one for each")]
+    PositionsLength { positions: usize, tokens: usize },
+    #[error("the position {position} is outside the context of {context}; use smaller ones or raise the context")]
+    Position { position: usize, context: usize },
     #[error("the input has no tokens")]
     NoTokens,
     #[error("this is an embedding model: it gives no logits and cannot generate text")]

@@ -1,4 +1,4 @@
-//! Runs models: layers, paged cache and sampling.
+//! Runs models: paged KV cache, batching, scheduling and sampling.
 //!
 //! ```no_run
 //! use packwise_engine::{Feed, Model, Options};
@@ -12,21 +12,21 @@
 //! ```
 //!
 //! A token's logits are the same to the bit whatever else is in the batch, however its sequence was split between
-//! calls, on any number of threads, and on any processor but WebAssembly. On a GPU
-//! they are the same only to rounding.
+//! calls, on any number of threads, and on any processor but WebAssembly. On a GPU they are the same only to
+//! rounding.
 
 #![forbid(unsafe_code)]
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
-mod adapter;
 mod backend;
+mod batch;
 mod cache;
 mod compat;
 mod error;
 mod model;
 mod observer;
 mod options;
-mod pass;
+mod runner;
 mod sampler;
 mod scheduler;
 
@@ -34,7 +34,7 @@ pub use cache::{PAGE_TOKENS, Sequence, Usage};
 #[doc(hidden)]
 pub use compat::Guesses;
 pub use error::{Error, Result};
-pub use model::{Feed, Model, Want};
+pub use model::{Feed, Model, Position, Want};
 pub use observer::Observer;
 pub use options::{Device, KvType, Options};
 pub use sampler::{Sampler, Sampling, log_probabilities};

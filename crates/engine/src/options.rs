@@ -8,7 +8,7 @@ use packwise_gguf::TensorType;
 pub struct Options {
     /// By default, the physical cores that the process may use.
     pub threads: Option<usize>,
-    /// Compute with the precision of float32 throughout, instead of rounding activations to eight bits.
+    /// Compute with the precision of float32 throughout, instead of quantizing activations to eight bits.
     pub exact: bool,
     /// By default float16, or float32 when `exact`.
     pub kv_type: Option<KvType>,
@@ -31,7 +31,7 @@ pub enum Device {
     Gpu,
 }
 
-/// How cached keys and values are stored.
+/// The type of the KV cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum KvType {

@@ -28,8 +28,9 @@ pub enum Function {
     SigmoidGate,
     /// `cap * tanh(x / cap)`
     SoftCap(f32),
-    /// `silu(x) * y`, and likewise the next two.
+    /// `silu(x) * y`, and likewise the next three.
     Silu,
+    Sigmoid,
     GeluTanh,
     GeluErf,
     /// `x * sigmoid(alpha * x) * (y + 1)`, with `x` at most `limit` and `y` within `±limit`.
@@ -73,7 +74,8 @@ impl Function {
             Self::Silu => (4, 0.0, 0.0),
             Self::GeluTanh => (5, 0.0, 0.0),
             Self::GeluErf => (6, 0.0, 0.0),
-            Self::ClampedSwiglu { alpha, limit } => (7, alpha, limit),
+            Self::Sigmoid => (7, 0.0, 0.0),
+            Self::ClampedSwiglu { alpha, limit } => (8, alpha, limit),
         }
     }
 }

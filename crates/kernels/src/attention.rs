@@ -12,7 +12,8 @@ use crate::{Attention, Cpu, KvCache, Queries, supports};
 const MAX_SPLIT_STATE_FLOATS: usize = 1 << 22;
 
 impl Cpu {
-    /// `queries` and `out` are `[tokens][heads][head_dim]`, with the tokens of one sequence after another's.
+    /// `queries` are `[tokens][heads][head_dim]` and `out` is `[tokens][heads][value_dim]`, with the tokens of one
+    /// sequence after another's.
     pub fn attention(
         &mut self,
         shape: &Attention,
@@ -22,9 +23,13 @@ impl Cpu {
         out: &mut [f32],
     ) {
         let tokens: usize = sequences.iter().map(|sequence| sequence.tokens).sum();
-        assert!(queries.len() == tokens * shape.heads * shape.head_dim && out.len() == queries.len());
+        assert!(queries.len() == tokens * shape.heads * shape.head_dim);
+        assert!(out.len() == tokens * shape.heads * shape.output_dim());
         assert!(shape.kv_heads > 0 && shape.heads > 0 && shape.heads.is_multiple_of(shape.kv_heads));
-        assert!(supports(shape.kv_type) && shape.kv_type.row_bytes(shape.head_dim).is_some());
+        assert!(
+            supports(shape.kv_type)
+                && [shape.head_dim, shape.output_dim()].iter().all(|&dim| shape.kv_type.row_bytes(dim).is_some())
+        );
         assert!(shape.window.is_none_or(|window| window > 0 && shape.causal));
         assert!(shape.sinks.is_none_or(|sinks| sinks.len() == shape.heads));
 
@@ -40,7 +45,7 @@ impl Cpu {
         let class = JobClass::attention(sequences.iter().map(|sequence| sequence.tokens).max().unwrap_or(0));
         let scores = tasks.iter().map(|task| task.queries() * task.positions()).fold(0, usize::saturating_add);
         let trial = self.tuner.begin(class, [shape.head_dim, tokens], scores.saturating_mul(2 * shape.head_dim));
-        let (level, state_len) = (trial.config.level, SoftmaxState::len(shape.head_dim));
+        let (level, state_len) = (trial.config.level, SoftmaxState::len(shape.output_dim()));
         let args = AttentionArgs { shape, queries, cache, blocks: level.blocks };
         let states_len = |task: &AttentionTask| task.queries() * state_len;
         let attend = |split: &AttentionTask, states: &mut [f32], scratch: &mut AlignedBuffer| {

@@ -1,89 +1,142 @@
 //! Attention over keys and values laid out as transformers has them: `[batch, heads, positions, head_dim]`.
 
+use std::ops::Range;
+
 use packwise_gguf::TensorType;
 use packwise_kernels::{Attention, Cpu, KV_TILE, KvCache, KvTile, Queries};
 use pyo3::prelude::*;
 
-use crate::mask::{Pattern, Run};
+use crate::mask::{Pattern, QueryGroup};
 use crate::tensor::Tensor;
 
 #[derive(Clone, Copy)]
-pub struct Strided<'a> {
+struct Strided<'a> {
     memory: &'a [u8],
     /// In bytes, between sequences, heads and positions.
     strides: [usize; 3],
 }
 
 impl<'a> Strided<'a> {
-    pub fn new(memory: &'a [u8], strides: [usize; 3]) -> Self {
-        Self { memory, strides }
+    fn of(tensor: &'a Tensor) -> Self {
+        Self { memory: tensor.memory(), strides: [0, 1, 2].map(|axis| tensor.strides[axis]) }
     }
 
-    pub fn offset(strides: &[usize], index: [usize; 3]) -> usize {
-        strides.iter().zip(index).map(|(stride, index)| stride * index).sum()
-    }
-
+    /// The memory from a sequence's head's position on.
     fn from(&self, index: [usize; 3]) -> &'a [u8] {
-        &self.memory[Self::offset(&self.strides, index)..]
+        &self.memory[offset(&self.strides, index)..]
+    }
+
+    /// A contiguous copy, `[heads, positions, row_bytes]`, of some positions of one sequence.
+    fn gather(&self, batch: usize, heads: usize, positions: &[usize], row_bytes: usize) -> Vec<u8> {
+        let mut rows = Vec::with_capacity(heads * positions.len() * row_bytes);
+        for head in 0..heads {
+            positions.iter().for_each(|&position| rows.extend(&self.from([batch, head, position])[..row_bytes]));
+        }
+        rows
     }
 }
 
-/// Keys and values.
+fn offset(strides: &[usize], index: [usize; 3]) -> usize {
+    strides.iter().zip(index).map(|(stride, index)| stride * index).sum()
+}
+
 #[derive(Clone, Copy)]
-pub struct Memory<'a>(pub [Strided<'a>; 2]);
+pub struct KvTensors<'a> {
+    keys: Strided<'a>,
+    values: Strided<'a>,
+    kind: TensorType,
+    /// The number of positions.
+    pub length: usize,
+}
 
-impl<'a> Memory<'a> {
-    /// Returns their type and their shape too.
-    pub fn of(keys: &'a Tensor, values: &'a Tensor) -> PyResult<(Self, TensorType, [usize; 4])> {
-        let shape = keys.axes("keys")?;
+impl<'a> KvTensors<'a> {
+    pub fn of(keys: &'a Tensor, values: &'a Tensor) -> PyResult<Self> {
+        let [.., length, _] = keys.axes::<4>("keys")?;
         values.require(keys.dtype, "values")?;
-        ensure!(keys.shape == values.shape, "keys are {:?} but values are {:?}", keys.shape, values.shape);
-        ensure!(
-            keys.is_dense_in(1) && values.is_dense_in(1) && (shape[2] == 1 || keys.strides[2] == values.strides[2]),
-            "keys and values need contiguous rows, the same distance apart"
-        );
-        let view = |part: &'a Tensor| Strided::new(part.memory(), [0, 1, 2].map(|axis| part.strides[axis]));
-        Ok((Self([keys, values].map(view)), keys.float_kind()?, shape))
+        let fits = values.axes::<4>("values")?[..3] == keys.shape[..3];
+        ensure!(fits, "keys are {:?} but values are {:?}", keys.shape, values.shape);
+        ensure!(keys.is_dense_in(1) && values.is_dense_in(1), "keys and values need contiguous rows");
+        Ok(Self { keys: Strided::of(keys), values: Strided::of(values), kind: keys.float_kind()?, length })
     }
 }
 
-/// Each sequence is a batch index and its first position.
-struct Sequences<'a>(Memory<'a>, Vec<(usize, usize)>);
+/// What the kernel sees as its sequences: for each, a batch index and a first position.
+struct KernelSequences<'a>(KvTensors<'a>, Vec<(usize, usize)>);
 
-impl KvCache for Sequences<'_> {
+impl KvCache for KernelSequences<'_> {
     fn tile(&self, sequence: usize, kv_head: usize, tile: usize) -> KvTile<'_> {
-        let (Memory([keys, values]), (batch, first)) = (self.0, self.1[sequence]);
+        let (KvTensors { keys, values, .. }, (batch, first)) = (self.0, self.1[sequence]);
         let index = [batch, kv_head, first + tile * KV_TILE];
         KvTile { keys: keys.from(index), values: values.from(index), stride: keys.strides[2] }
     }
+
+    fn value_stride(&self) -> Option<usize> {
+        Some(self.0.values.strides[2])
+    }
 }
 
-/// `queries` and `out` are `[batch][tokens][heads][head_dim]`. A query that is in no run gets zeros.
-pub fn attend(cpu: &mut Cpu, mut shape: Attention, queries: &[f32], memory: Memory, runs: &[Run], out: &mut [f32]) {
-    let width = shape.heads * shape.head_dim;
-    if runs.iter().map(|run| run.queries.len() * width).sum::<usize>() < out.len() {
+/// `queries` and `out` are `[batch, tokens, heads, width]`. A query that is in no group gets zeros. The groups
+/// decide `shape`'s causality and window, and the tensors its type.
+pub fn attend(
+    cpu: &mut Cpu,
+    mut shape: Attention,
+    queries: &[f32],
+    kv: KvTensors,
+    groups: &[QueryGroup],
+    out: &mut [f32],
+) {
+    let (width, out_width) = (shape.heads * shape.head_dim, shape.heads * shape.output_dim());
+    if groups.iter().map(|group| group.queries.len() * out_width).sum::<usize>() < out.len() {
         out.fill(0.0);
     }
-    let together = |a: &Run, b: &Run| {
-        a.queries.end == b.queries.start && a.pattern == b.pattern && a.scattered.is_none() && b.scattered.is_none()
+    shape.kv_type = kv.kind;
+    let share_a_call = |a: &QueryGroup, b: &QueryGroup| {
+        a.queries.end == b.queries.start && a.pattern == b.pattern && a.gathered.is_none() && b.gathered.is_none()
     };
-    for runs in runs.chunk_by(together) {
-        let first = &runs[0];
+    for groups in groups.chunk_by(share_a_call) {
+        let first = &groups[0];
         shape.causal = first.pattern != Pattern::Full;
         shape.window = if let Pattern::Window(window) = first.pattern { Some(window) } else { None };
-        let gathered: [Vec<u8>; 2];
-        let cache = if let Some(positions) = &first.scattered {
-            let row = shape.head_dim * shape.kv_type.block_bytes();
-            let rows = || (0..shape.kv_heads).flat_map(|head| positions.iter().map(move |&at| [first.batch, head, at]));
-            gathered = memory.0.map(|part| rows().map(|index| &part.from(index)[..row]).collect::<Vec<_>>().concat());
-            let parts = gathered.each_ref().map(|part| Strided::new(part, [0, positions.len() * row, row]));
-            Sequences(Memory(parts), vec![(0, 0)])
+        let copies: [Vec<u8>; 2];
+        let sequences = if let Some(positions) = &first.gathered {
+            let row_bytes = [shape.head_dim, shape.output_dim()].map(|dim| dim * kv.kind.block_bytes());
+            copies = [(kv.keys, row_bytes[0]), (kv.values, row_bytes[1])]
+                .map(|(part, row_bytes)| part.gather(first.batch, shape.kv_heads, positions, row_bytes));
+            let [keys, values] = [0, 1].map(|part| Strided {
+                memory: &copies[part],
+                strides: [0, positions.len() * row_bytes[part], row_bytes[part]],
+            });
+            KernelSequences(KvTensors { keys, values, ..kv }, vec![(0, 0)])
         } else {
-            Sequences(memory, runs.iter().map(|run| (run.batch, run.span.start)).collect())
+            KernelSequences(kv, groups.iter().map(|group| (group.batch, group.span.start)).collect())
         };
-        let length = |run: &Run| run.scattered.as_ref().map_or(run.span.len(), Vec::len);
-        let sizes: Vec<_> = runs.iter().map(|run| Queries { tokens: run.queries.len(), length: length(run) }).collect();
-        let rows = first.queries.start * width..runs[runs.len() - 1].queries.end * width;
-        cpu.attention(&shape, &queries[rows.clone()], &sizes, &cache, &mut out[rows]);
+        let size_of = |group: &QueryGroup| Queries {
+            tokens: group.queries.len(),
+            length: group.gathered.as_ref().map_or(group.span.len(), Vec::len),
+        };
+        let sizes: Vec<Queries> = groups.iter().map(size_of).collect();
+        let (start, end) = (first.queries.start, groups[groups.len() - 1].queries.end);
+        let (queries, out) = (&queries[start * width..end * width], &mut out[start * out_width..end * out_width]);
+        cpu.attention(&shape, queries, &sizes, &sequences, out);
     }
+}
+
+/// Writes `rows`, which are `[batch, tokens, heads, head_dim]`, to these positions of a cache that [`KvTensors::of`] has
+/// checked.
+pub fn write_rows(cpu: &Cpu, cache: &mut Tensor, positions: Range<usize>, rows: &[f32]) {
+    let [batches, heads, length, head_dim] = cache.axes("the cache").expect("it was checked");
+    let (kind, strides, tokens) = (cache.float_kind().expect("it was checked"), cache.strides.clone(), positions.len());
+    let (row_bytes, sequence_values) = (head_dim * kind.block_bytes(), tokens * heads * head_dim);
+    let sequence_bytes = offset(&strides, [0, heads - 1, length - 1]) + row_bytes;
+    // Each sequence is a task, unless their rows are interleaved in memory.
+    let (task_sequences, task_bytes) =
+        if strides[0] >= sequence_bytes { (1, strides[0]) } else { (batches, usize::MAX) };
+    cpu.pool().for_chunks(cache.memory_mut(), task_bytes, |task, memory| {
+        let rows = &rows[task * sequence_values..][..task_sequences * sequence_values];
+        for (index, row) in rows.chunks_exact(head_dim).enumerate() {
+            let (token, head) = (index / heads, index % heads);
+            let start = offset(&strides, [token / tokens, head, positions.start + token % tokens]);
+            packwise_kernels::quantize(kind, row, &mut memory[start..][..row_bytes]).expect("it is a float type");
+        }
+    });
 }

@@ -1,26 +1,27 @@
-//! Stacks of packed experts, and the activations that feed-forward modules name.
+//! Stacks of packed experts, for the `experts` operator.
 
+use packwise_arch::blueprint::Activation;
+use packwise_graph::cpu::{CHUNK_ROWS, kernel_activation};
 use packwise_kernels::{Cpu, Projection, Route};
 use pyo3::prelude::*;
 
-use crate::linear::{CHUNK_ROWS, Packed};
+use crate::packed::Packed;
 use crate::refusal;
 use crate::tensor::Tensor;
 
-/// A name, and the numbers that go with it.
+/// From Python, a name and the function's constants.
 #[derive(Clone, Copy)]
-pub struct Activation(pub packwise_kernels::Activation);
+pub struct NamedActivation(pub Activation);
 
-impl FromPyObject<'_, '_> for Activation {
+impl FromPyObject<'_, '_> for NamedActivation {
     type Error = PyErr;
 
     fn extract(pair: Borrowed<PyAny>) -> PyResult<Self> {
-        use packwise_kernels::Activation::{ClampedSilu, GeluTanh, Silu};
         let (name, numbers): (String, Vec<f32>) = pair.extract()?;
         Ok(Self(match (&name[..], &numbers[..]) {
-            ("silu", []) => Silu,
-            ("gelu_tanh", []) => GeluTanh,
-            ("clamped_silu", &[alpha, limit]) => ClampedSilu { alpha, limit },
+            ("silu", []) => Activation::Silu,
+            ("gelu_tanh", []) => Activation::GeluTanh,
+            ("clamped_silu", &[alpha, limit]) => Activation::ClampedSwiglu { alpha, limit },
             _ => return Err(refusal(format!("there is no activation {name:?} with {} numbers", numbers.len()))),
         }))
     }
@@ -32,7 +33,7 @@ impl FromPyObject<'_, '_> for Activation {
 pub struct Experts {
     weights: [Packed; 3],
     biases: [Option<Tensor>; 3],
-    activation: Activation,
+    activation: NamedActivation,
 }
 
 impl Experts {
@@ -67,7 +68,7 @@ impl Experts {
             self.weights[index].matrix().map(|matrix| Projection { matrix, first_row, bias: biases[index].as_deref() })
         };
         let (gate, up, down) = (part(0, 0)?, part(1, self.up_row()?)?, part(2, 0)?);
-        let (count, activation) = (self.weights[2].shape()[0], self.activation.0);
+        let (count, activation) = (self.weights[2].shape()[0], kernel_activation(self.activation.0));
         let experts = packwise_kernels::Experts { count, gate, up, down, activation };
         let hidden = experts.gate.matrix.columns();
         let Some(used) = routes.len().checked_div(x.len() / hidden) else { return Ok(()) };

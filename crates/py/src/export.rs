@@ -12,7 +12,7 @@ use packwise_text::AddedToken;
 use pyo3::prelude::*;
 use serde_json::Value as Json;
 
-use crate::linear::kind_named;
+use crate::packed::kind_named;
 use crate::refusal;
 use crate::tensor::Tensor;
 

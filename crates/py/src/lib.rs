@@ -1,7 +1,7 @@
 //! `packwise._native`: the kernels, the GGUF reader and the command, for Python.
 //!
-//! It does not link libtorch. Tensors arrive as Python objects, [`tensor`] checks them and reads their memory in
-//! place, and callers allocate the results. Every kernel runs without the GIL.
+//! It does not link libtorch. Tensors arrive as Python objects. [`tensor`] checks them and reads their memory in
+//! place, and Python allocates the results. Every kernel runs without the GIL.
 
 /// Returns a `ValueError` unless a condition holds.
 macro_rules! ensure {
@@ -13,16 +13,15 @@ macro_rules! ensure {
 }
 
 mod attention;
-mod buffer;
 mod experts;
 mod export;
 mod file;
-mod fused;
-mod linear;
+mod fingerprint;
+mod fusion;
 mod mask;
 mod ops;
+mod packed;
 mod tensor;
-mod watch;
 mod worker;
 
 use pyo3::exceptions::PyValueError;
@@ -43,11 +42,11 @@ mod native {
     #[pymodule_export]
     use crate::file::{File, architectures, huge_pages_suit, shard_names};
     #[pymodule_export]
-    use crate::fused::{Fused, run_fused};
+    use crate::fingerprint::fingerprint;
+    #[pymodule_export]
+    use crate::fusion::{FusedModule, FusionSite, fusion_sites, run_fused};
     #[pymodule_export]
     use crate::ops::{attention, block_size, dequantize, experts, gather, matmul, quantize};
-    #[pymodule_export]
-    use crate::watch::fingerprint;
     #[pymodule_export]
     use crate::worker::borrow_threads;
 

@@ -1,14 +1,15 @@
-//! One kernel to a call. Each writes its result into `out`.
+//! The functions behind `torch.ops.packwise`. Each runs one kernel, and writes its result into `out`.
 
 use std::sync::OnceLock;
 
+use packwise_graph::cpu::matmul_in_chunks;
 use packwise_kernels::{Attention, Route};
 use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 
-use crate::attention::{Memory, attend};
+use crate::attention::{KvTensors, attend};
 use crate::experts::Experts;
-use crate::linear::{Packed, kind_named, multiply};
+use crate::packed::{Packed, kind_named};
 use crate::tensor::Tensor;
 use crate::{mask, refusal, worker};
 
@@ -44,7 +45,7 @@ pub fn matmul(py: Python, x: Tensor, weight: Packed, exact: bool, mut out: Tenso
         matrix.columns()
     );
     check_output(&out, x.len() / matrix.columns() * matrix.rows())?;
-    worker::run(py, exact, |cpu| out.update(|out| x.floats().map(|x| multiply(cpu, &x, &mut [(matrix, out)]))))
+    worker::run(py, exact, |cpu| out.update(|out| x.floats().map(|x| matmul_in_chunks(cpu, &x, &mut [(matrix, out)]))))
 }
 
 #[pyfunction]
@@ -132,20 +133,21 @@ pub fn attention(
 ) -> PyResult<()> {
     let ([queries, keys, values], (scale, soft_cap, sinks)) = (inputs, scoring);
     let [batches, tokens, heads, head_dim] = queries.axes("queries")?;
-    let (memory, kind, [kv_batches, kv_heads, length, kv_dim]) = Memory::of(&keys, &values)?;
+    let (kv, [kv_batches, kv_heads, length, kv_dim]) = (KvTensors::of(&keys, &values)?, keys.axes("keys")?);
     ensure!(
         (kv_batches, kv_dim) == (batches, head_dim) && heads * head_dim > 0 && heads.is_multiple_of(kv_heads),
         "queries of {:?} do not fit keys of {:?}",
         queries.shape,
         keys.shape
     );
+    ensure!(values.shape == keys.shape, "keys are {:?} but values are {:?}", keys.shape, values.shape);
     ensure!(sinks.iter().all(|sinks| sinks.len() == heads), "there must be one sink for each head");
     check_output(&out, queries.len())?;
     worker::run(py, true, |cpu| {
-        let runs = mask::runs(mask.as_ref(), causal, [batches, tokens, length])?;
+        let groups = mask::query_groups(mask.as_ref(), causal, [batches, tokens, length])?;
         let sinks = sinks.as_ref().map(Tensor::floats).transpose()?;
-        let mut shape = Attention::new(heads, kv_heads, head_dim, kind);
+        let mut shape = Attention::new(heads, kv_heads, head_dim, keys.float_kind()?);
         (shape.scale, shape.soft_cap, shape.sinks) = (scale, soft_cap, sinks.as_deref());
-        out.update(|out| queries.floats().map(|queries| attend(cpu, shape, &queries, memory, &runs, out)))
+        out.update(|out| queries.floats().map(|queries| attend(cpu, shape, &queries, kv, &groups, out)))
     })
 }

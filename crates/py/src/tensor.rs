@@ -2,15 +2,19 @@
 #![allow(unsafe_code)]
 
 use std::borrow::Cow;
+use std::cell::Cell;
 
 use packwise_gguf::TensorType;
+use packwise_kernels::AlignedBuffer;
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-use crate::buffer::Buffer;
 use crate::refusal;
+
+/// Scratch buffers with more values than this, which only very long prompts need, are freed after a call.
+pub const KEPT_VALUES: usize = 8 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dtype {
@@ -188,9 +192,29 @@ impl Tensor {
         if kind == TensorType::F32 {
             return work(bytemuck::cast_slice_mut(self.memory_mut()));
         }
-        let mut values = Buffer::new(self.len());
-        packwise_kernels::dequantize(kind, self.memory(), &mut values).map_err(refusal)?;
+        // Fresh pages cost more than filling them does, so the float32 copy's memory is reused.
+        thread_local!(static WIDENED: Cell<AlignedBuffer> = const { Cell::new(AlignedBuffer::new()) });
+        let mut values = WIDENED.take();
+        packwise_kernels::dequantize(kind, self.memory(), values.resize(self.len())).map_err(refusal)?;
         work(&mut values)?;
-        packwise_kernels::quantize(kind, &values, self.memory_mut()).map_err(refusal)
+        self.set_floats(&values)?;
+        if values.capacity() <= KEPT_VALUES {
+            WIDENED.set(values);
+        }
+        Ok(())
+    }
+
+    /// Writes float32 values to a contiguous tensor, in its own type.
+    pub fn set_floats(&mut self, values: &[f32]) -> PyResult<()> {
+        self.check_contiguous()?;
+        match self.float_kind()? {
+            TensorType::F32 => self.memory_mut().copy_from_slice(bytemuck::cast_slice(values)),
+            kind => packwise_kernels::quantize(kind, values, self.memory_mut()).map_err(refusal)?,
+        }
+        Ok(())
+    }
+
+    pub fn require_contiguous_floats(&self) -> PyResult<()> {
+        self.float_kind().and(self.check_contiguous())
     }
 }

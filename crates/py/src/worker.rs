@@ -1,4 +1,4 @@
-//! Where kernels run.
+//! Chooses the threads that kernels run on.
 //!
 //! Idle threads spin for a while, torch's and ours alike, and two spinning sets slow each other down. So jobs go to
 //! torch's own OpenMP threads where there are any. But an OpenMP job waits for every thread, even one that has lost
@@ -29,21 +29,21 @@ pub fn borrow_threads(address: usize) {
     PARALLEL.store(address, Relaxed);
 }
 
-/// How OpenMP's threads have served this Python thread lately.
+/// How long this Python thread has lately waited for OpenMP's threads.
 #[derive(Clone, Copy, Default)]
-struct Record {
+struct StallRecord {
     total: Duration,
     stalled: Duration,
     avoid_until: Option<Instant>,
 }
 
-thread_local!(static RECORD: Cell<Record> = Cell::default());
+thread_local!(static STALLS: Cell<StallRecord> = Cell::default());
 
-impl Record {
+impl StallRecord {
     /// Longer than waking a thread takes, and shorter than a scheduler's time slice.
     const STALL: Duration = Duration::from_micros(700);
     const WINDOW: Duration = Duration::from_millis(100);
-    const RESPITE: Duration = Duration::from_secs(3);
+    const BACKOFF: Duration = Duration::from_secs(3);
 
     fn add(mut self, worked: Duration, waited: Duration) -> Self {
         self.total += worked + waited;
@@ -53,13 +53,13 @@ impl Record {
         if self.total < Self::WINDOW {
             return self;
         }
-        Self { avoid_until: (self.stalled > self.total / 5).then(|| Instant::now() + Self::RESPITE), ..Self::default() }
+        Self { avoid_until: (self.stalled > self.total / 5).then(|| Instant::now() + Self::BACKOFF), ..Self::default() }
     }
 }
 
 /// What a [`Cpu`] was made for. Threads do not survive `fork`, so that includes the process.
 #[derive(Clone, Copy, PartialEq)]
-struct Setting {
+struct PoolSetting {
     threads: usize,
     parallel: usize,
     process: u32,
@@ -67,11 +67,11 @@ struct Setting {
 
 /// Runs `work` without the GIL, on as many threads as torch would use.
 pub fn run(py: Python, exact: bool, work: impl FnOnce(&mut Cpu) -> PyResult<()> + Send) -> PyResult<()> {
-    thread_local!(static CPU: RefCell<Option<(Setting, Cpu)>> = const { RefCell::new(None) });
+    thread_local!(static CPU: RefCell<Option<(PoolSetting, Cpu)>> = const { RefCell::new(None) });
     let threads = Torch::get(py)?.get_num_threads.call0(py)?.extract::<usize>(py)?.min(ThreadPool::MAX_THREADS);
-    let is_crowded = RECORD.get().avoid_until.is_some_and(|until| Instant::now() < until);
-    let parallel = if is_crowded { 0 } else { PARALLEL.load(Relaxed) };
-    let setting = Setting { threads, parallel, process: std::process::id() };
+    let avoids_openmp = STALLS.get().avoid_until.is_some_and(|until| Instant::now() < until);
+    let parallel = if avoids_openmp { 0 } else { PARALLEL.load(Relaxed) };
+    let setting = PoolSetting { threads, parallel, process: std::process::id() };
     py.detach(|| {
         CPU.with_borrow_mut(|slot| {
             let cpu = match slot {
@@ -90,7 +90,7 @@ pub fn run(py: Python, exact: bool, work: impl FnOnce(&mut Cpu) -> PyResult<()> 
     })
 }
 
-fn pool(Setting { threads, parallel, .. }: Setting) -> Result<ThreadPool, packwise_kernels::Error> {
+fn pool(PoolSetting { threads, parallel, .. }: PoolSetting) -> Result<ThreadPool, packwise_kernels::Error> {
     if parallel == 0 {
         return ThreadPool::shared(threads);
     }
@@ -102,19 +102,19 @@ fn pool(Setting { threads, parallel, .. }: Setting) -> Result<ThreadPool, packwi
 /// The runtime may give fewer threads than asked, so each takes indices until none is left.
 fn launch(parallel: Parallel, threads: usize, job: &(dyn Fn(usize) + Sync)) {
     unsafe extern "C" fn enter(argument: *mut c_void) {
-        // SAFETY: this is `share` below, which outlives the parallel region.
+        // SAFETY: this is `work` below, which outlives the parallel region.
         unsafe { (*argument.cast::<&(dyn Fn() + Sync)>())() }
     }
     let next = AtomicUsize::new(0);
     let indices = || std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&index| index < threads);
     thread_local!(static FINISHED: Cell<Option<Instant>> = const { Cell::new(None) });
-    let share: &(dyn Fn() + Sync) = &|| {
+    let work: &(dyn Fn() + Sync) = &|| {
         indices().for_each(job);
         FINISHED.set(Some(Instant::now()));
     };
     let start = Instant::now();
     // SAFETY: the call returns once every thread has left `enter`, and the pool's jobs never unwind.
-    unsafe { parallel(enter, std::ptr::from_ref(&share).cast_mut().cast(), threads as c_uint, 0) };
+    unsafe { parallel(enter, std::ptr::from_ref(&work).cast_mut().cast(), threads as c_uint, 0) };
     let finished = FINISHED.get().unwrap_or(start);
-    RECORD.set(RECORD.get().add(finished - start, finished.elapsed()));
+    STALLS.set(STALLS.get().add(finished - start, finished.elapsed()));
 }

@@ -98,8 +98,17 @@ def _attention_for_batching(stock: Any, manager: Any, model: Any, *args: Any, **
         manager._original_attn_impl = ATTENTION
 
 
+def _mask(*, config: Any = None, allow_is_causal_skip: bool = True, **options: Any) -> Any:
+    """The masks of `sdpa`.
+
+    Layers that share a KV cache may be given only the last queries. No mask would then mean that those come first.
+    """
+    may_skip = allow_is_causal_skip and not getattr(config, "num_kv_shared_layers", 0)
+    return sdpa_mask(config=config, allow_is_causal_skip=may_skip, **options)
+
+
 def register_attention(function: Callable[..., Any]) -> None:
     """Loaded models need this, so it outlasts `disable`. It touches no other model."""
     AttentionInterface.register(ATTENTION, function)
-    AttentionMaskInterface.register(ATTENTION, sdpa_mask)
+    AttentionMaskInterface.register(ATTENTION, _mask)
     patch(ContinuousBatchingManager, "switch_to_cb_friendly_attn", _attention_for_batching)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from packwise._fusion.parts import activation_of
 from packwise._gguf import GgufFile
 from packwise._integrations import hf
 from packwise._messages import format_names
 from packwise._modules import Activation, PackedEmbedding, PackedExperts, PackedLinear
+from packwise._modules.activations import activation_of
 
 
 @dataclass

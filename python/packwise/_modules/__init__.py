@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from packwise import _ops
+from packwise._modules.activations import Activation
 from packwise._modules.pickling import PicklesByReference
 from packwise._ops import devices
-
-Activation = tuple[str, tuple[float, ...]]
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:

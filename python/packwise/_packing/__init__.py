@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from packwise import _compat, _fusion, _native
-from packwise._fusion import parts
 from packwise._integrations import hf
 from packwise._loading.weights import to_packed_module
 from packwise._messages import format_names
 from packwise._modules import PackedExperts, frozen
+from packwise._modules.activations import activation_of
 from packwise._packing.selection import STACKS, PackingPlan, as_rows, owner, plan_packing
 
 __getattr__ = _compat.stored_names(__name__)
@@ -92,7 +92,7 @@ def replace_modules(model: nn.Module, plan: PackingPlan, blocks: dict[str, nn.Pa
             )
         elif module not in replacements:
             stacks = {name: (blocks[f"{path}.{name}"], plan.kinds[f"{path}.{name}"]) for name in STACKS}
-            activation: Any = parts.activation_of(module.act_fn)
+            activation: Any = activation_of(module.act_fn)
             replacements[module] = PackedExperts(stacks, {}, activation, module.act_fn, exact)
         replacements[module]._is_hf_initialized = True
         model.set_submodule(path, replacements[module].train(module.training))
@@ -106,7 +106,7 @@ def parameter_bytes(model: nn.Module) -> int:
 
 def fuse_if_known(model: Any, choose_attention: bool) -> None:
     """A language model of a family that the kernels know runs as it would from a GGUF file."""
-    if hf.is_pretrained(model) and parts.part_of(model.base_model) in parts.STACKS:
+    if hf.is_pretrained(model) and _fusion.describes(model.base_model):
         if choose_attention:
             model.set_attn_implementation(hf.ATTENTION)
         hf.disable_hub_kernels(model)

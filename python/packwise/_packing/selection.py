@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from packwise import _native, _ops
-from packwise._fusion.parts import activation_of
 from packwise._fusion.plan import hooks_of
 from packwise._integrations import hf
 from packwise._loading.weights import is_embedding, is_plain
+from packwise._modules.activations import activation_of
 
 # For rows that do not fill blocks of 256: a type with blocks of 32 that is at least as precise.
 _FALLBACK_KINDS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}

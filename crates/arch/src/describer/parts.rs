@@ -1,7 +1,7 @@
 //! Attention and feed-forward parts under the names that most families give them.
 
 use super::{Describer, Setting};
-use crate::blueprint::{Activation, Attention, Dense, Experts, FeedForward, KvSource, Linear};
+use crate::blueprint::{Activation, Attention, Block, Body, Experts, KvSource, Linear, Mlp};
 use crate::{Order, Result, Role, Transform};
 
 #[derive(Clone, Copy)]
@@ -42,6 +42,7 @@ impl Heads {
             heads: self.query,
             kv_heads: self.kv,
             head_dim: self.dim,
+            value_dim: self.dim,
             query,
             gated: false,
             query_norm: None,
@@ -140,7 +141,7 @@ impl Describer<'_> {
     }
 
     /// The `mlp` module.
-    pub fn mlp(&mut self, width: usize, activation: Activation, bias: bool) -> Dense {
+    pub fn mlp(&mut self, width: usize, activation: Activation, bias: bool) -> Mlp {
         self.gated_mlp("", ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"], width, activation, bias)
     }
 
@@ -151,9 +152,9 @@ impl Describer<'_> {
         width: usize,
         activation: Activation,
         bias: bool,
-    ) -> Dense {
+    ) -> Mlp {
         let [gate, up, down] = modules;
-        Dense {
+        Mlp {
             gate: Some(self.linear(&format!("ffn_gate{suffix}"), gate, [width, self.hidden], bias)),
             up: self.linear(&format!("ffn_up{suffix}"), up, [width, self.hidden], bias),
             down: self.linear(&format!("ffn_down{suffix}"), down, [self.hidden, width], bias),
@@ -199,19 +200,30 @@ impl Describer<'_> {
             })
         };
         let down = stack("ffn_down_exps", "down_proj", [hidden, width], Transform::NONE);
-        Experts { count, used, router, router_scale: 1.0, renormalize, scales: None, gate, up, down, activation }
+        Experts {
+            count,
+            used,
+            router,
+            router_norm: None,
+            router_scale: 1.0,
+            renormalize,
+            scales: None,
+            gate,
+            up,
+            down,
+            activation,
+        }
     }
 
     /// The `mlp` module of an MoE layer, with a gated shared expert if `shared_width` is given.
-    pub fn moe(&mut self, sizes: ExpertSizes, shared_width: Option<usize>) -> FeedForward {
+    pub fn moe(&mut self, sizes: ExpertSizes, shared_width: Option<usize>) -> Body {
         let router = self.router("ffn_gate_inp", "mlp.gate", sizes.count, false);
-        let routed = self.experts("mlp.experts", sizes, router, Activation::Silu);
-        let shared = shared_width.map(|width| {
-            let modules = ["mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj", "mlp.shared_expert.down_proj"];
-            let gate = self.router("ffn_gate_inp_shexp", "mlp.shared_expert_gate", 1, false);
-            (gate, self.gated_mlp("_shexp", modules, width, Activation::Silu, false))
-        });
-        FeedForward::Experts { routed, shared }
+        let routed = Body::Experts(self.experts("mlp.experts", sizes, router, Activation::Silu));
+        let Some(width) = shared_width else { return routed };
+        let modules = ["mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj", "mlp.shared_expert.down_proj"];
+        let gate = self.router("ffn_gate_inp_shexp", "mlp.shared_expert_gate", 1, false);
+        let body = Box::new(Body::Mlp(self.gated_mlp("_shexp", modules, width, Activation::Silu, false)));
+        Body::Parallel(vec![Block::plain(routed), Block::plain(Body::Gated { gate, body })])
     }
 
     /// The width of the shared expert.

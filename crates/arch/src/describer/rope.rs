@@ -80,13 +80,32 @@ impl Describer<'_> {
         let long_context =
             rope.long_factors.is_some().then(|| (rope.original_context, frequencies(&rope.long_factors)));
         let (interleaved, magnitude) = (style.interleaved, rope.magnitude as f32);
-        self.ropes.push(Rope { interleaved, frequencies: frequencies(&rope.factors), long_context, magnitude });
+        self.ropes.push(Rope {
+            interleaved,
+            frequencies: frequencies(&rope.factors),
+            axes: vec![0; rope.dims / 2],
+            long_context,
+            magnitude,
+        });
         Ok(Some(self.ropes.len() - 1))
     }
 
     /// Adds to the `rope_parameters` that [`Self::rope`] wrote.
     pub fn set_config_rope(&mut self, name: &str, value: impl Into<Json>) {
         self.config["rope_parameters"][name] = value.into();
+    }
+
+    /// Makes the last RoPE an interleaved M-RoPE. Its pairs cycle through time, height and width until height and width
+    /// have these numbers of pairs, and the rest are time's.
+    pub fn interleave_rope_axes(&mut self, [height, width]: [usize; 2]) {
+        let rope = self.ropes.last_mut().expect("the family has added a RoPE");
+        for (pair, axis) in rope.axes.iter_mut().enumerate() {
+            *axis = match pair % 3 {
+                1 if pair / 3 < height => 1,
+                2 if pair / 3 < width => 2,
+                _ => 0,
+            };
+        }
     }
 
     /// The context that LongRoPE's short factors are for.

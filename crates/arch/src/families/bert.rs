@@ -1,7 +1,7 @@
 //! BERT, as an encoder for embeddings.
 
 use super::{Class, Family};
-use crate::blueprint::{Activation, Attention, Block, Dense, Embedding, FeedForward, Layer, Mixer};
+use crate::blueprint::{Activation, Attention, Block, Body, Embedding, Layer, Mlp};
 use crate::describer::Describer;
 use crate::{Blueprint, Result};
 
@@ -43,13 +43,13 @@ fn describe(d: &mut Describer) -> Result<Blueprint> {
         let qkv = [("attn_q", "query"), ("attn_k", "key"), ("attn_v", "value")]
             .map(|(tensor, module)| d.linear(tensor, &format!("attention.self.{module}"), [hidden, hidden], true));
         let output = d.linear("attn_output", "attention.output.dense", [hidden, hidden], true);
-        let attention = Mixer::Attention(Attention { causal: false, ..heads.attention(qkv, output) });
+        let attention = Body::Attention(Attention { causal: false, ..heads.attention(qkv, output) });
         let mixer = Block::post_normed(attention, d.layer_norm("attn_output_norm", "attention.output.LayerNorm"));
 
         let up = d.linear("ffn_up", "intermediate.dense", [width, hidden], true);
         let down = d.linear("ffn_down", "output.dense", [hidden, width], true);
-        let mlp = FeedForward::Dense(Dense { gate: None, up, down, activation: Activation::GeluErf });
-        Layer::new(mixer, Block::post_normed(mlp, d.layer_norm("layer_output_norm", "output.LayerNorm")))
+        let mlp = Body::Mlp(Mlp { gate: None, up, down, activation: Activation::GeluErf });
+        Layer::new([mixer, Block::post_normed(mlp, d.layer_norm("layer_output_norm", "output.LayerNorm"))])
     });
     Ok(d.encoder(embedding, layers))
 }

@@ -1,7 +1,7 @@
 //! Gemma 2 and the text model of Gemma 3.
 
 use super::{Class, Family};
-use crate::blueprint::{Activation, Attention, Block, Embedding, FeedForward, Layer, Mixer};
+use crate::blueprint::{Activation, Attention, Block, Body, Embedding, Layer};
 use crate::describer::{AttentionStyle, Describer, RopeStyle};
 use crate::{Blueprint, Result, Values};
 
@@ -65,15 +65,15 @@ fn describe(d: &mut Describer, is_v3: bool) -> Result<Blueprint> {
         let style = AttentionStyle { rope, window, qkv_bias: bias, output_bias: bias, qk_norm: is_v3, gated: false };
         let mixer = Block::sandwiched(
             d.norm("attn_norm", "input_layernorm"),
-            Mixer::Attention(Attention { scale, soft_cap, ..d.attention(heads, style) }),
+            Body::Attention(Attention { scale, soft_cap, ..d.attention(heads, style) }),
             d.norm("post_attention_norm", "post_attention_layernorm"),
         );
         let feed_forward = Block::sandwiched(
             d.norm("ffn_norm", "pre_feedforward_layernorm"),
-            FeedForward::Dense(d.mlp(width, Activation::GeluTanh, false)),
+            Body::Mlp(d.mlp(width, Activation::GeluTanh, false)),
             d.norm("post_ffw_norm", "post_feedforward_layernorm"),
         );
-        Layer::new(mixer, feed_forward)
+        Layer::new([mixer, feed_forward])
     });
     let norm = d.norm("output_norm", "model.norm");
     Ok(Blueprint { logit_cap, ..d.decoder(embedding, layers, norm)? })

@@ -1,10 +1,9 @@
-//! The text model of Gemma 4: heads that differ between sliding and full layers, keys and values shared between
-//! layers, an extra embedding for each layer, and experts beside the dense feed-forward.
+//! The text model of Gemma 4: heads that differ between sliding and full layers, KV caches shared between layers,
+//! per-layer embeddings, and experts in parallel with the MLP.
 
 use super::{Class, Family};
 use crate::blueprint::{
-    Activation, Attention, Block, Embedding, Experts, FeedForward, KvSource, Layer, Mixer, Norm, PerLayerEmbedding,
-    PerLayerGate,
+    Activation, Attention, Block, Body, Embedding, Experts, KvSource, Layer, Norm, PerLayerEmbedding, PerLayerGate,
 };
 use crate::describer::{Describer, ExpertSizes, Heads, RopeStyle, Setting};
 use crate::{Blueprint, Result, Role, Transform};
@@ -55,13 +54,12 @@ fn describe(d: &mut Describer) -> Result<Blueprint> {
         let (heads, rope) = if sliding[layer] { (local, local_rope) } else { (global, global_rope) };
         let pre_norm = d.norm("attn_norm", "input_layernorm");
         let attention = attention(d, heads, kv_owners[layer], k_eq_v && !sliding[layer]);
-        let attention = Mixer::Attention(Attention { rope, window: windows[layer], ..attention });
-        Layer {
-            mixer: Block::sandwiched(pre_norm, attention, d.norm("post_attention_norm", "post_attention_layernorm")),
-            feed_forward: feed_forward(d, widths[layer], experts),
-            per_layer: per_layer_width.map(|width| per_layer_gate(d, width)),
-            output_scale: Some(d.vector("layer_output_scale.weight", "layer_scalar", 1)),
-        }
+        let attention = Body::Attention(Attention { rope, window: windows[layer], ..attention });
+        let post_norm = d.norm("post_attention_norm", "post_attention_layernorm");
+        let mut blocks =
+            vec![Block::sandwiched(pre_norm, attention, post_norm), feed_forward(d, widths[layer], experts)];
+        blocks.extend(per_layer_width.map(|width| per_layer_gate(d, width)));
+        Layer { blocks, output_scale: Some(d.vector("layer_output_scale.weight", "layer_scalar", 1)) }
     });
     let norm = d.norm("output_norm", "model.norm");
     Ok(Blueprint { logit_cap, ..d.decoder(embedding, layers, norm)? })
@@ -162,27 +160,29 @@ fn attention(d: &mut Describer, heads: Heads, kv_owner: Option<usize>, k_eq_v: b
     Attention { query_norm, scale: 1.0, ..heads.attention_to(query, kv, output) }
 }
 
-fn feed_forward(d: &mut Describer, width: usize, experts: Option<ExpertSizes>) -> Block<FeedForward> {
-    let (pre_norm, dense) = (d.norm("ffn_norm", "pre_feedforward_layernorm"), d.mlp(width, ACTIVATION, false));
+fn feed_forward(d: &mut Describer, width: usize, experts: Option<ExpertSizes>) -> Block {
+    let (pre_norm, mlp) = (d.norm("ffn_norm", "pre_feedforward_layernorm"), d.mlp(width, ACTIVATION, false));
     let post_norm = d.norm("post_ffw_norm", "post_feedforward_layernorm");
-    let Some(sizes) = experts else { return Block::sandwiched(pre_norm, FeedForward::Dense(dense), post_norm) };
+    let Some(sizes) = experts else { return Block::sandwiched(pre_norm, Body::Mlp(mlp), post_norm) };
     let router = d.router("ffn_gate_inp", "router.proj", sizes.count, false);
+    let scales = Some(d.vector("ffn_down_exps.scale", "router.per_expert_scale", sizes.count));
+    let routed = d.experts("experts", sizes, router, ACTIVATION);
+    let router_weight = Some(d.vector("ffn_gate_inp.scale", "router.scale", d.hidden));
     let routed = Experts {
+        router_norm: Some(Norm { weight: router_weight, ..d.unweighted_norm(d.hidden) }),
         router_scale: (d.hidden as f32).sqrt().recip(),
-        scales: Some(d.vector("ffn_down_exps.scale", "router.per_expert_scale", sizes.count)),
-        ..d.experts("experts", sizes, router, ACTIVATION)
+        scales,
+        ..routed
     };
-    let router_weight = d.vector("ffn_gate_inp.scale", "router.scale", d.hidden);
-    let body = FeedForward::Branches {
-        dense: Block::sandwiched(pre_norm, dense, d.norm("post_ffw_norm_1", "post_feedforward_layernorm_1")),
-        routed: Block::sandwiched(
+    let branches = vec![
+        Block::sandwiched(pre_norm, Body::Mlp(mlp), d.norm("post_ffw_norm_1", "post_feedforward_layernorm_1")),
+        Block::sandwiched(
             d.norm("pre_ffw_norm_2", "pre_feedforward_layernorm_2"),
-            routed,
+            Body::Experts(routed),
             d.norm("post_ffw_norm_2", "post_feedforward_layernorm_2"),
         ),
-        router_norm: Norm { weight: Some(router_weight), ..d.unweighted_norm(d.hidden) },
-    };
-    Block { pre_norm: None, body, post_norm: Some(post_norm), residual_norm: None }
+    ];
+    Block { post_norm: Some(post_norm), ..Block::plain(Body::Parallel(branches)) }
 }
 
 fn per_layer_embedding(d: &mut Describer) -> Result<Option<PerLayerEmbedding>> {
@@ -208,14 +208,9 @@ fn per_layer_embedding(d: &mut Describer) -> Result<Option<PerLayerEmbedding>> {
     }))
 }
 
-fn per_layer_gate(d: &mut Describer, width: usize) -> Block<PerLayerGate> {
+fn per_layer_gate(d: &mut Describer, width: usize) -> Block {
     let gate = d.linear("inp_gate", "per_layer_input_gate", [width, d.hidden], false);
     let output = d.linear("proj", "per_layer_projection", [d.hidden, width], false);
     let post_norm = Some(d.norm("post_norm", "post_per_layer_input_norm"));
-    Block {
-        pre_norm: None,
-        body: PerLayerGate { gate, output, activation: ACTIVATION },
-        post_norm,
-        residual_norm: None,
-    }
+    Block { post_norm, ..Block::plain(Body::PerLayerGate(PerLayerGate { gate, output, activation: ACTIVATION })) }
 }

@@ -1,7 +1,7 @@
 //! GPT-2. Its `Conv1D` modules are linear ones with transposed weights.
 
 use super::{Class, Family};
-use crate::blueprint::{Activation, Block, Dense, Embedding, FeedForward, Layer, Mixer};
+use crate::blueprint::{Activation, Block, Body, Embedding, Layer, Mlp};
 use crate::describer::Describer;
 use crate::{Blueprint, Result, Transform};
 
@@ -37,11 +37,8 @@ fn describe(d: &mut Describer) -> Result<Blueprint> {
         let attention = heads.attention(qkv, conv1d("attn_output", "attn.c_proj", [hidden, hidden]));
         let (up, down) =
             (conv1d("ffn_up", "mlp.c_fc", [width, hidden]), conv1d("ffn_down", "mlp.c_proj", [hidden, width]));
-        let mlp = Dense { gate: None, up, down, activation: Activation::GeluTanh };
-        Layer::new(
-            Block::new(first_norm, Mixer::Attention(attention)),
-            Block::new(second_norm, FeedForward::Dense(mlp)),
-        )
+        let mlp = Mlp { gate: None, up, down, activation: Activation::GeluTanh };
+        Layer::new([Block::new(first_norm, Body::Attention(attention)), Block::new(second_norm, Body::Mlp(mlp))])
     });
     let norm = d.layer_norm("output_norm", "transformer.ln_f");
     d.decoder(Embedding { positions: Some(positions), ..embedding }, layers, norm)

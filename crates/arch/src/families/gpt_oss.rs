@@ -1,19 +1,22 @@
 //! gpt-oss: attention sinks, alternating windows, and biased experts with a clamped activation.
 
 use super::{Class, Family};
-use crate::blueprint::{Activation, Attention, Block, Experts, FeedForward, Layer, Linear, Mixer};
+use crate::blueprint::{Activation, Attention, Block, Body, Experts, Layer, Linear};
 use crate::describer::{AttentionStyle, Describer, ExpertSizes, RopeStyle};
 use crate::{Blueprint, Order, Result, Role, Transform};
 
 pub(super) const FAMILIES: &[Family] = &[Family { architecture: "gpt-oss", classes: &[GPT_OSS], describe }];
 
-const GPT_OSS: Class = Class::new(
-    "gpt_oss",
-    "GptOssForCausalLM",
-    r#"{"head_dim": 64, "rms_norm_eps": 1e-5, "sliding_window": 128, "attention_bias": true, "rope_theta": 150000,
+const GPT_OSS: Class = Class {
+    returns_tuple: &["mlp"],
+    ..Class::new(
+        "gpt_oss",
+        "GptOssForCausalLM",
+        r#"{"head_dim": 64, "rms_norm_eps": 1e-5, "sliding_window": 128, "attention_bias": true, "rope_theta": 150000,
         "rope_parameters": {"rope_type": "yarn", "factor": 32, "truncate": false,
         "original_max_position_embeddings": 4096}}"#,
-);
+    )
+};
 const ALPHA: f64 = 1.702;
 const LIMIT: f64 = 7.0;
 
@@ -33,9 +36,9 @@ fn describe(d: &mut Describer) -> Result<Blueprint> {
         let style =
             AttentionStyle { rope, window: windows[layer], qkv_bias: bias, output_bias: bias, ..Default::default() };
         let sinks = Some(d.vector("attn_sinks.weight", "self_attn.sinks", heads.query));
-        let mixer = Block::new(norm, Mixer::Attention(Attention { sinks, ..d.attention(heads, style) }));
+        let mixer = Block::new(norm, Body::Attention(Attention { sinks, ..d.attention(heads, style) }));
         let norm = d.norm("post_attention_norm", "post_attention_layernorm");
-        Layer::new(mixer, Block::new(norm, FeedForward::Experts { routed: experts(d, sizes), shared: None }))
+        Layer::new([mixer, Block::new(norm, Body::Experts(experts(d, sizes)))])
     });
     let norm = d.norm("output_norm", "model.norm");
     d.decoder(embedding, layers, norm)
@@ -58,5 +61,17 @@ fn experts(d: &mut Describer, ExpertSizes { count, used, width, renormalize }: E
     let up = stack("ffn_up_exps", "gate_up_proj", [width, hidden], alternate(true));
     let down = stack("ffn_down_exps", "down_proj", [hidden, width], None);
     let activation = Activation::ClampedSwiglu { alpha: ALPHA as f32, limit: LIMIT as f32 };
-    Experts { count, used, router, router_scale: 1.0, renormalize, scales: None, gate, up, down, activation }
+    Experts {
+        count,
+        used,
+        router,
+        router_norm: None,
+        router_scale: 1.0,
+        renormalize,
+        scales: None,
+        gate,
+        up,
+        down,
+        activation,
+    }
 }

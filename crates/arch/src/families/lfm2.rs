@@ -1,7 +1,7 @@
 //! LFM2: gated short convolutions, with attention in some layers.
 
 use super::{Class, Family};
-use crate::blueprint::{Activation, Attention, Block, FeedForward, KvSource, Layer, Mixer, ShortConv};
+use crate::blueprint::{Activation, Attention, Block, Body, KvSource, Layer, ShortConv};
 use crate::describer::{Describer, Heads, RopeStyle, Setting};
 use crate::{Blueprint, Result, Transform};
 
@@ -27,13 +27,13 @@ fn describe(d: &mut Describer) -> Result<Blueprint> {
     let layers = d.each_layer("model.layers", |d, layer| {
         let norm = d.norm("attn_norm", "operator_norm");
         let mixer = match is_conv[layer] {
-            true => Mixer::ShortConv(short_conv(d, kernel_size)),
-            false => Mixer::Attention(Attention { rope, ..attention(d, heads) }),
+            true => Body::ShortConv(short_conv(d, kernel_size)),
+            false => Body::Attention(Attention { rope, ..attention(d, heads) }),
         };
         let second_norm = d.norm("ffn_norm", "ffn_norm");
         let modules = ["feed_forward.w1", "feed_forward.w3", "feed_forward.w2"];
         let mlp = d.gated_mlp("", modules, width, Activation::Silu, false);
-        Layer::new(Block::new(norm, mixer), Block::new(second_norm, FeedForward::Dense(mlp)))
+        Layer::new([Block::new(norm, mixer), Block::new(second_norm, Body::Mlp(mlp))])
     });
     // This is the final norm, whatever its names suggest.
     let norm = d.norm("token_embd_norm", "model.embedding_norm");

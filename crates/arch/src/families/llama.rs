@@ -1,7 +1,7 @@
 //! Llama, and Mistral and Mixtral, which GGUF files also call `llama`.
 
 use super::{Class, Family};
-use crate::blueprint::{Activation, Block, FeedForward, Layer, Mixer};
+use crate::blueprint::{Activation, Block, Body, Layer};
 use crate::describer::{AttentionStyle, Describer, RopeStyle};
 use crate::{Blueprint, Result};
 
@@ -44,13 +44,13 @@ fn describe(d: &mut Describer) -> Result<Blueprint> {
     let style = AttentionStyle { rope, window, qkv_bias: bias, output_bias: bias, ..Default::default() };
     let embedding = d.embedding("model.embed_tokens");
     let layers = d.each_layer("model.layers", |d, _| {
-        let mixer = Block::new(d.norm("attn_norm", "input_layernorm"), Mixer::Attention(d.attention(heads, style)));
+        let mixer = Block::new(d.norm("attn_norm", "input_layernorm"), Body::Attention(d.attention(heads, style)));
         let norm = d.norm("ffn_norm", "post_attention_layernorm");
         let feed_forward = match experts {
             Some(sizes) => d.moe(sizes, None),
-            None => FeedForward::Dense(d.mlp(width, Activation::Silu, mlp_bias)),
+            None => Body::Mlp(d.mlp(width, Activation::Silu, mlp_bias)),
         };
-        Layer::new(mixer, Block::new(norm, feed_forward))
+        Layer::new([mixer, Block::new(norm, feed_forward)])
     });
     let norm = d.norm("output_norm", "model.norm");
     d.decoder(embedding, layers, norm)

@@ -41,14 +41,17 @@ pub(crate) struct Class {
     pub name: &'static str,
     /// A JSON object of the settings that a config may leave out, with the values that the class then takes.
     pub defaults: &'static str,
-    /// The prefix of the body's parameters in a model that has a head.
+    /// The prefix of the base model's parameters in a model that has a head.
     pub body: &'static str,
     pub has_head: bool,
+    /// Modules of a layer, other than attention, whose `forward` returns more than their result. They are fused only
+    /// as part of the layer.
+    pub returns_tuple: &'static [&'static str],
 }
 
 impl Class {
     const fn new(model_type: &'static str, name: &'static str, defaults: &'static str) -> Self {
-        Self { model_type, name, defaults, body: "model.", has_head: true }
+        Self { model_type, name, defaults, body: "model.", has_head: true, returns_tuple: &[] }
     }
 }
 

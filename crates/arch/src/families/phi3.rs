@@ -1,7 +1,7 @@
 //! Phi-3 and Phi-4: fused projections, and LongRoPE.
 
 use super::{Class, Family};
-use crate::blueprint::{Activation, Attention, Block, Dense, FeedForward, Layer, Mixer};
+use crate::blueprint::{Activation, Attention, Block, Body, Layer, Mlp};
 use crate::describer::{Describer, RopeStyle};
 use crate::{Blueprint, Result};
 
@@ -23,13 +23,13 @@ fn describe(d: &mut Describer) -> Result<Blueprint> {
         let (norm, widths) = (d.norm("attn_norm", "input_layernorm"), heads.widths());
         let qkv = d.linear("attn_qkv", "self_attn.qkv_proj", [widths.iter().sum(), hidden], false).split(widths);
         let output = d.linear("attn_output", "self_attn.o_proj", [hidden, widths[0]], false);
-        let mixer = Block::new(norm, Mixer::Attention(Attention { rope, window, ..heads.attention(qkv, output) }));
+        let mixer = Block::new(norm, Body::Attention(Attention { rope, window, ..heads.attention(qkv, output) }));
 
         let norm = d.norm("ffn_norm", "post_attention_layernorm");
         let [gate, up] = d.linear("ffn_up", "mlp.gate_up_proj", [2 * width, hidden], false).split([width; 2]);
         let down = d.linear("ffn_down", "mlp.down_proj", [hidden, width], false);
-        let mlp = Dense { gate: Some(gate), up, down, activation: Activation::Silu };
-        Layer::new(mixer, Block::new(norm, FeedForward::Dense(mlp)))
+        let mlp = Mlp { gate: Some(gate), up, down, activation: Activation::Silu };
+        Layer::new([mixer, Block::new(norm, Body::Mlp(mlp))])
     });
     let norm = d.norm("output_norm", "model.norm");
     d.decoder(embedding, layers, norm)

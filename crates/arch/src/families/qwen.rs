@@ -1,7 +1,7 @@
 //! Qwen2 and Qwen3, dense and as mixtures of experts.
 
 use super::{Class, Family};
-use crate::blueprint::{Activation, Block, FeedForward, Layer, Mixer};
+use crate::blueprint::{Activation, Block, Body, Layer};
 use crate::describer::{AttentionStyle, Describer, RopeStyle};
 use crate::{Blueprint, Result};
 
@@ -66,13 +66,13 @@ fn describe(d: &mut Describer, version: Version, is_moe: bool) -> Result<Bluepri
 
     let embedding = d.embedding("model.embed_tokens");
     let layers = d.each_layer("model.layers", |d, _| {
-        let mixer = Block::new(d.norm("attn_norm", "input_layernorm"), Mixer::Attention(d.attention(heads, style)));
+        let mixer = Block::new(d.norm("attn_norm", "input_layernorm"), Body::Attention(d.attention(heads, style)));
         let norm = d.norm("ffn_norm", "post_attention_layernorm");
         let feed_forward = match mixture {
             Some((sizes, shared_width)) => d.moe(sizes, shared_width),
-            None => FeedForward::Dense(d.mlp(width, Activation::Silu, false)),
+            None => Body::Mlp(d.mlp(width, Activation::Silu, false)),
         };
-        Layer::new(mixer, Block::new(norm, feed_forward))
+        Layer::new([mixer, Block::new(norm, feed_forward)])
     });
     let norm = d.norm("output_norm", "model.norm");
     d.decoder(embedding, layers, norm)

@@ -1,7 +1,7 @@
 //! Qwen3.5, dense and as a mixture: gated delta nets, with gated attention in every few layers.
 
 use super::{Class, Family};
-use crate::blueprint::{Activation, Block, DeltaNet, FeedForward, Layer, Mixer, Norm};
+use crate::blueprint::{Activation, Block, Body, DeltaNet, Layer, Norm};
 use crate::describer::{AttentionStyle, Describer, RopeStyle, Setting};
 use crate::{Blueprint, Order, Result, Role, Transform, Values};
 
@@ -50,15 +50,15 @@ fn describe(d: &mut Describer, is_moe: bool) -> Result<Blueprint> {
     let layer = |d: &mut Describer, is_recurrent: bool| {
         let norm = d.norm("attn_norm", "input_layernorm");
         let mixer = match is_recurrent {
-            true => Mixer::DeltaNet(delta_net(d, delta)),
-            false => Mixer::Attention(d.attention(heads, style)),
+            true => Body::DeltaNet(delta_net(d, delta)),
+            false => Body::Attention(d.attention(heads, style)),
         };
         let second_norm = d.norm("post_attention_norm", "post_attention_layernorm");
         let feed_forward = match experts {
             Some(sizes) => d.moe(sizes, Some(width)),
-            None => FeedForward::Dense(d.mlp(width, Activation::Silu, false)),
+            None => Body::Mlp(d.mlp(width, Activation::Silu, false)),
         };
-        Layer::new(Block::new(norm, mixer), Block::new(second_norm, feed_forward))
+        Layer::new([Block::new(norm, mixer), Block::new(second_norm, feed_forward)])
     };
     if d.describes_mtp() {
         return d.mtp(embedding, |d| layer(d, false));
@@ -80,6 +80,7 @@ fn rope_sections(d: &mut Describer) -> Result<()> {
     let mut sections = sections.list(length, |item| Ok(item.count_or_zero()? as i32))?;
     d.set_config_rope("mrope_section", &sections[..3]);
     d.set_config_rope("mrope_interleaved", true);
+    d.interleave_rope_axes([sections[1], sections[2]].map(|pairs| pairs as usize));
     sections.resize(4, 0);
     d.set_gguf("rope.dimension_sections", sections);
     Ok(())
@@ -153,6 +154,7 @@ fn delta_net(d: &mut Describer, sizes: DeltaSizes) -> DeltaNet {
         value_heads,
         key_dim,
         value_dim,
+        tiled: true,
         qkv: d.linear_as("attn_qkv", "linear_attn.in_proj_qkv", [channels, hidden], false, by_channel),
         gate: d.linear_as("attn_gate", "linear_attn.in_proj_z", [values, hidden], false, rows(0, value_dim)),
         decay: d.linear_as("ssm_alpha", "linear_attn.in_proj_a", [value_heads, hidden], false, by_head),

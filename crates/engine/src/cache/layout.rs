@@ -1,73 +1,68 @@
-//! Where each layer's memory lies within a page or a state.
+//! Where each of the graph's KV caches lies within a page, and each recurrent state within a sequence's states.
 
 use std::ops::Range;
 
-use packwise_arch::Blueprint;
-use packwise_arch::blueprint::{Attention, Conv, KvSource, Mixer};
 use packwise_gguf::TensorType;
+use packwise_graph::{Graph, KvSpec};
 
 use super::PAGE_TOKENS;
 use crate::{Error, Result};
 
 #[derive(Clone)]
-pub(crate) struct Layout {
-    pub kind: TensorType,
-    /// Layers with the same window share pages, since they are done with a page at the same time.
-    pub pages: Vec<PageKind>,
-    /// The number of floats in a sequence's recurrent state, for all layers together.
+pub(crate) struct CacheLayout {
+    pub kv_type: TensorType,
+    pub page_groups: Vec<PageGroup>,
+    /// One for each of the graph's KV caches.
+    pub kv: Vec<KvLayout>,
+    /// One for each of the graph's states, within the `state_values` floats that a sequence has for them all.
+    pub states: Vec<Range<usize>>,
     pub state_values: usize,
-    /// For each layer, its place if it attends.
-    pub page_places: Vec<Option<PagePlace>>,
-    /// For each layer, its place in the state: empty unless it is recurrent.
-    pub state_places: Vec<StatePlace>,
 }
 
+/// KV caches with the same window share their pages, because they finish with a page at the same time.
 #[derive(Clone, Copy)]
-pub(crate) struct PageKind {
+pub(crate) struct PageGroup {
     pub window: Option<usize>,
-    pub bytes: usize,
+    pub page_bytes: usize,
 }
 
-/// From `offset`, a page holds for each head a tile of keys and then a tile of values, each `PAGE_TOKENS` rows.
+/// From `offset`, a page holds for each head a tile of keys and then a tile of values, each of `PAGE_TOKENS` rows.
 #[derive(Clone, Copy)]
-pub(crate) struct PagePlace {
-    /// An index into [`Layout::pages`].
-    pub pool: usize,
+pub(crate) struct KvLayout {
+    pub spec: KvSpec,
+    /// An index into [`CacheLayout::page_groups`].
+    pub group: usize,
     offset: usize,
-    pub row_bytes: usize,
+    pub key_row_bytes: usize,
+    pub value_row_bytes: usize,
 }
 
-#[derive(Clone, Default)]
-pub(crate) struct StatePlace {
-    /// The convolution's last inputs.
-    pub history: Range<usize>,
-    /// The delta net's matrices.
-    pub matrices: Range<usize>,
-}
+impl KvLayout {
+    /// The bytes of one head's keys in a page.
+    pub fn keys(&self, head: usize) -> Range<usize> {
+        let start = self.offset + head * self.head_bytes();
+        start..start + PAGE_TOKENS * self.key_row_bytes
+    }
 
-impl PagePlace {
-    /// The bytes of one head's keys, or values, in a page.
-    pub fn tile(self, head: usize, values: bool) -> Range<usize> {
-        let bytes = PAGE_TOKENS * self.row_bytes;
-        let start = self.offset + (2 * head + usize::from(values)) * bytes;
-        start..start + bytes
+    pub fn values(&self, head: usize) -> Range<usize> {
+        let start = self.keys(head).end;
+        start..start + PAGE_TOKENS * self.value_row_bytes
+    }
+
+    fn head_bytes(&self) -> usize {
+        PAGE_TOKENS * (self.key_row_bytes + self.value_row_bytes)
     }
 }
 
-impl Layout {
-    pub fn new(blueprint: &Blueprint, kind: TensorType) -> Result<Self> {
-        let mut layout =
-            Self { kind, pages: Vec::new(), state_values: 0, page_places: Vec::new(), state_places: Vec::new() };
-        for layer in &blueprint.layers {
-            let (pages, state) = match &layer.mixer.body {
-                Mixer::Attention(attention) => (layout.add_pages(attention)?, StatePlace::default()),
-                Mixer::ShortConv(mixer) => (None, layout.add_state(mixer.conv, 0)),
-                Mixer::DeltaNet(net) => {
-                    (None, layout.add_state(net.conv, net.value_heads * net.key_dim * net.value_dim))
-                }
-            };
-            layout.page_places.push(pages);
-            layout.state_places.push(state);
+impl CacheLayout {
+    pub fn new(graph: &Graph, kv_type: TensorType) -> Result<Self> {
+        let mut layout = Self { kv_type, page_groups: Vec::new(), kv: Vec::new(), states: Vec::new(), state_values: 0 };
+        for &spec in &graph.kv_caches {
+            layout.add_kv(spec)?;
+        }
+        for spec in &graph.states {
+            layout.states.push(layout.state_values..layout.state_values + spec.values);
+            layout.state_values += spec.values;
         }
         Ok(layout)
     }
@@ -76,26 +71,18 @@ impl Layout {
         self.state_values * size_of::<f32>()
     }
 
-    fn add_pages(&mut self, attention: &Attention) -> Result<Option<PagePlace>> {
-        let Attention { head_dim, kv_heads, window, .. } = *attention;
-        if let KvSource::SharedWith(kv_owner) = attention.kv {
-            return Ok(self.page_places[kv_owner]);
-        }
-        let row_bytes = self.kind.row_bytes(head_dim).ok_or(Error::KvType { kind: self.kind, head_dim })?;
-        let pool = self.pages.iter().position(|kind| kind.window == window).unwrap_or_else(|| {
-            self.pages.push(PageKind { window, bytes: 0 });
-            self.pages.len() - 1
+    fn add_kv(&mut self, spec: KvSpec) -> Result<()> {
+        let kind = self.kv_type;
+        let row_bytes = |head_dim| kind.row_bytes(head_dim).ok_or(Error::KvType { kind, head_dim });
+        let (key_row_bytes, value_row_bytes) = (row_bytes(spec.key_dim)?, row_bytes(spec.value_dim)?);
+        let group = self.page_groups.iter().position(|group| group.window == spec.window).unwrap_or_else(|| {
+            self.page_groups.push(PageGroup { window: spec.window, page_bytes: 0 });
+            self.page_groups.len() - 1
         });
-        let place = PagePlace { pool, offset: self.pages[pool].bytes, row_bytes };
-        self.pages[pool].bytes = place.tile(kv_heads, false).start;
-        Ok(Some(place))
-    }
-
-    fn add_state(&mut self, conv: Conv, matrix_values: usize) -> StatePlace {
-        let mut take = |values: usize| {
-            self.state_values += values;
-            self.state_values - values..self.state_values
-        };
-        StatePlace { history: take(conv.channels * (conv.kernel_size - 1)), matrices: take(matrix_values) }
+        let page_bytes = &mut self.page_groups[group].page_bytes;
+        let kv = KvLayout { spec, group, offset: *page_bytes, key_row_bytes, value_row_bytes };
+        *page_bytes += spec.heads * kv.head_bytes();
+        self.kv.push(kv);
+        Ok(())
     }
 }

@@ -1,26 +1,27 @@
-//! What sequences remember: pages of keys and values, and recurrent states.
+//! The paged KV cache, and recurrent states.
 //!
-//! This module only does the bookkeeping. The memory itself is the back end's, which knows a page or a state by its
-//! number in a pool. Sequences share both by reference count and copy one only when they must write to it, so a
-//! fork and a snapshot are the same cheap thing: a clone.
+//! This module only does the bookkeeping, for whatever caches and states the graph declares. The back end owns the
+//! memory, and knows a page or a state by its id. Sequences share both by reference count and copy on write, so a clone
+//! is a cheap fork or snapshot.
 
+mod allocator;
 mod layout;
-mod pool;
 mod sequence;
 
 use std::sync::Arc;
 
-pub(crate) use self::layout::{Layout, PagePlace, StatePlace};
-use self::pool::Pool;
+use self::allocator::IdAllocator;
+pub(crate) use self::layout::{CacheLayout, KvLayout};
 pub use self::sequence::Sequence;
 
-/// The positions in one page: one tile of the attention kernel.
+/// The tokens in one KV page, which is one tile of the attention kernel.
 pub const PAGE_TOKENS: usize = 32;
 
 /// What all of a model's sequences hold. Whatever they share counts once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Usage {
+    /// KV pages.
     pub pages: usize,
     /// Recurrent states.
     pub states: usize,
@@ -28,25 +29,25 @@ pub struct Usage {
 }
 
 pub(crate) struct Cache {
-    pub layout: Layout,
-    /// One for each of the layout's kinds of page.
-    pages: Vec<Arc<Pool>>,
-    states: Arc<Pool>,
+    pub layout: CacheLayout,
+    /// One for each of the layout's page groups.
+    pages: Vec<Arc<IdAllocator>>,
+    states: Arc<IdAllocator>,
 }
 
 impl Cache {
-    pub fn new(layout: Layout) -> Arc<Self> {
-        let pages = layout.pages.iter().map(|_| Arc::default()).collect();
+    pub fn new(layout: CacheLayout) -> Arc<Self> {
+        let pages = layout.page_groups.iter().map(|_| Arc::default()).collect();
         Arc::new(Self { layout, pages, states: Arc::default() })
     }
 
     pub fn usage(&self) -> Usage {
-        let states = self.states.leased();
+        let states = self.states.in_use();
         let mut usage = Usage { pages: 0, states, bytes: states * self.layout.state_bytes() };
-        for (pool, kind) in self.pages.iter().zip(&self.layout.pages) {
-            let pages = pool.leased();
+        for (allocator, group) in self.pages.iter().zip(&self.layout.page_groups) {
+            let pages = allocator.in_use();
             usage.pages += pages;
-            usage.bytes += pages * kind.bytes;
+            usage.bytes += pages * group.page_bytes;
         }
         usage
     }

@@ -1,37 +1,51 @@
-//! One sequence's share of the cache.
+//! One sequence's KV pages and recurrent state.
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::pool::Lease;
+use super::allocator::Allocation;
+use super::layout::PageGroup;
 use super::{Cache, PAGE_TOKENS};
-use crate::backend::{Backend, Plan, Span, Table};
-use crate::{Error, Result};
+use crate::backend::Backend;
+use crate::batch::{Batch, PageTable, Span};
+use crate::model::CHUNK_TOKENS;
+use crate::{Error, Position, Result};
 
-/// What a model remembers of the tokens fed so far. Dropping it gives the memory back.
+/// The KV cache and recurrent state of the tokens fed so far. Dropping it frees the memory.
 ///
-/// A clone is a fork, or a snapshot to roll back to by assignment. It costs no memory until one of the two goes on;
+/// A clone is a fork, or a snapshot to roll back to by assignment. It costs no memory until one of the two is extended;
 /// that one then copies its partly filled page, and its recurrent state if the model has one.
 #[derive(Clone)]
 pub struct Sequence {
     cache: Arc<Cache>,
     length: usize,
-    /// One for each kind of page.
-    runs: Vec<Run>,
-    state: Option<Arc<Lease>>,
+    /// One for each page group.
+    page_lists: Vec<PageList>,
+    state: Option<Arc<Allocation>>,
+    /// The feeds that came with positions of their own, in order.
+    positioned: Vec<PositionedSpan>,
 }
 
-/// Consecutive pages, of which the first `passed` have left the window and are gone.
 #[derive(Clone, Default)]
-struct Run {
-    passed: usize,
-    pages: VecDeque<Arc<Lease>>,
+struct PageList {
+    /// The number of pages before `pages` that have left the sliding window and been freed.
+    evicted: usize,
+    pages: VecDeque<Arc<Allocation>>,
+}
+
+#[derive(Clone)]
+struct PositionedSpan {
+    slots: Range<usize>,
+    /// The position of the token that follows them.
+    next_position: usize,
 }
 
 impl Sequence {
     pub(crate) fn new(cache: &Arc<Cache>) -> Self {
-        Self { cache: cache.clone(), length: 0, runs: vec![Run::default(); cache.pages.len()], state: None }
+        let page_lists = vec![PageList::default(); cache.pages.len()];
+        Self { cache: cache.clone(), length: 0, page_lists, state: None, positioned: Vec::new() }
     }
 
     /// The number of tokens fed so far.
@@ -46,16 +60,18 @@ impl Sequence {
     /// Whether [`truncate`](Self::truncate) to this length would succeed.
     ///
     /// A recurrent state cannot go back at all: keep a clone instead. A sliding window can always undo the last
-    /// call that fed it 256 tokens or fewer, and goes further back only while it still has the pages.
+    /// call that fed it 256 tokens or fewer, and goes further back only while it still has the pages. A feed that came
+    /// with its own positions can be dropped only as a whole.
     pub fn can_truncate(&self, length: usize) -> bool {
-        let has_window =
-            |(run, kind): (&Run, &super::layout::PageKind)| run.passed <= first_page_seen(length, kind.window);
-        length == 0
-            || length >= self.length
-            || (self.state.is_none() && self.runs.iter().zip(&self.cache.layout.pages).all(has_window))
+        if length == 0 || length >= self.length {
+            return true;
+        }
+        let has_windows = self.groups().all(|(list, group)| list.evicted <= first_visible_page(length, group.window));
+        let cuts_a_span = self.positioned.iter().any(|span| span.slots.start < length && length < span.slots.end);
+        self.state.is_none() && has_windows && !cuts_a_span
     }
 
-    /// Forgets all but the first `length` tokens.
+    /// Drops all but the first `length` tokens.
     pub fn truncate(&mut self, length: usize) -> Result<()> {
         if !self.can_truncate(length) {
             return Err(Error::Truncation { length: self.length, target: length });
@@ -64,15 +80,18 @@ impl Sequence {
             *self = Self::new(&self.cache);
         } else if length < self.length {
             self.length = length;
-            self.runs.iter_mut().for_each(|run| run.pages.truncate(length.div_ceil(PAGE_TOKENS) - run.passed));
+            self.positioned.retain(|span| span.slots.end <= length);
+            for list in &mut self.page_lists {
+                list.pages.truncate(length.div_ceil(PAGE_TOKENS) - list.evicted);
+            }
         }
         Ok(())
     }
 
     /// The memory that this sequence refers to, shared or not.
     pub fn bytes(&self) -> usize {
-        let pages = self.runs.iter().zip(&self.cache.layout.pages).map(|(run, kind)| run.pages.len() * kind.bytes);
-        pages.sum::<usize>() + usize::from(self.state.is_some()) * self.cache.layout.state_bytes()
+        let page_bytes: usize = self.groups().map(|(list, group)| list.pages.len() * group.page_bytes).sum();
+        page_bytes + if self.state.is_some() { self.cache.layout.state_bytes() } else { 0 }
     }
 
     /// The most by which feeding this many more tokens can raise [`Usage::bytes`](super::Usage::bytes).
@@ -81,68 +100,88 @@ impl Sequence {
             return 0;
         }
         let new_pages = (self.length + tokens).div_ceil(PAGE_TOKENS) - self.length.div_ceil(PAGE_TOKENS);
-        let pages = self.runs.iter().zip(&self.cache.layout.pages).map(|(run, kind)| {
-            let most = kind
-                .window
-                .map_or(usize::MAX, |window| (window + crate::model::CHUNK_TOKENS).div_ceil(PAGE_TOKENS) + 1);
-            (new_pages + usize::from(self.must_copy(run))).min(most) * kind.bytes
-        });
-        let needs_state = self.state.as_ref().is_none_or(is_shared);
-        pages.sum::<usize>() + usize::from(needs_state) * self.cache.layout.state_bytes()
+        let mut bytes = if self.needs_own_state() { self.cache.layout.state_bytes() } else { 0 };
+        for (list, group) in self.groups() {
+            let mut pages = new_pages + usize::from(self.must_copy_last_page(list));
+            if let Some(window) = group.window {
+                pages = pages.min((window + CHUNK_TOKENS).div_ceil(PAGE_TOKENS) + 1);
+            }
+            bytes += pages * group.page_bytes;
+        }
+        bytes
     }
 
     pub(crate) fn belongs_to(&self, cache: &Arc<Cache>) -> bool {
         Arc::ptr_eq(&self.cache, cache)
     }
 
-    /// Makes room for `tokens`, in memory that no other sequence sees, and adds them to the plan.
-    pub(crate) fn extend(&mut self, tokens: &[u32], plan: &mut Plan, backend: &mut dyn Backend) {
-        let (start, end) = (self.length, self.length + tokens.len());
-        let rows = plan.tokens.len()..plan.tokens.len() + tokens.len();
-        let first_table = plan.tables.len();
-        for (index, (pool, kind)) in self.cache.pages.iter().zip(&self.cache.layout.pages).enumerate() {
-            let must_copy = self.must_copy(&self.runs[index]);
-            let run = &mut self.runs[index];
-            while run.passed < first_page_seen(start, kind.window) {
-                run.pages.pop_front();
-                run.passed += 1;
+    /// The position of the next token, unless its feed gives one.
+    pub(crate) fn next_position(&self) -> usize {
+        self.positioned.last().map_or(self.length, |span| span.next_position + (self.length - span.slots.end))
+    }
+
+    /// Records that the next tokens will have these positions.
+    pub(crate) fn expect_positions(&mut self, positions: &[Position]) {
+        if let Some(&last) = positions.as_flattened().iter().max() {
+            let slots = self.length..self.length + positions.len();
+            self.positioned.push(PositionedSpan { slots, next_position: last as usize + 1 });
+        }
+    }
+
+    /// Makes room for these rows of the batch, in memory that no other sequence sees, and adds their span to it.
+    pub(crate) fn extend(&mut self, rows: Range<usize>, batch: &mut Batch, backend: &mut dyn Backend) {
+        let (first_slot, end) = (self.length, self.length + rows.len());
+        let first_page_table = batch.page_tables.len();
+        for (index, (allocator, group)) in self.cache.pages.iter().zip(&self.cache.layout.page_groups).enumerate() {
+            let must_copy = self.must_copy_last_page(&self.page_lists[index]);
+            let list = &mut self.page_lists[index];
+            while list.evicted < first_visible_page(first_slot, group.window) {
+                list.pages.pop_front();
+                list.evicted += 1;
             }
-            if let Some(last) = run.pages.back_mut().filter(|_| must_copy) {
-                let copy = pool.lease();
-                backend.prepare_page(index, copy.number, Some(last.number));
+            if must_copy && let Some(last) = list.pages.back_mut() {
+                let copy = allocator.allocate();
+                backend.prepare_page(index, copy.id, Some(last.id));
                 *last = copy;
             }
-            while run.passed + run.pages.len() < end.div_ceil(PAGE_TOKENS) {
-                let page = pool.lease();
-                backend.prepare_page(index, page.number, None);
-                run.pages.push_back(page);
+            while list.evicted + list.pages.len() < end.div_ceil(PAGE_TOKENS) {
+                let page = allocator.allocate();
+                backend.prepare_page(index, page.id, None);
+                list.pages.push_back(page);
             }
-            plan.tables.push(Table { passed: run.passed, start: plan.pages.len() });
-            plan.pages.extend(run.pages.iter().map(|page| page.number));
+            batch.page_tables.push(PageTable { evicted: list.evicted, start: batch.page_ids.len() });
+            batch.page_ids.extend(list.pages.iter().map(|page| page.id));
         }
-        if self.cache.layout.state_values > 0 && self.state.as_ref().is_none_or(is_shared) {
-            let state = self.cache.states.lease();
-            backend.prepare_state(state.number, self.state.as_ref().map(|old| old.number));
+        if self.cache.layout.state_values > 0 && self.needs_own_state() {
+            let state = self.cache.states.allocate();
+            backend.prepare_state(state.id, self.state.as_ref().map(|shared| shared.id));
             self.state = Some(state);
         }
-        plan.spans.push(Span { rows, start, first_table, state: self.state.as_ref().map_or(0, |state| state.number) });
-        plan.tokens.extend_from_slice(tokens);
-        plan.positions.extend(start..end);
+        let state_id = self.state.as_ref().map_or(0, |state| state.id);
+        batch.spans.push(Span { rows, first_slot, first_page_table, state_id });
         self.length = end;
     }
 
-    fn must_copy(&self, run: &Run) -> bool {
-        !self.length.is_multiple_of(PAGE_TOKENS) && run.pages.back().is_some_and(is_shared)
+    fn groups(&self) -> impl Iterator<Item = (&PageList, &PageGroup)> {
+        self.page_lists.iter().zip(&self.cache.layout.page_groups)
+    }
+
+    fn must_copy_last_page(&self, list: &PageList) -> bool {
+        !self.length.is_multiple_of(PAGE_TOKENS) && list.pages.back().is_some_and(is_shared)
+    }
+
+    fn needs_own_state(&self) -> bool {
+        self.state.as_ref().is_none_or(is_shared)
     }
 }
 
-fn is_shared(lease: &Arc<Lease>) -> bool {
-    Arc::strong_count(lease) > 1
+fn is_shared(allocation: &Arc<Allocation>) -> bool {
+    Arc::strong_count(allocation) > 1
 }
 
-/// The first page that the token at `position` attends to.
-fn first_page_seen(position: usize, window: Option<usize>) -> usize {
-    window.map_or(0, |window| (position + 1).saturating_sub(window) / PAGE_TOKENS)
+/// The first page that the token in `slot` attends to.
+fn first_visible_page(slot: usize, window: Option<usize>) -> usize {
+    window.map_or(0, |window| (slot + 1).saturating_sub(window) / PAGE_TOKENS)
 }
 
 impl fmt::Debug for Sequence {

@@ -176,7 +176,7 @@ pub(super) fn forward<C: Client>(
         None => readers.iter_mut().for_each(work),
     };
     let check_stop = |reader: &mut LogitsReader<C>| reader.state.check_stop(&mut reader.job.client);
-    let (vocabulary, queues) = (model.vocabulary(), model.queues());
+    let (vocabulary, queues) = (model.vocabulary(), model.is_async());
     model.forward_reporting(&mut feeds, None, &mut |progress| match progress {
         Progress::Queued if queues => for_each(&mut readers, &check_stop),
         Progress::Queued => {}
@@ -196,8 +196,8 @@ pub(super) fn forward<C: Client>(
     let sampled: Vec<Vec<u32>> = readers.into_iter().map(|reader| reader.sampled).collect();
     let (hidden, mut row) = (model.description().blueprint().hidden, 0);
     for ((running, sampled), (start, input_ids)) in jobs.iter_mut().zip(sampled).zip(&inputs) {
-        if let Some(states) = &model.states {
-            running.draft.add_states(*start, &states.made[row * hidden..][..input_ids.len() * hidden], hidden);
+        if let Some(states) = &model.hidden_states {
+            running.draft.add_states(*start, &states.outputs[row * hidden..][..input_ids.len() * hidden], hidden);
         }
         row += input_ids.len();
         running.advance(&sampled)?;

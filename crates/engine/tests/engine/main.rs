@@ -3,6 +3,7 @@
 #[cfg(feature = "gpu")]
 mod gpu;
 mod hostile;
+mod inputs;
 mod sequences;
 mod settings;
 mod speculation;

@@ -19,6 +19,7 @@ fn activations_agree_with_the_cpu_alone_and_as_gates() {
     let (alpha, limit) = (1.702, 3.0);
     for (function, activation) in [
         (Function::Silu, Activation::Silu),
+        (Function::Sigmoid, Activation::Sigmoid),
         (Function::GeluTanh, Activation::GeluTanh),
         (Function::GeluErf, Activation::Gelu),
         (Function::ClampedSwiglu { alpha, limit }, Activation::ClampedSilu { alpha, limit }),

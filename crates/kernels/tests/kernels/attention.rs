@@ -8,24 +8,29 @@ use crate::support::*;
 pub struct Cache {
     keys: Vec<u8>,
     values: Vec<u8>,
-    row_bytes: usize,
+    row_bytes: [usize; 2],
     kv_heads: usize,
 }
 
 impl KvCache for Cache {
     fn tile(&self, _: usize, kv_head: usize, tile: usize) -> KvTile<'_> {
-        let start = (tile * KV_TILE * self.kv_heads + kv_head) * self.row_bytes;
-        KvTile { keys: &self.keys[start..], values: &self.values[start..], stride: self.kv_heads * self.row_bytes }
+        let [key, value] = self.row_bytes.map(|bytes| (tile * KV_TILE * self.kv_heads + kv_head) * bytes);
+        KvTile { keys: &self.keys[key..], values: &self.values[value..], stride: self.kv_heads * self.row_bytes[0] }
+    }
+
+    fn value_stride(&self) -> Option<usize> {
+        Some(self.kv_heads * self.row_bytes[1])
     }
 }
 
 pub fn cache(rng: &mut Rng, shape: &Attention, length: usize) -> Cache {
-    let [keys, values] = [(); 2].map(|()| pack(shape.kv_type, &noise(rng, length * shape.kv_heads * shape.head_dim)));
-    Cache { keys, values, row_bytes: shape.kv_type.row_bytes(shape.head_dim).unwrap(), kv_heads: shape.kv_heads }
+    let dims = [shape.head_dim, shape.output_dim()];
+    let [keys, values] = dims.map(|dim| pack(shape.kv_type, &noise(rng, length * shape.kv_heads * dim)));
+    Cache { keys, values, row_bytes: dims.map(|dim| shape.kv_type.row_bytes(dim).unwrap()), kv_heads: shape.kv_heads }
 }
 
 pub fn attend(cpu: &mut Cpu, shape: &Attention, cache: &Cache, queries: &[f32], sequences: &[Queries]) -> Vec<f32> {
-    let mut out = vec![f32::NAN; queries.len()];
+    let mut out = vec![f32::NAN; queries.len() / shape.head_dim * shape.output_dim()];
     cpu.attention(shape, queries, sequences, cache, &mut out);
     out
 }
@@ -36,18 +41,22 @@ fn reference(shape: &Attention, cache: &Cache, queries: &[f32], Queries { tokens
     let mut out = Vec::new();
     for (index, query) in queries.chunks(dim).enumerate() {
         let (head, position) = (index % shape.heads, length - tokens + index / shape.heads);
-        let start = |at: usize| (at * shape.kv_heads + head * shape.kv_heads / shape.heads) * dim;
+        let row = |at: usize| at * shape.kv_heads + head * shape.kv_heads / shape.heads;
         let seen =
             |&at: &usize| !shape.causal || at <= position && shape.window.is_none_or(|window| position - at < window);
         let weigh = |at: usize| {
-            let score = dot(query, &keys[start(at)..]) * f64::from(shape.scale);
+            let score = dot(query, &keys[row(at) * dim..]) * f64::from(shape.scale);
             (at, shape.soft_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh()).exp())
         };
         let weights: Vec<(usize, f64)> = (0..length).filter(seen).map(weigh).collect();
         let total = weights.iter().map(|(_, weight)| weight).sum::<f64>()
             + shape.sinks.map_or(0.0, |sinks| f64::from(sinks[head]).exp());
-        out.extend((0..dim).map(|i| {
-            weights.iter().map(|&(at, weight)| weight * f64::from(values[start(at) + i])).sum::<f64>() / total
+        out.extend((0..shape.output_dim()).map(|i| {
+            weights
+                .iter()
+                .map(|&(at, weight)| weight * f64::from(values[row(at) * shape.output_dim() + i]))
+                .sum::<f64>()
+                / total
         }));
     }
     out
@@ -74,7 +83,12 @@ pub fn shapes() -> Vec<Attention<'static>> {
 #[test]
 fn attention_matches_a_plain_softmax() {
     let mut rng = Rng::with_seed(1);
-    for shape in shapes() {
+    let unequal_widths = [(48, 32, F16), (10, 70, F32), (96, 32, Q8_0)].map(|(key_dim, value_dim, kind)| {
+        let mut shape = Attention::new(4, 2, key_dim, kind);
+        shape.value_dim = Some(value_dim);
+        shape
+    });
+    for shape in shapes().into_iter().chain(unequal_widths) {
         for (tokens, length) in [(1, 1), (37, 37), (3, 64), (2, 1025)] {
             let (cache, queries) =
                 (cache(&mut rng, &shape, length), noise(&mut rng, tokens * shape.heads * shape.head_dim));

@@ -23,11 +23,14 @@ pub fn attend<I: Isa>(
     scratch: &mut AlignedBuffer,
 ) {
     let AttentionArgs { shape, queries, cache, blocks } = *args;
-    let (dim, group, state_len) = (shape.head_dim, task.heads.len(), SoftmaxState::len(shape.head_dim));
-    let (padded, rows) = (dim.next_multiple_of(PADDING), task.tokens.len() * group);
-    let scratch = scratch.resize(KV_TILE * (2 * padded + rows) + rows * dim);
+    let (dim, value_dim, group) = (shape.head_dim, shape.output_dim(), task.heads.len());
+    let (rows, state_len) = (task.tokens.len() * group, SoftmaxState::len(value_dim));
+    let (padded, padded_values) = (dim.next_multiple_of(PADDING), value_dim.next_multiple_of(PADDING));
+    let widest = padded.max(padded_values);
+    let scratch = scratch.resize(KV_TILE * (padded + widest + rows) + rows * dim);
     let (keys, scratch) = scratch.split_at_mut(KV_TILE * padded);
-    let (values, scratch) = scratch.split_at_mut(KV_TILE * padded);
+    // It holds a tile's keys before they are transposed, and then its values.
+    let (tile_rows, scratch) = scratch.split_at_mut(KV_TILE * widest);
     let (scores, scaled) = scratch.split_at_mut(KV_TILE * rows);
     for (token, scaled) in scaled.chunks_exact_mut(group * dim).enumerate() {
         let start = ((task.row + token) * shape.heads + task.heads.start) * dim;
@@ -38,11 +41,12 @@ pub fn attend<I: Isa>(
     for state in states.chunks_exact_mut(state_len) {
         SoftmaxState(state).clear();
     }
-    if padded > dim {
-        values.fill(0.0);
+    if padded > dim || padded_values > value_dim {
+        tile_rows.fill(0.0);
     }
 
     let row_bytes = shape.kv_type.row_bytes(dim).unwrap_or(0);
+    let (value_row_bytes, value_stride) = (shape.kv_type.row_bytes(value_dim).unwrap_or(0), cache.value_stride());
     let tiles = task.positions.start / KV_TILE..task.positions.end.div_ceil(KV_TILE);
     for index in tiles.clone() {
         let (tile, first) = (cache.tile(task.sequence, task.kv_head, index), index * KV_TILE);
@@ -52,15 +56,22 @@ pub fn attend<I: Isa>(
         if shape.kv_type == TensorType::F16 && count == KV_TILE && dim.is_multiple_of(8) {
             transpose::<I, 2>(isa, tile.keys, tile.stride, dim, keys);
         } else {
-            source.dequantize_rows(isa, tile.keys, tile.stride, values);
-            transpose::<I, 1>(isa, bytemuck::cast_slice(values), 4 * padded, dim.next_multiple_of(4), keys);
+            let key_rows = &mut tile_rows[..KV_TILE * padded];
+            source.dequantize_rows(isa, tile.keys, tile.stride, key_rows);
+            transpose::<I, 1>(isa, bytemuck::cast_slice(key_rows), 4 * padded, dim.next_multiple_of(4), keys);
         }
-        let next_tile =
-            |data: &[u8], row| NextTile { start: data.as_ptr(), stride: next.stride, row_bytes, wanted: row == 0 };
+        let next_keys = NextTile { start: next.keys.as_ptr(), stride: next.stride, row_bytes, wanted: true };
         let (scaled, keys) = (&*scaled, &*keys);
         for (row, height) in RowBlocks::of::<I>(rows) {
             let out = Out { data: &mut scores[row * KV_TILE..], stride: KV_TILE, add: false };
-            matmul(isa, height, (&scaled[row * dim..], dim), (keys, KV_TILE), out, next_tile(next.keys, row));
+            matmul(
+                isa,
+                height,
+                (&scaled[row * dim..], dim),
+                (keys, KV_TILE),
+                out,
+                NextTile { wanted: row == 0, ..next_keys },
+            );
         }
         for (row, (scores, state)) in
             scores.chunks_exact_mut(KV_TILE).zip(states.chunks_exact_mut(state_len)).enumerate()
@@ -69,16 +80,20 @@ pub fn attend<I: Isa>(
             let visible = visible.start.saturating_sub(first)..visible.end.saturating_sub(first);
             online_softmax(isa, scores, visible, shape.soft_cap, SoftmaxState(state));
         }
-        source.dequantize_rows(isa, tile.values, tile.stride, values);
+        let values = &mut tile_rows[..KV_TILE * padded_values];
+        let source = CachedTile { dim: value_dim, row_bytes: value_row_bytes, ..source };
+        source.dequantize_rows(isa, tile.values, value_stride.unwrap_or(tile.stride), values);
+        let stride = value_stride.unwrap_or(next.stride);
+        let next_values = NextTile { start: next.values.as_ptr(), stride, row_bytes: value_row_bytes, wanted: true };
         for (row, height) in RowBlocks::of::<I>(rows) {
             let out = Out { data: &mut states[row * state_len..], stride: state_len, add: true };
             matmul(
                 isa,
                 height,
                 (&scores[row * KV_TILE..], KV_TILE),
-                (values, padded),
+                (values, padded_values),
                 out,
-                next_tile(next.values, row),
+                NextTile { wanted: row == 0, ..next_values },
             );
         }
     }

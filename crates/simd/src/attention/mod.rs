@@ -28,8 +28,11 @@ const BLOCK_ROWS: usize = 96;
 pub struct Attention<'a> {
     pub heads: usize,
     pub kv_heads: usize,
+    /// The width of a head's query and key.
     pub head_dim: usize,
-    /// The KV cache's type. Any supported type whose blocks fill `head_dim` will do.
+    /// The width of a head's value and result, if it is not `head_dim`.
+    pub value_dim: Option<usize>,
+    /// The KV cache's type. Any supported type whose blocks fill a key and a value will do.
     pub kv_type: TensorType,
     /// Multiplies the scores.
     pub scale: f32,
@@ -62,6 +65,11 @@ pub struct KvTile<'a> {
 pub trait KvCache: Sync {
     /// The [`KV_TILE`] positions from `tile * KV_TILE` on. Tiles that no query sees are not requested.
     fn tile(&self, sequence: usize, kv_head: usize, tile: usize) -> KvTile<'_>;
+
+    /// The distance in bytes between rows of values, if it is not the tiles' `stride`.
+    fn value_stride(&self) -> Option<usize> {
+        None
+    }
 }
 
 /// What all tasks of a call share.
@@ -90,7 +98,24 @@ impl Attention<'_> {
     /// Causal attention with the usual scale. Set the fields for anything else.
     pub fn new(heads: usize, kv_heads: usize, head_dim: usize, kv_type: TensorType) -> Self {
         let scale = 1.0 / (head_dim as f32).sqrt();
-        Self { heads, kv_heads, head_dim, kv_type, scale, window: None, soft_cap: None, sinks: None, causal: true }
+        Self {
+            heads,
+            kv_heads,
+            head_dim,
+            value_dim: None,
+            kv_type,
+            scale,
+            window: None,
+            soft_cap: None,
+            sinks: None,
+            causal: true,
+        }
+    }
+
+    /// The width of a head's value and result.
+    #[inline(always)]
+    pub fn output_dim(&self) -> usize {
+        self.value_dim.unwrap_or(self.head_dim)
     }
 
     /// The number of query heads that share a KV head.
@@ -156,10 +181,11 @@ impl AttentionTask {
 
     /// Writes the task's results from its queries' softmax states.
     pub fn finish(&self, shape: &Attention, states: &mut [f32], out: Output) {
-        for (index, state) in states.chunks_exact_mut(SoftmaxState::len(shape.head_dim)).enumerate() {
+        let dim = shape.output_dim();
+        for (index, state) in states.chunks_exact_mut(SoftmaxState::len(dim)).enumerate() {
             let (row, head) = (self.row + index / self.heads.len(), self.heads.start + index % self.heads.len());
             let values = SoftmaxState(state).finish(shape.sinks.map(|sinks| sinks[head]));
-            out.write((row * shape.heads + head) * shape.head_dim, &values[..shape.head_dim]);
+            out.write((row * shape.heads + head) * dim, &values[..dim]);
         }
     }
 }

@@ -1,76 +1,67 @@
-//! A model's tensors, read where they lie in the mapped file.
+//! A model's tensors, read in place from the mapped file.
 
-use packwise_arch::blueprint::{Conv, Linear, Mixer, TensorId};
-use packwise_arch::{Description, Role};
-use packwise_gguf::{Gguf, Tensor, TensorType};
+use std::borrow::Cow;
+
+use packwise_arch::Role;
+use packwise_arch::blueprint::{Conv, TensorId};
+use packwise_gguf::{Tensor, TensorType};
+use packwise_graph::Op;
+use packwise_graph::cpu::{Weights, conv_kernel_layout};
 use packwise_kernels::{Matrix, dequantize, supports};
 
+use crate::backend::Program;
 use crate::{Error, Result};
 
-pub(super) struct Weights(Vec<Weight>);
+/// Indexed by [`TensorId`].
+pub(super) struct MappedWeights(Vec<Weight>);
 
 struct Weight {
     tensor: Tensor,
-    /// A copy of a vector that cannot be used where it lies.
+    /// A copy of a vector that is not aligned float32 in the file, or of a convolution's weight in the kernel's layout.
     floats: Option<Vec<f32>>,
 }
 
-impl Weights {
-    pub fn new(file: &Gguf, description: &Description) -> Result<Self> {
+impl MappedWeights {
+    pub fn new(program: &Program) -> Result<Self> {
         let mut weights = Self(Vec::new());
-        for link in description.links() {
-            let tensor = file.tensor(&link.tensor).expect("the description checked the file").clone();
+        for link in program.description.links() {
+            let tensor = program.file.tensor(&link.tensor).expect("the description checked the file").clone();
             if !supports(tensor.kind()) {
                 return Err(Error::TensorType { name: link.tensor.clone(), kind: tensor.kind() });
             }
-            let in_place =
+            let is_aligned_f32 =
                 tensor.kind() == TensorType::F32 && bytemuck::try_cast_slice::<u8, f32>(tensor.data()).is_ok();
-            let mut floats = (link.role == Role::Vector && !in_place).then(|| vec![0.0; tensor.values()]);
+            let mut floats = (link.role == Role::Vector && !is_aligned_f32).then(|| vec![0.0; tensor.values()]);
             if let Some(floats) = &mut floats {
                 dequantize(tensor.kind(), tensor.data(), floats)?;
             }
             weights.0.push(Weight { tensor, floats });
         }
-        weights.0.extend(description.factors().iter().map(|factor| Weight { tensor: factor.clone(), floats: None }));
-        for layer in &description.blueprint().layers {
-            match &layer.mixer.body {
-                Mixer::DeltaNet(net) => weights.transpose(net.conv),
-                Mixer::ShortConv(mixer) => weights.transpose(mixer.conv),
-                Mixer::Attention(_) => {}
+        let lora_matrices = program.description.factors().iter().cloned();
+        weights.0.extend(lora_matrices.map(|tensor| Weight { tensor, floats: None }));
+
+        for step in program.steps() {
+            if let Op::Conv { conv, .. } = step.op {
+                weights.0[conv.weight.0].floats = Some(conv_kernel_layout(conv, &weights.vector(conv.weight)));
             }
         }
         Ok(weights)
     }
+}
 
-    /// The kernel takes a convolution tap by tap, and the file stores it channel by channel.
-    fn transpose(&mut self, Conv { weight, channels, kernel_size, .. }: Conv) {
-        let stored = self.vector(weight);
-        let by_tap =
-            (0..kernel_size).flat_map(|tap| (0..channels).map(move |channel| stored[channel * kernel_size + tap]));
-        self.0[weight.0].floats = Some(by_tap.collect());
-    }
-
-    pub fn name(&self, id: TensorId) -> &str {
-        self.0[id.0].tensor.name()
-    }
-
-    pub fn vector(&self, id: TensorId) -> &[f32] {
-        let Weight { tensor, floats } = &self.0[id.0];
-        floats.as_deref().unwrap_or_else(|| bytemuck::cast_slice(tensor.data()))
-    }
-
-    /// A whole tensor, with the matrices of a stack one below the other.
-    pub fn matrix(&self, id: TensorId, columns: usize) -> Matrix<'_> {
+impl Weights for MappedWeights {
+    fn matrix(&self, id: TensorId, columns: usize) -> Matrix<'_> {
         let tensor = &self.0[id.0].tensor;
         let matrix = Matrix::new(tensor.kind(), tensor.values() / columns, columns, tensor.data());
         matrix.expect("the type and shape were checked")
     }
 
-    /// A projection's rows and bias, in matrix `index` of a stack of `count`.
-    pub fn linear(&self, linear: &Linear, index: usize, count: usize) -> (Matrix<'_>, Option<&[f32]>) {
-        let whole = self.matrix(linear.weight, linear.inputs);
-        let first = index * (whole.rows() / count) + linear.first_row;
-        let rows = first..first + linear.outputs;
-        (whole.slice(rows.clone()), linear.bias.map(|bias| &self.vector(bias)[rows]))
+    fn vector(&self, id: TensorId) -> Cow<'_, [f32]> {
+        let Weight { tensor, floats } = &self.0[id.0];
+        floats.as_deref().unwrap_or_else(|| bytemuck::cast_slice(tensor.data())).into()
+    }
+
+    fn conv_kernel(&self, conv: Conv) -> Cow<'_, [f32]> {
+        self.vector(conv.weight)
     }
 }

@@ -1,95 +1,129 @@
-//! The back end that computes on a GPU, which holds one copy of the weights, still packed.
+//! The GPU back end. The device holds one copy of the weights, still packed.
 //!
-//! Operations only record dispatches. A chunk is one compute pass, which starts at its end or at the first read.
-//! Only a read waits for the device.
+//! Steps only record dispatches. A batch is one compute pass, which is submitted at its end or at the first read. Only
+//! a read waits for the device.
 
-mod experts;
-mod memory;
+mod cache;
+mod moe;
 mod split;
 mod weights;
 
 use std::ops::Range;
 
-use packwise_arch::Description;
-use packwise_arch::blueprint::{Activation, Attention, Conv, DeltaNet, Experts, Layer, Linear, Norm, TensorId};
-use packwise_gguf::Gguf;
+use packwise_arch::blueprint::{Activation, Norm};
 use packwise_gpu::{self as gpu, Activations, Function, Gpu, Settings};
-use packwise_kernels::Pairing;
+use packwise_graph::cpu::ExpertObserver;
+use packwise_graph::{AttentionOp, BufferId, DeltaRule, Graph, Op, RowIndex, Step};
+use packwise_kernels::{Cpu, Pairing};
 
-use self::experts::Mixture;
-use self::memory::Memory;
+use self::cache::GpuCache;
+use self::moe::MoeBuffers;
 use self::split::SplitBackend;
-use self::weights::Weights;
-use super::cpu::Angles;
-use super::{Backend, Buffer, Combine, CpuBackend, Index, Plan, Rescale};
-use crate::cache::{Layout, PagePlace, StatePlace};
-use crate::{Observer, Options, Result};
+use self::weights::GpuWeights;
+use super::rope::RopeTable;
+use super::{Backend, CpuBackend, Program};
+use crate::batch::Batch;
+use crate::{Options, Result};
 
 struct GpuBackend {
     gpu: Gpu,
-    weights: Weights,
-    memory: Memory,
+    weights: GpuWeights,
+    cache: GpuCache,
     buffers: Buffers,
-    mixture: Mixture,
-    /// Each rotary embedding's angles, on the host and on the device.
-    angles: Vec<(Angles, Activations)>,
-    /// The chunk's tokens, its positions and as many zeros, in the order of [`Index`].
-    indices: [gpu::Buffer; 3],
-    wanted: gpu::Buffer,
+    moe: MoeBuffers,
+    /// Each RoPE's angles, on the host and on the device.
+    ropes: Vec<(RopeTable, Activations)>,
+    indices: BatchIndices,
     /// What was last read.
     host: Vec<f32>,
 }
 
+/// One index for each of the batch's tokens, or of its output rows.
 #[derive(Default)]
-struct Buffers([Activations; Buffer::COUNT]);
+struct BatchIndices {
+    tokens: gpu::Buffer,
+    positions: gpu::Buffer,
+    zeros: gpu::Buffer,
+    output_rows: gpu::Buffer,
+}
+
+struct Buffers(Vec<Activations>);
 
 impl Buffers {
-    fn several<const N: usize>(&mut self, buffers: [Buffer; N]) -> [&mut Activations; N] {
-        self.0.get_disjoint_mut(buffers.map(|buffer| buffer as usize)).expect("an operation's buffers are distinct")
+    fn disjoint<const N: usize>(&mut self, ids: [BufferId; N]) -> [&mut Activations; N] {
+        self.0.get_disjoint_mut(ids.map(|id| id.0)).expect("an operation's buffers are distinct")
     }
 
-    fn one(&mut self, buffer: Buffer) -> &mut Activations {
-        &mut self.0[buffer as usize]
+    fn get(&mut self, id: BufferId) -> &mut Activations {
+        &mut self.0[id.0]
     }
 }
 
-/// Puts the model on the best GPU, or as much of it as fits.
-pub(crate) fn open(
-    file: &Gguf,
-    description: &Description,
-    layout: &Layout,
-    context: usize,
-    options: &Options,
-) -> Result<Box<dyn Backend>> {
-    let blueprint = description.blueprint();
+/// Puts the model on the best GPU, or as many of its last layers as fit.
+pub(super) fn open(program: &Program, options: &Options) -> Result<Box<dyn Backend>> {
     // What the kernels cannot do is refused before any time goes into the upload.
-    weights::check(file, description)?;
-    Memory::new(blueprint, layout, 0)?;
-    blueprint.layers.iter().filter_map(Layer::experts).try_for_each(|experts| gpu::Router::check(experts.used))?;
+    weights::check(program)?;
+    GpuCache::new(program, 0)?;
+    program.steps().try_for_each(|step| match &step.op {
+        Op::Moe(moe) => gpu::Router::check(moe.experts.used),
+        Op::DeltaRule(rule) => gpu::DeltaNet::check(rule.shape.key_dim, rule.shape.value_dim),
+        _ => Ok(()),
+    })?;
 
     let mut gpu = Gpu::open(&Settings::from_env()?)?;
-    let weights = Weights::upload(&mut gpu, file, description)?;
-    let first_layer = weights.first_layer;
+    let weights = GpuWeights::upload(&mut gpu, program)?;
+    let (blueprint, first_layer) = (program.description.blueprint(), weights.first_layer);
     let backend = GpuBackend {
         gpu,
         weights,
-        memory: Memory::new(blueprint, layout, first_layer.unwrap_or(0))?,
-        buffers: Buffers::default(),
-        mixture: Mixture::new(description),
-        angles: blueprint.ropes.iter().map(|rope| (Angles::new(rope, context), Activations::default())).collect(),
-        indices: Default::default(),
-        wanted: gpu::Buffer::default(),
+        cache: GpuCache::new(program, first_layer.unwrap_or(0))?,
+        buffers: Buffers((0..program.buffers()).map(|_| Activations::default()).collect()),
+        moe: MoeBuffers::default(),
+        ropes: blueprint.ropes.iter().map(|rope| (RopeTable::new(rope, program.context), Default::default())).collect(),
+        indices: BatchIndices::default(),
         host: Vec::new(),
     };
     let Some(first_layer) = first_layer else { return Ok(Box::new(backend)) };
-    let cpu = CpuBackend::new(file, description, layout, context, options)?;
-    Ok(Box::new(SplitBackend::new(cpu, backend, first_layer, blueprint)))
+    let cpu = CpuBackend::new(program, options)?;
+    Ok(Box::new(SplitBackend::new(cpu, backend, first_layer, blueprint.layers.len())))
 }
 
 impl GpuBackend {
-    fn map_with(&mut self, function: Function, target: Buffer, other: Buffer) {
-        let [target, other] = self.buffers.several([target, other]);
-        self.gpu.map(function, target, Some(other));
+    fn map(&mut self, function: Function, x: BufferId) {
+        self.gpu.map(function, self.buffers.get(x), None);
+    }
+
+    fn map_with(&mut self, function: Function, x: BufferId, other: BufferId) {
+        let [x, other] = self.buffers.disjoint([x, other]);
+        self.gpu.map(function, x, Some(other));
+    }
+
+    fn norm(&mut self, norm: &Norm, input: BufferId, output: BufferId) {
+        let [weight, bias] = [norm.weight, norm.bias].map(|id| id.map(|id| self.weights.vector(id)));
+        let norm = gpu::Norm { width: norm.width, epsilon: norm.epsilon, centered: norm.centered, weight, bias };
+        if input == output {
+            return self.gpu.normalize(norm, None, self.buffers.get(output));
+        }
+        let [input, output] = self.buffers.disjoint([input, output]);
+        self.gpu.normalize(norm, Some(input), output);
+    }
+
+    fn attention(&mut self, op: &AttentionOp, window: Option<usize>, buffers: [BufferId; 2]) {
+        let AttentionOp { cache, scale, causal, soft_cap, sinks, .. } = *op;
+        let sinks = sinks.map(|sinks| self.weights.vector(sinks));
+        let [queries, output] = self.buffers.disjoint(buffers);
+        let (table, pages) = self.cache.kv(cache);
+        self.gpu.attention(gpu::Attention { scale, causal, window, soft_cap, sinks }, table, pages, queries, output);
+    }
+
+    fn delta_rule(&mut self, rule: &DeltaRule, buffers: [BufferId; 4]) {
+        let packwise_kernels::DeltaNet { key_heads, value_heads, key_dim, value_dim, tiled } = rule.shape;
+        assert!(tiled, "the GPU's kernel takes value heads in GGUF's order");
+        let (decay_rate, decay_bias) = (self.weights.vector(rule.decay_rate), self.weights.vector(rule.decay_bias));
+        let net = gpu::DeltaNet { key_heads, value_heads, key_dim, value_dim, decay_rate, decay_bias };
+        let [qkv, decay, beta, output] = self.buffers.disjoint(buffers);
+        let (spans, slots) = self.cache.state(rule.state);
+        self.gpu.delta_net(net, spans, [qkv, decay, beta], slots, output);
     }
 }
 
@@ -102,163 +136,133 @@ impl Backend for GpuBackend {
         self.gpu.name().to_owned()
     }
 
-    fn queues(&self) -> bool {
+    fn cpu(&mut self) -> Option<&mut Cpu> {
+        None
+    }
+
+    fn is_async(&self) -> bool {
         true
     }
 
-    fn prepare_page(&mut self, pool: usize, page: usize, copy_of: Option<usize>) {
-        self.memory.prepare_page(&mut self.gpu, pool, page, copy_of);
+    fn prepare_page(&mut self, group: usize, page: usize, copy_of: Option<usize>) {
+        self.cache.prepare_page(&mut self.gpu, group, page, copy_of);
     }
 
     fn prepare_state(&mut self, state: usize, copy_of: Option<usize>) {
-        self.memory.prepare_state(&mut self.gpu, state, copy_of);
+        self.cache.prepare_state(&mut self.gpu, state, copy_of);
     }
 
-    /// Everything that the chunk needs from the host goes now, since a later write would end the compute pass.
-    fn begin(&mut self, plan: &Plan) {
-        let words = |numbers: &[usize]| numbers.iter().map(|&number| number as u32).collect::<Vec<_>>();
-        let [tokens, positions, zeros] = &mut self.indices;
-        self.gpu.write(tokens, &plan.tokens);
-        self.gpu.write(positions, &words(&plan.positions));
-        self.gpu.write(zeros, &vec![0; plan.tokens.len()]);
-        self.gpu.write(&mut self.wanted, &words(&plan.wanted));
-        for (angles, rows) in &mut self.angles {
-            angles.set(&plan.positions, None);
-            let turns: Vec<f32> = angles.cos.iter().zip(&angles.sin).flat_map(|(&cos, &sin)| [cos, sin]).collect();
-            self.gpu.write_rows(&turns, turns.len() / plan.tokens.len(), rows);
+    /// Everything that the batch needs from the host goes now, since a later write would end the compute pass.
+    fn begin(&mut self, batch: &Batch) {
+        let positions: Vec<u32> = batch.positions.iter().map(|position| position[0]).collect();
+        let output_rows: Vec<u32> = batch.output_rows.iter().map(|&row| row as u32).collect();
+        self.gpu.write(&mut self.indices.tokens, &batch.tokens);
+        self.gpu.write(&mut self.indices.positions, &positions);
+        self.gpu.write(&mut self.indices.zeros, &vec![0; batch.tokens.len()]);
+        self.gpu.write(&mut self.indices.output_rows, &output_rows);
+        for (table, on_device) in &mut self.ropes {
+            table.fill(&batch.positions, None);
+            let angles: Vec<f32> = table.cos.iter().zip(&table.sin).flat_map(|(&cos, &sin)| [cos, sin]).collect();
+            self.gpu.write_rows(&angles, angles.len() / batch.tokens.len(), on_device);
         }
-        self.memory.begin(&mut self.gpu, plan);
+        self.cache.begin(&mut self.gpu, batch);
+    }
+
+    fn run(&mut self, graph: &Graph, step: &Step, batch: &Batch, observer: Option<ExpertObserver>) {
+        let Self { gpu, weights, cache, buffers, .. } = self;
+        match (&step.op, &step.inputs[..], &step.outputs[..]) {
+            (&Op::GetRows { table, index, .. }, _, &[y]) => {
+                let indices = match index {
+                    RowIndex::Token => &self.indices.tokens,
+                    RowIndex::Position => &self.indices.positions,
+                    RowIndex::First => &self.indices.zeros,
+                };
+                gpu.get_rows(weights.matrix(table), indices, batch.tokens.len(), buffers.get(y));
+            }
+            (Op::Matmul(linears), &[x], outputs) => {
+                for (linear, &y) in linears.iter().zip(outputs) {
+                    let [x, y] = buffers.disjoint([x, y]);
+                    gpu.project(weights.projection(linear), x, None, y);
+                }
+            }
+            (Op::Columns { columns, period }, &[x], &[y]) => {
+                let [x, y] = buffers.disjoint([x, y]);
+                gpu.pick_columns(x, columns.clone(), *period, y);
+            }
+            (Op::Norm(norm), &[x], &[y]) => self.norm(norm, x, y),
+            (&Op::Activation(activation), &[x], _) => self.map(function(activation), x),
+            (&Op::Glu(activation), &[x, up], _) => self.map_with(function(activation), x, up),
+            (Op::RowGate, &[x, gate], _) => self.map_with(Function::SigmoidGate, x, gate),
+            (Op::Add, &[x, y], _) => self.map_with(Function::Add, x, y),
+            (Op::Mul, &[x, y], _) => self.map_with(Function::Multiply(1.0), x, y),
+            (&Op::Scale(factor), &[x], _) => self.map(Function::Multiply(factor), x),
+            (&Op::ScaleBy(tensor), &[x], _) => gpu.scale_by(weights.vector(tensor), buffers.get(x)),
+            (&Op::SoftCap(cap), &[x], _) => self.map(Function::SoftCap(cap), x),
+            (&Op::Rope { rope, head_dim }, &[x], _) => {
+                let (table, angles) = &self.ropes[rope];
+                gpu.rope(angles, table.pairing == Pairing::Adjacent, head_dim, buffers.get(x));
+            }
+            (&Op::Hadamard { cache: id, .. }, &[x], _) => gpu.hadamard(cache.kv(id).1, buffers.get(x)),
+            (&Op::WriteKv(id), &[keys, values], _) => {
+                let (table, pages) = cache.kv(id);
+                gpu.write_kv(table, &buffers.0[keys.0], &buffers.0[values.0], pages);
+            }
+            (Op::Attention(op), &[queries], &[y]) => {
+                self.attention(op, graph.kv_caches[op.cache.0].window, [queries, y])
+            }
+            (&Op::Conv { conv, history, silu }, &[x], &[y]) => {
+                let [x, y] = buffers.disjoint([x, y]);
+                let (spans, slots) = cache.state(history);
+                gpu.causal_conv(weights.vector(conv.weight), silu, spans, x, slots, y);
+            }
+            (Op::DeltaRule(rule), &[qkv, decay, beta], &[y]) => self.delta_rule(rule, [qkv, decay, beta, y]),
+            (Op::Moe(moe), &[x, logits], &[y]) => {
+                self.moe.run(gpu, weights, moe, buffers.disjoint([x, logits, y]));
+                if let Some(observer) = observer {
+                    let _reported_by_end = self.moe.observe(gpu, &moe.experts, buffers.get(x), observer);
+                }
+            }
+            _ => unreachable!("the GPU cannot run {step:?}"),
+        }
+    }
+
+    fn submit(&mut self) {
+        let _reported_by_end = self.gpu.submit();
     }
 
     fn end(&mut self) -> Result<()> {
         Ok(self.gpu.submit()?)
     }
 
-    fn look_up(&mut self, plan: &Plan, table: TensorId, _width: usize, index: Index, output: Buffer) {
-        let (table, indices) = (self.weights.matrix(table), &self.indices[index as usize]);
-        self.gpu.get_rows(table, indices, plan.tokens.len(), self.buffers.one(output));
+    fn copy_rows(&mut self, from: BufferId, rows: Range<usize>, to: BufferId) {
+        let [from, to] = self.buffers.disjoint([from, to]);
+        self.gpu.copy_rows(from, rows, to);
     }
 
-    fn project(&mut self, input: Buffer, outputs: &[(&Linear, Buffer)]) {
-        for &(linear, output) in outputs {
-            let [input, output] = self.buffers.several([input, output]);
-            self.gpu.project(self.weights.projection(linear), input, None, output);
+    fn keep_output_rows(&mut self, batch: &Batch, buffer: BufferId) {
+        if batch.output_rows.len() < batch.tokens.len() {
+            self.gpu.keep_rows(&self.indices.output_rows, batch.output_rows.len(), self.buffers.get(buffer));
         }
     }
 
-    fn normalize(&mut self, norm: &Norm, input: Buffer, output: Buffer) {
-        let [weight, bias] = [norm.weight, norm.bias].map(|id| id.map(|id| self.weights.vector(id)));
-        let norm = gpu::Norm { width: norm.width, epsilon: norm.epsilon, centered: norm.centered, weight, bias };
-        if input == output {
-            return self.gpu.normalize(norm, None, self.buffers.one(output));
-        }
-        let [input, output] = self.buffers.several([input, output]);
-        self.gpu.normalize(norm, Some(input), output);
+    fn write(&mut self, values: &[f32], width: usize, buffer: BufferId) {
+        self.gpu.write_rows(values, width, self.buffers.get(buffer));
     }
 
-    fn activate(&mut self, activation: Activation, gate: Buffer, up: Option<Buffer>) {
-        match up {
-            Some(up) => self.map_with(function(activation), gate, up),
-            None => self.gpu.map(function(activation), self.buffers.one(gate), None),
-        }
-    }
-
-    fn combine(&mut self, how: Combine, target: Buffer, other: Buffer) {
-        let function = match how {
-            Combine::Add => Function::Add,
-            Combine::Multiply => Function::Multiply(1.0),
-            Combine::SigmoidGate => Function::SigmoidGate,
-        };
-        self.map_with(function, target, other);
-    }
-
-    fn rescale(&mut self, how: Rescale, target: Buffer) {
-        let target = self.buffers.one(target);
-        match how {
-            Rescale::By(factor) => self.gpu.map(Function::Multiply(factor), target, None),
-            Rescale::ByTensor(tensor) => self.gpu.scale_by(self.weights.vector(tensor), target),
-            Rescale::SoftCap(cap) => self.gpu.map(Function::SoftCap(cap), target, None),
-        }
-    }
-
-    fn pick_columns(&mut self, input: Buffer, columns: Range<usize>, period: usize, output: Buffer) {
-        let [input, output] = self.buffers.several([input, output]);
-        self.gpu.pick_columns(input, columns, period, output);
-    }
-
-    fn copy_rows(&mut self, input: Buffer, rows: Range<usize>, output: Buffer) {
-        let [input, output] = self.buffers.several([input, output]);
-        self.gpu.copy_rows(input, rows, output);
-    }
-
-    fn keep_wanted(&mut self, plan: &Plan, target: Buffer) {
-        if plan.wanted.len() < plan.tokens.len() {
-            self.gpu.keep_rows(&self.wanted, plan.wanted.len(), self.buffers.one(target));
-        }
-    }
-
-    fn rotate(&mut self, rope: usize, head_dim: usize, target: Buffer) {
-        let (angles, rows) = &self.angles[rope];
-        self.gpu.rope(rows, angles.pairing == Pairing::Adjacent, head_dim, self.buffers.one(target));
-    }
-
-    fn remember(&mut self, _: &Plan, _: &Attention, place: PagePlace, keys: Buffer, values: Buffer) {
-        let ([keys, values], (table, pages)) = (self.buffers.several([keys, values]), self.memory.pages(place));
-        self.gpu.hadamard(pages, keys);
-        self.gpu.hadamard(pages, values);
-        self.gpu.write_kv(table, keys, values, pages);
-    }
-
-    fn attend(&mut self, _: &Plan, attention: &Attention, place: PagePlace, queries: Buffer, output: Buffer) {
-        let Attention { scale, causal, window, soft_cap, sinks, .. } = *attention;
-        let sinks = sinks.map(|sinks| self.weights.vector(sinks));
-        let ([queries, output], (table, pages)) = (self.buffers.several([queries, output]), self.memory.pages(place));
-        let how = gpu::Attention { scale, causal, window, soft_cap, sinks };
-        self.gpu.hadamard(pages, queries);
-        self.gpu.attention(how, table, pages, queries, output);
-        self.gpu.hadamard(pages, output);
-    }
-
-    fn convolve(&mut self, _: &Plan, conv: Conv, place: &StatePlace, silu: bool, input: Buffer, output: Buffer) {
-        let ([input, output], (spans, slots)) =
-            (self.buffers.several([input, output]), self.memory.states(&place.history));
-        self.gpu.causal_conv(self.weights.vector(conv.weight), silu, spans, input, slots, output);
-    }
-
-    fn delta_net(&mut self, _: &Plan, net: &DeltaNet, place: &StatePlace, inputs: [Buffer; 3], output: Buffer) {
-        let DeltaNet { key_heads, value_heads, key_dim, value_dim, .. } = *net;
-        let (decay_rate, decay_bias) = (self.weights.vector(net.decay_rate), self.weights.vector(net.decay_bias));
-        let net = gpu::DeltaNet { key_heads, value_heads, key_dim, value_dim, decay_rate, decay_bias };
-        let [qkv, decay, beta, output] = self.buffers.several([inputs[0], inputs[1], inputs[2], output]);
-        let (spans, slots) = self.memory.states(&place.matrices);
-        self.gpu.delta_net(net, spans, [qkv, decay, beta], slots, output);
-    }
-
-    fn experts(&mut self, experts: &Experts, buffers: [Buffer; 3], observer: Option<&mut (dyn Observer + '_)>) {
-        self.mixture.run(&mut self.gpu, &self.weights, experts, self.buffers.several(buffers));
-        if let Some(observer) = observer {
-            let input = self.buffers.one(buffers[1]);
-            let _reported_at_the_end = self.mixture.show(&mut self.gpu, &self.weights, experts, input, observer);
-        }
-    }
-
-    fn write(&mut self, values: &[f32], width: usize, buffer: Buffer) {
-        self.gpu.write_rows(values, width, self.buffers.one(buffer));
-    }
-
-    fn submit(&mut self) {
-        let _reported_at_the_end = self.gpu.submit();
-    }
-
-    fn read(&mut self, buffer: Buffer) -> &[f32] {
-        let _reported_at_the_end = self.gpu.read(self.buffers.one(buffer), &mut self.host);
+    fn read(&mut self, buffer: BufferId) -> &[f32] {
+        let _reported_by_end = self.gpu.read(self.buffers.get(buffer), &mut self.host);
         &self.host
+    }
+
+    fn width(&mut self, buffer: BufferId) -> usize {
+        self.buffers.get(buffer).width()
     }
 }
 
 fn function(activation: Activation) -> Function {
     match activation {
         Activation::Silu => Function::Silu,
+        Activation::Sigmoid => Function::Sigmoid,
         Activation::GeluTanh => Function::GeluTanh,
         Activation::GeluErf => Function::GeluErf,
         Activation::ClampedSwiglu { alpha, limit } => Function::ClampedSwiglu { alpha, limit },

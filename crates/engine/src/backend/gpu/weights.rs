@@ -1,17 +1,19 @@
-//! Putting a model's tensors on the device, as many layers of them as fit.
+//! Uploads a model's tensors to the GPU, for as many layers as fit.
 
-use packwise_arch::blueprint::{Blueprint, KvSource, Linear, Mixer, TensorId};
-use packwise_arch::{Description, Link, Role};
-use packwise_gguf::{Gguf, Tensor};
+use packwise_arch::blueprint::{Linear, TensorId};
+use packwise_arch::{Link, Role};
+use packwise_gguf::Tensor;
 use packwise_gpu::{self as gpu, Gpu, Matrix, Projection};
+use packwise_graph::{Boundary, Graph, HostOp, Op};
 use packwise_kernels::dequantize;
 
+use crate::backend::Program;
 use crate::{Error, Result};
 
-/// Left free for activations and the cache.
+/// Left free for activations and the KV cache.
 const HEADROOM: usize = 1 << 30;
 
-pub(super) struct Weights {
+pub(super) struct GpuWeights {
     names: Vec<String>,
     weights: Vec<Option<Weight>>,
     /// If some of the model stays on the CPU, the first layer that does not. The embedding then stays too.
@@ -23,34 +25,34 @@ enum Weight {
     Vector(gpu::Buffer),
 }
 
-/// The steps of the forward pass, in order. A tensor belongs to the last one that needs it.
+/// The parts of the forward pass, in order. The final norm and the head count as one more layer.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
     Embedding,
     Layer(usize),
-    Head,
 }
 
 /// Refuses a file with a matrix that the kernels cannot read.
-pub(super) fn check(file: &Gguf, description: &Description) -> Result<()> {
-    tensors(file, description).filter(|(_, role)| *role != Role::Vector).try_for_each(|(tensor, _)| {
+pub(super) fn check(program: &Program) -> Result<()> {
+    tensors(program).filter(|(_, role)| *role != Role::Vector).try_for_each(|(tensor, _)| {
         Matrix::check(tensor.kind(), tensor.row_len())
             .map_err(|cause| Error::GpuTensor { name: tensor.name().to_owned(), cause })
     })
 }
 
 /// The model's tensors and then its adapter's, in the order of their ids.
-fn tensors<'a>(file: &'a Gguf, description: &'a Description) -> impl Iterator<Item = (&'a Tensor, Role)> {
+fn tensors<'a>(program: &Program<'a>) -> impl Iterator<Item = (&'a Tensor, Role)> {
+    let Program { file, description, .. } = *program;
     let own = |link: &Link| (file.tensor(&link.tensor).expect("the description checked the file"), link.role);
     description.links().iter().map(own).chain(description.factors().iter().map(|factor| (factor, Role::Matrix)))
 }
 
-impl Weights {
-    /// Makes room from the head backwards, so that the stream crosses from the CPU to the device once and never back.
-    pub fn upload(gpu: &mut Gpu, file: &Gguf, description: &Description) -> Result<Self> {
-        let (tensors, blueprint): (Vec<_>, _) = (tensors(file, description).collect(), description.blueprint());
+impl GpuWeights {
+    /// Allocates from the head backwards, so that activations cross from the CPU to the device once and never back.
+    pub fn upload(gpu: &mut Gpu, program: &Program) -> Result<Self> {
+        let tensors: Vec<_> = tensors(program).collect();
         let names: Vec<String> = tensors.iter().map(|(tensor, _)| tensor.name().to_owned()).collect();
-        let stages: Vec<Stage> = (0..).zip(&names).map(|(id, name)| stage(description, TensorId(id), name)).collect();
+        let stages = last_stages(program, tensors.len());
         let mut order: Vec<usize> = (0..tensors.len()).collect();
         order.sort_by_key(|&id| std::cmp::Reverse(stages[id]));
 
@@ -61,8 +63,9 @@ impl Weights {
             match allocate(gpu, tensors[id].0, tensors[id].1) {
                 Ok(weight) => weights[id] = Some(weight),
                 Err(gpu::Error::OutOfMemory { used }) => {
-                    let mut whole = (0..blueprint.layers.len()).filter(|&layer| Stage::Layer(layer) > stages[id]);
-                    first_layer = whole.find(|&layer| can_start_at(blueprint, layer));
+                    let layers = 0..program.description.blueprint().layers.len();
+                    let mut complete = layers.filter(|&layer| Stage::Layer(layer) > stages[id]);
+                    first_layer = complete.find(|&layer| can_start_at(program.graph, layer));
                     let first = Stage::Layer(first_layer.ok_or(Error::GpuTooSmall { used })?);
                     let earlier = weights.iter_mut().zip(&stages).filter(|(_, stage)| **stage < first);
                     earlier.for_each(|(weight, _)| *weight = None);
@@ -79,21 +82,17 @@ impl Weights {
         Ok(Self { names, weights, first_layer })
     }
 
-    pub fn name(&self, id: TensorId) -> &str {
-        &self.names[id.0]
-    }
-
     pub fn matrix(&self, id: TensorId) -> &Matrix {
         match &self.weights[id.0] {
             Some(Weight::Matrix(matrix)) => matrix,
-            _ => unreachable!("{} is not a matrix on the device", self.name(id)),
+            _ => unreachable!("{} is not a matrix on the device", self.names[id.0]),
         }
     }
 
     pub fn vector(&self, id: TensorId) -> &gpu::Buffer {
         match &self.weights[id.0] {
             Some(Weight::Vector(vector)) => vector,
-            _ => unreachable!("{} is not a vector on the device", self.name(id)),
+            _ => unreachable!("{} is not a vector on the device", self.names[id.0]),
         }
     }
 
@@ -125,22 +124,24 @@ fn fill(gpu: &mut Gpu, tensor: &Tensor, weight: &Weight) -> Result<()> {
     Ok(())
 }
 
-fn stage(description: &Description, id: TensorId, name: &str) -> Stage {
-    let blueprint = description.blueprint();
-    let update = blueprint.head.and_then(|head| description.lora_of(&head));
-    let head = blueprint.head.iter().chain(update.iter().flatten()).flat_map(|head| [Some(head.weight), head.bias]);
-    let norm = blueprint.final_norm.iter().flat_map(|norm| [norm.weight, norm.bias]);
-    if head.chain(norm).any(|tensor| tensor == Some(id)) {
-        return Stage::Head;
+/// For each tensor, the last stage that reads it.
+fn last_stages(program: &Program, tensors: usize) -> Vec<Stage> {
+    let (mut stages, mut stage) = (vec![Stage::Embedding; tensors], Stage::Embedding);
+    for step in program.steps() {
+        if let Op::Host(HostOp::Boundary(Boundary::AfterLayers(layers))) = step.op {
+            stage = Stage::Layer(layers);
+        }
+        step.op.tensors().into_iter().for_each(|tensor| stages[tensor.0] = stage);
     }
-    let layer = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse().ok());
-    layer.map_or(Stage::Embedding, Stage::Layer)
+    stages
 }
 
-/// A layer that reads another's keys and values must be on the same device.
-fn can_start_at(blueprint: &Blueprint, first: usize) -> bool {
-    blueprint.layers[first..].iter().all(|layer| match &layer.mixer.body {
-        Mixer::Attention(attention) => !matches!(attention.kv, KvSource::SharedWith(kv_owner) if kv_owner < first),
+/// A layer that shares another's KV cache must be on the same device.
+fn can_start_at(graph: &Graph, first_layer: usize) -> bool {
+    let start = Boundary::AfterLayers(first_layer);
+    let is_start = |op: &Op| matches!(op, Op::Host(HostOp::Boundary(boundary)) if *boundary == start);
+    graph.steps.iter().skip_while(|step| !is_start(&step.op)).all(|step| match &step.op {
+        Op::Attention(attention) => graph.kv_caches[attention.cache.0].layer >= first_layer,
         _ => true,
     })
 }

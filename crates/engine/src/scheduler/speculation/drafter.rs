@@ -9,7 +9,7 @@ use packwise_gguf::{Gguf, Strings};
 use super::DraftToken;
 use super::costs::weights_per_token;
 use crate::model::CHUNK_TOKENS;
-use crate::pass::States;
+use crate::runner::HiddenStates;
 use crate::scheduler::prefix_cache::PrefixCache;
 use crate::{Error, Feed, Limits, Model, Options, Result, Sequence, Want};
 
@@ -43,7 +43,8 @@ impl Drafter {
     pub fn mtp(main: &mut Model, file: &Gguf, options: &Options, limits: Limits) -> Result<Self> {
         let description = Description::mtp(file)?.ok_or(Error::NoPredictor)?;
         let mut drafter = Self::new(main, file, description, options, limits)?;
-        (main.states, drafter.model.states) = (Some(States::default()), Some(States::default()));
+        (main.hidden_states, drafter.model.hidden_states) =
+            (Some(HiddenStates::default()), Some(HiddenStates::default()));
         Ok(drafter)
     }
 
@@ -69,7 +70,7 @@ impl Drafter {
         let estimated_cost = weights(&description) / weights(main.description());
         let Options { threads, exact, device, .. } = *options;
         // On the CPU it borrows the main model's threads.
-        let threads = if main.queues() { threads } else { Some(1) };
+        let threads = if main.is_async() { threads } else { Some(1) };
         let options = Options { threads, exact, device, ..Options::default() };
         let model = Model::load_as(file, description, &options)?;
         let prefix_cache = PrefixCache::new(limits.prefixes, model.can_always_truncate());
@@ -137,7 +138,7 @@ impl Drafter {
                 }
                 _ => {
                     draft_sequence.fork = None;
-                    if self.model.states.is_some() {
+                    if self.model.hidden_states.is_some() {
                         draft_sequence.append_input_states(tokens.len(), hidden, &mut given);
                     }
                     tokens[draft_sequence.sequence.len()..].to_vec()
@@ -146,15 +147,15 @@ impl Drafter {
             let known_id = |id: u32| if (id as usize) < shared_vocab_size { id } else { 0 };
             inputs.push(uncomputed.into_iter().map(known_id).collect::<Vec<_>>());
         }
-        if let Some(states) = &mut self.model.states {
-            states.given = given;
+        if let Some(states) = &mut self.model.hidden_states {
+            states.inputs = given;
         }
 
         let feeds = requests.iter_mut().zip(&inputs).map(|((draft_sequence, ..), tokens)| {
             Feed::new(draft_sequence.fork.as_mut().map_or(&mut draft_sequence.sequence, |(fork, _)| fork), tokens, want)
         });
         let (mut feeds, mut drafts) = (feeds.collect::<Vec<_>>(), Vec::new());
-        main.host(&mut self.model, |model| {
+        main.lend_cpu(&mut self.model, |model| {
             model.forward_each(&mut feeds, None, |_, _, logits| {
                 drafts.push(argmax_with_confidence(&logits[..shared_vocab_size]))
             })
@@ -164,8 +165,8 @@ impl Drafter {
         for ((draft_sequence, ..), tokens) in requests.iter_mut().zip(&inputs).filter(|_| want == Want::Last) {
             rows += tokens.len();
             let (_, state) = draft_sequence.fork.get_or_insert_with(|| (draft_sequence.sequence.clone(), Vec::new()));
-            if let Some(states) = &self.model.states {
-                states.made[(rows - 1) * hidden..][..hidden].clone_into(state);
+            if let Some(states) = &self.model.hidden_states {
+                states.outputs[(rows - 1) * hidden..][..hidden].clone_into(state);
             }
         }
         Ok(drafts)

@@ -1,0 +1,187 @@
+//! The CPU's memory for KV pages and recurrent states, and the steps that read and write it.
+
+use std::ops::Range;
+
+use packwise_graph::cpu::{Activations, SequenceState, StateSlices};
+use packwise_graph::{KvId, StateId};
+use packwise_kernels::{AlignedBuffer, Attention, Cpu, KV_TILE, KvCache, KvTile, Queries, ThreadPool, quantize};
+
+use crate::PAGE_TOKENS;
+use crate::backend::Program;
+use crate::backend::rope::RopeTable;
+use crate::batch::Batch;
+use crate::cache::{CacheLayout, KvLayout};
+
+const _: () = assert!(PAGE_TOKENS == KV_TILE);
+
+pub(super) struct CpuCache {
+    layout: CacheLayout,
+    /// One for each page group.
+    pages: Vec<Slab>,
+    states: Slab,
+    /// For the current batch: the angles of each RoPE, and each span as the attention kernel takes it.
+    ropes: Vec<RopeTable>,
+    queries: Vec<Queries>,
+}
+
+/// Pages or states of one size, by id. Each is allocated when it is first used.
+struct Slab {
+    floats: usize,
+    items: Vec<AlignedBuffer>,
+}
+
+impl Slab {
+    fn new(bytes: usize) -> Self {
+        Self { floats: bytes.div_ceil(size_of::<f32>()), items: Vec::new() }
+    }
+
+    /// Makes an item exist, as a copy of another if one is named. Otherwise a new one is zeros, and one that is reused
+    /// is set to zeros only if `clear` is set.
+    fn prepare(&mut self, id: usize, copy_of: Option<usize>, clear: bool) {
+        if self.items.len() <= id {
+            self.items.resize_with(id + 1, AlignedBuffer::new);
+        }
+        let mut item = std::mem::take(&mut self.items[id]);
+        let is_reused = !item.is_empty();
+        item.resize(self.floats);
+        match copy_of {
+            Some(source) => item.copy_from_slice(&self.items[source]),
+            None if clear && is_reused => item.fill(0.0),
+            None => {}
+        }
+        self.items[id] = item;
+    }
+
+    /// Lets `work` change several items, which must be distinct.
+    fn with_items(&mut self, ids: impl Iterator<Item = usize> + Clone, work: impl FnOnce(&mut [AlignedBuffer])) {
+        let mut items: Vec<AlignedBuffer> = ids.clone().map(|id| std::mem::take(&mut self.items[id])).collect();
+        work(&mut items);
+        ids.zip(items).for_each(|(id, item)| self.items[id] = item);
+    }
+}
+
+impl CpuCache {
+    pub fn new(program: &Program) -> Self {
+        let (layout, ropes) = (program.layout, &program.description.blueprint().ropes);
+        Self {
+            layout: layout.clone(),
+            pages: layout.page_groups.iter().map(|group| Slab::new(group.page_bytes)).collect(),
+            states: Slab::new(layout.state_bytes()),
+            ropes: ropes.iter().map(|rope| RopeTable::new(rope, program.context)).collect(),
+            queries: Vec::new(),
+        }
+    }
+
+    pub fn prepare_page(&mut self, group: usize, page: usize, copy_of: Option<usize>) {
+        self.pages[group].prepare(page, copy_of, false);
+    }
+
+    pub fn prepare_state(&mut self, state: usize, copy_of: Option<usize>) {
+        self.states.prepare(state, copy_of, true);
+    }
+
+    pub fn begin(&mut self, batch: &Batch, pool: &ThreadPool) {
+        self.ropes.iter_mut().for_each(|table| table.fill(&batch.positions, Some(pool)));
+        self.queries.clear();
+        self.queries
+            .extend(batch.spans.iter().map(|span| Queries { tokens: span.rows.len(), length: span.slots().end }));
+    }
+
+    /// The state of the sequences in the batch that has begun.
+    pub fn of<'a>(&'a mut self, batch: &'a Batch) -> impl SequenceState + 'a {
+        BatchState { cache: self, batch }
+    }
+}
+
+struct BatchState<'a> {
+    cache: &'a mut CpuCache,
+    batch: &'a Batch,
+}
+
+/// Rows of the batch that go into one page. No two sequences write to the same page.
+struct PageWrite {
+    page: usize,
+    rows: Range<usize>,
+    /// The first row's index within the page.
+    offset: usize,
+}
+
+fn page_writes(batch: &Batch, group: usize) -> Vec<PageWrite> {
+    let mut writes = Vec::new();
+    for span in &batch.spans {
+        let mut row = span.rows.start;
+        while row < span.rows.end {
+            let slot = span.first_slot + row - span.rows.start;
+            let offset = slot % PAGE_TOKENS;
+            let end = span.rows.end.min(row + PAGE_TOKENS - offset);
+            writes.push(PageWrite { page: batch.page_id(span, group, slot), rows: row..end, offset });
+            row = end;
+        }
+    }
+    writes
+}
+
+impl SequenceState for BatchState<'_> {
+    fn rope(&mut self, cpu: &Cpu, rope: usize, head_dim: usize, x: &mut Activations) {
+        let (table, heads) = (&self.cache.ropes[rope], x.width() / head_dim);
+        cpu.rope(x, heads, head_dim, table.pairing, &table.cos, &table.sin);
+    }
+
+    fn write_kv(&mut self, cpu: &Cpu, cache: KvId, keys: &Activations, values: &Activations) {
+        let (kv, kind) = (self.cache.layout.kv[cache.0], self.cache.layout.kv_type);
+        let store = |floats: &[f32], tile: &mut [u8], row_bytes: usize, offset: usize| {
+            quantize(kind, floats, &mut tile[offset * row_bytes..][..row_bytes]).expect("the layout checked the type");
+        };
+        let writes = page_writes(self.batch, kv.group);
+        self.cache.pages[kv.group].with_items(writes.iter().map(|write| write.page), |pages| {
+            cpu.pool().for_chunks(pages, 1, |index, page| {
+                let (page, write) = (bytemuck::cast_slice_mut::<f32, u8>(&mut page[0]), &writes[index]);
+                for (row, offset) in write.rows.clone().zip(write.offset..) {
+                    for (head, key) in keys.row(row).chunks_exact(kv.spec.key_dim).enumerate() {
+                        store(key, &mut page[kv.keys(head)], kv.key_row_bytes, offset);
+                    }
+                    for (head, value) in values.row(row).chunks_exact(kv.spec.value_dim).enumerate() {
+                        store(value, &mut page[kv.values(head)], kv.value_row_bytes, offset);
+                    }
+                }
+            });
+        });
+    }
+
+    fn attend(&mut self, cpu: &mut Cpu, cache: KvId, mut shape: Attention, queries: &[f32], out: &mut [f32]) {
+        let kv = self.cache.layout.kv[cache.0];
+        shape.kv_type = self.cache.layout.kv_type;
+        let pages = PagedKv { pages: &self.cache.pages[kv.group].items, batch: self.batch, kv };
+        cpu.attention(&shape, queries, &self.cache.queries, &pages, out);
+    }
+
+    fn with_conv_history(&mut self, _: &Cpu, id: StateId, _: &Activations, convolve: &mut dyn FnMut(StateSlices)) {
+        self.with_state(id, convolve);
+    }
+
+    fn with_state(&mut self, id: StateId, update: &mut dyn FnMut(StateSlices)) {
+        let (spans, range) = (&self.batch.spans, &self.cache.layout.states[id.0]);
+        self.cache.states.with_items(spans.iter().map(|span| span.state_id), |states| {
+            let slices = spans.iter().zip(states).map(|(span, state)| (span.rows.len(), &mut state[range.clone()]));
+            update(&mut slices.collect::<Vec<_>>());
+        });
+    }
+}
+
+struct PagedKv<'a> {
+    pages: &'a [AlignedBuffer],
+    batch: &'a Batch,
+    kv: KvLayout,
+}
+
+impl KvCache for PagedKv<'_> {
+    fn tile(&self, sequence: usize, kv_head: usize, tile: usize) -> KvTile<'_> {
+        let Self { pages, batch, kv } = self;
+        let page: &[u8] = bytemuck::cast_slice(&pages[batch.page_id(&batch.spans[sequence], kv.group, tile * KV_TILE)]);
+        KvTile { keys: &page[kv.keys(kv_head)], values: &page[kv.values(kv_head)], stride: kv.key_row_bytes }
+    }
+
+    fn value_stride(&self) -> Option<usize> {
+        Some(self.kv.value_row_bytes)
+    }
+}

@@ -1,0 +1,154 @@
+//! A loaded model.
+
+mod embed;
+mod feed;
+mod forward;
+
+use std::sync::Arc;
+
+use packwise_arch::Description;
+use packwise_gguf::Gguf;
+use packwise_graph::{Graph, lower};
+
+pub use self::feed::{Feed, Position, Want};
+pub(crate) use self::forward::{CHUNK_TOKENS, Progress};
+use crate::backend::{self, Backend, Program};
+use crate::batch::Batch;
+use crate::cache::{Cache, CacheLayout};
+use crate::runner::HiddenStates;
+use crate::{Device, Error, Options, Result, Sequence, Usage};
+
+/// A model ready to run. Its weights stay in the mapped file.
+pub struct Model {
+    description: Description,
+    context: usize,
+    is_causal: bool,
+    graph: Graph,
+    /// An encoder has no head.
+    head: Option<Arc<Graph>>,
+    cache: Arc<Cache>,
+    backend: Box<dyn Backend>,
+    batch: Batch,
+    /// For each of the batch's output rows, its feed's index and its token's index in that sequence.
+    output_tokens: Vec<(usize, usize)>,
+    logits: Vec<f32>,
+    /// If set, each call leaves every token's last hidden state here.
+    pub(crate) hidden_states: Option<HiddenStates>,
+}
+
+impl Model {
+    /// Checks the file against its architecture. For the CPU, no weights are read or copied.
+    pub fn load(file: &Gguf, options: &Options) -> Result<Self> {
+        let mut description = Description::from_gguf(file)?;
+        if let Some(adapter) = &options.adapter {
+            // The GPU's kernels read rows 16 values at a time.
+            let rank_multiple = if options.device == Device::Gpu { 16 } else { 1 };
+            description = description.adapted(adapter, rank_multiple)?;
+        }
+        Self::load_as(file, description, options)
+    }
+
+    pub(crate) fn load_as(file: &Gguf, description: Description, options: &Options) -> Result<Self> {
+        let blueprint = description.blueprint();
+        let context = options.context.unwrap_or(blueprint.context);
+        if blueprint.embedding.positions.is_some() && context > blueprint.context {
+            return Err(Error::Positions { asked: context, learned: blueprint.context });
+        }
+        let kv_type = options.cache_type();
+        let graph = lower::model(&description, kv_type.block_values() > 1);
+        let head = lower::head(&description, &graph);
+        let layout = CacheLayout::new(&graph, kv_type)?;
+        let program =
+            Program { file, description: &description, graph: &graph, head: head.as_ref(), layout: &layout, context };
+        let backend = backend::open(&program, options)?;
+        Ok(Self {
+            is_causal: description.blueprint().is_causal(),
+            description,
+            context,
+            graph,
+            head: head.map(Arc::new),
+            cache: Cache::new(layout),
+            backend,
+            batch: Batch::default(),
+            output_tokens: Vec::new(),
+            logits: Vec::new(),
+            hidden_states: None,
+        })
+    }
+
+    pub fn description(&self) -> &Description {
+        &self.description
+    }
+
+    /// The vocabulary size, which is the length of a row of logits.
+    pub fn vocabulary(&self) -> usize {
+        self.description.blueprint().vocabulary
+    }
+
+    /// The most tokens that one sequence may hold.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    pub fn threads(&self) -> usize {
+        self.backend.threads()
+    }
+
+    /// Where the model runs, in words for the user.
+    pub fn device(&self) -> String {
+        self.backend.device()
+    }
+
+    /// The kernels that have proved fastest on the CPU so far, as entries of `PACKWISE_TUNING`.
+    pub fn tuning(&mut self) -> Vec<String> {
+        self.backend.cpu().map(|cpu| cpu.tuning()).unwrap_or_default()
+    }
+
+    /// Whether `PACKWISE_TUNING` forbids choices that depend on timing.
+    pub(crate) fn is_pinned(&mut self) -> bool {
+        self.backend.cpu().is_some_and(|cpu| cpu.is_pinned())
+    }
+
+    pub(crate) fn is_recurrent(&self) -> bool {
+        self.cache.layout.state_values > 0
+    }
+
+    /// Whether the host is free while the device computes.
+    pub(crate) fn is_async(&self) -> bool {
+        self.backend.is_async()
+    }
+
+    /// Runs `work` on another model, which meanwhile uses this model's threads, scratch memory and tuning.
+    pub(crate) fn lend_cpu<R>(&mut self, borrower: &mut Self, work: impl FnOnce(&mut Self) -> R) -> R {
+        let is_on_cpu = !self.is_async();
+        let mut swap = |borrower: &mut Self| {
+            if is_on_cpu && let (Some(ours), Some(theirs)) = (self.backend.cpu(), borrower.backend.cpu()) {
+                std::mem::swap(ours, theirs);
+            }
+        };
+        swap(borrower);
+        let result = work(borrower);
+        swap(borrower);
+        result
+    }
+
+    /// False for an encoder, which can only [`embed`](Self::embed).
+    pub fn has_logits(&self) -> bool {
+        self.head.is_some()
+    }
+
+    /// Whether a sequence can always be truncated. If not, keep clones at the lengths that you may go back to.
+    pub fn can_always_truncate(&self) -> bool {
+        !self.is_recurrent() && self.cache.layout.page_groups.iter().all(|group| group.window.is_none())
+    }
+
+    /// A new, empty sequence. It holds no memory yet.
+    pub fn sequence(&self) -> Sequence {
+        Sequence::new(&self.cache)
+    }
+
+    /// The memory that all sequences hold now, in the KV cache and in recurrent states.
+    pub fn usage(&self) -> Usage {
+        self.cache.usage()
+    }
+}

@@ -1,0 +1,130 @@
+//! Runs a model's graphs over one batch, on any back end.
+
+use std::ops::Range;
+
+use packwise_arch::Description;
+use packwise_graph::{Boundary, BufferId, Graph, HostOp, Input, Op, Step};
+
+use crate::Observer;
+use crate::backend::Backend;
+use crate::batch::Batch;
+
+/// The last hidden states that pass from a model to its MTP block. Both have a row for each token of a call.
+#[derive(Default)]
+pub(crate) struct HiddenStates {
+    /// For an MTP block, the main model's state before each token.
+    pub inputs: Vec<f32>,
+    pub outputs: Vec<f32>,
+}
+
+pub(crate) struct GraphRunner<'a, 'o> {
+    pub backend: &'a mut dyn Backend,
+    pub description: &'a Description,
+    pub graph: &'a Graph,
+    pub batch: &'a Batch,
+    pub observer: Option<&'a mut (dyn Observer + 'o)>,
+    pub hidden_states: Option<&'a mut HiddenStates>,
+}
+
+impl GraphRunner<'_, '_> {
+    /// Runs the model up to its final norm. The graph's output is left with the batch's output rows only.
+    pub fn run_model(&mut self) {
+        let (graph, batch) = (self.graph, self.batch);
+        let needs_all_rows = self.observer.is_some() || self.hidden_states.is_some();
+        self.backend.begin(batch);
+        for step in &graph.steps {
+            match step.op {
+                Op::Host(HostOp::Boundary(Boundary::RowsIndependent)) if needs_all_rows => {}
+                Op::Host(HostOp::Boundary(Boundary::RowsIndependent)) if batch.output_rows.is_empty() => return,
+                Op::Host(op) => self.run_host_step(op, step),
+                _ => self.run_step(graph, step),
+            }
+        }
+        if let Some(states) = &mut self.hidden_states {
+            states.outputs.extend_from_slice(self.backend.read(graph.output));
+        }
+        if needs_all_rows {
+            self.backend.keep_output_rows(batch, graph.output);
+        }
+    }
+
+    /// Runs the head on some of the rows that [`Self::run_model`] left.
+    pub fn run_head(&mut self, head: &Graph, rows: Range<usize>) {
+        for step in &head.steps {
+            match step.op {
+                Op::Host(HostOp::Input(_)) => self.backend.copy_rows(self.graph.output, rows.clone(), step.outputs[0]),
+                _ => self.run_step(head, step),
+            }
+        }
+    }
+
+    fn run_step(&mut self, graph: &Graph, step: &Step) {
+        let links = self.description.links();
+        let Some(observer) = self.observer.as_deref_mut() else {
+            return self.backend.run(graph, step, self.batch, None);
+        };
+        if let Op::Matmul(linears) = &step.op {
+            let rows = self.backend.read(step.inputs[0]);
+            // The parts of a fused tensor all see the same rows, which count once. LoRA's matrices have no link.
+            let first_parts = linears.iter().filter(|linear| linear.first_row == 0);
+            for link in first_parts.filter_map(|linear| links.get(linear.weight.0)) {
+                observer.matmul_input(&link.tensor, None, rows);
+            }
+        }
+        self.backend.run(
+            graph,
+            step,
+            self.batch,
+            Some(&mut |stack, expert, rows| observer.matmul_input(&links[stack.0].tensor, Some(expert), rows)),
+        );
+    }
+
+    fn run_host_step(&mut self, op: HostOp, step: &Step) {
+        let width = self.description.blueprint().hidden;
+        match op {
+            HostOp::Boundary(Boundary::AfterLayers(layers)) => {
+                if let Some(observer) = &mut self.observer {
+                    observer.stream(layers, self.backend.read(step.inputs[0]));
+                }
+                self.backend.begin_layer(layers, &step.inputs);
+            }
+            HostOp::Boundary(Boundary::RowsIndependent) => {
+                step.inputs.iter().for_each(|&buffer| self.backend.keep_output_rows(self.batch, buffer));
+            }
+            HostOp::Input(Input::PreviousHidden) => {
+                let states = self.hidden_states.as_ref().expect("an MTP block is given hidden states");
+                let rows = &states.inputs[states.outputs.len()..][..self.batch.tokens.len() * width];
+                self.backend.write(rows, width, step.outputs[0]);
+            }
+            HostOp::InsertEmbeddings => self.insert_embeddings(step.outputs[0], width),
+            HostOp::Concat => self.concat(step.inputs[0], step.inputs[1], step.outputs[0]),
+            HostOp::Input(Input::Hidden | Input::PerLayer) | HostOp::MaskPadding => {
+                unreachable!("{op:?} occurs only in the graph of a part of a model")
+            }
+        }
+    }
+
+    fn insert_embeddings(&mut self, buffer: BufferId, width: usize) {
+        if self.batch.embedded_rows.is_empty() {
+            return;
+        }
+        let mut hidden = self.backend.read(buffer).to_vec();
+        // After a GPU's failure there are no rows, and the end of the batch reports it.
+        hidden.resize(self.batch.tokens.len() * width, 0.0);
+        for (&row, embedding) in self.batch.embedded_rows.iter().zip(self.batch.embeddings.chunks_exact(width)) {
+            hidden[row * width..][..width].copy_from_slice(embedding);
+        }
+        self.backend.write(&hidden, width, buffer);
+    }
+
+    fn concat(&mut self, left: BufferId, right: BufferId, output: BufferId) {
+        let width = self.backend.width(left);
+        let left = self.backend.read(left).to_vec();
+        let mut joined = Vec::with_capacity(2 * left.len());
+        for (left, right) in left.chunks_exact(width).zip(self.backend.read(right).chunks_exact(width)) {
+            joined.extend_from_slice(left);
+            joined.extend_from_slice(right);
+        }
+        self.backend.write(&joined, 2 * width, output);
+    }
+}

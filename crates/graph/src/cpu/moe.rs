@@ -1,0 +1,119 @@
+//! Routes tokens to experts, and runs the experts.
+
+use packwise_arch::blueprint::{Experts, Linear};
+use packwise_kernels::{self as kernels, Cpu, Projection, Route};
+
+use super::{Activations, Executor, ExpertObserver, Weights, Workspace, kernel_activation};
+use crate::{BufferId, Moe};
+
+impl Executor<'_> {
+    pub(super) fn moe(&mut self, moe: &Moe, buffers: [BufferId; 3], observer: Option<ExpertObserver>) {
+        let (experts, weights) = (&moe.experts, self.weights);
+        let Workspace { buffers: all_buffers, routes, .. } = self.workspace;
+        let [x, logits, y] = all_buffers.disjoint(buffers);
+        let y = y.reshape(x.rows(), x.width());
+
+        let scales = experts.scales.map(|scales| weights.vector(scales));
+        routes.resize(x.rows() * experts.used, Route::default());
+        self.cpu.pool().for_chunks(routes, experts.used, |token, chosen| {
+            route(experts, scales.as_deref(), logits.row(token), chosen);
+        });
+
+        if observer.is_some() || moe.lora.iter().any(Option::is_some) {
+            return ExpertLoop { cpu: self.cpu, weights, moe, observer }.run(x, routes, y);
+        }
+        let linears = moe.projections();
+        let biases = linears.map(|linear| linear.bias.map(|bias| weights.vector(bias)));
+        let [gate, up, down] = std::array::from_fn(|index| Projection {
+            matrix: weights.matrix(linears[index].weight, linears[index].inputs),
+            first_row: weights.first_expert_row(linears[index]),
+            bias: biases[index].as_deref(),
+        });
+        let activation = kernel_activation(experts.activation);
+        self.cpu.experts(&kernels::Experts { count: experts.count, gate, up, down, activation }, x, routes, y);
+    }
+}
+
+/// Fills `chosen` with the top experts for one token's logits, best first. Of equal logits the earlier wins.
+fn route(experts: &Experts, scales: Option<&[f32]>, logits: &[f32], chosen: &mut [Route]) {
+    let last = chosen.len() - 1;
+    for (expert, &logit) in logits.iter().enumerate() {
+        if expert > last && chosen[last].weight >= logit {
+            continue;
+        }
+        let kept = expert.min(last);
+        let rank = chosen[..kept].partition_point(|route| route.weight >= logit);
+        chosen.copy_within(rank..kept, rank + 1);
+        chosen[rank] = Route { expert, weight: logit };
+    }
+    let best = chosen[0].weight;
+    let total: f32 = if experts.renormalize {
+        chosen.iter().map(|route| libm::expf(route.weight - best)).sum()
+    } else {
+        logits.iter().map(|logit| libm::expf(logit - best)).sum()
+    };
+    for route in chosen {
+        route.weight = libm::expf(route.weight - best) / total * scales.map_or(1.0, |scales| scales[route.expert]);
+    }
+}
+
+/// Runs one expert at a time, so that it can show each expert's inputs and apply its LoRA. Without LoRA the result is
+/// the kernel's, to the bit.
+struct ExpertLoop<'a, 'o> {
+    cpu: &'a mut Cpu,
+    weights: &'a dyn Weights,
+    moe: &'a Moe,
+    observer: Option<ExpertObserver<'o>>,
+}
+
+impl ExpertLoop<'_, '_> {
+    fn run(mut self, x: &Activations, routes: &[Route], y: &mut [f32]) {
+        let (Moe { experts, lora: [gate_lora, up_lora, down_lora] }, hidden) = (self.moe, x.width());
+        let mut results = vec![0.0; routes.len() * hidden];
+        for expert in 0..experts.count {
+            let routed: Vec<usize> = (0..routes.len()).filter(|&index| routes[index].expert == expert).collect();
+            if routed.is_empty() {
+                continue;
+            }
+            let rows: Vec<f32> = routed.iter().flat_map(|index| x.row(index / experts.used)).copied().collect();
+            let mut gate = self.project(&experts.gate, gate_lora, expert, &rows);
+            let up = self.project(&experts.up, up_lora, expert, &rows);
+            self.cpu.gate(kernel_activation(experts.activation), &mut gate, &up);
+            let down = self.project(&experts.down, down_lora, expert, &gate);
+            for (index, row) in routed.iter().zip(down.chunks_exact(hidden)) {
+                results[index * hidden..][..hidden].copy_from_slice(row);
+            }
+        }
+        y.fill(0.0);
+        for (index, (route, result)) in routes.iter().zip(results.chunks_exact(hidden)).enumerate() {
+            let sums = &mut y[index / experts.used * hidden..][..hidden];
+            sums.iter_mut().zip(result).for_each(|(sum, value)| *sum += route.weight * value);
+        }
+    }
+
+    fn project(&mut self, linear: &Linear, lora: &Option<[Linear; 2]>, expert: usize, rows: &[f32]) -> Vec<f32> {
+        // The parts of a fused tensor all see the same rows, which count once.
+        if let Some(observer) = self.observer.as_mut().filter(|_| linear.first_row == 0) {
+            observer(linear.weight, expert, rows);
+        }
+        let mut output = self.multiply(linear, expert, rows);
+        if let Some([a, b]) = lora {
+            let low_rank = self.multiply(a, expert, rows);
+            let update = self.multiply(b, expert, &low_rank);
+            self.cpu.add(&mut output, &update);
+        }
+        output
+    }
+
+    fn multiply(&mut self, linear: &Linear, expert: usize, rows: &[f32]) -> Vec<f32> {
+        let stack = self.weights.matrix(linear.weight, linear.inputs);
+        let first_row = expert * (stack.rows() / self.moe.experts.count) + self.weights.first_expert_row(linear);
+        let its_rows = first_row..first_row + linear.outputs;
+        let mut output = vec![0.0; rows.len() / linear.inputs * linear.outputs];
+        self.cpu.matmul(rows, &mut [(stack.slice(its_rows.clone()), &mut output)]);
+        if let Some(bias) = linear.bias {
+            self.cpu.add(&mut output, &self.weights.vector(bias)[its_rows]);
+        }
+        output
+    }
+}

@@ -1,0 +1,217 @@
+//! The operations that every back end implements.
+
+use std::ops::Range;
+
+use packwise_arch::blueprint::{Activation, Conv, Experts, Linear, Norm, TensorId};
+use packwise_kernels::DeltaNet;
+
+use crate::{KvId, StateId};
+
+/// Each comment gives the inputs and the outputs. `x` on both sides means that the operation works in place.
+#[derive(Clone, Debug)]
+pub enum Op {
+    Host(HostOp),
+    /// `-> y`: one row of a table for each token.
+    GetRows {
+        table: TensorId,
+        width: usize,
+        index: RowIndex,
+    },
+    /// `x -> y0, y1, ...`: one product for each projection, as one job.
+    Matmul(Vec<Linear>),
+    /// `x -> y`: these columns of each group of `period` columns.
+    Columns {
+        columns: Range<usize>,
+        period: usize,
+    },
+    /// `x -> y`, where `y` may be the buffer of `x`.
+    Norm(Norm),
+
+    /// `x -> x`
+    Activation(Activation),
+    /// `x, up -> x`: `activation(x) * up`.
+    Glu(Activation),
+    /// `x, gate -> x`: `x * sigmoid(gate)`, where `gate` has one value for each row.
+    RowGate,
+    /// `x, y -> x`
+    Add,
+    /// `x, y -> x`
+    Mul,
+    /// `x -> x`
+    Scale(f32),
+    /// `x -> x`: multiplies by the one value of a tensor.
+    ScaleBy(TensorId),
+    /// `x -> x`: `cap * tanh(x / cap)`.
+    SoftCap(f32),
+
+    /// `x -> x`: applies one of the blueprint's RoPEs to each head.
+    Rope {
+        rope: usize,
+        head_dim: usize,
+    },
+    /// `x -> x`: the Walsh-Hadamard transform of each head, around a quantized KV cache.
+    Hadamard {
+        cache: KvId,
+        head_dim: usize,
+    },
+    /// `keys, values ->`
+    WriteKv(KvId),
+    /// `queries -> y`
+    Attention(AttentionOp),
+    /// `x -> y`. The state is each sequence's last `kernel_size - 1` inputs.
+    Conv {
+        conv: Conv,
+        history: StateId,
+        silu: bool,
+    },
+    /// `qkv, decay, beta -> y`. It overwrites all three inputs.
+    DeltaRule(DeltaRule),
+    /// `x, router logits -> y`: routes each row, and sums its experts' weighted results.
+    Moe(Box<Moe>),
+}
+
+/// Steps that need something from the graph's caller, who therefore runs them.
+#[derive(Clone, Copy, Debug)]
+pub enum HostOp {
+    /// `-> y`
+    Input(Input),
+    /// `x -> x`: replaces the rows of tokens that the caller has given as embeddings.
+    InsertEmbeddings,
+    /// `x -> x`: sets the rows of padding tokens to zero.
+    MaskPadding,
+    /// `x, y -> z`: joins the rows of two buffers of the same width.
+    Concat,
+    /// `hidden states, every other live buffer ->`
+    Boundary(Boundary),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Input {
+    /// What a part of a model is applied to.
+    Hidden,
+    /// For a layer by itself, its per-layer embedding.
+    PerLayer,
+    /// For an MTP block, the main model's last hidden state before each token.
+    PreviousHidden,
+}
+
+/// A point at which the caller may look at the live buffers, change their rows or move them to another device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Boundary {
+    /// This many layers have run: 0 follows the embedding.
+    AfterLayers(usize),
+    /// No later step mixes tokens, so rows that nobody wants may be dropped.
+    RowsIndependent,
+}
+
+/// Which row of a table each token takes.
+#[derive(Clone, Copy, Debug)]
+pub enum RowIndex {
+    Token,
+    Position,
+    First,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct AttentionOp {
+    pub cache: KvId,
+    pub heads: usize,
+    pub scale: f32,
+    pub soft_cap: Option<f32>,
+    pub sinks: Option<TensorId>,
+    pub causal: bool,
+}
+
+/// The recurrence of a gated delta net. The state is `[value_heads, key_dim, value_dim]`.
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaRule {
+    pub shape: DeltaNet,
+    pub state: StateId,
+    pub decay_bias: TensorId,
+    pub decay_rate: TensorId,
+}
+
+#[derive(Clone, Debug)]
+pub struct Moe {
+    /// Its router has already been applied.
+    pub experts: Experts,
+    /// The LoRA matrices A and B of the gate, up and down projections.
+    pub lora: [Option<[Linear; 2]>; 3],
+}
+
+/// What an operation does to the buffers of its inputs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Aliasing {
+    /// Only reads them.
+    None,
+    /// Writes its output over its first input.
+    InPlace,
+    /// Can write its output over its first input, or elsewhere.
+    OptionallyInPlace,
+    /// Uses them all as scratch memory.
+    OverwritesInputs,
+}
+
+impl Op {
+    pub(crate) fn aliasing(&self) -> Aliasing {
+        match self {
+            Self::Host(HostOp::InsertEmbeddings | HostOp::MaskPadding)
+            | Self::Activation(_)
+            | Self::Glu(_)
+            | Self::RowGate
+            | Self::Add
+            | Self::Mul
+            | Self::Scale(_)
+            | Self::ScaleBy(_)
+            | Self::SoftCap(_)
+            | Self::Rope { .. }
+            | Self::Hadamard { .. } => Aliasing::InPlace,
+            Self::Norm(_) => Aliasing::OptionallyInPlace,
+            Self::DeltaRule(_) => Aliasing::OverwritesInputs,
+            Self::Host(HostOp::Input(_) | HostOp::Concat | HostOp::Boundary(_))
+            | Self::GetRows { .. }
+            | Self::Matmul(_)
+            | Self::Columns { .. }
+            | Self::WriteKv(_)
+            | Self::Attention(_)
+            | Self::Conv { .. }
+            | Self::Moe(_) => Aliasing::None,
+        }
+    }
+
+    /// The tensors that the operation reads.
+    pub fn tensors(&self) -> Vec<TensorId> {
+        let of_linear = |linear: &Linear| [Some(linear.weight), linear.bias].into_iter().flatten();
+        match self {
+            Self::GetRows { table: tensor, .. } | Self::ScaleBy(tensor) => vec![*tensor],
+            Self::Matmul(linears) => linears.iter().flat_map(of_linear).collect(),
+            Self::Norm(norm) => norm.weight.into_iter().chain(norm.bias).collect(),
+            Self::Attention(attention) => attention.sinks.into_iter().collect(),
+            Self::Conv { conv, .. } => vec![conv.weight],
+            Self::DeltaRule(rule) => vec![rule.decay_bias, rule.decay_rate],
+            Self::Moe(moe) => {
+                let linears = moe.projections().into_iter().chain(moe.lora.iter().flatten().flatten());
+                linears.flat_map(of_linear).chain(moe.experts.scales).collect()
+            }
+            Self::Host(_)
+            | Self::Columns { .. }
+            | Self::Activation(_)
+            | Self::Glu(_)
+            | Self::RowGate
+            | Self::Add
+            | Self::Mul
+            | Self::Scale(_)
+            | Self::SoftCap(_)
+            | Self::Rope { .. }
+            | Self::Hadamard { .. }
+            | Self::WriteKv(_) => Vec::new(),
+        }
+    }
+}
+
+impl Moe {
+    /// The gate, up and down projections.
+    pub fn projections(&self) -> [&Linear; 3] {
+        [&self.experts.gate, &self.experts.up, &self.experts.down]
+    }
+}

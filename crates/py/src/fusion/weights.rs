@@ -1,0 +1,150 @@
+//! A module's parameters, as the weights of its graph.
+
+use std::borrow::Cow;
+
+use packwise_arch::blueprint::{Conv, Linear, TensorId};
+use packwise_arch::{Description, Link, Order, Role, Values};
+use packwise_graph::cpu::{Permutations, Weights, conv_kernel_layout};
+use packwise_graph::{Graph, Op};
+use packwise_kernels::Matrix;
+use pyo3::prelude::*;
+
+use crate::experts::NamedActivation;
+use crate::packed::Packed;
+use crate::tensor::Tensor;
+
+/// Sorted by id.
+#[derive(Default)]
+pub struct TorchWeights(Vec<(TensorId, Weight)>);
+
+enum Weight {
+    /// Its values are mapped at each call, as the converter would map them.
+    Vector(Tensor, Values),
+    /// The orders undo what the converter did to the matrix's columns and rows.
+    Matrix { blocks: Packed, input_order: Option<Tensor>, output_order: Option<Tensor> },
+    /// `first_row` is not 0 for an up projection that is stored with the gate.
+    Experts { blocks: Packed, first_row: usize, activation: NamedActivation },
+}
+
+impl Weight {
+    fn new(link: &Link, value: &Bound<PyAny>) -> PyResult<Self> {
+        let misfit = || format!("{} does not have the shape {:?}", link.parameter, link.shape);
+        match link.shape[..] {
+            _ if link.role == Role::Vector => {
+                let tensor: Tensor = value.extract()?;
+                ensure!(tensor.floats()?.len() == link.shape.iter().product::<usize>(), "{}", misfit());
+                Ok(Self::Vector(tensor, link.transform.values))
+            }
+            [count, rows, columns] => {
+                let (blocks, activation): (Packed, _) = value.extract()?;
+                let half = match link.transform.rows {
+                    Some(Order::Half { second, .. }) if blocks.shape().get(1) == Some(&(2 * rows)) => Some(second),
+                    _ => None,
+                };
+                let (matrix, stored_rows) = (blocks.matrix()?, if half.is_some() { 2 * rows } else { rows });
+                let fits = blocks.shape()[0] == count && matrix.rows() == count * stored_rows;
+                ensure!(fits && matrix.columns() == columns, "{}", misfit());
+                Ok(Self::Experts { first_row: if half == Some(true) { rows } else { 0 }, blocks, activation })
+            }
+            _ => {
+                let (blocks, input_order, output_order): (Packed, Option<Tensor>, Option<Tensor>) = value.extract()?;
+                let (matrix, columns) = (blocks.matrix()?, link.shape[link.shape.len() - 1]);
+                let rows = link.shape.iter().product::<usize>() / columns;
+                ensure!((matrix.rows(), matrix.columns()) == (rows, columns), "{}", misfit());
+                check_order(&input_order, columns)?;
+                check_order(&output_order, rows)?;
+                Ok(Self::Matrix { blocks, input_order, output_order })
+            }
+        }
+    }
+}
+
+fn check_order(order: &Option<Tensor>, length: usize) -> PyResult<()> {
+    let Some(order) = order.as_ref().map(Tensor::indices).transpose()? else { return Ok(()) };
+    let in_range = order.iter().all(|&index| usize::try_from(index).is_ok_and(|index| index < length));
+    ensure!(order.len() == length && in_range, "an order does not fit its matrix");
+    Ok(())
+}
+
+impl TorchWeights {
+    /// Takes the tensors in the order of their ids, and checks that the graphs can run on them.
+    pub fn new<'py>(
+        description: &Description,
+        graphs: &[Graph],
+        values: impl Iterator<Item = (TensorId, Bound<'py, PyAny>)>,
+    ) -> PyResult<Self> {
+        let weights = values.map(|(id, value)| Ok((id, Weight::new(&description.links()[id.0], &value)?)));
+        let weights = Self(weights.collect::<PyResult<_>>()?);
+        graphs.iter().flat_map(|graph| &graph.steps).try_for_each(|step| weights.check(&step.op))?;
+        Ok(weights)
+    }
+
+    fn check(&self, op: &Op) -> PyResult<()> {
+        match op {
+            Op::Matmul(linears) => {
+                for linear in linears {
+                    let order = self.permutations(linear.weight).output;
+                    ensure!(
+                        order.is_none_or(|order| order.len() == linear.outputs),
+                        "a reordered matrix cannot be split"
+                    );
+                }
+            }
+            Op::Moe(moe) => {
+                for linear in moe.projections() {
+                    let Weight::Experts { activation, .. } = self.get(linear.weight) else {
+                        unreachable!("it has 3 axes")
+                    };
+                    ensure!(activation.0 == moe.experts.activation, "the experts have another activation");
+                    let rows = self.matrix(linear.weight, linear.inputs).rows();
+                    ensure!(
+                        linear.bias.is_none_or(|bias| self.vector(bias).len() == rows),
+                        "an expert's bias does not fit"
+                    );
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn get(&self, id: TensorId) -> &Weight {
+        &self.0[self.0.partition_point(|(other, _)| *other < id)].1
+    }
+}
+
+impl Weights for TorchWeights {
+    fn matrix(&self, id: TensorId, _columns: usize) -> Matrix<'_> {
+        match self.get(id) {
+            Weight::Matrix { blocks, .. } | Weight::Experts { blocks, .. } => blocks.matrix().expect("it was checked"),
+            Weight::Vector(..) => unreachable!("a vector is not multiplied by"),
+        }
+    }
+
+    fn vector(&self, id: TensorId) -> Cow<'_, [f32]> {
+        let Weight::Vector(tensor, mapping) = self.get(id) else { unreachable!("a matrix is only multiplied by") };
+        let mut values = tensor.floats().expect("it was checked");
+        if *mapping != Values::Same {
+            mapping.apply(values.to_mut());
+        }
+        values
+    }
+
+    fn conv_kernel(&self, conv: Conv) -> Cow<'_, [f32]> {
+        conv_kernel_layout(conv, &self.vector(conv.weight)).into()
+    }
+
+    fn permutations(&self, id: TensorId) -> Permutations<'_> {
+        let Weight::Matrix { input_order, output_order, .. } = self.get(id) else { return Permutations::default() };
+        let [input, output] = [input_order, output_order]
+            .map(|order| order.as_ref().map(|order| order.indices().expect("it was checked")));
+        Permutations { input, output }
+    }
+
+    fn first_expert_row(&self, linear: &Linear) -> usize {
+        match self.get(linear.weight) {
+            Weight::Experts { first_row, .. } => linear.first_row + first_row,
+            _ => linear.first_row,
+        }
+    }
+}
