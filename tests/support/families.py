@@ -131,6 +131,7 @@ CASES = {
     "gemma4-experts": Case("gemma4_text", GEMMA4 | GEMMA4_EXPERTS | GEMMA4_HEADS, peer=GELU_TABLE),
     "phi3-short": Case("phi3", PHI3 | longrope(16, 192) | {"sliding_window": 24}, peer=None),
     "phi3-long": Case("phi3", PHI3 | longrope(12, 64)),
+    "olmo2": Case("olmo2", {"head_dim": 16}),
     "gpt-oss": Case("gpt_oss", GPT_OSS),
     # llama.cpp rounds the ends of YaRN's ramp, and the original model does not.
     "gpt-oss-yarn": Case("gpt_oss", GPT_OSS | rope("yarn", factor=4.0, truncate=False, **ORIGINAL), peer=None),

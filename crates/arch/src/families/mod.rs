@@ -10,6 +10,7 @@ mod gpt2;
 mod gpt_oss;
 mod lfm2;
 mod llama;
+mod olmo2;
 mod phi3;
 mod qwen;
 mod qwen35;
@@ -21,6 +22,7 @@ const FAMILIES: &[&[Family]] = &[
     gemma::FAMILIES,
     gemma4::FAMILIES,
     phi3::FAMILIES,
+    olmo2::FAMILIES,
     gpt_oss::FAMILIES,
     lfm2::FAMILIES,
     gpt2::FAMILIES,

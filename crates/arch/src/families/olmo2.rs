@@ -1,0 +1,38 @@
+//! OLMo 2: norms after each block and not before it, and over all heads' queries and keys together.
+
+use super::{Class, Family};
+use crate::blueprint::{Activation, Block, Body, KvSource, Layer};
+use crate::describer::{AttentionStyle, Describer, RopeStyle};
+use crate::{Blueprint, Result};
+
+pub(super) const FAMILIES: &[Family] = &[Family { architecture: "olmo2", classes: &[OLMO2], describe }];
+
+const OLMO2: Class =
+    Class::new("olmo2", "Olmo2ForCausalLM", r#"{"max_position_embeddings": 2048, "rms_norm_eps": 1e-5}"#);
+
+fn describe(d: &mut Describer) -> Result<Blueprint> {
+    d.sizes()?;
+    d.require_config("hidden_act", "silu")?;
+    d.require_config("attention_bias", false)?;
+    let heads = d.heads()?;
+    let rope = d.rope(RopeStyle::halves(heads.dim))?;
+    let width = d.count("feed_forward_length", "intermediate_size")?;
+    let [query_width, key_width, _] = heads.widths();
+
+    let embedding = d.embedding("model.embed_tokens");
+    let layers = d.each_layer("model.layers", |d, _| {
+        let mut attention = d.attention(heads, AttentionStyle { rope, ..Default::default() });
+        attention.query_norm = Some(d.norm_of("attn_q_norm", "self_attn.q_norm", query_width));
+        if let KvSource::Own { key_norm, .. } = &mut attention.kv {
+            *key_norm = Some(d.norm_of("attn_k_norm", "self_attn.k_norm", key_width));
+        }
+        let post_norm = Some(d.norm("post_attention_norm", "post_attention_layernorm"));
+        let attention = Block { post_norm, ..Block::plain(Body::Attention(attention)) };
+
+        let mlp = Body::Mlp(d.mlp(width, Activation::Silu, false));
+        let post_norm = Some(d.norm("post_ffw_norm", "post_feedforward_layernorm"));
+        Layer::new([attention, Block { post_norm, ..Block::plain(mlp) }])
+    });
+    let norm = d.norm("output_norm", "model.norm");
+    d.decoder(embedding, layers, norm)
+}
