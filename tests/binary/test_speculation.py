@@ -145,7 +145,7 @@ def test_what_cannot_guess_is_refused(smollm2_q4_1, predicting, tmp_path):
     def message(how):
         return refusal("run", smollm2_q4_1, "Hello there", "--speculate", how, cwd=tmp_path)
 
-    assert "no prediction block" in message("mtp")
+    assert "no MTP block" in message("mtp")
     assert "vocabulary is not this model's" in message(predicting.path)
     assert "takes off, ngram, mtp or a draft model" in message("ngrams")
-    assert "no prediction block" in refusal("serve", smollm2_q4_1, "--port", 0, "--speculate", "mtp")
+    assert "no MTP block" in refusal("serve", smollm2_q4_1, "--port", 0, "--speculate", "mtp")

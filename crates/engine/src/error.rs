@@ -42,7 +42,7 @@ pub enum Error {
     #[error("this is an embedding model: it gives no logits and cannot generate text")]
     NoLogits,
     #[error(
-        "this file has no prediction block (MTP) that packwise knows; use a Qwen3.5 file that kept its block, \
+        "this file has no MTP block that packwise knows; use a Qwen3.5 file that kept its block, \
          or speculate by ngram"
     )]
     NoPredictor,
