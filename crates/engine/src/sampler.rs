@@ -1,29 +1,29 @@
 //! Chooses the next token from a row of logits.
 //!
-//! The steps come in transformers' order: bias and penalties, temperature, top-k, top-p, min-p. With a quarter of
-//! a million logits, sorting them would cost as much as a small model's forward pass, so one scan keeps only those
-//! that can matter and everything else works on those few.
+//! The steps come in transformers' order: logit bias and penalties, temperature, top-k, top-p, min-p. Sorting a
+//! quarter of a million logits would cost as much as a small model's forward pass, so one scan selects the top k and
+//! the later steps work on those candidates.
 
 use std::collections::{HashMap, VecDeque};
 
 use packwise_gguf::Metadata;
 
-/// How many of the latest tokens, the prompt's among them, the repetition penalty looks at.
-const REPETITION_WINDOW: usize = 64;
-/// The logarithm of a ratio to the likeliest token below which a million tokens together have no real chance.
-const NEGLIGIBLE: f32 = -30.0;
+/// How many of the latest tokens the repetition penalty applies to. Prompt tokens count.
+const REPEAT_LAST_N: usize = 64;
+/// Candidates less than e^-30 times as likely as the best are dropped: a million of them add up to only 1e-7.
+const MIN_LOG_WEIGHT: f32 = -30.0;
 
-/// How tokens are chosen.
+/// Sampling parameters.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Sampling {
-    /// 0 always takes the likeliest token.
+    /// 0 is greedy decoding.
     pub temperature: f32,
     /// Keeps only this many tokens; 0 keeps all.
     pub top_k: usize,
     /// Keeps the fewest tokens that together have this probability.
     pub top_p: f32,
-    /// Drops tokens less likely than this share of the likeliest.
+    /// Drops tokens whose probability is below this fraction of the highest.
     pub min_p: f32,
     /// Divides the logit of each of the last 64 tokens, or multiplies it if it is negative.
     pub repetition_penalty: f32,
@@ -31,9 +31,9 @@ pub struct Sampling {
     pub frequency_penalty: f32,
     /// Subtracted from the logit of each token that was generated.
     pub presence_penalty: f32,
-    /// Added to tokens' logits.
+    /// The logit bias: token ids, each with a value to add to its logit.
     pub bias: Vec<(u32, f32)>,
-    /// With none, every run differs.
+    /// `None` takes a random seed.
     pub seed: Option<u64>,
 }
 
@@ -54,7 +54,7 @@ impl Default for Sampling {
 }
 
 impl Sampling {
-    /// The defaults, but for those that the model's makers put into its file.
+    /// The defaults, overridden by the file's `general.sampling.*` keys if those are all in range.
     pub fn recommended(metadata: &Metadata) -> Self {
         let setting = |name: &str| metadata.get(&format!("general.sampling.{name}"))?.as_float().map(|x| x as f32);
         let default = Self::default();
@@ -80,8 +80,8 @@ impl Sampling {
             ("presence_penalty", self.presence_penalty, -2.0, 2.0),
         ];
         let biases = self.bias.iter().map(|&(_, bias)| ("logit_bias", bias, -100.0, 100.0));
-        match settings.into_iter().chain(biases).find(|(_, value, least, most)| !(least..=most).contains(&value)) {
-            Some((name, value, least, most)) => Err(format!("{name} must be from {least} to {most}, not {value}")),
+        match settings.into_iter().chain(biases).find(|(_, value, min, max)| !(min..=max).contains(&value)) {
+            Some((name, value, min, max)) => Err(format!("{name} must be from {min} to {max}, not {value}")),
             None => Ok(()),
         }
     }
@@ -92,9 +92,9 @@ pub struct Sampler {
     settings: Sampling,
     rng: fastrand::Rng,
     recent: VecDeque<u32>,
-    generated: HashMap<u32, u32>,
-    adjusted: Vec<f32>,
-    /// Ids with their logits, and later their weights.
+    generated_counts: HashMap<u32, u32>,
+    penalized: Vec<f32>,
+    /// Token ids with their logits. `draw` turns the logits into unnormalized probabilities.
     candidates: Vec<(u32, f32)>,
 }
 
@@ -102,76 +102,76 @@ impl Sampler {
     pub fn new(settings: Sampling, prompt: &[u32]) -> Self {
         Self {
             rng: settings.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
-            recent: prompt[prompt.len().saturating_sub(REPETITION_WINDOW)..].iter().copied().collect(),
-            generated: HashMap::new(),
-            adjusted: Vec::new(),
+            recent: prompt[prompt.len().saturating_sub(REPEAT_LAST_N)..].iter().copied().collect(),
+            generated_counts: HashMap::new(),
+            penalized: Vec::new(),
             candidates: Vec::new(),
             settings,
         }
     }
 
-    /// The next token, which the penalties then count as generated. `None` if no logit is finite.
+    /// Samples the next token and records it for the penalties. Returns `None` if no logit is finite.
     pub fn sample(&mut self, logits: &[f32]) -> Option<u32> {
-        let mut adjusted = std::mem::take(&mut self.adjusted);
-        let logits = self.adjust(logits, &mut adjusted);
+        let mut penalized = std::mem::take(&mut self.penalized);
+        let logits = self.apply_penalties(logits, &mut penalized);
         let top_k = if self.settings.temperature == 0.0 { 1 } else { self.settings.top_k };
         likeliest(logits, if top_k == 0 { logits.len() } else { top_k }, &mut self.candidates);
-        self.adjusted = adjusted;
+        self.penalized = penalized;
         let token = self.draw()?;
-        if self.recent.len() == REPETITION_WINDOW {
+        if self.recent.len() == REPEAT_LAST_N {
             self.recent.pop_front();
         }
         self.recent.push_back(token);
-        *self.generated.entry(token).or_default() += 1;
+        *self.generated_counts.entry(token).or_default() += 1;
         Some(token)
     }
 
-    fn adjust<'a>(&self, logits: &'a [f32], adjusted: &'a mut Vec<f32>) -> &'a [f32] {
+    fn apply_penalties<'a>(&self, logits: &'a [f32], penalized: &'a mut Vec<f32>) -> &'a [f32] {
         let Sampling { repetition_penalty, frequency_penalty, presence_penalty, ref bias, .. } = self.settings;
         if (repetition_penalty, frequency_penalty, presence_penalty) == (1.0, 0.0, 0.0) && bias.is_empty() {
             return logits;
         }
-        logits.clone_into(adjusted);
+        logits.clone_into(penalized);
         for &token in &self.recent {
             if let Some(&logit) = logits.get(token as usize) {
-                adjusted[token as usize] =
+                penalized[token as usize] =
                     if logit > 0.0 { logit / repetition_penalty } else { logit * repetition_penalty };
             }
         }
         let penalty = |(&token, &count): (&u32, &u32)| (token, -(count as f32 * frequency_penalty + presence_penalty));
-        for (token, change) in self.generated.iter().map(penalty).chain(bias.iter().copied()) {
-            if let Some(logit) = adjusted.get_mut(token as usize) {
+        for (token, change) in self.generated_counts.iter().map(penalty).chain(bias.iter().copied()) {
+            if let Some(logit) = penalized.get_mut(token as usize) {
                 *logit += change;
             }
         }
-        adjusted
+        penalized
     }
 
     fn draw(&mut self) -> Option<u32> {
         let Sampling { temperature, top_p, min_p, .. } = self.settings;
         let candidates = &mut self.candidates;
-        let &(best, top) = candidates.iter().min_by(|a, b| by_falling_value(a, b))?;
+        let &(best, top) = candidates.iter().min_by(|a, b| by_descending_value(a, b))?;
         if candidates.len() == 1 || top == f32::INFINITY {
             return top.is_finite().then_some(best);
         }
-        // Weights are relative to the likeliest token, whose weight is 1.
-        candidates.retain(|&(_, logit)| (logit - top) / temperature > NEGLIGIBLE);
+        // A weight is a probability divided by the highest one.
+        candidates.retain(|&(_, logit)| (logit - top) / temperature > MIN_LOG_WEIGHT);
         candidates.iter_mut().for_each(|(_, value)| *value = libm::expf((*value - top) / temperature));
         let sum = |candidates: &[(u32, f32)]| candidates.iter().map(|&(_, weight)| f64::from(weight)).sum::<f64>();
         let total = sum(candidates);
-        // Tokens this unlikely cannot add up to what top-p leaves out, so they can go without being sorted.
+        // Tokens below this weight together hold less than 1 - top_p of the mass, so they can go before the sort.
         let outside_top_p = ((1.0 - f64::from(top_p)) * total / candidates.len() as f64).min(1.0) as f32;
         candidates.retain(|&(_, weight)| weight >= min_p.max(outside_top_p));
         if top_p < 1.0 {
-            candidates.sort_unstable_by(by_falling_value);
-            candidates.truncate(position_reaching(candidates, f64::from(top_p) * total) + 1);
+            candidates.sort_unstable_by(by_descending_value);
+            candidates.truncate(cumulative_index(candidates, f64::from(top_p) * total) + 1);
         }
-        Some(candidates[position_reaching(candidates, self.rng.f64() * sum(candidates))].0)
+        Some(candidates[cumulative_index(candidates, self.rng.f64() * sum(candidates))].0)
     }
 }
 
-/// The first position by which the weights add up to `mass`, or else the last.
-fn position_reaching(candidates: &[(u32, f32)], mut mass: f64) -> usize {
+/// The first index at which the cumulative weight reaches `mass`, or the last index if it never does.
+fn cumulative_index(candidates: &[(u32, f32)], mut mass: f64) -> usize {
     let reaches = |&(_, weight): &(u32, f32)| {
         mass -= f64::from(weight);
         mass <= 0.0
@@ -180,38 +180,39 @@ fn position_reaching(candidates: &[(u32, f32)], mut mass: f64) -> usize {
 }
 
 /// Of equal values, the lower id comes first.
-fn by_falling_value(a: &(u32, f32), b: &(u32, f32)) -> std::cmp::Ordering {
+fn by_descending_value(a: &(u32, f32), b: &(u32, f32)) -> std::cmp::Ordering {
     b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
 }
 
-/// Fills `kept` with the ids and values of the `count` largest logits, leaving out NaN and minus infinity.
+/// Top-k selection: fills `kept` with the ids and values of the `count` largest logits, except NaN and minus infinity.
 pub(crate) fn likeliest(logits: &[f32], count: usize, kept: &mut Vec<(u32, f32)>) {
-    const STRIDE: usize = 32;
+    const CHUNK: usize = 32;
     kept.clear();
-    let mut floor = f32::NEG_INFINITY;
-    for (first, stretch) in (0..).step_by(STRIDE).zip(logits.chunks(STRIDE)) {
-        // With no early exit, this test compiles to vector compares, and nearly every stretch fails it.
-        if !stretch.iter().fold(false, |any, &logit| any | (logit > floor)) {
+    let mut threshold = f32::NEG_INFINITY;
+    for (first, chunk) in (0..).step_by(CHUNK).zip(logits.chunks(CHUNK)) {
+        // With no early exit, this test compiles to vector compares, and nearly every chunk fails it.
+        if !chunk.iter().fold(false, |any, &logit| any | (logit > threshold)) {
             continue;
         }
-        kept.extend((first..).zip(stretch.iter().copied()).filter(|&(_, logit)| logit > floor));
+        kept.extend((first..).zip(chunk.iter().copied()).filter(|&(_, logit)| logit > threshold));
         if kept.len() / 2 > count {
-            floor = kept.select_nth_unstable_by(count - 1, by_falling_value).1.1;
+            let (_, &mut (_, smallest_kept), _) = kept.select_nth_unstable_by(count - 1, by_descending_value);
+            threshold = smallest_kept;
             kept.truncate(count);
         }
     }
     if count < logits.len() {
-        kept.sort_unstable_by(by_falling_value);
+        kept.sort_unstable_by(by_descending_value);
         kept.truncate(count);
     }
 }
 
-/// The natural logarithms of the model's own probabilities, before any sampling: that of `token`, and those of the
-/// `alternatives` likeliest tokens in falling order.
+/// The logprob of `token`, and the `alternatives` highest logprobs in descending order. They come from the raw logits,
+/// before any penalty or temperature.
 pub fn log_probabilities(logits: &[f32], token: u32, alternatives: usize) -> (f32, Vec<(u32, f32)>) {
     let mut top = Vec::new();
     likeliest(logits, alternatives.max(1), &mut top);
-    top.sort_unstable_by(by_falling_value);
+    top.sort_unstable_by(by_descending_value);
     let largest = top.first().map_or(0.0, |&(_, logit)| logit);
     let log_sum = libm::log(logits.iter().map(|logit| f64::from(libm::expf(logit - largest))).sum()) as f32;
     top.truncate(alternatives);
