@@ -34,5 +34,5 @@ pub use error::{Error, Result};
 pub use model::{Feed, Model, Want};
 pub use observer::Observer;
 pub use options::{Device, KvType, Options};
-pub use sampler::{Sampler, Sampling, log_probabilities};
+pub use sampler::{Sampler, Sampling, SamplingError, log_probabilities};
 pub use scheduler::{Client, Guesses, Job, Limits, Outcome, Scheduler, Speculation, Statistics};

@@ -66,11 +66,16 @@ impl Sampling {
             repetition_penalty: setting("penalty_repeat").unwrap_or(default.repetition_penalty),
             ..Self::default()
         };
-        if recommended.check().is_ok() { recommended } else { default }
+        if recommended.validate().is_ok() { recommended } else { default }
     }
 
-    /// Says which setting is out of its range, if one is.
+    /// [`validate`](Self::validate), with the error as text.
     pub fn check(&self) -> Result<(), String> {
+        self.validate().map_err(|error| error.to_string())
+    }
+
+    /// Fails on the first parameter that is out of its range.
+    pub fn validate(&self) -> Result<(), SamplingError> {
         let settings = [
             ("temperature", self.temperature, 0.0, 100.0),
             ("top_p", self.top_p, 0.0, 1.0),
@@ -81,9 +86,26 @@ impl Sampling {
         ];
         let biases = self.bias.iter().map(|&(_, bias)| ("logit_bias", bias, -100.0, 100.0));
         match settings.into_iter().chain(biases).find(|(_, value, min, max)| !(min..=max).contains(&value)) {
-            Some((name, value, min, max)) => Err(format!("{name} must be from {min} to {max}, not {value}")),
+            Some((parameter, value, min, max)) => Err(SamplingError { parameter, value, min, max }),
             None => Ok(()),
         }
+    }
+}
+
+/// A sampling parameter is out of its range.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{parameter} must be from {min} to {max}, not {value}")]
+pub struct SamplingError {
+    parameter: &'static str,
+    value: f32,
+    min: f32,
+    max: f32,
+}
+
+impl SamplingError {
+    /// The parameter's name in a request, such as `top_p` or `logit_bias`.
+    pub fn parameter(&self) -> &'static str {
+        self.parameter
     }
 }
 
@@ -292,6 +314,14 @@ mod tests {
         assert_eq!(draws(Sampling { repetition_penalty: 2.0, ..greedy.clone() }, [3.0, 2.0, 0.0]), [1, 0, 0, 0]);
         assert_eq!(draws(Sampling { repetition_penalty: 2.0, ..greedy.clone() }, [-2.0, -3.0, -9.0]), [1, 0, 0, 0]);
         assert_eq!(draws(Sampling { bias: vec![(2, 4.0), (9, 1.0)], ..greedy }, [3.0, 2.0, 0.0]), [2; 4]);
+    }
+
+    #[test]
+    fn an_error_names_the_parameter_that_is_out_of_range() {
+        let error = Sampling { bias: vec![(0, 101.0)], ..unfiltered() }.validate().unwrap_err();
+        assert_eq!(error.parameter(), "logit_bias");
+        let settings = Sampling { top_p: 7.0, ..unfiltered() };
+        assert_eq!(settings.check(), Err("top_p must be from 0 to 1, not 7".into()));
     }
 
     #[test]
