@@ -22,25 +22,12 @@ impl Settings {
     /// Reads `PACKWISE_GPU` and `PACKWISE_GPU_MEMORY`.
     pub fn from_env() -> Result<Self> {
         let variable = |name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()).filter(|v| !v.is_empty());
-        let memory = variable("PACKWISE_GPU_MEMORY").map(|text| bytes_in(&text).ok_or(Error::MemorySetting(text)));
+        let memory = variable("PACKWISE_GPU_MEMORY").map(|text| match packwise_size::parse_size(&text) {
+            Ok(bytes) => Ok(usize::try_from(bytes).unwrap_or(usize::MAX)),
+            Err(_) => Err(Error::MemorySetting(text)),
+        });
         Ok(Self { adapter: variable("PACKWISE_GPU"), memory: memory.transpose()?, largest_buffer: None })
     }
-}
-
-fn bytes_in(text: &str) -> Option<usize> {
-    let text = text.trim().to_ascii_uppercase();
-    let number = text.trim_end_matches(char::is_alphabetic);
-    let unit = match &text[number.len()..] {
-        "" | "B" => 1.0,
-        "K" | "KB" => 1e3,
-        "M" | "MB" => 1e6,
-        "G" | "GB" => 1e9,
-        "KIB" => 1024.0,
-        "MIB" => 1024.0 * 1024.0,
-        "GIB" => 1024.0 * 1024.0 * 1024.0,
-        _ => return None,
-    };
-    Some(number.trim().parse::<f64>().ok()? * unit).filter(|bytes| *bytes >= 1.0).map(|bytes| bytes as usize)
 }
 
 /// The adapter that the settings name, or else the best. This is where the driver is first loaded.

@@ -10,6 +10,7 @@ use packwise_convert::{Encoder, Importance, Mix, Plan, Source};
 use packwise_engine::{Model, Options};
 use packwise_gguf::TensorInfo;
 use packwise_measure::{Budget, Corpus, Sensitivities, calibrate};
+use packwise_size::parse_size;
 
 use crate::measuring::{check_output, read_text, with_progress};
 use crate::source::{self, Original};
@@ -114,32 +115,4 @@ fn write(args: &Args, plan: Plan) -> anyhow::Result<()> {
 
 fn parse_bits(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|bits| *bits > 0.0 && *bits <= 32.0).ok_or("give a number of bits up to 32, such as 4.25")
-}
-
-/// A number of bytes, with a decimal unit (`3GB`, `3G`) or a binary one (`3GiB`).
-pub(super) fn parse_size(text: &str) -> Result<u64, String> {
-    let text = text.trim().to_ascii_uppercase();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let (prefix, base) =
-        unit.strip_suffix("IB").map_or((unit.trim_end_matches('B'), 1000_f64), |prefix| (prefix, 1024.0));
-    let power = ["", "K", "M", "G", "T"].iter().position(|&known| known == prefix);
-    match (number.trim().parse::<f64>(), power) {
-        (Ok(number), Some(power)) if number > 0.0 => Ok((number * base.powi(power as i32)).round() as u64),
-        _ => Err("give a size such as 3GB, 2.5GiB or 800MB".into()),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::parse_size;
-
-    #[test]
-    fn sizes_are_decimal_unless_they_say_otherwise() {
-        for (text, bytes) in [("3GB", 3_000_000_000), ("1.5 gib", 3 << 29), ("800M", 800_000_000), ("12", 12)] {
-            assert_eq!(parse_size(text), Ok(bytes));
-        }
-        for text in ["", "GB", "-1GB", "0", "3,5GB", "3 gigs", "NaN"] {
-            assert!(parse_size(text).is_err(), "{text}");
-        }
-    }
 }

@@ -7,8 +7,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use packwise_gguf::ShardName;
 use packwise_server::{Config, Offer};
+use packwise_size::parse_size;
 
-use super::convert::parse_size;
 use crate::runtime::RuntimeArgs;
 use crate::speculation::SpeculationArgs;
 use crate::{exit, source};
