@@ -3,15 +3,15 @@
 pub const MODEL: &str = "tokenizer.ggml.model";
 pub const PRETOKENIZER: &str = "tokenizer.ggml.pre";
 pub const TOKENS: &str = "tokenizer.ggml.tokens";
-pub const KINDS: &str = "tokenizer.ggml.token_type";
+pub const TOKEN_TYPES: &str = "tokenizer.ggml.token_type";
 pub const SCORES: &str = "tokenizer.ggml.scores";
 pub const MERGES: &str = "tokenizer.ggml.merges";
 pub const BOS: &str = "tokenizer.ggml.bos_token_id";
 pub const EOS: &str = "tokenizer.ggml.eos_token_id";
-pub const END_OF_TURN: &str = "tokenizer.ggml.eot_token_id";
-pub const END_OF_MESSAGE: &str = "tokenizer.ggml.eom_token_id";
+pub const EOT: &str = "tokenizer.ggml.eot_token_id";
+pub const EOM: &str = "tokenizer.ggml.eom_token_id";
 /// Ollama's key for every id that ends generation.
-pub const ALL_ENDS: &str = "tokenizer.ggml.eos_token_ids";
+pub const EOS_IDS: &str = "tokenizer.ggml.eos_token_ids";
 pub const UNKNOWN: &str = "tokenizer.ggml.unknown_token_id";
 /// The format misspells it.
 pub const SEPARATOR: &str = "tokenizer.ggml.seperator_token_id";
@@ -25,7 +25,7 @@ pub const STRIP_ACCENTS: &str = "tokenizer.ggml.normalizer.strip_accents";
 pub const TEMPLATE: &str = "tokenizer.chat_template";
 pub const TEMPLATE_NAMES: &str = "tokenizer.chat_templates";
 
-// Facts of a checkpoint's tokenizer for which GGUF has no key of its own.
-pub const WHOLE_WORDS: &str = "tokenizer.packwise.ignore_merges";
-pub const STRIP_LEFT: &str = "tokenizer.packwise.lstrip_token_ids";
-pub const STRIP_RIGHT: &str = "tokenizer.packwise.rstrip_token_ids";
+// Settings of tokenizer.json for which GGUF has no standard key.
+pub const IGNORE_MERGES: &str = "tokenizer.packwise.ignore_merges";
+pub const LSTRIP_IDS: &str = "tokenizer.packwise.lstrip_token_ids";
+pub const RSTRIP_IDS: &str = "tokenizer.packwise.rstrip_token_ids";

@@ -8,8 +8,8 @@ use minijinja::{Environment, Error, ErrorKind};
 
 /// Instructions that one rendering may run: about a second's worth. A real template takes hundreds per message.
 const FUEL: u64 = 20_000_000;
-/// The deepest value that may be printed, which stops one that contains itself.
-const DEEPEST: usize = 128;
+/// The nesting limit for printed values, which stops a value that contains itself.
+const MAX_DEPTH: usize = 128;
 
 pub(super) fn environment() -> Environment<'static> {
     let mut environment = Environment::new();
@@ -67,7 +67,7 @@ fn strftime_now(format: &str) -> Result<String, Error> {
 fn string(value: &Value) -> Result<String, Error> {
     match value.kind() {
         ValueKind::String | ValueKind::Undefined => Ok(value.to_string()),
-        _ => Notation { json: false, ..Notation::JSON }.print(value),
+        _ => PythonPrinter { json: false, ..PythonPrinter::JSON }.print(value),
     }
 }
 
@@ -82,16 +82,16 @@ fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<
     let ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii) == Some(true);
     let sorted = options.get::<Option<bool>>("sort_keys")? == Some(true);
     options.assert_all_used()?;
-    Notation { json: true, comma, colon, indent: indent.map(|width| width.min(64)), ascii, sorted }.print(value)
+    PythonPrinter { json: true, comma, colon, indent: indent.map(|width| width.min(64)), ascii, sorted }.print(value)
 }
 
 /// A value as `json.dumps` prints it by default.
 pub(crate) fn dumps(value: &serde_json::Value) -> String {
-    Notation::JSON.print(&Value::from_serialize(value)).unwrap_or_else(|_| value.to_string())
+    PythonPrinter::JSON.print(&Value::from_serialize(value)).unwrap_or_else(|_| value.to_string())
 }
 
 /// JSON or Python's `repr`, which differ only in their scalars.
-struct Notation<'a> {
+struct PythonPrinter<'a> {
     json: bool,
     comma: &'a str,
     colon: &'a str,
@@ -100,7 +100,7 @@ struct Notation<'a> {
     sorted: bool,
 }
 
-impl Notation<'_> {
+impl PythonPrinter<'_> {
     const JSON: Self = Self { json: true, comma: ", ", colon: ": ", indent: None, ascii: false, sorted: false };
 
     fn print(&self, value: &Value) -> Result<String, Error> {
@@ -122,8 +122,8 @@ impl Notation<'_> {
     }
 
     fn write_items(&self, text: &mut String, value: &Value, depth: usize) -> Result<(), Error> {
-        if depth > DEEPEST {
-            return Err(invalid(format!("a value is nested more than {DEEPEST} deep")));
+        if depth > MAX_DEPTH {
+            return Err(invalid(format!("a value is nested more than {MAX_DEPTH} deep")));
         }
         let is_map = value.kind() == ValueKind::Map;
         let mut items: Vec<Value> = value.try_iter()?.collect();
@@ -169,8 +169,7 @@ impl Notation<'_> {
     }
 }
 
-/// Python and Rust choose the same digits and turn to exponents at the same sizes, but Python's has a sign and two
-/// digits at least.
+/// Python's `repr` of a float. It differs from Rust's only in the exponent, which has a sign and at least two digits.
 fn float(number: f64) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {

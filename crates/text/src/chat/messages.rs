@@ -52,7 +52,7 @@ fn parse_one(message: &Value, tokenizer: &Tokenizer) -> Result<Message, String> 
     };
     // What a user types or a tool reads must not be able to end its message and begin another.
     if matches!(role, "user" | "tool") {
-        content = tokenizer.guard(&content);
+        content = tokenizer.escape_control_tokens(&content);
     }
     let text = |key: &str| message[key].as_str().map(str::to_owned);
     let calls = message["tool_calls"].as_array().into_iter().flatten();

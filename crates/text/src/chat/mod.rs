@@ -8,7 +8,7 @@ use minijinja::Environment;
 use packwise_gguf::Metadata;
 use serde_json::{Map, Value, json};
 
-use crate::tokenizer::unguard;
+use crate::tokenizer::unescape;
 use crate::{Error, Tokenizer, keys};
 use dialect::Dialect;
 use messages::Abilities;
@@ -118,7 +118,7 @@ impl ChatTemplate {
         {
             boundaries.extend(message_ends(tokenizer, &tokenizer.encode_conversation(&so_far)).last());
         }
-        Ok(Prompt { text: unguard(&text), ids, boundaries })
+        Ok(Prompt { text: unescape(&text), ids, boundaries })
     }
 
     fn render(&self, messages: &[Value], tools: &[Value], variables: &Map<String, Value>) -> Result<String, Error> {
@@ -137,8 +137,8 @@ impl ChatTemplate {
 
 /// How many ids come up to the end of each message.
 fn message_ends(tokenizer: &Tokenizer, ids: &[u32]) -> Vec<usize> {
-    let within_a_turn = tokenizer.special_id("<|end|>");
-    let ends_a_message = |id: u32| tokenizer.end_ids().contains(&id) || Some(id) == within_a_turn;
+    let harmony_end = tokenizer.special_id("<|end|>");
+    let ends_a_message = |id: u32| tokenizer.end_ids().contains(&id) || Some(id) == harmony_end;
     (1..=ids.len()).filter(|&count| ends_a_message(ids[count - 1])).collect()
 }
 

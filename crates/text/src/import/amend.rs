@@ -3,12 +3,12 @@
 use packwise_gguf::{KeyError, Metadata, Strings};
 
 use crate::keys;
-use crate::tokenizer::Kind;
+use crate::tokenizer::TokenType;
 
 /// A token that was added to a tokenizer: its id, its text, and whether it is special.
 pub type AddedToken = (usize, String, bool);
 
-/// Cuts or pads the vocabulary to `rows` tokens, and puts `added` in their places. Those beyond it are left out.
+/// Truncates or pads the vocabulary to `rows` tokens, and writes the `added` tokens whose ids are below `rows`.
 pub fn amend_vocabulary(metadata: &mut Metadata, rows: usize, added: &[AddedToken]) -> Result<(), KeyError> {
     let old: &Strings = metadata.require(keys::TOKENS)?;
     if (0..old.len()).any(|id| old.bytes(id) != old.get(id).map(str::as_bytes)) {
@@ -17,14 +17,15 @@ pub fn amend_vocabulary(metadata: &mut Metadata, rows: usize, added: &[AddedToke
     }
     let token = |id| old.get(id).map_or_else(|| format!("[PAD{id}]"), str::to_owned);
     let mut tokens: Vec<String> = (0..rows).map(token).collect();
-    let mut kinds: Vec<i32> = metadata.optional(keys::KINDS)?.unwrap_or_else(|| vec![Kind::Normal as i32; old.len()]);
-    kinds.resize(rows, Kind::Unused as i32);
+    let mut token_types: Vec<i32> =
+        metadata.optional(keys::TOKEN_TYPES)?.unwrap_or_else(|| vec![TokenType::Normal as i32; old.len()]);
+    token_types.resize(rows, TokenType::Unused as i32);
     for (id, text, is_special) in added.iter().filter(|(id, ..)| *id < rows) {
         tokens[*id] = text.clone();
-        kinds[*id] = if *is_special { Kind::Control } else { Kind::UserDefined } as i32;
+        token_types[*id] = if *is_special { TokenType::Control } else { TokenType::UserDefined } as i32;
     }
     metadata.set(keys::TOKENS, tokens);
-    metadata.set(keys::KINDS, kinds);
+    metadata.set(keys::TOKEN_TYPES, token_types);
     if let Some(mut scores) = metadata.optional::<Vec<f32>>(keys::SCORES)? {
         scores.resize(rows, super::PADDING_SCORE);
         metadata.set(keys::SCORES, scores);

@@ -1,4 +1,4 @@
-//! Reads `tokenizer.json`. GGUF can only name a pipeline, so each step must be one that a name stands for.
+//! Reads `tokenizer.json`. GGUF stores only the name of a pipeline, so the steps must match a known one.
 
 use std::collections::HashMap;
 
@@ -7,37 +7,39 @@ use serde_json::Value;
 
 use super::{Token, Vocabulary};
 use crate::keys;
-use crate::tokenizer::Kind;
+use crate::tokenizer::TokenType;
+use crate::tokenizer::byte_encoding::{METASPACE, parse_byte_fallback};
 use crate::tokenizer::pretokenizers::{self, Pretokenizer};
-use crate::tokenizer::spelling::{SPACE_MARK, fallback_byte};
 
-pub(super) fn read(described: &Value, is_gemma4: bool) -> Result<Vocabulary, String> {
-    let model = &described["model"];
+pub(super) fn read(tokenizer_json: &Value, is_gemma4: bool) -> Result<Vocabulary, String> {
+    let model = &tokenizer_json["model"];
     // Old files leave the type out.
     let implied = if model["merges"].is_array() { "BPE" } else { "WordPiece" };
     let mut vocabulary = Vocabulary::default();
     match model["type"].as_str().unwrap_or(implied) {
-        "WordPiece" => wordpiece(described, &mut vocabulary)?,
-        "BPE" if model["byte_fallback"] == true => characters(described, is_gemma4, &mut vocabulary)?,
-        "BPE" => byte_level(described, &mut vocabulary)?,
+        "WordPiece" => wordpiece(tokenizer_json, &mut vocabulary)?,
+        "BPE" if model["byte_fallback"] == true => byte_fallback(tokenizer_json, is_gemma4, &mut vocabulary)?,
+        "BPE" => byte_level(tokenizer_json, &mut vocabulary)?,
         other => return Err(format!("{other} tokenizers are not supported; BPE and WordPiece are")),
     }
     Ok(vocabulary)
 }
 
 /// The tokens that the post-processor puts before and after a text, or `None` if there is no file to say.
-pub(super) fn frame(described: &Value) -> Result<Option<[Option<String>; 2]>, String> {
-    if described.is_null() {
+pub(super) fn bos_and_eos(tokenizer_json: &Value) -> Result<Option<[Option<String>; 2]>, String> {
+    if tokenizer_json.is_null() {
         return Ok(None);
     }
-    let mut frame = [None, None];
-    for step in steps(&described["post_processor"], "processors") {
+    let mut bos_and_eos = [None, None];
+    for step in steps(&tokenizer_json["post_processor"], "processors") {
         match step["type"].as_str() {
             Some("ByteLevel") => {}
-            Some("BertProcessing" | "RobertaProcessing") => frame = ["cls", "sep"].map(|end| step[end][0].as_str()),
+            Some("BertProcessing" | "RobertaProcessing") => {
+                bos_and_eos = ["cls", "sep"].map(|end| step[end][0].as_str())
+            }
             Some("TemplateProcessing") => {
                 let parts = step["single"].as_array().into_iter().flatten();
-                frame = match parts.map(|part| part["SpecialToken"]["id"].as_str()).collect::<Vec<_>>()[..] {
+                bos_and_eos = match parts.map(|part| part["SpecialToken"]["id"].as_str()).collect::<Vec<_>>()[..] {
                     [None] => [None, None],
                     [first, None] => [first, None],
                     [None, last] => [None, last],
@@ -48,7 +50,7 @@ pub(super) fn frame(described: &Value) -> Result<Option<[Option<String>; 2]>, St
             _ => return Err(unsupported("post-processor", step)),
         }
     }
-    Ok(Some(frame.map(|token| token.map(str::to_owned))))
+    Ok(Some(bos_and_eos.map(|token| token.map(str::to_owned))))
 }
 
 /// The steps of one stage of the pipeline, which may be absent, single, or a sequence listed under `list`.
@@ -64,15 +66,15 @@ fn unsupported(stage: &str, step: &Value) -> String {
     format!("GGUF has no way to describe its {stage}, {step}")
 }
 
-fn put_tokens(model: &Value, vocabulary: &mut Vocabulary, token: impl Fn(&str) -> Token) -> Result<(), String> {
+fn insert_tokens(model: &Value, vocabulary: &mut Vocabulary, token: impl Fn(&str) -> Token) -> Result<(), String> {
     for (text, id) in model["vocab"].as_object().ok_or("it has no vocabulary")? {
-        vocabulary.put(id.as_u64().ok_or_else(|| format!("the id of {text:?} is not a number"))?, token(text))?;
+        vocabulary.insert(id.as_u64().ok_or_else(|| format!("the id of {text:?} is not a number"))?, token(text))?;
     }
     Ok(())
 }
 
 fn normal(text: &str) -> Token {
-    Token { text: text.to_owned(), kind: Kind::Normal, score: 0.0 }
+    Token { text: text.to_owned(), token_type: TokenType::Normal, score: 0.0 }
 }
 
 /// Older files write a merge as "left right", newer ones as a pair.
@@ -93,26 +95,26 @@ fn joined(merges: &[(&str, &str)]) -> Strings {
     merges.iter().map(|(left, right)| format!("{left} {right}")).collect()
 }
 
-fn byte_level(described: &Value, vocabulary: &mut Vocabulary) -> Result<(), String> {
-    // Qwen composes accents first. No GGUF runtime does, and nearly all text comes composed already.
-    if let Some(step) = steps(&described["normalizer"], "normalizers").iter().find(|step| step["type"] != "NFC") {
+fn byte_level(tokenizer_json: &Value, vocabulary: &mut Vocabulary) -> Result<(), String> {
+    // Qwen normalizes to NFC. No GGUF runtime does, and nearly all text is NFC already.
+    if let Some(step) = steps(&tokenizer_json["normalizer"], "normalizers").iter().find(|step| step["type"] != "NFC") {
         return Err(unsupported("normalizer", step));
     }
-    let model = &described["model"];
-    let whole_words = model["ignore_merges"] == true;
-    let pretokenizer = recognise(&described["pre_tokenizer"], whole_words)
-        .ok_or_else(|| unsupported("pre-tokenizer", &described["pre_tokenizer"]))?;
+    let model = &tokenizer_json["model"];
+    let ignore_merges = model["ignore_merges"] == true;
+    let pretokenizer = recognise(&tokenizer_json["pre_tokenizer"], ignore_merges)
+        .ok_or_else(|| unsupported("pre-tokenizer", &tokenizer_json["pre_tokenizer"]))?;
     vocabulary.metadata.set(keys::MODEL, "gpt2");
     vocabulary.metadata.set(keys::PRETOKENIZER, pretokenizer.names[0]);
-    if pretokenizer.whole_words != whole_words {
-        vocabulary.metadata.set(keys::WHOLE_WORDS, whole_words);
+    if pretokenizer.ignore_merges != ignore_merges {
+        vocabulary.metadata.set(keys::IGNORE_MERGES, ignore_merges);
     }
     vocabulary.metadata.set(keys::MERGES, joined(&merges(model)?));
-    put_tokens(model, vocabulary, normal)
+    insert_tokens(model, vocabulary, normal)
 }
 
-/// Finds the named pre-tokenizer that cuts by the same patterns in the same order.
-fn recognise(stage: &Value, whole_words: bool) -> Option<&'static Pretokenizer> {
+/// Finds the named pre-tokenizer that splits by the same patterns in the same order.
+fn recognise(stage: &Value, ignore_merges: bool) -> Option<&'static Pretokenizer> {
     let (mut patterns, mut is_byte_level) = (Vec::new(), false);
     for step in steps(stage, "pretokenizers") {
         let behavior = (step["behavior"].as_str(), step["invert"] == true);
@@ -135,24 +137,24 @@ fn recognise(stage: &Value, whole_words: bool) -> Option<&'static Pretokenizer> 
     };
     let patterns: Vec<String> = patterns.iter().map(respell).collect();
     let alike = pretokenizers::ALL.iter().filter(|known| is_byte_level && known.patterns == patterns);
-    alike.min_by_key(|known| known.whole_words != whole_words)
+    alike.min_by_key(|known| known.ignore_merges != ignore_merges)
 }
 
-/// BPE over characters with bytes as a fallback: SentencePiece as `tokenizers` writes it.
-fn characters(described: &Value, is_gemma4: bool, vocabulary: &mut Vocabulary) -> Result<(), String> {
+/// BPE over characters with byte fallback: SentencePiece as `tokenizers` writes it.
+fn byte_fallback(tokenizer_json: &Value, is_gemma4: bool, vocabulary: &mut Vocabulary) -> Result<(), String> {
     let mut space_prefix = false;
-    let (normalizer, pre_tokenizer) = (&described["normalizer"], &described["pre_tokenizer"]);
+    let (normalizer, pre_tokenizer) = (&tokenizer_json["normalizer"], &tokenizer_json["pre_tokenizer"]);
     for step in [steps(normalizer, "normalizers"), steps(pre_tokenizer, "pretokenizers")].concat() {
         match step["type"].as_str() {
-            Some("Prepend") if step["prepend"] == SPACE_MARK => space_prefix = true,
+            Some("Prepend") if step["prepend"] == METASPACE => space_prefix = true,
             Some("Metaspace") => space_prefix = step["prepend_scheme"] != "never" && step["add_prefix_space"] != false,
-            Some("Replace") if step["pattern"]["String"] == " " && step["content"] == SPACE_MARK => {}
+            Some("Replace") if step["pattern"]["String"] == " " && step["content"] == METASPACE => {}
             // Gemma splits at spaces after it has replaced them all.
             Some("Split") if step["pattern"]["String"] == " " => {}
             _ => return Err(unsupported("normalizer or pre-tokenizer", step)),
         }
     }
-    let model = &described["model"];
+    let model = &tokenizer_json["model"];
     let merges = merges(model)?;
     let keeps_merges = is_gemma4 && !space_prefix;
     vocabulary.has_scores = !keeps_merges;
@@ -161,24 +163,24 @@ fn characters(described: &Value, is_gemma4: bool, vocabulary: &mut Vocabulary) -
     if keeps_merges {
         vocabulary.metadata.set(keys::MERGES, joined(&merges));
     }
-    // A token is as good as the earliest merge that makes it.
+    // A token's score is minus the rank of the first merge that forms it.
     let earliest: HashMap<String, usize> =
         merges.iter().enumerate().rev().map(|(rank, &(left, right))| ([left, right].concat(), rank)).collect();
-    put_tokens(model, vocabulary, |text| Token {
+    insert_tokens(model, vocabulary, |text| Token {
         text: text.to_owned(),
-        kind: if fallback_byte(text).is_some() { Kind::Byte } else { Kind::Normal },
+        token_type: if parse_byte_fallback(text).is_some() { TokenType::Byte } else { TokenType::Normal },
         score: -(*earliest.get(text).unwrap_or(&merges.len()) as f32),
     })
 }
 
-fn wordpiece(described: &Value, vocabulary: &mut Vocabulary) -> Result<(), String> {
-    let (normalizer, model) = (&described["normalizer"], &described["model"]);
+fn wordpiece(tokenizer_json: &Value, vocabulary: &mut Vocabulary) -> Result<(), String> {
+    let (normalizer, model) = (&tokenizer_json["normalizer"], &tokenizer_json["model"]);
     let cleans = normalizer["clean_text"] != false && normalizer["handle_chinese_chars"] != false;
     if normalizer["type"] != "BertNormalizer" || !cleans {
         return Err(unsupported("normalizer", normalizer));
     }
-    if described["pre_tokenizer"]["type"] != "BertPreTokenizer" {
-        return Err(unsupported("pre-tokenizer", &described["pre_tokenizer"]));
+    if tokenizer_json["pre_tokenizer"]["type"] != "BertPreTokenizer" {
+        return Err(unsupported("pre-tokenizer", &tokenizer_json["pre_tokenizer"]));
     }
     let lowercase = normalizer["lowercase"] != false;
     vocabulary.metadata.set(keys::MODEL, "bert");
@@ -189,8 +191,8 @@ fn wordpiece(described: &Value, vocabulary: &mut Vocabulary) -> Result<(), Strin
     }
     // GGUF marks the pieces that start a word, where BERT marks the others.
     let continuing = model["continuing_subword_prefix"].as_str().unwrap_or("##");
-    put_tokens(model, vocabulary, |text| match text.strip_prefix(continuing).filter(|rest| !rest.is_empty()) {
+    insert_tokens(model, vocabulary, |text| match text.strip_prefix(continuing).filter(|rest| !rest.is_empty()) {
         Some(rest) => normal(rest),
-        None => normal(&format!("{SPACE_MARK}{text}")),
+        None => normal(&format!("{METASPACE}{text}")),
     })
 }

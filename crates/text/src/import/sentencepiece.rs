@@ -1,8 +1,8 @@
-//! Reads `tokenizer.model`, SentencePiece's protocol buffer. Seven fields matter, too few to need a schema compiler.
+//! Reads `tokenizer.model`, SentencePiece's protocol buffer. Only a few fields matter, so it is decoded by hand.
 
 use super::{Token, Vocabulary};
 use crate::keys;
-use crate::tokenizer::Kind;
+use crate::tokenizer::TokenType;
 
 const DAMAGED: &str = "it is not a SentencePiece model, or it is incomplete";
 const BPE: u64 = 2;
@@ -12,12 +12,13 @@ pub(super) fn read(bytes: &[u8]) -> Result<Vocabulary, String> {
     let (mut algorithm, mut space_prefix, mut rewrites_text) = (None, true, false);
     for (section, value) in fields(bytes).ok_or(DAMAGED)? {
         let (1..=3, Field::Bytes(message)) = (section, value) else { continue };
-        let mut token = Token { text: String::new(), kind: Kind::Normal, score: 0.0 };
+        let mut token = Token { text: String::new(), token_type: TokenType::Normal, score: 0.0 };
         for (number, value) in fields(message).ok_or(DAMAGED)? {
+            // In sentencepiece_model.proto, section 1 is a piece, 2 the trainer's spec and 3 the normalizer's.
             match (section, number, value) {
                 (1, 1, Field::Bytes(text)) => token.text = String::from_utf8(text.into()).map_err(|_| DAMAGED)?,
                 (1, 2, Field::Bytes(&[a, b, c, d])) => token.score = f32::from_le_bytes([a, b, c, d]),
-                (1, 3, Field::Integer(kind)) => token.kind = Kind::from_number(kind as i64),
+                (1, 3, Field::Integer(kind)) => token.token_type = TokenType::from_number(kind as i64),
                 (2, 3, Field::Integer(kind)) => algorithm = Some(kind),
                 (3, 2, Field::Bytes(character_map)) => rewrites_text = !character_map.is_empty(),
                 (3, 3, Field::Integer(flag)) => space_prefix = flag != 0,

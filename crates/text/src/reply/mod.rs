@@ -9,7 +9,7 @@ mod tests;
 
 use serde_json::Value;
 
-use crate::tokenizer::Decoder;
+use crate::tokenizer::Detokenizer;
 use crate::{ChatTemplate, Prompt, Tokenizer};
 use parser::Parser;
 use stop::StopStrings;
@@ -33,7 +33,7 @@ pub struct ToolCall {
 /// One reply in progress.
 #[derive(Clone)]
 pub struct Reply {
-    decoder: Decoder,
+    detokenizer: Detokenizer,
     stops: StopStrings,
     parser: Option<Parser>,
     has_ended: bool,
@@ -42,7 +42,7 @@ pub struct Reply {
 impl Reply {
     /// The continuation of a text, all of which is content. It ends before the first of the `stop` strings.
     pub fn plain(stop: &[String]) -> Self {
-        Self { decoder: Decoder::default(), stops: StopStrings::new(stop), parser: None, has_ended: false }
+        Self { detokenizer: Detokenizer::default(), stops: StopStrings::new(stop), parser: None, has_ended: false }
     }
 
     /// The reply to a conversation's prompt. Calls are looked for only if there are `tools`.
@@ -54,7 +54,7 @@ impl Reply {
         stop: &[String],
     ) -> Self {
         let parser = Parser::new(template.dialect, &prompt.text, tools);
-        Self { decoder: Decoder::showing(parser.marks(tokenizer)), parser: Some(parser), ..Self::plain(stop) }
+        Self { detokenizer: Detokenizer::keeping(parser.marks(tokenizer)), parser: Some(parser), ..Self::plain(stop) }
     }
 
     /// The parts that the model's next token completes. Their text never ends inside a character.
@@ -62,13 +62,13 @@ impl Reply {
         if self.has_ended || tokenizer.end_ids().contains(&id) {
             return self.finish();
         }
-        let (text, stopped) = self.stops.push(&self.decoder.push(tokenizer, id));
+        let (text, stopped) = self.stops.push(&self.detokenizer.push(tokenizer, id));
         self.parse(text, stopped)
     }
 
     /// Whether a token's bytes would reach the reply. Most control tokens' do not.
     pub fn shows(&self, tokenizer: &Tokenizer, id: u32) -> bool {
-        self.decoder.shows(tokenizer, id)
+        self.detokenizer.shows(tokenizer, id)
     }
 
     /// Whether an end-of-turn token or a stop string has come, or [`finish`](Self::finish) was called.
@@ -81,7 +81,7 @@ impl Reply {
         if self.has_ended {
             return Vec::new();
         }
-        let (text, _) = self.stops.push(&self.decoder.finish());
+        let (text, _) = self.stops.push(&self.detokenizer.finish());
         let text = text + &self.stops.finish();
         self.parse(text, true)
     }

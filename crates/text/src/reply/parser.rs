@@ -5,7 +5,7 @@
 
 use serde_json::Value;
 
-use super::stop::possible_start;
+use super::stop::partial_match_start;
 use super::{Part, ToolCall, calls, text_part};
 use crate::Tokenizer;
 use crate::chat::dialect::{CALL_CLOSE, CALL_OPEN, CallForm, Dialect};
@@ -161,7 +161,7 @@ impl Parser {
     /// Lets out the text before `mark`, less the whitespace next to it. Returns `Some` once the mark has come.
     fn text_until(&mut self, mark: &str, parts: &mut Vec<Part>) -> Option<()> {
         let found = self.pending.find(mark);
-        let text = self.pending[..found.unwrap_or_else(|| possible_start(&self.pending, mark))].trim_end();
+        let text = self.pending[..found.unwrap_or_else(|| partial_match_start(&self.pending, mark))].trim_end();
         self.has_text |= !text.is_empty();
         parts.extend(text_part(if self.state == State::Thought { Part::Reasoning } else { Part::Content }, text));
         self.pending.drain(..text.len());
@@ -184,7 +184,7 @@ impl Parser {
                 return Some(State::Content);
             }
         }
-        self.state = State::TaggedCall { searched: possible_start(&self.pending, CALL_CLOSE).max(searched) };
+        self.state = State::TaggedCall { searched: partial_match_start(&self.pending, CALL_CLOSE).max(searched) };
         None
     }
 

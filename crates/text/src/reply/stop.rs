@@ -23,7 +23,7 @@ impl StopStrings {
             self.held.truncate(start);
             return (self.finish(), true);
         }
-        let safe = self.strings.iter().map(|string| possible_start(&self.held, string)).min();
+        let safe = self.strings.iter().map(|string| partial_match_start(&self.held, string)).min();
         (self.held.drain(..safe.unwrap_or(self.held.len())).collect(), false)
     }
 
@@ -34,7 +34,7 @@ impl StopStrings {
 }
 
 /// Where the longest ending of `text` that could grow into `mark` starts; the length of `text` if there is none.
-pub(super) fn possible_start(text: &str, mark: &str) -> usize {
+pub(super) fn partial_match_start(text: &str, mark: &str) -> usize {
     let mut starts = (text.len().saturating_sub(mark.len())..text.len()).filter(|&start| text.is_char_boundary(start));
     starts.find(|&start| mark.starts_with(&text[start..])).unwrap_or(text.len())
 }

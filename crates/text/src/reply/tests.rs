@@ -20,8 +20,8 @@ fn parser(calls: CallForm, prompt: &str, tools: &[Value]) -> Parser {
 }
 
 fn parse(mut parser: Parser, pieces: &[&[u8]]) -> Vec<Part> {
-    let mut decoder = Decoder::default();
-    let mut parts: Vec<Part> = pieces.iter().flat_map(|piece| parser.push(&decoder.push_bytes(piece))).collect();
+    let mut detokenizer = Detokenizer::default();
+    let mut parts: Vec<Part> = pieces.iter().flat_map(|piece| parser.push(&detokenizer.push_bytes(piece))).collect();
     parts.extend(parser.finish());
     parts.dedup_by(|later, earlier| match (earlier, later) {
         (Part::Content(text), Part::Content(more)) | (Part::Reasoning(text), Part::Reasoning(more)) => {

@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 
 use serde_json::{Map, Value, json};
 
-use super::spelling::SPACE_MARK;
-use super::wordpiece::{LONGEST_WORD, WordPiece};
-use super::{Algorithm, Pairs, Tokenizer};
+use super::byte_encoding::METASPACE;
+use super::wordpiece::{MAX_WORD_CHARS, WordPiece};
+use super::{Algorithm, Bpe, Tokenizer};
 
 /// The four parts that differ between algorithms.
 struct Pipeline {
@@ -20,16 +20,16 @@ impl Tokenizer {
     /// The text of a `tokenizer.json` that encodes as [`encode`](Self::encode) does.
     pub fn to_tokenizer_json(&self) -> String {
         let pipeline = match &self.algorithm {
-            Algorithm::Pairs(pairs) => self.pairs_pipeline(pairs),
-            Algorithm::Scored { ranks, space_prefix } => {
-                self.characters_pipeline(self.merges_by_rank(ranks), *space_prefix)
+            Algorithm::Bpe(bpe) => self.bpe_pipeline(bpe),
+            Algorithm::SentencePiece { ranks, space_prefix } => {
+                self.byte_fallback_pipeline(self.merges_by_rank(ranks), *space_prefix)
             }
             Algorithm::WordPiece(wordpiece) => self.wordpiece_pipeline(wordpiece),
         };
         let added_tokens = self.specials.iter().map(|special| {
             json!({
                 "id": special.id, "content": self.tokens.get(special.id), "special": self.is_control(special.id),
-                "lstrip": special.strips_left, "rstrip": special.strips_right,
+                "lstrip": special.lstrip, "rstrip": special.rstrip,
                 "single_word": false, "normalized": false,
             })
         });
@@ -43,35 +43,35 @@ impl Tokenizer {
         whole.to_string()
     }
 
-    fn pairs_pipeline(&self, pairs: &Pairs) -> Pipeline {
+    fn bpe_pipeline(&self, bpe: &Bpe) -> Pipeline {
         let known = |piece: &str| self.tokens.find(piece).is_some();
-        let merges = pairs.merges.iter().filter(|&(rank, merge)| pairs.merges.find(merge) == Some(rank));
+        let merges = bpe.merges.iter().filter(|&(rank, merge)| bpe.merges.find(merge) == Some(rank));
         let merges = merges.filter_map(|(_, merge)| merge.split_once(' '));
         let merges = merges.filter(|&(left, right)| known(left) && known(right) && known(&[left, right].concat()));
         let split =
             |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-        let mut steps: Vec<Value> = pairs.patterns.iter().map(split).collect();
-        let mut pipeline = self.characters_pipeline(merges.collect(), false);
-        if pairs.byte_level {
+        let mut steps: Vec<Value> = bpe.patterns.iter().map(split).collect();
+        let mut pipeline = self.byte_fallback_pipeline(merges.collect(), false);
+        if bpe.byte_level {
             let bytes =
                 json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
             steps.push(bytes.clone());
             (pipeline.normalizer, pipeline.decoder) = (Value::Null, bytes);
             pipeline.model["byte_fallback"] = false.into();
             pipeline.model["unk_token"] = Value::Null;
-            pipeline.model["ignore_merges"] = pairs.whole_words.into();
+            pipeline.model["ignore_merges"] = bpe.ignore_merges.into();
         }
         pipeline.pre_tokenizer = json!({"type": "Sequence", "pretokenizers": steps});
         pipeline
     }
 
-    /// Merges over characters, with marks for spaces and bytes as a fallback.
-    fn characters_pipeline(&self, merges: Vec<(&str, &str)>, space_prefix: bool) -> Pipeline {
+    /// BPE over characters, with metaspace and byte fallback.
+    fn byte_fallback_pipeline(&self, merges: Vec<(&str, &str)>, space_prefix: bool) -> Pipeline {
         let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
-        let mut normalizers = vec![replace(" ", SPACE_MARK)];
-        let mut decoders = vec![replace(SPACE_MARK, " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
+        let mut normalizers = vec![replace(" ", METASPACE)];
+        let mut decoders = vec![replace(METASPACE, " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
         if space_prefix {
-            normalizers.insert(0, json!({"type": "Prepend", "prepend": SPACE_MARK}));
+            normalizers.insert(0, json!({"type": "Prepend", "prepend": METASPACE}));
             decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
         }
         let unknown = self.unknown.map(|id| self.tokens.get(id));
@@ -100,13 +100,13 @@ impl Tokenizer {
     }
 
     fn wordpiece_pipeline(&self, wordpiece: &WordPiece) -> Pipeline {
-        let respell = |id: u32, token: &str| match token.strip_prefix(SPACE_MARK) {
+        let respell = |id: u32, token: &str| match token.strip_prefix(METASPACE) {
             Some(word_start) => word_start.to_owned(),
-            None if self.kinds[id as usize] == super::Kind::Normal => format!("##{token}"),
+            None if self.token_types[id as usize] == super::TokenType::Normal => format!("##{token}"),
             None => token.to_owned(),
         };
         let mut model = json!({
-            "type": "WordPiece", "continuing_subword_prefix": "##", "max_input_chars_per_word": LONGEST_WORD,
+            "type": "WordPiece", "continuing_subword_prefix": "##", "max_input_chars_per_word": MAX_WORD_CHARS,
             "unk_token": respell(wordpiece.unknown, self.tokens.get(wordpiece.unknown)),
         });
         model["vocab"] = self.vocabulary(respell);
@@ -128,17 +128,19 @@ impl Tokenizer {
 
     fn post_processor(&self) -> Value {
         let special = |id: u32, part: u32| json!({"SpecialToken": {"id": self.tokens.get(id), "type_id": part}});
-        let framed = |name: &str, first: Option<u32>, part: u32| -> Vec<Value> {
+        let template = |name: &str, first: Option<u32>, part: u32| -> Vec<Value> {
             let text = json!({"Sequence": {"id": name, "type_id": part}});
-            let (first, last) = (first.map(|id| special(id, part)), self.last.map(|id| special(id, part)));
+            let (first, last) = (first.map(|id| special(id, part)), self.added_eos.map(|id| special(id, part)));
             first.into_iter().chain([text]).chain(last).collect()
         };
-        let tokens: Map<_, _> = (self.first.into_iter().chain(self.last))
+        let tokens: Map<_, _> = (self.added_bos.into_iter().chain(self.added_eos))
             .map(|id| (id, self.tokens.get(id)))
             .map(|(id, token)| (token.to_owned(), json!({"id": token, "ids": [id], "tokens": [token]})))
             .collect();
-        // A separator after the first text is all that stands between the two.
-        let pair = [framed("A", self.first, 0), framed("B", self.first.filter(|_| self.last.is_none()), 1)].concat();
-        json!({"type": "TemplateProcessing", "single": framed("A", self.first, 0), "pair": pair, "special_tokens": tokens})
+        // The second text of a pair gets a BOS only if no EOS separates it from the first.
+        let pair =
+            [template("A", self.added_bos, 0), template("B", self.added_bos.filter(|_| self.added_eos.is_none()), 1)]
+                .concat();
+        json!({"type": "TemplateProcessing", "single": template("A", self.added_bos, 0), "pair": pair, "special_tokens": tokens})
     }
 }

@@ -1,4 +1,4 @@
-//! The loop shared by byte-pair encoding and SentencePiece: join the best pair of neighbours until none is left.
+//! The loop shared by byte-pair encoding and SentencePiece: merge the best pair of neighbours until none is left.
 //!
 //! A heap of candidates over a linked list of pieces keeps it O(n log n), which matters because SentencePiece has
 //! no words and merges a whole document at once.
@@ -9,7 +9,7 @@ use std::collections::BinaryHeap;
 /// Scratch space, reused from word to word.
 #[derive(Default)]
 pub(super) struct Merger {
-    /// For the piece that starts at each byte offset, where it ends; `GONE` where no piece starts.
+    /// For the piece that starts at each byte offset, where it ends; `NO_PIECE` where no piece starts.
     ends: Vec<usize>,
     /// For the piece that starts at each byte offset, where the one before it starts.
     previous: Vec<usize>,
@@ -17,11 +17,11 @@ pub(super) struct Merger {
     candidates: BinaryHeap<Reverse<(u32, usize, usize)>>,
 }
 
-const GONE: usize = usize::MAX;
+const NO_PIECE: usize = usize::MAX;
 
 impl Merger {
-    /// Splits `word` into characters and merges them. `rank(pair, middle)` says how early the pieces
-    /// `pair[..middle]` and `pair[middle..]` join, if they do.
+    /// Splits `word` into characters and merges them. `rank(pair, middle)` is the rank of the merge of
+    /// `pair[..middle]` and `pair[middle..]`, if there is one.
     pub fn merge<'w>(
         &mut self,
         word: &'w str,
@@ -29,7 +29,7 @@ impl Merger {
         mut emit: impl FnMut(&'w str),
     ) {
         self.ends.clear();
-        self.ends.resize(word.len(), GONE);
+        self.ends.resize(word.len(), NO_PIECE);
         self.previous.resize(word.len() + 1, 0);
         for (start, character) in word.char_indices() {
             self.ends[start] = start + character.len_utf8();
@@ -49,9 +49,11 @@ impl Merger {
         while let Some(Reverse((_, start, end))) = self.candidates.pop() {
             let middle = self.ends[start];
             if self.ends.get(middle) != Some(&end) {
-                continue; // One of the two has joined another piece since.
+                continue; // Stale: one of the two has been merged with another piece.
             }
-            (self.ends[start], self.ends[middle], self.previous[end]) = (end, GONE, start);
+            self.ends[start] = end;
+            self.ends[middle] = NO_PIECE;
+            self.previous[end] = start;
             if start > 0 {
                 consider(self, self.previous[start]);
             }

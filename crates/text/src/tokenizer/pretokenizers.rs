@@ -1,14 +1,14 @@
-//! The rules that cut text into words before byte-pair encoding, under the names that GGUF files give them.
+//! The regexes that split text into words before byte-pair encoding, under the names that GGUF files give them.
 //!
-//! Patterns are spelled as in the models' own `tokenizer.json`, which lets the converter recognise them.
+//! Patterns are written as in the models' own `tokenizer.json`, which lets the converter recognise them.
 
 pub(crate) struct Pretokenizer {
     /// The first is the one that the converter writes.
     pub names: &'static [&'static str],
-    /// Each cuts the pieces that the one before it left. Text between matches is kept.
+    /// Applied in order, each to the pieces that the one before made. Text between matches is kept.
     pub patterns: &'static [&'static str],
     /// A word that is in the vocabulary is one token, whatever the merges say.
-    pub whole_words: bool,
+    pub ignore_merges: bool,
     /// Whether BOS is added when the file does not say.
     pub adds_bos: bool,
 }
@@ -51,11 +51,11 @@ const SEED_CODER: &str = concat!(
 const BLOOM: &str = r" ?[^(\s|.,!?…。，、।۔،)]+";
 
 const fn rule(names: &'static [&'static str], patterns: &'static [&'static str]) -> Pretokenizer {
-    Pretokenizer { names, patterns, whole_words: false, adds_bos: false }
+    Pretokenizer { names, patterns, ignore_merges: false, adds_bos: false }
 }
 
 const fn tiktoken_rule(names: &'static [&'static str], patterns: &'static [&'static str]) -> Pretokenizer {
-    Pretokenizer { names, patterns, whole_words: true, adds_bos: true }
+    Pretokenizer { names, patterns, ignore_merges: true, adds_bos: true }
 }
 
 pub(crate) const ALL: &[Pretokenizer] = &[

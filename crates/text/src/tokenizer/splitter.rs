@@ -9,9 +9,9 @@ use regex_automata::meta::Regex;
 
 const WHITESPACE_ENDING: &str = r"|\s+(?!\S)|\s+";
 
-pub(super) struct Splitter(Vec<Regex>);
+pub(super) struct RegexSplitter(Vec<Regex>);
 
-impl Splitter {
+impl RegexSplitter {
     pub fn new(patterns: &[&str]) -> Self {
         let compile = |pattern: &&str| match pattern.strip_suffix(WHITESPACE_ENDING) {
             Some(rest) => Regex::new_many(&[rest, r"\s+"]).expect("the built-in patterns are valid"),
@@ -33,7 +33,8 @@ fn split(patterns: &[Regex], text: &str, emit: &mut dyn FnMut(&str)) {
     let mut done = 0;
     while let Some(found) = pattern.find(Input::new(text).range(done..)) {
         let mut end = found.end();
-        if found.pattern().as_usize() == 1 && end < text.len() {
+        let is_whitespace_run = found.pattern().as_usize() == 1;
+        if is_whitespace_run && end < text.len() {
             let last = text.floor_char_boundary(end - 1);
             end = if last > found.start() { last } else { end };
         }
@@ -55,7 +56,7 @@ mod tests {
         let text = [" ", "\n ", "A", "1", "!", "語A"].map(|unit| unit.repeat(20_000)).join("x");
         for pretokenizer in pretokenizers::ALL {
             let mut joined = String::new();
-            Splitter::new(pretokenizer.patterns).split(&text, &mut |word| joined += word);
+            RegexSplitter::new(pretokenizer.patterns).split(&text, &mut |word| joined += word);
             assert!(joined == text, "{} lost text", pretokenizer.names[0]);
         }
     }

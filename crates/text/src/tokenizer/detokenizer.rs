@@ -1,20 +1,20 @@
-//! Token ids to text, one at a time.
+//! Incremental detokenization.
 
 use super::Tokenizer;
 
-/// Turns a stream of tokens into text that never ends inside a character. Bytes that can be no part of a character
+/// Turns a stream of tokens into text that never ends inside a character. Invalid bytes
 /// become U+FFFD, and control tokens are left out.
 #[derive(Clone, Default)]
-pub(crate) struct Decoder {
-    /// The first bytes of a character whose last have not come.
+pub(crate) struct Detokenizer {
+    /// The bytes of an incomplete UTF-8 character.
     pending: Vec<u8>,
-    shown: Vec<u32>,
+    kept_control_ids: Vec<u32>,
 }
 
-impl Decoder {
-    /// A decoder that spells out these control tokens.
-    pub fn showing(control_ids: Vec<u32>) -> Self {
-        Self { pending: Vec::new(), shown: control_ids }
+impl Detokenizer {
+    /// A detokenizer that keeps the text of these control tokens.
+    pub fn keeping(control_ids: Vec<u32>) -> Self {
+        Self { pending: Vec::new(), kept_control_ids: control_ids }
     }
 
     /// The text that this token completes.
@@ -23,14 +23,15 @@ impl Decoder {
     }
 
     pub fn shows(&self, tokenizer: &Tokenizer, id: u32) -> bool {
-        !tokenizer.is_control(id) || self.shown.contains(&id)
+        !tokenizer.is_control(id) || self.kept_control_ids.contains(&id)
     }
 
     pub fn push_bytes(&mut self, bytes: &[u8]) -> String {
         self.pending.extend(bytes);
         let tail = self.pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let may_complete = std::str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
-        let ready = self.pending.len() - if may_complete { tail.len() } else { 0 };
+        let held_back = if may_complete { tail.len() } else { 0 };
+        let ready = self.pending.len() - held_back;
         String::from_utf8_lossy(self.pending.drain(..ready).as_slice()).into_owned()
     }
 
@@ -51,9 +52,9 @@ mod tests {
         for _ in 0..2000 {
             let run = |rng: &mut fastrand::Rng| &alphabet[rng.usize(..6)..rng.usize(6..=alphabet.len())];
             let bytes = [run(&mut rng), run(&mut rng), run(&mut rng)].concat();
-            let mut decoder = Decoder::default();
-            let streamed: String = bytes.chunks(rng.usize(1..5)).map(|part| decoder.push_bytes(part)).collect();
-            assert_eq!(streamed + &decoder.finish(), String::from_utf8_lossy(&bytes));
+            let mut detokenizer = Detokenizer::default();
+            let streamed: String = bytes.chunks(rng.usize(1..5)).map(|part| detokenizer.push_bytes(part)).collect();
+            assert_eq!(streamed + &detokenizer.finish(), String::from_utf8_lossy(&bytes));
         }
     }
 }

@@ -8,13 +8,13 @@ use std::hash::BuildHasher;
 use hashbrown::{DefaultHashBuilder, HashTable};
 use packwise_gguf::Strings;
 
-pub(super) struct Indexed {
+pub(super) struct StringIndex {
     items: Strings,
     index: HashTable<u32>,
     hasher: DefaultHashBuilder,
 }
 
-impl Indexed {
+impl StringIndex {
     /// Of equal strings, `find` gives the first.
     pub fn new(items: Strings) -> Self {
         let hasher = DefaultHashBuilder::default();
