@@ -7,7 +7,7 @@ use packwise_engine::{Feed, Model, Options, Sampler, Sampling};
 use packwise_gguf::Gguf;
 use packwise_text::{ChatTemplate, Conversation, Tokenizer};
 
-const MOST_TOKENS: usize = 64;
+const MAX_TOKENS: usize = 64;
 
 fn main() -> anyhow::Result<()> {
     let mut arguments = std::env::args().skip(1);
@@ -20,19 +20,19 @@ fn main() -> anyhow::Result<()> {
 
     let mut conversation = Conversation::default();
     conversation.messages.push(serde_json::json!({"role": "user", "content": question}));
-    let mut unread = template.prompt(&tokenizer, &conversation)?.ids;
+    let mut input_ids = template.prompt(&tokenizer, &conversation)?.ids;
 
     let mut greedy = Sampling::default();
     greedy.temperature = 0.0;
-    let (mut sampler, mut sequence, mut answer) = (Sampler::new(greedy, &unread), model.sequence(), Vec::new());
-    while answer.len() < MOST_TOKENS {
-        let logits = model.forward(&mut [Feed::last(&mut sequence, &unread)])?;
+    let (mut sampler, mut sequence, mut answer) = (Sampler::new(greedy, &input_ids), model.sequence(), Vec::new());
+    while answer.len() < MAX_TOKENS {
+        let logits = model.forward(&mut [Feed::last(&mut sequence, &input_ids)])?;
         let token = sampler.sample(logits).context("the model's logits are not numbers")?;
         if tokenizer.end_ids().contains(&token) {
             break;
         }
         answer.push(token);
-        unread = vec![token];
+        input_ids = vec![token];
     }
     println!("{}", tokenizer.decode(&answer));
     Ok(())

@@ -11,7 +11,7 @@ macro_rules! note {
     }};
 }
 
-/// Ends a command that has already said all it has to say with this exit code.
+/// Ends a command with this exit code and no error message.
 #[derive(Debug)]
 pub(crate) struct Exit(pub u8);
 
@@ -23,7 +23,7 @@ impl fmt::Display for Exit {
 
 impl std::error::Error for Exit {}
 
-/// A mistake in the command line that the parser could not see. It exits with 2, as the parser's own do.
+/// A usage error that clap cannot detect. It exits with 2, as clap's own do.
 pub(crate) fn usage(message: impl fmt::Display) -> anyhow::Error {
     clap::Error::raw(clap::error::ErrorKind::ValueValidation, format!("{message}\n")).into()
 }
@@ -38,7 +38,7 @@ pub(crate) fn report(outcome: anyhow::Result<()>) -> u8 {
     if let Some(Exit(code)) = error.downcast_ref() {
         return *code;
     }
-    if reader_left(&error) {
+    if is_stdout_closed(&error) {
         return 0;
     }
     note!("error: {error:#}");
@@ -46,7 +46,7 @@ pub(crate) fn report(outcome: anyhow::Result<()>) -> u8 {
 }
 
 /// Only the outermost error counts: a broken pipe deep in a download is a real failure.
-fn reader_left(error: &anyhow::Error) -> bool {
+fn is_stdout_closed(error: &anyhow::Error) -> bool {
     let outermost: &(dyn std::error::Error + 'static) = error.as_ref();
     let from_json = || outermost.downcast_ref::<serde_json::Error>()?.io_error_kind();
     outermost.downcast_ref::<io::Error>().map(io::Error::kind).or_else(from_json) == Some(io::ErrorKind::BrokenPipe)

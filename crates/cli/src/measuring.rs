@@ -22,10 +22,10 @@ pub(crate) struct ChunkArgs {
 }
 
 impl ChunkArgs {
-    /// The length of a chunk: what was asked for, or else `default` if the model's context has room for it.
+    /// The length of a chunk: `--ctx`, or else `default` capped at the model's context length.
     pub(crate) fn length(&self, file: &Gguf, default: usize) -> anyhow::Result<usize> {
-        let own = Description::from_gguf(file)?.blueprint().context;
-        Ok(self.ctx.map_or(own.min(default).max(4), |asked| asked as usize))
+        let trained = Description::from_gguf(file)?.blueprint().context;
+        Ok(self.ctx.map_or(trained.min(default).max(4), |requested| requested as usize))
     }
 
     pub(crate) fn limit(&self, corpus: Corpus) -> Corpus {

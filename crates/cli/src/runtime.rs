@@ -18,7 +18,7 @@ pub(crate) struct RuntimeArgs {
     #[arg(long)]
     pub exact: bool,
 
-    /// How cached keys and values are stored [default: f16, or f32 with --exact]
+    /// The type of the KV cache [default: f16, or f32 with --exact]
     #[arg(long, value_name = "TYPE", ignore_case = true)]
     kv_type: Option<KvTypeArg>,
 
@@ -52,7 +52,7 @@ enum KvTypeArg {
 }
 
 impl RuntimeArgs {
-    /// The options for any model, which leave out the adapter.
+    /// The engine's options, without the LoRA adapter, which depends on the model.
     ///
     /// `context` is the most tokens in one sequence; by default, the model's own.
     pub(crate) fn options(&self, context: Option<usize>) -> Options {
@@ -74,7 +74,7 @@ impl RuntimeArgs {
         options
     }
 
-    /// The options for the model in `file`, with the adapter fitted to it.
+    /// The options for the model in `file`, with the LoRA adapter if there is one.
     pub(crate) fn options_for(&self, file: &Gguf, context: Option<usize>) -> anyhow::Result<Options> {
         let mut options = self.options(context);
         if let Some(path) = &self.lora {
@@ -97,9 +97,11 @@ impl RuntimeArgs {
             }
             Some(DeviceArg::Cpu) | None => {}
         }
-        let (asked, own) = (model.context(), model.description().blueprint().context);
-        if asked > own {
-            note!("warning: this model was made for a context of {own} tokens, and may write nonsense before {asked}");
+        let (requested, trained) = (model.context(), model.description().blueprint().context);
+        if requested > trained {
+            note!(
+                "warning: this model was made for a context of {trained} tokens, and may write nonsense before {requested}"
+            );
         }
         Ok(model)
     }

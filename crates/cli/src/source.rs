@@ -17,17 +17,17 @@ pub(crate) const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// Opens MODEL. If the cache lacks it, it is downloaded first, and a checkpoint is converted to Q8_0.
 pub(crate) fn open(model: &str) -> anyhow::Result<Gguf> {
-    Ok(Gguf::open(runnable(&hub(), model)?)?)
+    Ok(Gguf::open(gguf_path(&hub(), model)?)?)
 }
 
 /// Fetches the latest version of MODEL, and returns the path of the file that [`open`] would open.
 pub(crate) fn pull(model: &str) -> anyhow::Result<PathBuf> {
-    let path = runnable(&hub().refresh(), model)?;
+    let path = gguf_path(&hub().refresh(), model)?;
     Gguf::open(&path)?;
     Ok(path)
 }
 
-/// Opens MODEL to be converted.
+/// Opens MODEL as the source of a conversion.
 pub(crate) fn open_source(model: &str) -> anyhow::Result<Source> {
     Ok(match hub().locate(model)? {
         Located::Gguf(path) => Source::from_gguf(&Gguf::open(path)?)?,
@@ -35,16 +35,16 @@ pub(crate) fn open_source(model: &str) -> anyhow::Result<Source> {
     })
 }
 
-/// A model that can be run with every weight as it was given.
+/// A runnable model with its weights at their original precision.
 pub(crate) struct Original {
     pub file: Gguf,
     inputs: Vec<PathBuf>,
-    /// Where a mapped file cannot be removed, it goes when this does.
+    /// Deletes the temporary file on drop, for systems that cannot delete a file while it is mapped.
     _scratch: Option<TempPath>,
 }
 
 impl Original {
-    /// A checkpoint is written out without loss, in the cache and not in a temporary folder that may be in memory.
+    /// A checkpoint is converted losslessly to a temporary file. That goes in the cache, as /tmp may be in memory.
     pub(crate) fn of(source: &Source) -> anyhow::Result<Self> {
         let inputs = source.files().to_vec();
         if let Some(file) = source.gguf() {
@@ -56,7 +56,7 @@ impl Original {
         let _ = fs::remove_file(&path);
         write(&Plan::lossless(source, Encoder::new(default_threads(), None))?, &path)?;
         let file = Gguf::open(&path)?;
-        // The mapping keeps the data, so that even a killed process leaves nothing behind.
+        // The mmap keeps the data alive, and a killed process then leaves no file behind.
         let _ = fs::remove_file(&path);
         Ok(Self { file, inputs, _scratch: Some(path) })
     }
@@ -101,7 +101,8 @@ fn hub() -> Hub {
     Hub::from_env().check_config(|folder| packwise_convert::check_config(folder).map_err(|error| error.to_string()))
 }
 
-fn runnable(hub: &Hub, model: &str) -> anyhow::Result<PathBuf> {
+/// The path of MODEL's GGUF file. A checkpoint is converted on first use, and the result is cached.
+fn gguf_path(hub: &Hub, model: &str) -> anyhow::Result<PathBuf> {
     let folder = match hub.locate(model)? {
         Located::Gguf(path) => return Ok(path),
         Located::Checkpoint(folder) => folder,

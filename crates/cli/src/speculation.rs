@@ -7,9 +7,10 @@ use crate::source;
 
 #[derive(clap::Args)]
 pub(crate) struct SpeculationArgs {
-    /// Where guesses at the next tokens come from: off, ngram, mtp, or a smaller MODEL. They change only the speed
+    /// Speculative decoding: off, ngram, mtp, or a smaller draft MODEL. It changes the speed, not the text
     ///
-    /// ngram looks for the last few tokens earlier in the text. mtp asks Qwen3.5's own prediction block.
+    /// ngram (prompt lookup) takes draft tokens from earlier in the text. mtp takes them from Qwen3.5's multi-token
+    /// prediction block.
     #[arg(long, value_name = "HOW", default_value = "ngram")]
     speculate: String,
 }

@@ -9,14 +9,14 @@ use packwise_text::{ChatTemplate, Tokenizer};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
-use crate::constraint::Constraints;
+use crate::constraint::GrammarCompiler;
 use crate::error::ApiError;
 use crate::metrics::ModelMetrics;
 use crate::{Server, routes};
 
 /// A model to serve.
 #[non_exhaustive]
-pub struct Offer {
+pub struct ModelSpec {
     /// What `/v1/models` lists.
     pub name: String,
     /// Another name that requests may use.
@@ -24,14 +24,14 @@ pub struct Offer {
     pub file: Gguf,
 }
 
-impl Offer {
+impl ModelSpec {
     pub fn new(name: impl Into<String>, alias: impl Into<String>, file: Gguf) -> Self {
         Self { name: name.into(), alias: alias.into(), file }
     }
 }
 
 /// All of a loaded model that requests need. Its weights and cache are the worker's.
-pub(crate) struct Loaded {
+pub(crate) struct LoadedModel {
     pub name: String,
     /// How the worker knows it.
     pub number: usize,
@@ -42,33 +42,33 @@ pub(crate) struct Loaded {
     pub context: usize,
     pub vocabulary: usize,
     pub generates: bool,
-    pub constraints: OnceLock<Result<Constraints, String>>,
+    pub constraints: OnceLock<Result<GrammarCompiler, String>>,
     pub metrics: Arc<Mutex<ModelMetrics>>,
 }
 
 pub(crate) struct Catalog {
-    entries: Vec<(Offer, OnceCell<Arc<Loaded>>)>,
+    entries: Vec<(ModelSpec, OnceCell<Arc<LoadedModel>>)>,
     created: u64,
 }
 
 impl Catalog {
-    pub fn new(offers: Vec<Offer>) -> Self {
-        Self { entries: offers.into_iter().map(|offer| (offer, OnceCell::new())).collect(), created: routes::now() }
+    pub fn new(specs: Vec<ModelSpec>) -> Self {
+        Self { entries: specs.into_iter().map(|spec| (spec, OnceCell::new())).collect(), created: routes::now() }
     }
 
     pub fn len(&self) -> usize {
         self.entries.len()
     }
 
-    pub fn loaded(&self) -> impl Iterator<Item = &Arc<Loaded>> {
+    pub fn loaded(&self) -> impl Iterator<Item = &Arc<LoadedModel>> {
         self.entries.iter().filter_map(|(_, cell)| cell.get())
     }
 
     /// A request that names no model gets the first.
     pub fn find(&self, name: Option<&str>) -> Result<usize, ApiError> {
-        let is_meant = |offer: &Offer| name.is_none_or(|name| ["", &offer.name, &offer.alias].contains(&name));
-        self.entries.iter().position(|(offer, _)| is_meant(offer)).ok_or_else(|| {
-            let names: Vec<&str> = self.entries.iter().map(|(offer, _)| offer.name.as_str()).collect();
+        let is_meant = |spec: &ModelSpec| name.is_none_or(|name| ["", &spec.name, &spec.alias].contains(&name));
+        self.entries.iter().position(|(spec, _)| is_meant(spec)).ok_or_else(|| {
+            let names: Vec<&str> = self.entries.iter().map(|(spec, _)| spec.name.as_str()).collect();
             let message =
                 format!("The model {:?} is not served here. These are: {}.", name.unwrap_or(""), names.join(", "));
             ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message)
@@ -76,9 +76,9 @@ impl Catalog {
     }
 
     pub fn describe(&self, number: usize) -> Value {
-        let (offer, cell) = &self.entries[number];
+        let (spec, cell) = &self.entries[number];
         let mut description =
-            json!({"id": offer.name, "object": "model", "created": self.created, "owned_by": "packwise"});
+            json!({"id": spec.name, "object": "model", "created": self.created, "owned_by": "packwise"});
         if let Some(loaded) = cell.get() {
             description["max_model_len"] = loaded.context.into();
         }
@@ -87,10 +87,10 @@ impl Catalog {
 }
 
 impl Server {
-    pub(crate) async fn model(self: &Arc<Self>, name: Option<&str>) -> Result<Arc<Loaded>, ApiError> {
+    pub(crate) async fn model(self: &Arc<Self>, name: Option<&str>) -> Result<Arc<LoadedModel>, ApiError> {
         let (number, server) = (self.catalog.find(name)?, self.clone());
-        let (offer, cell) = &self.catalog.entries[number];
-        let failure = |problem: String| ApiError::internal(format!("cannot load {}: {problem}", offer.name));
+        let (spec, cell) = &self.catalog.entries[number];
+        let failure = |problem: String| ApiError::internal(format!("cannot load {}: {problem}", spec.name));
         let load = || async {
             let (loaded, scheduler) =
                 routes::blocking(move || Ok(server.load(number))).await?.map_err(|error| failure(error.to_string()))?;
@@ -103,8 +103,8 @@ impl Server {
     fn load(
         &self,
         number: usize,
-    ) -> Result<(Loaded, crate::worker::ModelScheduler), Box<dyn std::error::Error + Send + Sync>> {
-        let Offer { name, file, .. } = &self.catalog.entries[number].0;
+    ) -> Result<(LoadedModel, crate::worker::ModelScheduler), Box<dyn std::error::Error + Send + Sync>> {
+        let ModelSpec { name, file, .. } = &self.catalog.entries[number].0;
         let model = Model::load(file, &self.config.options)?;
         let (vocabulary, generates) = (model.vocabulary(), model.has_logits());
         let scheduler = Scheduler::new(model, self.config.limits).sampling_in_parallel()?;
@@ -117,7 +117,7 @@ impl Server {
             Ok(template) => template.ok_or_else(|| format!("{name} has no chat template; use /v1/completions")),
             Err(error) => Err(error.to_string()),
         };
-        let loaded = Loaded {
+        let loaded = LoadedModel {
             name: name.clone(),
             number,
             tokenizer,

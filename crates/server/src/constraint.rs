@@ -7,14 +7,14 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use packwise_text::Reply;
 
-use crate::catalog::Loaded;
+use crate::catalog::LoadedModel;
 use crate::error::ApiError;
 
 /// A model's vocabulary, arranged for matching. It is built on first use.
-pub(crate) struct Constraints(ParserFactory);
+pub(crate) struct GrammarCompiler(ParserFactory);
 
-impl Constraints {
-    fn new(model: &Loaded, reply: &Reply) -> Result<Self, String> {
+impl GrammarCompiler {
+    fn new(model: &LoadedModel, reply: &Reply) -> Result<Self, String> {
         let tokenizer = &model.tokenizer;
         let ends: Vec<u32> =
             tokenizer.end_ids().iter().copied().filter(|&id| (id as usize) < model.vocabulary).collect();
@@ -45,14 +45,14 @@ impl Clone for Constraint {
 
 impl Constraint {
     /// `parameter` is the request's field that the grammar comes from.
-    pub fn new(model: &Loaded, reply: &Reply, grammar: String, parameter: &str) -> Result<Self, ApiError> {
+    pub fn new(model: &LoadedModel, reply: &Reply, grammar: String, parameter: &str) -> Result<Self, ApiError> {
         let refusal = |problem: &str| {
             // After its first line, llguidance quotes the grammar, which the client has never seen.
             let problem = problem.lines().next().unwrap_or_default();
             ApiError::invalid(parameter, format!("{parameter} cannot be enforced: {problem}"))
         };
-        let constraints = model.constraints.get_or_init(|| Constraints::new(model, reply));
-        let Constraints(factory) = constraints.as_ref().map_err(|problem| refusal(problem))?;
+        let constraints = model.constraints.get_or_init(|| GrammarCompiler::new(model, reply));
+        let GrammarCompiler(factory) = constraints.as_ref().map_err(|problem| refusal(problem))?;
         let matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(grammar)));
         matcher.get_error().map_or(Ok(Self(matcher)), |problem| Err(refusal(&problem)))
     }

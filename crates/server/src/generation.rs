@@ -9,7 +9,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::Server;
-use crate::catalog::Loaded;
+use crate::catalog::LoadedModel;
 use crate::constraint::Constraint;
 use crate::error::ApiError;
 use crate::metrics::ModelMetrics;
@@ -24,10 +24,10 @@ pub(crate) struct Task {
 }
 
 /// A token with its log probability, and the likeliest tokens in its place with theirs.
-pub(crate) struct Score {
+pub(crate) struct Logprob {
     pub token: u32,
     pub value: f32,
-    pub alternatives: Vec<(u32, f32)>,
+    pub top_logprobs: Vec<(u32, f32)>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -48,17 +48,17 @@ impl std::ops::AddAssign for Usage {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Ending {
+pub(crate) enum FinishReason {
     Stop,
     Length,
 }
 
 pub(crate) enum Event {
     /// A token of the prompt, after its first.
-    Echo(Score),
+    PromptLogprob(Logprob),
     /// What one more token completes, which may be nothing.
-    Parts(Vec<Part>, Option<Score>),
-    Done(Ending, Usage),
+    Parts(Vec<Part>, Option<Logprob>),
+    Done(FinishReason, Usage),
 }
 
 /// The events of a request's choices, each with the choice's index. Dropping this cancels them all.
@@ -68,17 +68,17 @@ impl Server {
     /// Queues `settings.choices` sequences for each task. `place` is the one that the request has taken already.
     pub(crate) fn generate(
         &self,
-        model: &Arc<Loaded>,
+        model: &Arc<LoadedModel>,
         tasks: Vec<Task>,
         settings: &Settings,
-        mut place: OwnedSemaphorePermit,
+        mut slot: OwnedSemaphorePermit,
     ) -> Result<Events, ApiError> {
         let (count, capacity) = (tasks.len() * settings.choices, self.capacity());
         if count > capacity {
             let message = format!("This request needs {count} sequences, and the server holds {capacity}. Split it.");
             return Err(ApiError::invalid("n", message));
         }
-        place.merge(self.take_places(count - 1)?);
+        slot.merge(self.take_slots(count - 1)?);
         let (sender, events) = unbounded_channel();
         let mut jobs = Vec::new();
         for (task, choice) in tasks.iter().flat_map(|task| (0..settings.choices).map(move |choice| (task, choice))) {
@@ -90,17 +90,17 @@ impl Server {
                 constraint: task.constraint.clone(),
                 reply: task.reply.clone(),
                 limit: settings.max_tokens.min(model.context - task.prompt.len()),
-                alternatives: settings.alternatives,
+                top_logprobs: settings.top_logprobs,
                 one_call: settings.one_call,
                 usage: Usage { prompt: task.prompt.len(), ..Usage::default() },
                 is_first_choice: choice == 0,
                 unsent: None,
-                outcome: Ok(Ending::Length),
+                outcome: Ok(FinishReason::Length),
                 queued: Instant::now(),
                 wait: None,
                 index: jobs.len(),
                 sender: sender.clone(),
-                place: place.split(1),
+                slot: slot.split(1),
             };
             let mut job = Job::new(task.prompt.clone(), generation);
             job.boundaries.clone_from(&task.boundaries);
@@ -113,25 +113,25 @@ impl Server {
 }
 
 pub(crate) struct Generation {
-    model: Arc<Loaded>,
+    model: Arc<LoadedModel>,
     sampler: Sampler,
     constraint: Option<Constraint>,
     reply: Reply,
     limit: usize,
-    alternatives: Option<usize>,
+    top_logprobs: Option<usize>,
     one_call: bool,
     usage: Usage,
     /// A prompt is counted once, however many choices it has.
     is_first_choice: bool,
     /// The last token, until it is decoded and sent.
-    unsent: Option<(u32, Option<Score>)>,
-    outcome: Result<Ending, ApiError>,
+    unsent: Option<(u32, Option<Logprob>)>,
+    outcome: Result<FinishReason, ApiError>,
     queued: Instant,
     /// The time to the first token.
     wait: Option<Duration>,
     index: usize,
     sender: UnboundedSender<(usize, Result<Event, ApiError>)>,
-    place: Option<OwnedSemaphorePermit>,
+    slot: Option<OwnedSemaphorePermit>,
 }
 
 impl Generation {
@@ -139,9 +139,9 @@ impl Generation {
         let _ = self.sender.send((self.index, Ok(event))); // The scheduler will see that nobody listens.
     }
 
-    fn score(&self, logits: &[f32], token: u32) -> Option<Score> {
-        let (value, alternatives) = log_probabilities(logits, token, self.alternatives?);
-        Some(Score { token, value, alternatives })
+    fn logprob(&self, logits: &[f32], token: u32) -> Option<Logprob> {
+        let (value, top_logprobs) = log_probabilities(logits, token, self.top_logprobs?);
+        Some(Logprob { token, value, top_logprobs })
     }
 
     fn choose(&mut self, logits: &[f32]) -> Result<u32, ApiError> {
@@ -153,7 +153,7 @@ impl Generation {
     }
 
     pub fn finish(mut self, outcome: packwise_engine::Result<()>, cached: usize, metrics: &mut ModelMetrics) {
-        self.place = None; // Free before the client hears, which may send its next request at once.
+        self.slot = None; // Free before the client hears, which may send its next request at once.
         self.usage.cached = cached;
         metrics.count(self.usage, self.wait);
         if !self.is_first_choice {
@@ -162,7 +162,7 @@ impl Generation {
         let rest = self.reply.finish();
         self.send(Event::Parts(rest, None));
         let outcome = outcome.map_err(|error| ApiError::invalid("prompt", error)).and(self.outcome);
-        let _ = self.sender.send((self.index, outcome.map(|ending| Event::Done(ending, self.usage))));
+        let _ = self.sender.send((self.index, outcome.map(|reason| Event::Done(reason, self.usage))));
     }
 }
 
@@ -174,7 +174,7 @@ impl Client for Generation {
         }
         let token = self.choose(logits).map_err(|error| self.outcome = Err(error)).ok()?;
         self.usage.generated += 1;
-        self.unsent = Some((token, self.score(logits, token)));
+        self.unsent = Some((token, self.logprob(logits, token)));
         if self.usage.generated < self.limit {
             return Some(token);
         }
@@ -183,7 +183,7 @@ impl Client for Generation {
     }
 
     fn has_ended(&mut self) -> bool {
-        let Some((token, score)) = self.unsent.take() else { return false };
+        let Some((token, logprob)) = self.unsent.take() else { return false };
         let parts = self.reply.push(&self.model.tokenizer, token);
         if parts.iter().any(|part| matches!(part, Part::Reasoning(_))) {
             self.usage.reasoning = self.usage.generated;
@@ -192,15 +192,15 @@ impl Client for Generation {
             || self.constraint.as_ref().is_some_and(Constraint::is_complete)
             || (self.one_call && parts.iter().any(|part| matches!(part, Part::Call(_))));
         if has_ended {
-            self.outcome = Ok(Ending::Stop);
+            self.outcome = Ok(FinishReason::Stop);
         }
-        self.send(Event::Parts(parts, score));
+        self.send(Event::Parts(parts, logprob));
         has_ended
     }
 
     fn prompt_token(&mut self, token: u32, logits: &[f32]) {
-        if let Some(score) = self.score(logits, token) {
-            self.send(Event::Echo(score));
+        if let Some(logprob) = self.logprob(logits, token) {
+            self.send(Event::PromptLogprob(logprob));
         }
     }
 

@@ -25,7 +25,7 @@ use packwise_engine::{Limits, Options, Speculation};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use catalog::Catalog;
-pub use catalog::Offer;
+pub use catalog::ModelSpec;
 use error::ApiError;
 use metrics::Metrics;
 use worker::Worker;
@@ -75,7 +75,7 @@ struct Server {
     worker: Worker,
     metrics: Metrics,
     /// One for each sequence that is running or waiting.
-    places: Arc<Semaphore>,
+    slots: Arc<Semaphore>,
 }
 
 impl Server {
@@ -83,8 +83,8 @@ impl Server {
         self.config.limits.batch + self.config.queue
     }
 
-    fn take_places(&self, count: usize) -> Result<OwnedSemaphorePermit, ApiError> {
-        self.places.clone().try_acquire_many_owned(count as u32).map_err(|_| ApiError::overloaded())
+    fn take_slots(&self, count: usize) -> Result<OwnedSemaphorePermit, ApiError> {
+        self.slots.clone().try_acquire_many_owned(count as u32).map_err(|_| ApiError::overloaded())
     }
 }
 
@@ -92,7 +92,7 @@ impl Server {
 /// before `ready` is called with its context length, and the others when they are asked for.
 pub fn serve(
     listener: TcpListener,
-    models: Vec<Offer>,
+    models: Vec<ModelSpec>,
     config: Config,
     ready: impl FnOnce(usize),
 ) -> Result<(), Error> {
@@ -102,7 +102,7 @@ pub fn serve(
         catalog: Catalog::new(models),
         worker,
         metrics: Metrics::default(),
-        places: Arc::new(Semaphore::new(config.limits.batch + config.queue)),
+        slots: Arc::new(Semaphore::new(config.limits.batch + config.queue)),
         config,
     });
     listener.set_nonblocking(true)?;

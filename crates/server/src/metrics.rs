@@ -83,7 +83,7 @@ pub(crate) fn render(server: &Server) -> String {
     family(
         "free_places",
         "Sequences that could be added now",
-        vec![(String::new(), server.places.available_permits() as f64)],
+        vec![(String::new(), server.slots.available_permits() as f64)],
     );
     let label =
         |name: &str| format!("{{model=\"{}\"}}", name.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"));

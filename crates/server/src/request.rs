@@ -8,13 +8,13 @@ use packwise_engine::Sampling;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::catalog::Loaded;
+use crate::catalog::LoadedModel;
 use crate::error::ApiError;
 
-const MOST_STOPS: usize = 64;
-const LONGEST_STOP: usize = 1024;
-const MOST_ALTERNATIVES: usize = 20;
-const MOST_CHOICES: usize = 128;
+const MAX_STOP_STRINGS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+const MAX_TOP_LOGPROBS: usize = 20;
+const MAX_CHOICES: usize = 128;
 
 /// The text, unless it came as token ids, and its ids.
 pub(crate) type Text<'a> = (Option<&'a str>, Vec<u32>);
@@ -55,12 +55,12 @@ impl Request {
     }
 
     /// The number of alternatives to report beside each token's log probability.
-    pub fn alternatives(&self, name: &str) -> Result<Option<usize>, ApiError> {
-        self.count(name, 0, MOST_ALTERNATIVES)
+    pub fn top_logprobs(&self, name: &str) -> Result<Option<usize>, ApiError> {
+        self.count(name, 0, MAX_TOP_LOGPROBS)
     }
 
     /// A field that holds a text or a list of token ids, or a list of either.
-    pub fn texts(&self, name: &str, model: &Loaded, most: usize) -> Result<Vec<Text<'_>>, ApiError> {
+    pub fn texts(&self, name: &str, model: &LoadedModel, most: usize) -> Result<Vec<Text<'_>>, ApiError> {
         let refusal = |problem: String| ApiError::invalid(name, format!("{name} {problem}"));
         let items = match &self.0[name] {
             Value::Array(items) if items.first().is_some_and(|first| !first.is_number()) => &items[..],
@@ -90,14 +90,14 @@ pub(crate) struct Settings {
     pub stop: Vec<String>,
     pub choices: usize,
     /// `None` if no log probabilities are wanted.
-    pub alternatives: Option<usize>,
+    pub top_logprobs: Option<usize>,
     pub scores_prompt: bool,
     /// The reply ends with its first tool call.
     pub one_call: bool,
 }
 
 impl Settings {
-    pub fn read(request: &Request, model: &Loaded, default_max_tokens: usize) -> Result<Self, ApiError> {
+    pub fn read(request: &Request, model: &LoadedModel, default_max_tokens: usize) -> Result<Self, ApiError> {
         if !model.generates {
             return Err(ApiError::invalid(
                 "model",
@@ -108,10 +108,10 @@ impl Settings {
             Value::String(one) => vec![one.clone()],
             _ => request.field("stop")?.unwrap_or_default(),
         };
-        if stop.len() > MOST_STOPS || stop.iter().any(|string| string.len() > LONGEST_STOP) {
+        if stop.len() > MAX_STOP_STRINGS || stop.iter().any(|string| string.len() > MAX_STOP_BYTES) {
             return Err(ApiError::invalid(
                 "stop",
-                format!("stop takes up to {MOST_STOPS} strings of up to {LONGEST_STOP} bytes"),
+                format!("stop takes up to {MAX_STOP_STRINGS} strings of up to {MAX_STOP_BYTES} bytes"),
             ));
         }
         // Clients of llama.cpp's server write -1 for "no limit".
@@ -120,15 +120,15 @@ impl Settings {
             sampling: sampling(request, model)?,
             max_tokens: limit.map_or(default_max_tokens, |limit| usize::try_from(limit).unwrap_or(usize::MAX)),
             stop,
-            choices: request.count("n", 1, MOST_CHOICES)?.unwrap_or(1),
-            alternatives: None,
+            choices: request.count("n", 1, MAX_CHOICES)?.unwrap_or(1),
+            top_logprobs: None,
             scores_prompt: false,
             one_call: request.field("parallel_tool_calls")? == Some(false),
         })
     }
 
     /// A limit on the answer that is merely too generous is no fault: agents ask for all that they could ever need.
-    pub fn check_length(&self, parameter: &str, prompt: &[u32], model: &Loaded) -> Result<(), ApiError> {
+    pub fn check_length(&self, parameter: &str, prompt: &[u32], model: &LoadedModel) -> Result<(), ApiError> {
         if prompt.len() + self.max_tokens.min(1) > model.context {
             return Err(ApiError::too_long(parameter, prompt.len(), model.context));
         }
@@ -136,7 +136,7 @@ impl Settings {
     }
 }
 
-fn sampling(request: &Request, model: &Loaded) -> Result<Sampling, ApiError> {
+fn sampling(request: &Request, model: &LoadedModel) -> Result<Sampling, ApiError> {
     let mut sampling = model.sampling.clone();
     let numbers = [
         ("temperature", &mut sampling.temperature),

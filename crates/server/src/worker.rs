@@ -12,30 +12,30 @@ use crate::metrics::{ModelMetrics, locked};
 
 pub(crate) type ModelScheduler = Scheduler<Generation>;
 
-struct Station {
+struct ModelRunner {
     scheduler: ModelScheduler,
     metrics: Arc<Mutex<ModelMetrics>>,
 }
 
-type Stations = BTreeMap<usize, Station>;
+type ModelRunners = BTreeMap<usize, ModelRunner>;
 /// Something to do between steps.
-type Task = Box<dyn FnOnce(&mut Stations) + Send>;
+type Command = Box<dyn FnOnce(&mut ModelRunners) + Send>;
 
-pub(crate) struct Worker(mpsc::Sender<Task>);
+pub(crate) struct Worker(mpsc::Sender<Command>);
 
 impl Worker {
     /// The receiver resolves when the thread has ended. While the worker is held, only a fault ends it.
     pub fn start() -> std::io::Result<(Self, oneshot::Receiver<()>)> {
-        let ((sender, tasks), (alive, ended)) = (mpsc::channel(), oneshot::channel());
+        let ((sender, commands), (alive, ended)) = (mpsc::channel(), oneshot::channel());
         std::thread::Builder::new().name("models".into()).spawn(move || {
             let _alive = alive;
-            work(&tasks)
+            work(&commands)
         })?;
         Ok((Self(sender), ended))
     }
 
     pub fn add(&self, model: usize, scheduler: ModelScheduler, metrics: Arc<Mutex<ModelMetrics>>) {
-        self.send(move |stations| drop(stations.insert(model, Station { scheduler, metrics })));
+        self.send(move |runners| drop(runners.insert(model, ModelRunner { scheduler, metrics })));
     }
 
     pub fn submit(&self, model: usize, jobs: Vec<Job<Generation>>) {
@@ -52,29 +52,29 @@ impl Worker {
         vectors.await.map_err(ApiError::internal)?.map_err(|error| ApiError::invalid("input", error))
     }
 
-    fn with_scheduler(&self, model: usize, task: impl FnOnce(&mut ModelScheduler) + Send + 'static) {
-        self.send(move |stations| {
-            task(&mut stations.get_mut(&model).expect("a model is added before its use").scheduler)
+    fn with_scheduler(&self, model: usize, command: impl FnOnce(&mut ModelScheduler) + Send + 'static) {
+        self.send(move |runners| {
+            command(&mut runners.get_mut(&model).expect("a model is added before its use").scheduler)
         });
     }
 
     /// If the thread is gone, the task is dropped, and so are the channels on which its requests wait.
-    fn send(&self, task: impl FnOnce(&mut Stations) + Send + 'static) {
-        let _ = self.0.send(Box::new(task));
+    fn send(&self, command: impl FnOnce(&mut ModelRunners) + Send + 'static) {
+        let _ = self.0.send(Box::new(command));
     }
 }
 
-fn work(tasks: &mpsc::Receiver<Task>) -> Option<()> {
-    let mut stations = Stations::new();
+fn work(commands: &mpsc::Receiver<Command>) -> Option<()> {
+    let mut runners = ModelRunners::new();
     loop {
-        if stations.values().all(|station| station.scheduler.is_idle()) {
-            tasks.recv().ok()?(&mut stations);
+        if runners.values().all(|runner| runner.scheduler.is_idle()) {
+            commands.recv().ok()?(&mut runners);
         }
         // Only those that have come by now, or a stream of them could keep the models from stepping.
-        for task in tasks.try_iter().collect::<Vec<_>>() {
-            task(&mut stations);
+        for command in commands.try_iter().collect::<Vec<_>>() {
+            command(&mut runners);
         }
-        for Station { scheduler, metrics } in stations.values_mut().filter(|station| !station.scheduler.is_idle()) {
+        for ModelRunner { scheduler, metrics } in runners.values_mut().filter(|runner| !runner.scheduler.is_idle()) {
             locked(metrics).scheduler = scheduler.statistics();
             let over = scheduler.step().ok()?;
             // A client that has its answer must find it counted.

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use packwise_gguf::ShardName;
-use packwise_server::{Config, Offer};
+use packwise_server::{Config, ModelSpec};
 use packwise_size::parse_size;
 
 use crate::runtime::RuntimeArgs;
@@ -40,7 +40,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "ORIGIN")]
     allow_origin: Vec<String>,
 
-    /// The most sequences that a model computes at once
+    /// The most sequences in a model's batch
     #[arg(long, value_name = "N", default_value = "16")]
     parallel: NonZeroU16,
 
@@ -48,15 +48,15 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", default_value_t = 128)]
     queue: u16,
 
-    /// The most memory for each model's cache. It is taken only as tokens need it
+    /// The most memory for each model's KV cache. It is allocated only as tokens need it
     #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = parse_size)]
     cache_memory: u64,
 
-    /// How many earlier sequences each model keeps for prompts that begin the same way; 0 for none
+    /// How many sequences each model keeps in its prefix cache; 0 turns it off
     #[arg(long, value_name = "N", default_value_t = 64)]
     cached_prompts: u16,
 
-    /// The largest request
+    /// The largest request body
     #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = parse_size)]
     body_limit: u64,
 
@@ -77,18 +77,18 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let address = listener.local_addr()?;
 
     let names: Vec<&str> = args.models.iter().map(|model| short_name(model)).collect();
-    let mut offers: Vec<Offer> = Vec::new();
+    let mut specs: Vec<ModelSpec> = Vec::new();
     for (model, &name) in args.models.iter().zip(&names) {
-        if offers.iter().any(|offer| offer.alias == *model) {
+        if specs.iter().any(|spec| spec.alias == *model) {
             return Err(exit::usage(format!("{model} is named twice")));
         }
         let is_ambiguous = names.iter().filter(|&&other| other == name).count() > 1;
-        offers.push(Offer::new(if is_ambiguous { model } else { name }, model, source::open(model)?));
+        specs.push(ModelSpec::new(if is_ambiguous { model } else { name }, model, source::open(model)?));
     }
-    let listed = offers.iter().map(|offer| offer.name.as_str()).collect::<Vec<_>>().join(", ");
+    let listed = specs.iter().map(|spec| spec.name.as_str()).collect::<Vec<_>>().join(", ");
 
     let mut config = Config::default();
-    config.options = args.runtime.options_for(&offers[0].file, args.ctx.map(NonZeroUsize::get))?;
+    config.options = args.runtime.options_for(&specs[0].file, args.ctx.map(NonZeroUsize::get))?;
     config.speculation = args.speculation.open()?;
     config.limits.batch = args.parallel.get().into();
     config.limits.memory = args.cache_memory.try_into()?;
@@ -100,7 +100,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         note!("warning: anyone who can reach this machine may use the server; see --api-key");
     }
     config.api_key = args.api_key;
-    Ok(packwise_server::serve(listener, offers, config, |context| {
+    Ok(packwise_server::serve(listener, specs, config, |context| {
         if args.ctx.is_some_and(|asked| context < asked.get()) {
             note!("warning: --cache-memory holds only {context} tokens, fewer than --ctx asks for");
         }
@@ -112,7 +112,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     })?)
 }
 
-/// A file or folder goes by its own name, without its place or suffix. A repository goes by what was typed.
+/// The name to serve a model under: a file's or folder's name without directory or suffix, or a repository as typed.
 fn short_name(model: &str) -> &str {
     let path = Path::new(model);
     let Some(name) = path.file_name().and_then(|name| name.to_str()).filter(|_| path.exists()) else { return model };

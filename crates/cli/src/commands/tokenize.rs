@@ -77,7 +77,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     Ok(output.flush()?)
 }
 
-/// The file's tokenizer. Any doubt about it goes to stderr.
+/// The file's tokenizer. Logs its warning, if it has one.
 pub(crate) fn load_tokenizer(file: &Gguf) -> Result<Tokenizer> {
     let tokenizer = Tokenizer::from_metadata(file.metadata())?;
     if let Some(warning) = tokenizer.warning() {

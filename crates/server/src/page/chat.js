@@ -36,17 +36,17 @@ async function* chunks(response) {
   }
 }
 
-// Shows a reply as it grows, at most once a frame, and follows it unless the reader has scrolled away.
+// Renders a streaming reply at most once a frame, and scrolls with it unless the user has scrolled away.
 function replyView(reply) {
-  const [thought, body, footer] = [element("div"), element("div"), element("footer")];
-  const thinking = element("details", element("summary", "Thinking"), thought);
+  const [reasoning, body, footer] = [element("div"), element("div"), element("footer")];
+  const thinking = element("details", element("summary", "Thinking"), reasoning);
   const node = Object.assign(element("article", thinking, body, footer), { className: "assistant" });
   let status = "Reading…";
   let frame = 0;
   function draw() {
     const follows = page.log.scrollHeight - page.log.scrollTop - page.log.clientHeight < 60;
     thinking.hidden = !reply.reasoning_content;
-    thought.textContent = reply.reasoning_content;
+    reasoning.textContent = reply.reasoning_content;
     body.replaceChildren(...markdown(reply.content));
     footer.textContent = status;
     if (follows) page.log.scrollTop = page.log.scrollHeight;
@@ -69,9 +69,9 @@ async function ask(text) {
   page.log.append(asked, view.node);
   page.log.scrollTop = page.log.scrollHeight;
 
-  let [tokens, first, last, remark] = [0, 0, 0, ""];
+  let [tokens, first, last, suffix] = [0, 0, 0, ""];
   const speed = () => (last > first ? `, ${((1000 * (tokens - 1)) / (last - first)).toFixed(1)} tokens/s` : "");
-  const status = () => `${tokens} tokens${speed()}${remark}`;
+  const status = () => `${tokens} tokens${speed()}${suffix}`;
   try {
     const request = { model: page.model.value, messages: [...conversation, question] };
     const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } });
@@ -85,15 +85,15 @@ async function ask(text) {
         first ||= last;
         tokens += 1;
       }
-      if (finish_reason === "length") remark = "; the context is full";
+      if (finish_reason === "length") suffix = "; the context is full";
       tokens = chunk.usage?.completion_tokens ?? tokens;
       if (tokens) view.update(status());
     }
   } catch (error) {
-    remark = "; stopped";
+    suffix = "; stopped";
     if (error.name !== "AbortError") page.problem.textContent = error.message;
     if (!tokens) {
-      // Nothing came, so give the message back to be edited or sent again.
+      // No token arrived, so put the message back in the text box to be edited or sent again.
       asked.remove();
       view.node.remove();
       page.text.value ||= text;

@@ -1,7 +1,7 @@
 // The Markdown that models write, as DOM nodes. Text only ever becomes text nodes, so it cannot run as HTML.
 // An unfinished fence is shown as code, which suits a reply that is still coming.
 
-const DEEPEST = 12;
+const MAX_DEPTH = 12;
 const FENCE = /^(\s*)(`{3,}|~{3,})/;
 const HEADING = /^(#{1,6})\s+(.*)/;
 const RULE = /^\s*([-*_])(\s*\1){2,}\s*$/;
@@ -45,9 +45,12 @@ const indent = (line) => line.search(/\S|$/);
 const outdent = (line, width) => line.slice(Math.min(width, indent(line)));
 
 function blocks(lines, depth) {
-  if (depth > DEEPEST) return [element("p", lines.join("\n"))];
+  if (depth > MAX_DEPTH) return [element("p", lines.join("\n"))];
   const nodes = [];
-  while ((take(lines, (line) => !line.trim()), lines.length)) nodes.push(block(lines, depth));
+  while (lines.length) {
+    if (lines[0].trim()) nodes.push(block(lines, depth));
+    else take(lines, (line) => !line.trim());
+  }
   return nodes;
 }
 
@@ -63,7 +66,10 @@ function block(lines, depth) {
     const [, marks, title] = HEADING.exec(lines.shift());
     return element(`h${Math.min(marks.length + 1, 6)}`, ...spans(title));
   }
-  if (RULE.test(lines[0])) return lines.shift(), element("hr");
+  if (RULE.test(lines[0])) {
+    lines.shift();
+    return element("hr");
+  }
   if (QUOTE.test(lines[0])) {
     const quoted = take(lines, (line) => QUOTE.test(line)).map((line) => line.replace(QUOTE, ""));
     return element("blockquote", ...blocks(quoted, depth + 1));

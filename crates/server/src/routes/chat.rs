@@ -7,17 +7,17 @@ use serde_json::{Value, json};
 
 use super::new_id;
 use super::protocol::{Envelope, Protocol, finish_reason, finite, token_name};
-use crate::catalog::Loaded;
+use crate::catalog::LoadedModel;
 use crate::constraint::Constraint;
 use crate::error::ApiError;
-use crate::generation::{Ending, Event, Score, Task};
+use crate::generation::{Event, FinishReason, Logprob, Task};
 use crate::request::{Request, Settings};
 
 pub(super) struct Chat {
-    model: Arc<Loaded>,
+    model: Arc<LoadedModel>,
     envelope: Envelope,
     choices: Vec<Choice>,
-    scores: bool,
+    logprobs: bool,
 }
 
 #[derive(Clone, Default)]
@@ -25,12 +25,12 @@ struct Choice {
     content: String,
     reasoning: String,
     calls: Vec<Value>,
-    scores: Vec<Value>,
+    logprobs: Vec<Value>,
     finish_reason: &'static str,
 }
 
 /// The prompt for a chat completion request, with the grammar that its `tool_choice` or `response_format` asks for.
-pub(super) fn task(request: &Request, model: &Loaded, settings: &Settings) -> Result<Task, ApiError> {
+pub(super) fn task(request: &Request, model: &LoadedModel, settings: &Settings) -> Result<Task, ApiError> {
     let template = model.template.as_ref().map_err(|problem| ApiError::invalid("model", problem))?;
     let unfit = |error| ApiError::invalid("messages", error);
     if !request.0["functions"].is_null() {
@@ -77,13 +77,13 @@ impl Chat {
         self.envelope.chunk(json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": finish_reason}))
     }
 
-    fn describe(&self, score: Score) -> Value {
+    fn describe(&self, logprob: Logprob) -> Value {
         let describe = |(token, value)| {
             let bytes = self.model.tokenizer.bytes(token);
             json!({"token": token_name(&bytes), "logprob": finite(value), "bytes": bytes})
         };
-        let mut described = describe((score.token, score.value));
-        described["top_logprobs"] = score.alternatives.into_iter().map(describe).collect();
+        let mut described = describe((logprob.token, logprob.value));
+        described["top_logprobs"] = logprob.top_logprobs.into_iter().map(describe).collect();
         described
     }
 }
@@ -112,14 +112,14 @@ impl Choice {
 }
 
 impl Protocol for Chat {
-    fn prepare(request: Request, model: &Arc<Loaded>) -> Result<(Self, Vec<Task>, Settings), ApiError> {
+    fn prepare(request: Request, model: &Arc<LoadedModel>) -> Result<(Self, Vec<Task>, Settings), ApiError> {
         let mut settings = Settings::read(&request, model, usize::MAX)?;
-        let scores = request.flag("logprobs")?;
-        settings.alternatives = request.alternatives("top_logprobs")?.or(Some(0)).filter(|_| scores);
+        let logprobs = request.flag("logprobs")?;
+        settings.top_logprobs = request.top_logprobs("top_logprobs")?.or(Some(0)).filter(|_| logprobs);
         let task = task(&request, model, &settings)?;
         let envelope = Envelope::new(&request, model, "chatcmpl-", "chat.completion.chunk");
         let choices = vec![Choice::default(); settings.choices];
-        Ok((Self { model: model.clone(), envelope, choices, scores }, vec![task], settings))
+        Ok((Self { model: model.clone(), envelope, choices, logprobs }, vec![task], settings))
     }
 
     fn begin(&mut self) -> Vec<Value> {
@@ -130,23 +130,23 @@ impl Protocol for Chat {
 
     fn event(&mut self, index: usize, event: Event) -> Vec<Value> {
         match event {
-            Event::Echo(_) => Vec::new(),
-            Event::Parts(parts, score) => {
-                let score = score.filter(|score| !self.model.tokenizer.end_ids().contains(&score.token));
+            Event::PromptLogprob(_) => Vec::new(),
+            Event::Parts(parts, logprob) => {
+                let logprob = logprob.filter(|logprob| !self.model.tokenizer.end_ids().contains(&logprob.token));
                 let mut deltas: Vec<Value> = parts.into_iter().map(|part| self.choices[index].add(part)).collect();
-                if score.is_some() && deltas.is_empty() {
+                if logprob.is_some() && deltas.is_empty() {
                     deltas.push(json!({}));
                 }
                 let mut chunks: Vec<Value> = deltas.into_iter().map(|delta| self.chunk(index, delta, None)).collect();
-                if let Some(score) = score.map(|score| self.describe(score)) {
-                    chunks[0]["choices"][0]["logprobs"] = json!({"content": [score]});
-                    self.choices[index].scores.push(score);
+                if let Some(logprob) = logprob.map(|logprob| self.describe(logprob)) {
+                    chunks[0]["choices"][0]["logprobs"] = json!({"content": [logprob]});
+                    self.choices[index].logprobs.push(logprob);
                 }
                 chunks
             }
-            Event::Done(ending, usage) => {
-                let has_called = ending == Ending::Stop && !self.choices[index].calls.is_empty();
-                let reason = if has_called { "tool_calls" } else { finish_reason(ending) };
+            Event::Done(reason, usage) => {
+                let has_called = reason == FinishReason::Stop && !self.choices[index].calls.is_empty();
+                let reason = if has_called { "tool_calls" } else { finish_reason(reason) };
                 self.choices[index].finish_reason = reason;
                 self.envelope.usage += usage;
                 vec![self.chunk(index, json!({}), Some(reason))]
@@ -168,8 +168,8 @@ impl Protocol for Chat {
             if !choice.calls.is_empty() {
                 message["tool_calls"] = choice.calls.into();
             }
-            let scores = self.scores.then(|| json!({"content": choice.scores}));
-            json!({"index": index, "message": message, "logprobs": scores, "finish_reason": choice.finish_reason})
+            let logprobs = self.logprobs.then(|| json!({"content": choice.logprobs}));
+            json!({"index": index, "message": message, "logprobs": logprobs, "finish_reason": choice.finish_reason})
         };
         let mut whole = self.envelope.whole(self.choices.into_iter().enumerate().map(describe).collect());
         whole["object"] = "chat.completion".into();

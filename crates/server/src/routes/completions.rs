@@ -6,26 +6,26 @@ use packwise_text::{Part, Reply};
 use serde_json::{Value, json};
 
 use super::protocol::{Envelope, Protocol, finish_reason, finite, token_name};
-use crate::catalog::Loaded;
+use crate::catalog::LoadedModel;
 use crate::error::ApiError;
-use crate::generation::{Event, Score, Task};
+use crate::generation::{Event, Logprob, Task};
 use crate::request::{Request, Settings};
 
 /// The protocol's default.
 const MAX_TOKENS: usize = 16;
-const MOST_PROMPTS: usize = 2048;
+const MAX_PROMPTS: usize = 2048;
 
 pub(super) struct Completions {
-    model: Arc<Loaded>,
+    model: Arc<LoadedModel>,
     envelope: Envelope,
     choices: Vec<Choice>,
-    scores: bool,
+    logprobs: bool,
 }
 
 #[derive(Clone, Default)]
 struct Choice {
     text: String,
-    scores: Vec<Row>,
+    logprobs: Vec<Row>,
     /// The characters in all tokens so far.
     offset: usize,
     finish_reason: Option<&'static str>,
@@ -39,30 +39,30 @@ const COLUMNS: [&str; 4] = ["tokens", "token_logprobs", "top_logprobs", "text_of
 
 impl Choice {
     /// The first token of a prompt has no score.
-    fn add_row(&mut self, model: &Loaded, token: u32, score: Option<Score>) {
+    fn add_row(&mut self, model: &LoadedModel, token: u32, logprob: Option<Logprob>) {
         let name = |token| token_name(&model.tokenizer.bytes(token));
-        let value = score.as_ref().map(|score| finite(score.value));
-        let top = score.map(|score| {
+        let value = logprob.as_ref().map(|logprob| finite(logprob.value));
+        let top = logprob.map(|logprob| {
             // Two tokens may have one name, and then the likelier is written last.
-            let rising = [(token, score.value)].into_iter().chain(score.alternatives.into_iter().rev());
+            let rising = [(token, logprob.value)].into_iter().chain(logprob.top_logprobs.into_iter().rev());
             rising.map(|(token, value)| (name(token), finite(value))).collect::<Value>()
         });
-        self.scores.push([name(token).into(), value.into(), top.into(), self.offset.into()]);
+        self.logprobs.push([name(token).into(), value.into(), top.into(), self.offset.into()]);
         let starts_a_character = |byte: &&u8| **byte & 0xC0 != 0x80;
         if !model.tokenizer.is_control(token) {
             self.offset += model.tokenizer.bytes(token).iter().filter(starts_a_character).count();
         }
     }
 
-    fn describe(&self, index: usize, from: (usize, usize), scores: bool) -> Value {
-        let column = |at: usize| self.scores[from.1..].iter().map(|row| row[at].clone()).collect::<Value>();
-        let scores = scores.then(|| COLUMNS.into_iter().zip((0..).map(column)).collect::<Value>());
-        json!({"index": index, "text": self.text[from.0..], "logprobs": scores, "finish_reason": self.finish_reason})
+    fn describe(&self, index: usize, from: (usize, usize), logprobs: bool) -> Value {
+        let column = |at: usize| self.logprobs[from.1..].iter().map(|row| row[at].clone()).collect::<Value>();
+        let logprobs = logprobs.then(|| COLUMNS.into_iter().zip((0..).map(column)).collect::<Value>());
+        json!({"index": index, "text": self.text[from.0..], "logprobs": logprobs, "finish_reason": self.finish_reason})
     }
 }
 
 impl Protocol for Completions {
-    fn prepare(request: Request, model: &Arc<Loaded>) -> Result<(Self, Vec<Task>, Settings), ApiError> {
+    fn prepare(request: Request, model: &Arc<LoadedModel>) -> Result<(Self, Vec<Task>, Settings), ApiError> {
         let mut settings = Settings::read(&request, model, MAX_TOKENS)?;
         if request.field::<&str>("suffix")?.is_some_and(|suffix| !suffix.is_empty()) {
             return Err(ApiError::invalid(
@@ -74,11 +74,11 @@ impl Protocol for Completions {
             return Err(ApiError::invalid("best_of", "best_of is not supported; ask for n choices with logprobs"));
         }
         let echoes = request.flag("echo")?;
-        settings.alternatives = request.alternatives("logprobs")?;
-        let scores = settings.alternatives.is_some();
-        settings.scores_prompt = echoes && scores;
+        settings.top_logprobs = request.top_logprobs("logprobs")?;
+        let logprobs = settings.top_logprobs.is_some();
+        settings.scores_prompt = echoes && logprobs;
         let (mut tasks, mut openings) = (Vec::new(), Vec::new());
-        for (text, prompt) in request.texts("prompt", model, MOST_PROMPTS)? {
+        for (text, prompt) in request.texts("prompt", model, MAX_PROMPTS)? {
             settings.check_length("prompt", &prompt, model)?;
             let mut opening = Choice::default();
             let text = text.map_or_else(|| model.tokenizer.decode(&prompt), str::to_owned);
@@ -94,7 +94,7 @@ impl Protocol for Completions {
         }
         let choices = openings.into_iter().flat_map(|opening| std::iter::repeat_n(opening, settings.choices)).collect();
         let envelope = Envelope::new(&request, model, "cmpl-", "text_completion");
-        Ok((Self { model: model.clone(), envelope, choices, scores }, tasks, settings))
+        Ok((Self { model: model.clone(), envelope, choices, logprobs }, tasks, settings))
     }
 
     fn begin(&mut self) -> Vec<Value> {
@@ -104,26 +104,26 @@ impl Protocol for Completions {
     fn event(&mut self, index: usize, event: Event) -> Vec<Value> {
         let choice = &mut self.choices[index];
         match event {
-            Event::Echo(score) => {
-                choice.add_row(&self.model, score.token, Some(score));
+            Event::PromptLogprob(logprob) => {
+                choice.add_row(&self.model, logprob.token, Some(logprob));
                 return Vec::new();
             }
-            Event::Parts(parts, score) => {
+            Event::Parts(parts, logprob) => {
                 choice.text.extend(
                     parts.into_iter().filter_map(|part| if let Part::Content(text) = part { Some(text) } else { None }),
                 );
-                if let Some(score) = score {
-                    choice.add_row(&self.model, score.token, Some(score));
+                if let Some(logprob) = logprob {
+                    choice.add_row(&self.model, logprob.token, Some(logprob));
                 }
             }
-            Event::Done(ending, usage) => {
-                choice.finish_reason = Some(finish_reason(ending));
+            Event::Done(reason, usage) => {
+                choice.finish_reason = Some(finish_reason(reason));
                 self.envelope.usage += usage;
             }
         }
-        let from = std::mem::replace(&mut choice.sent, (choice.text.len(), choice.scores.len()));
+        let from = std::mem::replace(&mut choice.sent, (choice.text.len(), choice.logprobs.len()));
         let has_news = from != choice.sent || choice.finish_reason.is_some();
-        Vec::from_iter(has_news.then(|| self.envelope.chunk(choice.describe(index, from, self.scores))))
+        Vec::from_iter(has_news.then(|| self.envelope.chunk(choice.describe(index, from, self.logprobs))))
     }
 
     fn end(&mut self) -> Vec<Value> {
@@ -132,6 +132,6 @@ impl Protocol for Completions {
 
     fn whole(self) -> Value {
         let choices = self.choices.iter().enumerate();
-        self.envelope.whole(choices.map(|(index, choice)| choice.describe(index, (0, 0), self.scores)).collect())
+        self.envelope.whole(choices.map(|(index, choice)| choice.describe(index, (0, 0), self.logprobs)).collect())
     }
 }

@@ -14,14 +14,14 @@ use crate::error::ApiError;
 use crate::request::Request;
 
 /// The protocol's limit.
-const MOST_TEXTS: usize = 2048;
+const MAX_INPUTS: usize = 2048;
 /// The texts that go to the worker together. Between such groups, generation goes on and a disconnect is noticed.
 const GROUP: usize = 8;
 
 pub(super) async fn embed(State(server): State<Arc<Server>>, body: Body) -> Result<Response, ApiError> {
     let request = Request::read(body, server.config.body_limit).await?;
     let model = server.model(request.field("model")?).await?;
-    let _place = server.take_places(1)?;
+    let _place = server.take_slots(1)?;
     let dimensions = request.count("dimensions", 1, usize::MAX)?;
     let as_base64 = match request.field("encoding_format")? {
         None | Some("float") => false,
@@ -30,7 +30,7 @@ pub(super) async fn embed(State(server): State<Arc<Server>>, body: Body) -> Resu
     };
     let reader = model.clone();
     let texts: Vec<Vec<u32>> =
-        blocking(move || Ok(request.texts("input", &reader, MOST_TEXTS)?.into_iter().map(|(_, ids)| ids).collect()))
+        blocking(move || Ok(request.texts("input", &reader, MAX_INPUTS)?.into_iter().map(|(_, ids)| ids).collect()))
             .await?;
     if let Some(text) = texts.iter().find(|text| text.len() > model.context) {
         return Err(ApiError::too_long("input", text.len(), model.context));

@@ -13,9 +13,9 @@ use serde_json::{Value, json};
 
 use super::{blocking, json_response, new_id, now};
 use crate::Server;
-use crate::catalog::Loaded;
+use crate::catalog::LoadedModel;
 use crate::error::ApiError;
-use crate::generation::{Ending, Event, Events, Task, Usage};
+use crate::generation::{Event, Events, FinishReason, Task, Usage};
 use crate::request::{Request, Settings};
 
 /// While a long prompt is read, a comment this often keeps clients and proxies from giving up.
@@ -26,7 +26,7 @@ pub(super) trait Protocol: Sized + Send + 'static {
     /// Whether a stream ends with `[DONE]`. If not, its messages are named after their `type`.
     const SAYS_DONE: bool = true;
 
-    fn prepare(request: Request, model: &Arc<Loaded>) -> Result<(Self, Vec<Task>, Settings), ApiError>;
+    fn prepare(request: Request, model: &Arc<LoadedModel>) -> Result<(Self, Vec<Task>, Settings), ApiError>;
     fn begin(&mut self) -> Vec<Value>;
     fn event(&mut self, choice: usize, event: Event) -> Vec<Value>;
     fn end(&mut self) -> Vec<Value>;
@@ -40,26 +40,26 @@ pub(super) trait Protocol: Sized + Send + 'static {
 pub(super) async fn generate<P: Protocol>(State(server): State<Arc<Server>>, body: Body) -> Result<Response, ApiError> {
     let request = Request::read(body, server.config.body_limit).await?;
     let model = server.model(request.field("model")?).await?;
-    let (place, streams) = (server.take_places(1)?, request.flag("stream")?);
-    let mut course = blocking(move || {
+    let (slot, streams) = (server.take_slots(1)?, request.flag("stream")?);
+    let mut response_stream = blocking(move || {
         let (protocol, tasks, settings) = P::prepare(request, &model)?;
         let unfinished = tasks.len() * settings.choices;
-        Ok(Course { protocol, events: server.generate(&model, tasks, &settings, place)?, unfinished })
+        Ok(ResponseStream { protocol, events: server.generate(&model, tasks, &settings, slot)?, unfinished })
     })
     .await?;
-    let opening = course.protocol.begin();
+    let opening = response_stream.protocol.begin();
     if !streams {
-        while course.unfinished > 0 {
-            course.next().await?;
+        while response_stream.unfinished > 0 {
+            response_stream.next().await?;
         }
-        return Ok(json_response(&course.protocol.whole()));
+        return Ok(json_response(&response_stream.protocol.whole()));
     }
-    let rest = stream::unfold(course, async |mut course| {
-        if course.unfinished == 0 {
+    let rest = stream::unfold(response_stream, async |mut response_stream| {
+        if response_stream.unfinished == 0 {
             return None;
         }
-        let messages = course.next().await.unwrap_or_else(|error| course.protocol.fail(&error));
-        Some((stream::iter(messages), course))
+        let messages = response_stream.next().await.unwrap_or_else(|error| response_stream.protocol.fail(&error));
+        Some((stream::iter(messages), response_stream))
     });
     let frame = |message: Value| match message["type"].as_str() {
         Some(name) => sse::Event::default().event(name).data(message.to_string()),
@@ -71,13 +71,13 @@ pub(super) async fn generate<P: Protocol>(State(server): State<Arc<Server>>, bod
     Ok(([("x-accel-buffering", "no")], frames).into_response())
 }
 
-struct Course<P> {
+struct ResponseStream<P> {
     protocol: P,
     events: Events,
     unfinished: usize,
 }
 
-impl<P: Protocol> Course<P> {
+impl<P: Protocol> ResponseStream<P> {
     async fn next(&mut self) -> Result<Vec<Value>, ApiError> {
         let stopped = || (0, Err(ApiError::internal("the model has stopped")));
         let (choice, event) = self.events.recv().await.unwrap_or_else(stopped);
@@ -99,7 +99,7 @@ pub(super) struct Envelope {
 }
 
 impl Envelope {
-    pub fn new(request: &Request, model: &Loaded, id_prefix: &str, object: &str) -> Self {
+    pub fn new(request: &Request, model: &LoadedModel, id_prefix: &str, object: &str) -> Self {
         let head = json!({"id": new_id(id_prefix), "object": object, "created": now(), "model": model.name});
         Self { head, usage: Usage::default(), streams_usage: request.0["stream_options"]["include_usage"] == true }
     }
@@ -128,8 +128,8 @@ impl Envelope {
     }
 }
 
-pub(super) fn finish_reason(ending: Ending) -> &'static str {
-    if ending == Ending::Length { "length" } else { "stop" }
+pub(super) fn finish_reason(reason: FinishReason) -> &'static str {
+    if reason == FinishReason::Length { "length" } else { "stop" }
 }
 
 /// A token's text, or its bytes spelled out if they are not whole characters.

@@ -13,7 +13,7 @@ use super::session::Session;
 const HELP: &str = "Ctrl-C stops an answer, Alt-Enter breaks a line, /clear starts over, and Ctrl-D or /exit leaves.";
 
 pub(super) fn run(session: &mut Session, start: Conversation) -> Result<()> {
-    // With answers going to a file, the prompt and the typing must still show.
+    // PreferTerm keeps the line editor on the terminal when stdout is redirected.
     let config = Config::builder().auto_add_history(true).behavior(rustyline::Behavior::PreferTerm).build();
     let mut editor = DefaultEditor::with_config(config).context("cannot use this terminal")?;
     editor.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);

@@ -1,7 +1,7 @@
 //! `packwise run`: one answer, or a chat.
 
 mod chat;
-mod screen;
+mod printer;
 mod session;
 
 use std::io::{self, IsTerminal};
@@ -72,7 +72,7 @@ pub(crate) struct Args {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling (a model's file may recommend other defaults)")]
 struct SamplingArgs {
-    /// Temperature; 0 always takes the likeliest token [default: 0.6]
+    /// Temperature; 0 is greedy decoding [default: 0.6]
     #[arg(long, value_name = "T", alias = "temperature", allow_negative_numbers = true)]
     temp: Option<f32>,
 
@@ -84,7 +84,7 @@ struct SamplingArgs {
     #[arg(long, value_name = "P")]
     top_p: Option<f32>,
 
-    /// Drop tokens less likely than this share of the likeliest [default: 0.05]
+    /// Drop tokens whose probability is below this fraction of the highest [default: 0.05]
     #[arg(long, value_name = "P")]
     min_p: Option<f32>,
 
@@ -100,13 +100,14 @@ struct SamplingArgs {
     #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true)]
     presence_penalty: f32,
 
-    /// Make the answer repeatable
+    /// Seed the sampler, to make the answer repeatable
     #[arg(long, value_name = "S")]
     seed: Option<u64>,
 }
 
 impl SamplingArgs {
-    fn over(&self, mut sampling: Sampling) -> Result<Sampling> {
+    /// Overrides `sampling` with the flags that were given.
+    fn apply_to(&self, mut sampling: Sampling) -> Result<Sampling> {
         sampling.temperature = self.temp.unwrap_or(sampling.temperature);
         sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
         sampling.top_p = self.top_p.unwrap_or(sampling.top_p);
@@ -121,7 +122,7 @@ impl SamplingArgs {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    args.sampling.over(Sampling::default())?; // A slip in a flag should not wait for a download.
+    args.sampling.apply_to(Sampling::default())?; // Report a bad flag before any download.
     let (model, prompt) = match (args.model.as_deref(), args.prompt.as_deref()) {
         (Some(lone), None) if lone.contains(char::is_whitespace) && !Path::new(lone).exists() => (None, Some(lone)),
         both => both,
@@ -147,7 +148,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     if let Some(effort) = &args.reasoning_effort {
         conversation.set_reasoning_effort(effort);
     }
-    let sampling = args.sampling.over(Sampling::recommended(file.metadata()))?;
+    let sampling = args.sampling.apply_to(Sampling::recommended(file.metadata()))?;
     let scheduler = Scheduler::new(model, Session::limits(prompt.is_none()));
     let scheduler = scheduler.speculating(&args.speculation.open()?, &file, &args.runtime.options(context))?;
     let mut session = Session::new(scheduler, &tokenizer, template, sampling, &args);
@@ -162,7 +163,7 @@ fn with_piped_input(prompt: Option<&str>) -> Result<Option<String>> {
     if io::stdin().is_terminal() {
         return Ok(prompt.map(str::to_owned));
     }
-    // A script may have left its own input open, and would seem to hang.
+    // If a script leaves stdin open, the command would seem to hang without this hint.
     let (done, waiting) = mpsc::channel::<()>();
     std::thread::spawn(move || {
         if waiting.recv_timeout(Duration::from_secs(3)) == Err(mpsc::RecvTimeoutError::Timeout) {

@@ -1,37 +1,37 @@
-//! Prints a reply as it comes: the answer to stdout, and any thinking to stderr, so that a pipe gets only the answer.
+//! Prints a reply as it comes: the answer to stdout, and any reasoning to stderr, so that a pipe gets only the answer.
 
 use std::io::{self, IsTerminal, Write};
 
 use packwise_text::Part;
 
 #[derive(Default)]
-pub(super) struct Screen {
+pub(super) struct ReplyPrinter {
     pub content: String,
     pub reasoning: String,
 }
 
-impl Screen {
-    pub fn show(&mut self, parts: Vec<Part>) -> io::Result<()> {
+impl ReplyPrinter {
+    pub fn print(&mut self, parts: Vec<Part>) -> io::Result<()> {
         for part in parts {
             match part {
                 Part::Reasoning(text) => {
-                    Self::aside(&text);
+                    Self::print_dimmed(&text);
                     self.reasoning += &text;
                 }
-                Part::Content(text) => self.show_content(&text)?,
-                Part::Call(call) => self.show_content(&format!("{}({})", call.name, call.arguments))?,
+                Part::Content(text) => self.print_content(&text)?,
+                Part::Call(call) => self.print_content(&format!("{}({})", call.name, call.arguments))?,
             }
         }
         Ok(())
     }
 
-    fn show_content(&mut self, text: &str) -> io::Result<()> {
+    fn print_content(&mut self, text: &str) -> io::Result<()> {
         if self.content.is_empty() && !self.reasoning.is_empty() {
-            Self::aside("\n\n");
+            Self::print_dimmed("\n\n");
         }
         self.content += text;
         let mut stdout = io::stdout().lock();
-        stdout.write_all(if stdout.is_terminal() { harmless(text) } else { text.to_owned() }.as_bytes())?;
+        stdout.write_all(if stdout.is_terminal() { sanitize(text) } else { text.to_owned() }.as_bytes())?;
         stdout.flush()
     }
 
@@ -41,16 +41,16 @@ impl Screen {
     }
 
     /// Writes to stderr, dimmed in a terminal.
-    pub fn aside(text: &str) {
+    pub fn print_dimmed(text: &str) {
         let mut stderr = io::stderr().lock();
         let dims = stderr.is_terminal() && std::env::var_os("NO_COLOR").is_none();
-        let text = harmless(text);
+        let text = sanitize(text);
         let _ = if dims { write!(stderr, "\x1b[2m{text}\x1b[0m") } else { write!(stderr, "{text}") };
     }
 }
 
-/// A model can be talked into writing escape sequences, which a terminal would obey.
-fn harmless(text: &str) -> String {
+/// Replaces control characters, since a model could write escape sequences that the terminal would obey.
+fn sanitize(text: &str) -> String {
     text.replace('\r', "")
         .replace(|character: char| character.is_control() && !matches!(character, '\n' | '\t'), "\u{FFFD}")
 }

@@ -11,7 +11,7 @@ use packwise_text::{ChatTemplate, Conversation, Reply, Tokenizer};
 use serde_json::json;
 
 use super::Args;
-use super::screen::Screen;
+use super::printer::ReplyPrinter;
 
 /// Enough for a recurrent model to keep its state after the question and after the answer.
 const CHAT_PREFIXES: usize = 3;
@@ -68,7 +68,7 @@ impl<'a> Session<'a> {
             tokenizer: self.tokenizer,
             sampler: Sampler::new(self.sampling.clone(), &ids),
             reply,
-            screen: Screen::default(),
+            printer: ReplyPrinter::default(),
             limit: most.min(context - read),
             written: 0,
             unshown: None,
@@ -86,11 +86,11 @@ impl<'a> Session<'a> {
         };
 
         let (cached, guesses) = (job.cached_tokens(), job.guesses());
-        let Answer { mut reply, mut screen, written, first_token, failure, .. } = job.client;
+        let Answer { mut reply, mut printer, written, first_token, failure, .. } = job.client;
         failure.map_or(Ok(()), Err)?;
         let was_cut = !reply.has_ended() && written == context - read && written < most;
-        screen.show(reply.finish())?;
-        screen.finish()?;
+        printer.print(reply.finish())?;
+        printer.finish()?;
         if was_cut {
             note!("The answer stops here because the context of {context} tokens is full. See --ctx.");
         }
@@ -100,14 +100,14 @@ impl<'a> Session<'a> {
                 0 => String::new(),
                 checked => format!("; {} of {checked} guesses were right", guesses.accepted),
             };
-            Screen::aside(&format!(
+            ReplyPrinter::print_dimmed(&format!(
                 "[read {read} tokens, {cached} of them cached, in {wait:.2} s; \
                  wrote {written} at {rate:.1} tokens/s{guessed}]\n"
             ));
         }
         longer
             .messages
-            .push(json!({"role": "assistant", "content": screen.content, "reasoning_content": screen.reasoning}));
+            .push(json!({"role": "assistant", "content": printer.content, "reasoning_content": printer.reasoning}));
         *conversation = longer;
         Ok(())
     }
@@ -117,7 +117,7 @@ pub(super) struct Answer<'a> {
     tokenizer: &'a Tokenizer,
     sampler: Sampler,
     reply: Reply,
-    screen: Screen,
+    printer: ReplyPrinter,
     limit: usize,
     written: usize,
     unshown: Option<u32>,
@@ -143,7 +143,7 @@ impl Client for Answer<'_> {
 
     fn has_ended(&mut self) -> bool {
         if let Some(token) = self.unshown.take() {
-            self.failure = self.screen.show(self.reply.push(self.tokenizer, token)).err().map(Into::into);
+            self.failure = self.printer.print(self.reply.push(self.tokenizer, token)).err().map(Into::into);
         }
         self.failure.is_some() || self.reply.has_ended()
     }

@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 use super::protocol::Protocol;
 use super::{chat, new_id, now};
-use crate::catalog::Loaded;
+use crate::catalog::LoadedModel;
 use crate::error::ApiError;
-use crate::generation::{Ending, Event, Task, Usage};
+use crate::generation::{Event, FinishReason, Task, Usage};
 use crate::request::{Request, Settings};
 
 pub(super) struct Responses {
@@ -115,12 +115,12 @@ impl Responses {
         self.end_item(item, "completed");
     }
 
-    fn conclude(&mut self, ending: Ending, Usage { prompt, cached, generated, reasoning }: Usage) -> Vec<Value> {
-        let status = if ending == Ending::Length { "incomplete" } else { "completed" };
+    fn conclude(&mut self, reason: FinishReason, Usage { prompt, cached, generated, reasoning }: Usage) -> Vec<Value> {
+        let status = if reason == FinishReason::Length { "incomplete" } else { "completed" };
         self.close_text(status);
         self.response["status"] = status.into();
         self.response["incomplete_details"] =
-            (ending == Ending::Length).then(|| json!({"reason": "max_output_tokens"})).into();
+            (reason == FinishReason::Length).then(|| json!({"reason": "max_output_tokens"})).into();
         self.response["usage"] = json!({
             "input_tokens": prompt, "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
             "output_tokens": generated, "output_tokens_details": {"reasoning_tokens": reasoning},
@@ -133,7 +133,7 @@ impl Responses {
 impl Protocol for Responses {
     const SAYS_DONE: bool = false;
 
-    fn prepare(request: Request, model: &Arc<Loaded>) -> Result<(Self, Vec<Task>, Settings), ApiError> {
+    fn prepare(request: Request, model: &Arc<LoadedModel>) -> Result<(Self, Vec<Task>, Settings), ApiError> {
         let mut response = json!({
             "id": new_id("resp_"), "object": "response", "created_at": now(), "model": model.name,
             "status": "in_progress", "error": null, "incomplete_details": null, "usage": null, "store": false,
@@ -161,9 +161,9 @@ impl Protocol for Responses {
 
     fn event(&mut self, _: usize, event: Event) -> Vec<Value> {
         let parts = match event {
-            Event::Echo(_) => Vec::new(),
+            Event::PromptLogprob(_) => Vec::new(),
             Event::Parts(parts, _) => parts,
-            Event::Done(ending, usage) => return self.conclude(ending, usage),
+            Event::Done(reason, usage) => return self.conclude(reason, usage),
         };
         for part in parts {
             match part {
