@@ -1,16 +1,26 @@
-//! Everything between text and token ids: tokenizers, chat templates, and the reading of replies.
+//! Everything between text and token ids: tokenizers, chat templates, and the parsing of replies.
 
 #![forbid(unsafe_code)]
 
 mod chat;
+mod conversation;
 mod error;
 mod import;
+mod jinja;
 mod keys;
+mod lark;
+mod message;
+mod reasoning;
 mod reply;
+mod scanner;
+mod stop;
 mod tokenizer;
+mod tool_calls;
 
-pub use chat::{ChatTemplate, Conversation, Prompt};
+pub use chat::{ChatTemplate, Prompt};
+pub use conversation::{Conversation, MessageError};
 pub use error::Error;
 pub use import::{AddedToken, amend_vocabulary, import_tokenizer};
-pub use reply::{Part, Reply, ToolCall};
+pub use message::{ChatInput, Message, Part, Role, ToolCall};
+pub use reply::Reply;
 pub use tokenizer::Tokenizer;

@@ -1,36 +1,20 @@
-//! Reads a model's reply as it comes: from tokens to text, up to a stop, and apart into thinking, answer and calls.
+//! Parses a model's reply as it streams: detokenizes it, ends it at a stop string, and splits it into reasoning,
+//! content and tool calls.
 
-mod calls;
 mod grammar;
 mod parser;
-mod stop;
 #[cfg(test)]
 mod tests;
 
 use serde_json::Value;
 
-use crate::tokenizer::Detokenizer;
-use crate::{ChatTemplate, Prompt, Tokenizer};
+use crate::chat::{ChatTemplate, Prompt};
+use crate::message::{Part, text_part};
+use crate::stop::StopStrings;
+use crate::tokenizer::{Detokenizer, Tokenizer};
 use parser::Parser;
-use stop::StopStrings;
 
-/// A piece of a reply.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Part {
-    Reasoning(String),
-    Content(String),
-    Call(ToolCall),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct ToolCall {
-    pub name: String,
-    /// A JSON object.
-    pub arguments: Value,
-}
-
-/// One reply in progress.
+/// The streaming parser for one reply.
 #[derive(Clone)]
 pub struct Reply {
     detokenizer: Detokenizer,
@@ -45,7 +29,7 @@ impl Reply {
         Self { detokenizer: Detokenizer::default(), stops: StopStrings::new(stop), parser: None, has_ended: false }
     }
 
-    /// The reply to a conversation's prompt. Calls are looked for only if there are `tools`.
+    /// The reply to a conversation's prompt. Tool calls are parsed only if there are `tools`.
     pub fn chat(
         template: &ChatTemplate,
         tokenizer: &Tokenizer,
@@ -53,8 +37,12 @@ impl Reply {
         tools: &[Value],
         stop: &[String],
     ) -> Self {
-        let parser = Parser::new(template.dialect, &prompt.text, tools);
-        Self { detokenizer: Detokenizer::keeping(parser.marks(tokenizer)), parser: Some(parser), ..Self::plain(stop) }
+        let parser = Parser::new(template.tool_call_format, template.reasoning_tags, &prompt.text, tools);
+        Self {
+            detokenizer: Detokenizer::keeping(parser.special_ids(tokenizer)),
+            parser: Some(parser),
+            ..Self::plain(stop)
+        }
     }
 
     /// The parts that the model's next token completes. Their text never ends inside a character.
@@ -66,12 +54,12 @@ impl Reply {
         self.parse(text, stopped)
     }
 
-    /// Whether a token's bytes would reach the reply. Most control tokens' do not.
+    /// Whether a token adds text to the reply. Most control tokens do not.
     pub fn shows(&self, tokenizer: &Tokenizer, id: u32) -> bool {
         self.detokenizer.shows(tokenizer, id)
     }
 
-    /// Whether an end-of-turn token or a stop string has come, or [`finish`](Self::finish) was called.
+    /// Whether an end-of-generation token or a stop string has arrived, or [`finish`](Self::finish) was called.
     pub fn has_ended(&self) -> bool {
         self.has_ended
     }
@@ -86,6 +74,18 @@ impl Reply {
         self.parse(text, true)
     }
 
+    /// A Lark grammar, for llguidance, that constrains the content to JSON of this schema. The model may reason first,
+    /// or call a tool instead.
+    pub fn json_grammar(&self, schema: &Value) -> String {
+        grammar::json(self.parser.as_ref(), schema)
+    }
+
+    /// A Lark grammar that forces a call to the tool named `only`, or to any tool. It allows several calls if
+    /// `parallel` is set and the model's format has them. `None` if there is no such tool.
+    pub fn call_grammar(&self, only: Option<&str>, parallel: bool) -> Option<String> {
+        grammar::calls(self.parser.as_ref()?, only, parallel)
+    }
+
     fn parse(&mut self, text: String, is_last: bool) -> Vec<Part> {
         self.has_ended = is_last;
         let Some(parser) = &mut self.parser else { return Vec::from_iter(text_part(Part::Content, &text)) };
@@ -95,8 +95,4 @@ impl Reply {
         }
         parts
     }
-}
-
-fn text_part(kind: fn(String) -> Part, text: &str) -> Option<Part> {
-    (!text.is_empty()).then(|| kind(text.to_owned()))
 }

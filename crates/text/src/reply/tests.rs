@@ -1,8 +1,14 @@
 use serde_json::json;
 
-use super::parser::{HARMONY_MARKS, PYTHON_TAG};
 use super::*;
-use crate::chat::dialect::{CALL_CLOSE, CALL_OPEN, CallForm, Dialect};
+use crate::message::ToolCall;
+use crate::tool_calls;
+
+// Just enough of a chat template for each format to be recognised.
+const HERMES: &str = "tools <tool_call>";
+const XML: &str = "<tool_call><function=<parameter=";
+const LLAMA3: &str = "<|start_header_id|>ipython";
+const HARMONY: &str = "<|channel|><|message|><|call|>";
 
 fn tools() -> Vec<Value> {
     let properties = json!({
@@ -14,9 +20,9 @@ fn tools() -> Vec<Value> {
     vec![json!({"function": {"name": "f", "parameters": parameters}})]
 }
 
-fn parser(calls: CallForm, prompt: &str, tools: &[Value]) -> Parser {
-    let dialect = Dialect { calls, native_tools: true, thinks: true, thought: ("<think>", "</think>") };
-    Parser::new(dialect, prompt, tools)
+fn parser(template: &str, prompt: &str, tools: &[Value]) -> Parser {
+    let format = tool_calls::detect(template);
+    Parser::new(format, format.reasoning_tags(template), prompt, tools)
 }
 
 fn parse(mut parser: Parser, pieces: &[&[u8]]) -> Vec<Part> {
@@ -52,12 +58,12 @@ fn reasoning(text: &str) -> Part {
 }
 
 fn call(arguments: Value) -> Part {
-    Part::Call(ToolCall { name: "f".into(), arguments })
+    Part::Call(ToolCall::new("f", arguments).unwrap())
 }
 
 #[test]
-fn thinking() {
-    let after = |prompt| parser(CallForm::Hermes, prompt, &[]);
+fn reasoning_is_split_from_content() {
+    let after = |prompt| parser(HERMES, prompt, &[]);
     check(after(""), "<think>\né <\n\nb\n</think>\n\nc <think>\n", &[reasoning("é <\n\nb"), content("c <think>\n")]);
     check(after("assistant\n<think>\n"), "a\n</think>\n\nb", &[reasoning("a"), content("b")]);
     check(after("<think>\n\n</think>\n\n"), "a", &[content("a")]);
@@ -73,7 +79,7 @@ fn thinking() {
 
 #[test]
 fn hermes() {
-    let hermes = || parser(CallForm::Hermes, "", &tools());
+    let hermes = || parser(HERMES, "", &tools());
     let reply = "<think>a</think>Let me < see.\n\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"code\": \"é</tool_call>\"}}\n\
                  </tool_call>\n<tool_call>{\"name\": \"f\", \"arguments\": \"{}\"}</tool_call>\n";
     let calls = [call(json!({"code": "é</tool_call>"})), call(json!({}))];
@@ -106,15 +112,15 @@ fn xml_keeps_indentation_and_follows_the_schema() {
              <parameter=other>\nx\n</parameter>\n</function>\n</tool_call>"
         );
         let expected = [reasoning("a"), call(json!({key: value, "other": "x"}))];
-        check(parser(CallForm::Xml, "<think>\n", &tools()), &reply, &expected);
+        check(parser(XML, "<think>\n", &tools()), &reply, &expected);
     }
     let reply = "<tool_call>\n<function=f>\n</function>\n</tool_call>";
-    check(parser(CallForm::Xml, "", &tools()), reply, &[call(json!({}))]);
+    check(parser(XML, "", &tools()), reply, &[call(json!({}))]);
 }
 
 #[test]
 fn llama3() {
-    let llama = || parser(CallForm::Llama3, "", &tools());
+    let llama = || parser(LLAMA3, "", &tools());
     let one = r#"{"type": "function", "name": "f", "parameters": {"count": 1}}"#;
     check(llama(), one, &[call(json!({"count": 1}))]);
     check(llama(), &format!("<|python_tag|>{one}; {one}"), &[call(json!({"count": 1})), call(json!({"count": 1}))]);
@@ -125,7 +131,7 @@ fn llama3() {
 
 #[test]
 fn harmony() {
-    let harmony = || parser(CallForm::Harmony, "<|start|>assistant", &tools());
+    let harmony = || parser(HARMONY, "<|start|>assistant", &tools());
     let thought = "<|channel|>analysis<|message|>é<|end|><|start|>assistant";
     check(harmony(), &format!("{thought}<|channel|>final<|message|>a <| b"), &[reasoning("é"), content("a <| b")]);
     for header in
@@ -134,19 +140,20 @@ fn harmony() {
         let reply = format!("{thought}{header}<|message|>{{\"count\": 1}}");
         check(harmony(), &reply, &[reasoning("é"), call(json!({"count": 1}))]);
     }
+    check(harmony(), "to=functions.f<|message|> {\"count\"<|end|>", &[content("{\"count\"")]);
     check(harmony(), &format!("{thought}<|channel|>fin"), &[reasoning("é")]);
 }
 
 #[test]
-fn any_jumble_of_marks_reads_the_same_streamed_and_whole() {
-    let mut pieces = vec!["<think>", "</think>", CALL_OPEN, CALL_CLOSE, PYTHON_TAG, "\n", " ", "é", "<", "analysis"];
-    pieces.extend(["{\"name\": \"f\", \"parameters\": {}}", "<function=f>", "</function>", "to=f "]);
-    pieces.extend(HARMONY_MARKS);
+fn any_jumble_of_tags_parses_the_same_streamed_and_whole() {
+    let mut pieces = vec!["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "\n", " ", "é", "<"];
+    pieces.extend(["{\"name\": \"f\", \"parameters\": {}}", "<function=f>", "</function>", "to=f ", "analysis"]);
+    pieces.extend(["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]);
     let mut rng = fastrand::Rng::with_seed(4);
-    for form in [CallForm::Hermes, CallForm::Xml, CallForm::Llama3, CallForm::Harmony].repeat(1000) {
+    for template in [HERMES, XML, LLAMA3, HARMONY].repeat(1000) {
         let reply: String = (0..rng.usize(..12)).map(|_| pieces[rng.usize(..pieces.len())]).collect();
-        let parser = parser(form, ["", "<think>"][rng.usize(..2)], &tools());
+        let parser = parser(template, ["", "<think>"][rng.usize(..2)], &tools());
         let streamed = parse(parser.clone(), &reply.as_bytes().chunks(rng.usize(1..6)).collect::<Vec<_>>());
-        assert_eq!(streamed, parse(parser, &[reply.as_bytes()]), "{form:?} {reply:?}");
+        assert_eq!(streamed, parse(parser, &[reply.as_bytes()]), "{template:?} {reply:?}");
     }
 }

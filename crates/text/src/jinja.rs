@@ -11,7 +11,7 @@ const FUEL: u64 = 20_000_000;
 /// The nesting limit for printed values, which stops a value that contains itself.
 const MAX_DEPTH: usize = 128;
 
-pub(super) fn environment() -> Environment<'static> {
+pub(crate) fn environment() -> Environment<'static> {
     let mut environment = Environment::new();
     environment.set_trim_blocks(true);
     environment.set_lstrip_blocks(true);
@@ -30,7 +30,7 @@ pub(super) fn environment() -> Environment<'static> {
 }
 
 /// transformers has a `generation` block, which marks text for training and prints it unchanged.
-pub(super) fn without_generation_tags(source: &str) -> String {
+pub(crate) fn without_generation_tags(source: &str) -> String {
     let mut parts = source.split("{%");
     let head = parts.next().unwrap_or_default().to_owned();
     parts.fold(head, |done, part| {

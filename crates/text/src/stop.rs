@@ -1,42 +1,44 @@
-//! Ends a stream of text at the first of some strings, none of which may get out even in part.
+//! Stop strings. Text that could be the start of one is held back, so no part of a stop string is ever shown.
 
 /// Passes text through until a stop string appears.
 #[derive(Clone, Default)]
-pub(super) struct StopStrings {
+pub(crate) struct StopStrings {
     strings: Vec<String>,
     /// Text that may turn out to begin a stop string.
-    held: String,
+    pending: String,
 }
 
 impl StopStrings {
     /// Empty strings are ignored.
     pub fn new(strings: &[String]) -> Self {
-        Self { strings: strings.iter().filter(|string| !string.is_empty()).cloned().collect(), held: String::new() }
+        Self { strings: strings.iter().filter(|string| !string.is_empty()).cloned().collect(), pending: String::new() }
     }
 
     /// The text that is now safe to show, and whether a stop string follows it.
     pub fn push(&mut self, text: &str) -> (String, bool) {
-        self.held += text;
-        // The string that ends first wins, so that the outcome does not depend on how the text was cut up.
-        let found = self.strings.iter().filter_map(|string| self.held.find(string).map(|at| (at + string.len(), at)));
+        self.pending += text;
+        // The string that ends first wins, so that the outcome does not depend on how the text was split.
+        let found =
+            self.strings.iter().filter_map(|string| self.pending.find(string).map(|at| (at + string.len(), at)));
         if let Some((_, start)) = found.min() {
-            self.held.truncate(start);
+            self.pending.truncate(start);
             return (self.finish(), true);
         }
-        let safe = self.strings.iter().map(|string| partial_match_start(&self.held, string)).min();
-        (self.held.drain(..safe.unwrap_or(self.held.len())).collect(), false)
+        let safe = self.strings.iter().map(|string| partial_match_start(&self.pending, string)).min();
+        (self.pending.drain(..safe.unwrap_or(self.pending.len())).collect(), false)
     }
 
     /// What was held back when the stream ended.
     pub fn finish(&mut self) -> String {
-        std::mem::take(&mut self.held)
+        std::mem::take(&mut self.pending)
     }
 }
 
-/// Where the longest ending of `text` that could grow into `mark` starts; the length of `text` if there is none.
-pub(super) fn partial_match_start(text: &str, mark: &str) -> usize {
-    let mut starts = (text.len().saturating_sub(mark.len())..text.len()).filter(|&start| text.is_char_boundary(start));
-    starts.find(|&start| mark.starts_with(&text[start..])).unwrap_or(text.len())
+/// The start of the longest suffix of `text` that is a prefix of `pattern`, or the length of `text` if there is none.
+pub(crate) fn partial_match_start(text: &str, pattern: &str) -> usize {
+    let mut starts =
+        (text.len().saturating_sub(pattern.len())..text.len()).filter(|&start| text.is_char_boundary(start));
+    starts.find(|&start| pattern.starts_with(&text[start..])).unwrap_or(text.len())
 }
 
 #[cfg(test)]
