@@ -5,7 +5,7 @@
 use anyhow::Context;
 use packwise_engine::{Feed, Model, Options, Sampler, Sampling};
 use packwise_gguf::Gguf;
-use packwise_text::{ChatTemplate, Conversation, Tokenizer};
+use packwise_text::{ChatInput, ChatTemplate, Message, Role, Tokenizer};
 
 const MAX_TOKENS: usize = 64;
 
@@ -18,9 +18,9 @@ fn main() -> anyhow::Result<()> {
     let tokenizer = Tokenizer::from_metadata(file.metadata())?;
     let template = ChatTemplate::from_metadata(file.metadata(), &tokenizer)?.context("this is not a chat model")?;
 
-    let mut conversation = Conversation::default();
-    conversation.messages.push(serde_json::json!({"role": "user", "content": question}));
-    let mut input_ids = template.prompt(&tokenizer, &conversation)?.ids;
+    let mut chat = ChatInput::default();
+    chat.messages.push(Message::new(Role::User, question));
+    let mut input_ids = template.apply(&tokenizer, &chat)?.ids;
 
     let mut greedy = Sampling::default();
     greedy.temperature = 0.0;

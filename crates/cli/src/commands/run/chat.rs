@@ -4,7 +4,7 @@ use std::io;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result};
-use packwise_text::Conversation;
+use packwise_text::ChatInput;
 use rustyline::error::ReadlineError;
 use rustyline::{Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers};
 
@@ -12,14 +12,14 @@ use super::session::Session;
 
 const HELP: &str = "Ctrl-C stops an answer, Alt-Enter breaks a line, /clear starts over, and Ctrl-D or /exit leaves.";
 
-pub(super) fn run(session: &mut Session, start: Conversation) -> Result<()> {
+pub(super) fn run(session: &mut Session, initial: ChatInput) -> Result<()> {
     // PreferTerm keeps the line editor on the terminal when stdout is redirected.
     let config = Config::builder().auto_add_history(true).behavior(rustyline::Behavior::PreferTerm).build();
     let mut editor = DefaultEditor::with_config(config).context("cannot use this terminal")?;
     editor.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
     signal_hook::flag::register(signal_hook::consts::SIGINT, session.interrupted.clone())?;
     note!("{HELP}");
-    let mut conversation = start.clone();
+    let mut chat = initial.clone();
     loop {
         let line = match editor.readline("> ") {
             Ok(line) => line,
@@ -31,9 +31,9 @@ pub(super) fn run(session: &mut Session, start: Conversation) -> Result<()> {
         match line.trim() {
             "" => {}
             "/exit" | "/quit" | "/bye" => return Ok(()),
-            "/clear" => conversation = start.clone(),
+            "/clear" => chat = initial.clone(),
             "/help" | "/?" => note!("{HELP}"),
-            _ => match session.answer(&mut conversation, &line) {
+            _ => match session.answer(&mut chat, &line) {
                 Err(error) if !error.is::<io::Error>() => {
                     note!("error: {error:#}\nThat message was not kept; /clear starts over.")
                 }

@@ -7,19 +7,22 @@ mod session;
 use std::io::{self, IsTerminal};
 use std::num::NonZeroUsize;
 use std::path::Path;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use packwise_engine::{Sampling, Scheduler};
-use packwise_text::{ChatTemplate, Conversation};
-use serde_json::json;
+use packwise_engine::{Limits, Sampling, Scheduler};
+use packwise_generation::GenerationParams;
+use packwise_text::{ChatInput, ChatTemplate, Message, Role};
 
 use super::tokenize::load_tokenizer;
 use crate::runtime::RuntimeArgs;
 use crate::speculation::SpeculationArgs;
 use crate::{exit, input, source};
 use session::Session;
+
+/// The size of a chat's prefix cache: enough for a recurrent model's state after the question and after the answer.
+const CHAT_PREFIXES: usize = 3;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -116,7 +119,7 @@ impl SamplingArgs {
         sampling.frequency_penalty = self.frequency_penalty;
         sampling.presence_penalty = self.presence_penalty;
         sampling.seed = self.seed;
-        sampling.check().map_err(exit::usage)?;
+        sampling.validate().map_err(exit::usage)?;
         Ok(sampling)
     }
 }
@@ -143,18 +146,28 @@ pub(crate) fn run(args: Args) -> Result<()> {
         note!("This model has no chat template, so it will continue your text, as with --raw.");
     }
 
-    let mut conversation = Conversation::default();
-    conversation.messages.extend(args.system.as_ref().map(|text| json!({"role": "system", "content": text})));
+    let mut chat = ChatInput::default();
+    chat.messages.extend(args.system.map(|text| Message::new(Role::System, text)));
     if let Some(effort) = &args.reasoning_effort {
-        conversation.set_reasoning_effort(effort);
+        chat.set_reasoning_effort(effort);
     }
-    let sampling = args.sampling.apply_to(Sampling::recommended(file.metadata()))?;
-    let scheduler = Scheduler::new(model, Session::limits(prompt.is_none()));
-    let scheduler = scheduler.speculating(&args.speculation.open()?, &file, &args.runtime.options(context))?;
-    let mut session = Session::new(scheduler, &tokenizer, template, sampling, &args);
+    let mut params = GenerationParams::new(args.sampling.apply_to(Sampling::recommended(file.metadata()))?);
+    params.max_tokens = args.max_tokens.map_or(usize::MAX, NonZeroUsize::get);
+    let mut limits = Limits::default();
+    limits.prefixes = if prompt.is_none() { CHAT_PREFIXES } else { 0 };
+    let scheduler = Scheduler::new(model, limits);
+    let mut session = Session {
+        scheduler: scheduler.speculating(&args.speculation.open()?, &file, &args.runtime.options(context))?,
+        tokenizer: Arc::new(tokenizer),
+        template,
+        params,
+        stop: args.stop,
+        verbose: args.verbose,
+        interrupted: Arc::default(),
+    };
     match prompt {
-        Some(prompt) => session.answer(&mut conversation, &prompt),
-        None => chat::run(&mut session, conversation),
+        Some(prompt) => session.answer(&mut chat, &prompt),
+        None => chat::run(&mut session, chat),
     }
 }
 

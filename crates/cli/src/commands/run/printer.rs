@@ -1,52 +1,79 @@
-//! Prints a reply as it comes: the answer to stdout, and any reasoning to stderr, so that a pipe gets only the answer.
+//! Prints a reply as it streams: content to stdout and reasoning to stderr, so that a pipe gets only the answer.
 
 use std::io::{self, IsTerminal, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use packwise_text::Part;
+use packwise_generation::{Logprob, Sink};
+use packwise_text::{Message, Part, Role};
 
-#[derive(Default)]
 pub(super) struct ReplyPrinter {
-    pub content: String,
-    pub reasoning: String,
+    /// What has been printed.
+    reply: Message,
+    /// The first failure to write to stdout, which cancels the generation.
+    error: Option<io::Error>,
+    interrupted: Arc<AtomicBool>,
 }
 
 impl ReplyPrinter {
-    pub fn print(&mut self, parts: Vec<Part>) -> io::Result<()> {
-        for part in parts {
-            match part {
-                Part::Reasoning(text) => {
-                    Self::print_dimmed(&text);
-                    self.reasoning += &text;
-                }
-                Part::Content(text) => self.print_content(&text)?,
-                Part::Call(call) => self.print_content(&format!("{}({})", call.name, call.arguments))?,
-            }
+    /// Setting `interrupted` cancels the generation.
+    pub fn new(interrupted: Arc<AtomicBool>) -> Self {
+        Self { reply: Message::new(Role::Assistant, ""), error: None, interrupted }
+    }
+
+    /// Ends the last line, and returns the reply.
+    pub fn finish(self) -> io::Result<Message> {
+        if let Some(error) = self.error {
+            return Err(error);
         }
-        Ok(())
+        if !self.reply.content.ends_with('\n') {
+            writeln!(io::stdout())?;
+        }
+        Ok(self.reply)
+    }
+
+    fn print(&mut self, part: Part) -> io::Result<()> {
+        match part {
+            Part::Reasoning(text) => {
+                print_dimmed(&text);
+                self.reply.reasoning += &text;
+                Ok(())
+            }
+            Part::Content(text) => self.print_content(&text),
+            Part::Call(call) => self.print_content(&format!("{}({})", call.name, call.arguments)),
+        }
     }
 
     fn print_content(&mut self, text: &str) -> io::Result<()> {
-        if self.content.is_empty() && !self.reasoning.is_empty() {
-            Self::print_dimmed("\n\n");
+        if self.reply.content.is_empty() && !self.reply.reasoning.is_empty() {
+            print_dimmed("\n\n");
         }
-        self.content += text;
+        self.reply.content += text;
         let mut stdout = io::stdout().lock();
-        stdout.write_all(if stdout.is_terminal() { sanitize(text) } else { text.to_owned() }.as_bytes())?;
+        let text = if stdout.is_terminal() { &sanitize(text) } else { text };
+        stdout.write_all(text.as_bytes())?;
         stdout.flush()
     }
+}
 
-    /// Ends the last line.
-    pub fn finish(&self) -> io::Result<()> {
-        if self.content.ends_with('\n') { Ok(()) } else { writeln!(io::stdout()) }
+impl Sink for ReplyPrinter {
+    fn output(&mut self, parts: Vec<Part>, _logprob: Option<Logprob>) {
+        if self.error.is_none() {
+            self.error = parts.into_iter().try_for_each(|part| self.print(part)).err();
+        }
     }
 
-    /// Writes to stderr, dimmed in a terminal.
-    pub fn print_dimmed(text: &str) {
-        let mut stderr = io::stderr().lock();
-        let dims = stderr.is_terminal() && std::env::var_os("NO_COLOR").is_none();
-        let text = sanitize(text);
-        let _ = if dims { write!(stderr, "\x1b[2m{text}\x1b[0m") } else { write!(stderr, "{text}") };
+    fn is_cancelled(&self) -> bool {
+        self.error.is_some() || self.interrupted.load(Ordering::Relaxed)
     }
+}
+
+/// Writes to stderr, dimmed in a terminal.
+pub(super) fn print_dimmed(text: &str) {
+    let mut stderr = io::stderr().lock();
+    let dims = stderr.is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    let text = sanitize(text);
+    let _ = if dims { write!(stderr, "\x1b[2m{text}\x1b[0m") } else { write!(stderr, "{text}") };
 }
 
 /// Replaces control characters, since a model could write escape sequences that the terminal would obey.

@@ -1,0 +1,154 @@
+//! One sequence in the scheduler: from logits to tokens, parts and a finish reason.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use packwise_engine::{Client, Job, Outcome, Sampler, log_probabilities};
+use packwise_text::{Part, Reply, Tokenizer};
+
+use crate::constraint::Constraint;
+use crate::input::{GenerationInput, GenerationParams};
+use crate::output::{FinishReason, Finished, GenerationError, Logprob, Sink, TokenUsage};
+
+/// The scheduler's client for one sequence.
+pub struct Generation<S> {
+    sink: S,
+    tokenizer: Arc<Tokenizer>,
+    sampler: Sampler,
+    constraint: Option<Constraint>,
+    reply: Reply,
+    max_tokens: usize,
+    logprobs: Option<usize>,
+    parallel_tool_calls: bool,
+    /// The token last sampled, until it is detokenized. The scheduler lets that overlap a GPU's next step.
+    sampled: Option<(u32, Option<Logprob>)>,
+    has_called_tool: bool,
+    usage: TokenUsage,
+    first_token_at: Option<Instant>,
+    /// `None` until the generation stops by itself.
+    result: Option<Result<FinishReason, GenerationError>>,
+}
+
+impl<S: Sink> Generation<S> {
+    /// A job to submit to a scheduler whose context holds `context` tokens.
+    pub fn job(
+        input: GenerationInput,
+        params: GenerationParams,
+        tokenizer: Arc<Tokenizer>,
+        context: usize,
+        sink: S,
+    ) -> Job<Self> {
+        let generation = Self {
+            sink,
+            tokenizer,
+            sampler: Sampler::new(params.sampling, &input.prompt),
+            constraint: input.constraint,
+            reply: input.reply,
+            max_tokens: params.max_tokens.min(context.saturating_sub(input.prompt.len())),
+            logprobs: params.logprobs,
+            parallel_tool_calls: params.parallel_tool_calls,
+            sampled: None,
+            has_called_tool: false,
+            usage: TokenUsage { prompt: input.prompt.len(), ..TokenUsage::default() },
+            first_token_at: None,
+            result: None,
+        };
+        let mut job = Job::new(input.prompt, generation);
+        job.boundaries = input.boundaries;
+        job.scores_prompt = params.prompt_logprobs;
+        job
+    }
+
+    /// Takes a job that the scheduler has returned, and sends its sink any text that was held back.
+    pub fn finish((job, scheduled): Outcome<Self>) -> Finished<S> {
+        let (cached, drafts) = (job.cached_tokens(), job.guesses());
+        let mut generation = job.client;
+        let held_back = generation.reply.finish();
+        generation.output(held_back, None);
+        let result = match (scheduled, generation.result) {
+            (Err(error), _) => Err(GenerationError::Prompt(error)),
+            (Ok(()), Some(Ok(FinishReason::Stop))) if generation.has_called_tool => Ok(FinishReason::ToolCalls),
+            (Ok(()), Some(result)) => result,
+            (Ok(()), None) => Ok(FinishReason::Cancelled),
+        };
+        let usage = TokenUsage { cached, drafted: drafts.checked, accepted: drafts.accepted, ..generation.usage };
+        Finished { sink: generation.sink, result, usage, first_token_at: generation.first_token_at }
+    }
+
+    fn sample(&mut self, logits: &[f32]) -> Result<u32, GenerationError> {
+        let Some(constraint) = &mut self.constraint else {
+            return self.sampler.sample(logits).ok_or(GenerationError::NoFiniteLogit);
+        };
+        let masked = constraint.mask(logits).map_err(GenerationError::Grammar)?;
+        let token = self.sampler.sample(&masked).ok_or(GenerationError::NoFiniteLogit)?;
+        constraint.accept(token).map_err(GenerationError::Grammar)?;
+        Ok(token)
+    }
+
+    fn logprob(&self, logits: &[f32], token: u32) -> Option<Logprob> {
+        let (value, top) = log_probabilities(logits, token, self.logprobs?);
+        Some(Logprob { token, value, top })
+    }
+
+    /// Detokenizes, parses and outputs the token last sampled, and checks whether it stops the reply.
+    fn process_sampled(&mut self) {
+        let Some((token, logprob)) = self.sampled.take() else { return };
+        let parts = self.reply.push(&self.tokenizer, token);
+        if parts.iter().any(|part| matches!(part, Part::Reasoning(_))) {
+            self.usage.reasoning = self.usage.generated;
+        }
+        self.output(parts, logprob);
+        if self.reply.has_ended()
+            || self.constraint.as_ref().is_some_and(Constraint::is_complete)
+            || (self.has_called_tool && !self.parallel_tool_calls)
+        {
+            self.result = Some(Ok(FinishReason::Stop));
+        }
+    }
+
+    fn output(&mut self, parts: Vec<Part>, logprob: Option<Logprob>) {
+        self.has_called_tool |= parts.iter().any(|part| matches!(part, Part::Call(_)));
+        self.sink.output(parts, logprob);
+    }
+}
+
+impl<S: Sink> Client for Generation<S> {
+    fn next_token(&mut self, logits: &[f32]) -> Option<u32> {
+        self.first_token_at.get_or_insert_with(Instant::now);
+        if self.max_tokens == 0 {
+            self.result = Some(Ok(FinishReason::Length));
+            return None;
+        }
+        let token = match self.sample(logits) {
+            Ok(token) => token,
+            Err(error) => {
+                self.result = Some(Err(error));
+                return None;
+            }
+        };
+        self.usage.generated += 1;
+        self.sampled = Some((token, self.logprob(logits, token)));
+        if self.usage.generated < self.max_tokens {
+            return Some(token);
+        }
+        // The last token needs no forward pass, so the scheduler is not given it and will not call `has_ended`.
+        self.process_sampled();
+        self.result.get_or_insert(Ok(FinishReason::Length));
+        None
+    }
+
+    fn has_ended(&mut self) -> bool {
+        self.process_sampled();
+        self.result.is_some()
+    }
+
+    fn prompt_token(&mut self, token: u32, logits: &[f32]) {
+        if let Some(logprob) = self.logprob(logits, token) {
+            self.sink.prompt_logprob(logprob);
+        }
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.sink.is_cancelled()
+    }
+}

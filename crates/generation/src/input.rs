@@ -1,0 +1,56 @@
+//! What a generation starts from.
+
+use packwise_engine::Sampling;
+use packwise_text::{ChatInput, ChatTemplate, Reply, Tokenizer};
+
+use crate::constraint::Constraint;
+
+/// A tokenized prompt, with the parser and the grammar for its reply.
+#[derive(Clone)]
+pub struct GenerationInput {
+    pub prompt: Vec<u32>,
+    /// Where in the prompt recurrent state is worth saving for the prefix cache.
+    pub(crate) boundaries: Vec<usize>,
+    pub reply: Reply,
+    pub constraint: Option<Constraint>,
+}
+
+impl GenerationInput {
+    /// Text to be continued, up to the first of the `stop` strings.
+    pub fn completion(prompt: Vec<u32>, stop: &[String]) -> Self {
+        Self { prompt, boundaries: Vec::new(), reply: Reply::plain(stop), constraint: None }
+    }
+
+    /// A conversation to be answered.
+    pub fn chat(
+        template: &ChatTemplate,
+        tokenizer: &Tokenizer,
+        chat: &ChatInput,
+        stop: &[String],
+    ) -> Result<Self, packwise_text::Error> {
+        let prompt = template.apply(tokenizer, chat)?;
+        let reply = Reply::chat(template, tokenizer, &prompt, &chat.tools, stop);
+        Ok(Self { prompt: prompt.ids, boundaries: prompt.boundaries, reply, constraint: None })
+    }
+}
+
+/// How to sample, when to stop and what to report.
+#[derive(Clone)]
+pub struct GenerationParams {
+    pub sampling: Sampling,
+    /// The end of the context also limits a reply.
+    pub max_tokens: usize,
+    /// Report each token's logprob, and this many of the highest at its position.
+    pub logprobs: Option<usize>,
+    /// Report `logprobs` for the prompt too, which then cannot come from the prefix cache.
+    pub prompt_logprobs: bool,
+    /// If false, the reply ends with its first tool call.
+    pub parallel_tool_calls: bool,
+}
+
+impl GenerationParams {
+    /// No token limit and no logprobs.
+    pub fn new(sampling: Sampling) -> Self {
+        Self { sampling, max_tokens: usize::MAX, logprobs: None, prompt_logprobs: false, parallel_tool_calls: true }
+    }
+}

@@ -1,0 +1,18 @@
+//! The generation loop of `packwise run` and `packwise serve`: it joins the engine, which sees only tokens, to the
+//! tokenizer and the reply parser, which see no model.
+//!
+//! [`Generation::job`] makes a job for the engine's scheduler. For each row of logits, the job applies its grammar,
+//! samples a token, detokenizes and parses it, passes the result to a [`Sink`], and decides whether to stop.
+//! [`Generation::finish`] takes the job back from the scheduler and reports how it ended.
+
+#![forbid(unsafe_code)]
+
+mod constraint;
+mod generation;
+mod input;
+mod output;
+
+pub use constraint::{Constraint, GrammarCompiler, GrammarError};
+pub use generation::Generation;
+pub use input::{GenerationInput, GenerationParams};
+pub use output::{FinishReason, Finished, GenerationError, Logprob, Sink, TokenUsage};
