@@ -3,14 +3,6 @@
 use std::fmt;
 use std::io::{self, Write};
 
-/// Writes a line to stderr. A log that nobody reads is no reason to stop.
-macro_rules! note {
-    ($($arguments:tt)*) => {{
-        use std::io::Write as _;
-        let _ = writeln!(std::io::stderr(), $($arguments)*);
-    }};
-}
-
 /// Ends a command with this exit code and no error message.
 #[derive(Debug)]
 pub(crate) struct Exit(pub u8);
@@ -41,7 +33,7 @@ pub(crate) fn report(outcome: anyhow::Result<()>) -> u8 {
     if is_stdout_closed(&error) {
         return 0;
     }
-    note!("error: {error:#}");
+    tracing::error!("{error:#}");
     1
 }
 

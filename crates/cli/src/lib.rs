@@ -1,14 +1,15 @@
 //! The `packwise` command, as a library so that the binary and the Python package run the same code.
 //!
 //! Results go to stdout; progress and logs go to stderr. `println!` and `eprintln!` panic when the reader has
-//! gone away, so commands write results with `writeln!(stdout, ..)?` and everything else with `note!`.
+//! gone away, so commands write results with `writeln!(stdout, ..)?` and log with `tracing`.
 
 #![forbid(unsafe_code)]
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
 #[macro_use]
-mod exit;
+mod logging;
 mod commands;
+mod exit;
 mod input;
 mod measuring;
 mod runtime;
@@ -30,5 +31,6 @@ struct Cli {
 /// Runs one command line, whose first item is the program's name, and returns the exit code:
 /// 0 for success, 1 for a refusal, 2 for a usage error and 3 when `compare` finds a fault.
 pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    logging::init();
     exit::report(Cli::try_parse_from(args).map_err(Into::into).and_then(|cli| cli.command.run()))
 }

@@ -88,9 +88,9 @@ impl RuntimeArgs {
         let model = Model::load(file, &self.options_for(file, context)?)
             .with_context(|| format!("cannot run {}", file.path().display()))?;
         match self.device {
-            Some(DeviceArg::Gpu) => note!("running on {}", model.device()),
+            Some(DeviceArg::Gpu) => tracing::info!("running on {}", model.device()),
             Some(DeviceArg::Auto) => {
-                note!(
+                tracing::info!(
                     "running on {}: the GPU code is untested on real hardware, so it needs --device gpu",
                     model.device()
                 )
@@ -99,8 +99,8 @@ impl RuntimeArgs {
         }
         let (requested, trained) = (model.context(), model.description().blueprint().context);
         if requested > trained {
-            note!(
-                "warning: this model was made for a context of {trained} tokens, and may write nonsense before {requested}"
+            tracing::warn!(
+                "this model was made for a context of {trained} tokens, and may write nonsense before {requested}"
             );
         }
         Ok(model)

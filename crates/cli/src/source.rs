@@ -113,7 +113,7 @@ fn gguf_path(hub: &Hub, model: &str) -> anyhow::Result<PathBuf> {
         let _lock = cached.lock()?;
         if !cached.path().exists() {
             let format = source.quantization().unwrap_or("safetensors");
-            note!("converting {name} from {format} to Q8_0, once, into {}", cached.path().display());
+            tracing::info!("converting {name} from {format} to Q8_0, once, into {}", cached.path().display());
             write(&Plan::new(&source, Encoder::new(default_threads(), None), Mix::Q8_0)?, cached.path())?;
             cached.remove_stale();
         }

@@ -81,7 +81,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
 pub(crate) fn load_tokenizer(file: &Gguf) -> Result<Tokenizer> {
     let tokenizer = Tokenizer::from_metadata(file.metadata())?;
     if let Some(warning) = tokenizer.warning() {
-        note!("warning: {warning}");
+        tracing::warn!("{warning}");
     }
     Ok(tokenizer)
 }

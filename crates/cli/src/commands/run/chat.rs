@@ -18,7 +18,7 @@ pub(super) fn run(session: &mut Session, initial: ChatInput) -> Result<()> {
     let mut editor = DefaultEditor::with_config(config).context("cannot use this terminal")?;
     editor.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
     signal_hook::flag::register(signal_hook::consts::SIGINT, session.interrupted.clone())?;
-    note!("{HELP}");
+    tracing::info!("{HELP}");
     let mut chat = initial.clone();
     loop {
         let line = match editor.readline("> ") {
@@ -32,10 +32,10 @@ pub(super) fn run(session: &mut Session, initial: ChatInput) -> Result<()> {
             "" => {}
             "/exit" | "/quit" | "/bye" => return Ok(()),
             "/clear" => chat = initial.clone(),
-            "/help" | "/?" => note!("{HELP}"),
+            "/help" | "/?" => tracing::info!("{HELP}"),
             _ => match session.answer(&mut chat, &line) {
                 Err(error) if !error.is::<io::Error>() => {
-                    note!("error: {error:#}\nThat message was not kept; /clear starts over.")
+                    tracing::error!("{error:#}\nThat message was not kept; /clear starts over.")
                 }
                 outcome => outcome?,
             },

@@ -143,7 +143,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         if args.system.is_some() {
             bail!("this model has no chat template, so it takes no system message; put that text in the prompt");
         }
-        note!("This model has no chat template, so it will continue your text, as with --raw.");
+        tracing::info!("This model has no chat template, so it will continue your text, as with --raw.");
     }
 
     let mut chat = ChatInput::default();
@@ -180,7 +180,7 @@ fn with_piped_input(prompt: Option<&str>) -> Result<Option<String>> {
     let (done, waiting) = mpsc::channel::<()>();
     std::thread::spawn(move || {
         if waiting.recv_timeout(Duration::from_secs(3)) == Err(mpsc::RecvTimeoutError::Timeout) {
-            note!("Waiting for standard input to end. If there is none to come, add </dev/null.");
+            tracing::info!("Waiting for standard input to end. If there is none to come, add </dev/null.");
         }
     });
     let piped = input::read_text(Path::new("-"))?;

@@ -46,7 +46,7 @@ impl Session {
         let reason = result?;
         extended.messages.push(printer.finish()?);
         if reason == FinishReason::Length && usage.generated < self.params.max_tokens {
-            note!("The answer stops here because the context of {context} tokens is full. See --ctx.");
+            tracing::info!("The answer stops here because the context of {context} tokens is full. See --ctx.");
         }
         if let Some(first) = first_token_at.filter(|_| self.verbose || io::stderr().is_terminal()) {
             print_statistics(usage, first - started, first.elapsed());
