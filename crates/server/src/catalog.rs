@@ -1,134 +1,105 @@
-//! The models named at start-up, each loaded when it is first asked for.
+//! The models named at start-up, and how one is loaded.
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
-use axum::http::StatusCode;
 use packwise_engine::{Model, Sampling, Scheduler};
-use packwise_gguf::Gguf;
-use packwise_text::{ChatTemplate, Tokenizer};
-use serde_json::{Value, json};
+use packwise_generation::{Constraint, GrammarCompiler, GrammarError};
+use packwise_text::{ChatTemplate, Reply, Tokenizer};
 use tokio::sync::OnceCell;
 
-use crate::constraint::GrammarCompiler;
-use crate::error::ApiError;
-use crate::metrics::ModelMetrics;
-use crate::{Server, routes};
+use crate::config::{Config, ModelSpec};
+use crate::error::{ApiError, LoadFailure};
+use crate::worker::{ModelId, ModelScheduler};
 
-/// A model to serve.
-#[non_exhaustive]
-pub struct ModelSpec {
-    /// What `/v1/models` lists.
-    pub name: String,
-    /// Another name that requests may use.
-    pub alias: String,
-    pub file: Gguf,
-}
+pub(crate) struct Catalog(Vec<CatalogEntry>);
 
-impl ModelSpec {
-    pub fn new(name: impl Into<String>, alias: impl Into<String>, file: Gguf) -> Self {
-        Self { name: name.into(), alias: alias.into(), file }
-    }
-}
-
-/// All of a loaded model that requests need. Its weights and cache are the worker's.
-pub(crate) struct LoadedModel {
-    pub name: String,
-    /// How the worker knows it.
-    pub number: usize,
-    pub tokenizer: Tokenizer,
-    /// A faulty template does not stop other uses of the model.
-    pub template: Result<ChatTemplate, String>,
-    pub sampling: Sampling,
-    pub context: usize,
-    pub vocabulary: usize,
-    pub generates: bool,
-    pub constraints: OnceLock<Result<GrammarCompiler, String>>,
-    pub metrics: Arc<Mutex<ModelMetrics>>,
-}
-
-pub(crate) struct Catalog {
-    entries: Vec<(ModelSpec, OnceCell<Arc<LoadedModel>>)>,
-    created: u64,
+pub(crate) struct CatalogEntry {
+    pub id: ModelId,
+    pub spec: ModelSpec,
+    /// Set on first use.
+    pub loaded: OnceCell<Arc<LoadedModel>>,
 }
 
 impl Catalog {
     pub fn new(specs: Vec<ModelSpec>) -> Self {
-        Self { entries: specs.into_iter().map(|spec| (spec, OnceCell::new())).collect(), created: routes::now() }
+        Self(
+            specs
+                .into_iter()
+                .enumerate()
+                .map(|(id, spec)| CatalogEntry { id, spec, loaded: OnceCell::new() })
+                .collect(),
+        )
     }
 
-    pub fn len(&self) -> usize {
-        self.entries.len()
+    pub fn entries(&self) -> &[CatalogEntry] {
+        &self.0
     }
 
-    pub fn loaded(&self) -> impl Iterator<Item = &Arc<LoadedModel>> {
-        self.entries.iter().filter_map(|(_, cell)| cell.get())
+    pub fn names(&self) -> Vec<String> {
+        self.0.iter().map(|entry| entry.spec.name.clone()).collect()
     }
 
-    /// A request that names no model gets the first.
-    pub fn find(&self, name: Option<&str>) -> Result<usize, ApiError> {
-        let is_meant = |spec: &ModelSpec| name.is_none_or(|name| ["", &spec.name, &spec.alias].contains(&name));
-        self.entries.iter().position(|(spec, _)| is_meant(spec)).ok_or_else(|| {
-            let names: Vec<&str> = self.entries.iter().map(|(spec, _)| spec.name.as_str()).collect();
-            let message =
-                format!("The model {:?} is not served here. These are: {}.", name.unwrap_or(""), names.join(", "));
-            ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message)
-        })
-    }
-
-    pub fn describe(&self, number: usize) -> Value {
-        let (spec, cell) = &self.entries[number];
-        let mut description =
-            json!({"id": spec.name, "object": "model", "created": self.created, "owned_by": "packwise"});
-        if let Some(loaded) = cell.get() {
-            description["max_model_len"] = loaded.context.into();
-        }
-        description
+    /// The model with this name or alias. An empty name means the first.
+    pub fn find(&self, name: &str) -> Result<&CatalogEntry, ApiError> {
+        let matches = |entry: &&CatalogEntry| name.is_empty() || name == entry.spec.name || name == entry.spec.alias;
+        self.0.iter().find(matches).ok_or_else(|| ApiError::ModelNotFound { name: name.into(), served: self.names() })
     }
 }
 
-impl Server {
-    pub(crate) async fn model(self: &Arc<Self>, name: Option<&str>) -> Result<Arc<LoadedModel>, ApiError> {
-        let (number, server) = (self.catalog.find(name)?, self.clone());
-        let (spec, cell) = &self.catalog.entries[number];
-        let failure = |problem: String| ApiError::internal(format!("cannot load {}: {problem}", spec.name));
-        let load = || async {
-            let (loaded, scheduler) =
-                routes::blocking(move || Ok(server.load(number))).await?.map_err(|error| failure(error.to_string()))?;
-            self.worker.add(number, scheduler, loaded.metrics.clone());
-            Ok(Arc::new(loaded))
-        };
-        cell.get_or_try_init(load).await.cloned()
-    }
+/// What requests need of a loaded model. Its weights and KV cache belong to the worker.
+pub(crate) struct LoadedModel {
+    pub id: ModelId,
+    pub name: String,
+    pub tokenizer: Arc<Tokenizer>,
+    pub default_sampling: Sampling,
+    /// The most tokens in one sequence.
+    pub context: usize,
+    pub vocab_size: usize,
+    /// False for an embedding model.
+    pub can_generate: bool,
+    /// An error here fails only the requests that need the template.
+    template: Result<Option<ChatTemplate>, Arc<packwise_text::Error>>,
+    grammar_compiler: OnceLock<Result<GrammarCompiler, GrammarError>>,
+}
 
-    fn load(
-        &self,
-        number: usize,
-    ) -> Result<(LoadedModel, crate::worker::ModelScheduler), Box<dyn std::error::Error + Send + Sync>> {
-        let ModelSpec { name, file, .. } = &self.catalog.entries[number].0;
-        let model = Model::load(file, &self.config.options)?;
-        let (vocabulary, generates) = (model.vocabulary(), model.has_logits());
-        let scheduler = Scheduler::new(model, self.config.limits).sampling_in_parallel()?;
-        let scheduler = scheduler.speculating(&self.config.speculation, file, &self.config.options)?;
+impl LoadedModel {
+    /// Loads a model, and returns it with the scheduler that the worker is to run.
+    pub fn load(entry: &CatalogEntry, config: &Config) -> Result<(Self, ModelScheduler), LoadFailure> {
+        let ModelSpec { name, file, .. } = &entry.spec;
+        let model = Model::load(file, &config.options)?;
+        let (vocab_size, can_generate) = (model.vocabulary(), model.has_logits());
+        let scheduler = Scheduler::new(model, config.limits).sampling_in_parallel()?;
+        let scheduler = scheduler.speculating(&config.speculation, file, &config.options)?;
         if scheduler.context() == 0 {
-            return Err("its first tokens alone would overflow the cache; raise --cache-memory".into());
+            return Err(LoadFailure::CacheTooSmall);
         }
         let tokenizer = Tokenizer::from_metadata(file.metadata())?;
-        let template = match ChatTemplate::from_metadata(file.metadata(), &tokenizer) {
-            Ok(template) => template.ok_or_else(|| format!("{name} has no chat template; use /v1/completions")),
-            Err(error) => Err(error.to_string()),
-        };
-        let loaded = LoadedModel {
+        let loaded = Self {
+            id: entry.id,
             name: name.clone(),
-            number,
-            tokenizer,
-            template,
-            sampling: Sampling::recommended(file.metadata()),
+            template: ChatTemplate::from_metadata(file.metadata(), &tokenizer).map_err(Arc::new),
+            tokenizer: Arc::new(tokenizer),
+            default_sampling: Sampling::recommended(file.metadata()),
             context: scheduler.context(),
-            vocabulary,
-            generates,
-            constraints: OnceLock::new(),
-            metrics: Arc::default(),
+            vocab_size,
+            can_generate,
+            grammar_compiler: OnceLock::new(),
         };
         Ok((loaded, scheduler))
+    }
+
+    pub fn chat_template(&self) -> Result<&ChatTemplate, ApiError> {
+        match &self.template {
+            Ok(Some(template)) => Ok(template),
+            Ok(None) => Err(ApiError::NoChatTemplate { model: self.name.clone() }),
+            Err(error) => Err(ApiError::BrokenChatTemplate(error.clone())),
+        }
+    }
+
+    /// Compiles one of `reply`'s grammars.
+    pub fn compile_grammar(&self, reply: &Reply, lark: String) -> Result<Constraint, GrammarError> {
+        let compiler =
+            self.grammar_compiler.get_or_init(|| GrammarCompiler::new(&self.tokenizer, self.vocab_size, reply));
+        compiler.as_ref().map_err(Clone::clone)?.compile(lark)
     }
 }

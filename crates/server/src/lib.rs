@@ -1,166 +1,105 @@
-//! Serves models over OpenAI's HTTP protocols. This crate sees requests and tokens, never tensors.
+//! Serves models over HTTP. This crate sees requests and tokens, never tensors.
 //!
-//! One thread speaks HTTP, a pool of others turns requests into token ids, and one worker steps every model's
-//! scheduler in turn, so that models never compete for the cores.
+//! One thread handles HTTP, a few blocking threads apply templates and tokenize, and one worker thread steps every
+//! model's scheduler in turn, so that models never compete for the cores.
+//!
+//! Each module uses only those below it:
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `routes`, `access` | The router and who may call it |
+//! | `protocol` | Wire formats: JSON to a typed request, and events and errors back to JSON |
+//! | `server`, `prepare` | Run a typed request: check it, build its prompts, take slots, submit it |
+//! | `catalog` | The models, each loaded on first use |
+//! | `worker` | The thread that runs the models |
+//! | `request`, `event`, `metrics`, `error`, `config` | The types that pass between these |
 
 #![forbid(unsafe_code)]
 
 mod access;
 mod catalog;
-mod constraint;
+mod config;
 mod error;
-mod generation;
+mod event;
 mod metrics;
+mod prepare;
+mod protocol;
 mod request;
 mod routes;
+mod server;
+mod signals;
 mod worker;
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::serve::ListenerExt;
 use futures_util::future::{Either, select};
-use packwise_engine::{Limits, Options, Speculation};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::oneshot;
 
-use catalog::Catalog;
-pub use catalog::ModelSpec;
-use error::ApiError;
-use metrics::Metrics;
+pub use config::{Config, ModelSpec};
+pub use error::{Error, LoadError};
+use server::Server;
+use signals::Signals;
 use worker::Worker;
 
 /// How long requests may go on after the signal to stop.
-const DRAIN: Duration = Duration::from_secs(60);
+const GRACE_PERIOD: Duration = Duration::from_secs(60);
 
-/// How to serve.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Config {
-    pub options: Options,
-    /// For each model.
-    pub limits: Limits,
-    pub speculation: Speculation,
-    /// Sequences that may wait beyond one full batch. More are refused with 429.
-    pub queue: usize,
-    /// The largest request body, in bytes.
-    pub body_limit: usize,
-    pub api_key: Option<String>,
-    /// Origins whose pages may call the server. `*` allows all.
-    pub origins: Vec<String>,
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        let (options, limits, speculation) = Default::default();
-        Self { options, limits, speculation, queue: 128, body_limit: 16 << 20, api_key: None, origins: Vec::new() }
-    }
-}
-
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    #[error("{0}")]
-    Model(String),
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
-    #[error("the thread that runs the models has failed")]
-    Worker,
-}
-
-struct Server {
-    config: Config,
-    address: SocketAddr,
-    catalog: Catalog,
-    worker: Worker,
-    metrics: Metrics,
-    /// One for each sequence that is running or waiting.
-    slots: Arc<Semaphore>,
-}
-
-impl Server {
-    fn capacity(&self) -> usize {
-        self.config.limits.batch + self.config.queue
-    }
-
-    fn take_slots(&self, count: usize) -> Result<OwnedSemaphorePermit, ApiError> {
-        self.slots.clone().try_acquire_many_owned(count as u32).map_err(|_| ApiError::overloaded())
-    }
-}
-
-/// Serves `models` until SIGTERM or Ctrl-C, then lets the requests in progress finish. The first model is loaded
-/// before `ready` is called with its context length, and the others when they are asked for.
-pub fn serve(
-    listener: TcpListener,
-    models: Vec<ModelSpec>,
-    config: Config,
-    ready: impl FnOnce(usize),
-) -> Result<(), Error> {
+/// Serves `models` until SIGTERM or Ctrl-C, then lets the requests in progress finish. The first model is loaded at
+/// once, and the others when they are asked for. It logs through `tracing`.
+pub fn serve(listener: TcpListener, models: Vec<ModelSpec>, config: Config) -> Result<(), Error> {
     let (worker, worker_ended) = Worker::start()?;
-    let server = Arc::new(Server {
-        address: listener.local_addr()?,
-        catalog: Catalog::new(models),
-        worker,
-        metrics: Metrics::default(),
-        slots: Arc::new(Semaphore::new(config.limits.batch + config.queue)),
-        config,
-    });
+    let server = Arc::new(Server::new(listener.local_addr()?, models, config, worker));
     listener.set_nonblocking(true)?;
     // Each blocking thread keeps a heap of its own, and a few are enough to tokenize for one worker.
     let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(4).enable_all().build()?;
-    let outcome = runtime.block_on(async {
-        let first = server.model(None).await.map_err(|error| Error::Model(error.message))?;
-        let mut signals = Signals::new()?;
-        let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|connection| {
-            let _ = connection.set_nodelay(true); // Or tokens would wait to fill a packet.
-        });
-        ready(first.context);
-        let (drain, draining) = oneshot::channel::<()>();
-        let serving = axum::serve(listener, routes::router(server.clone())).with_graceful_shutdown(async {
-            let _ = draining.await;
-        });
-        let stopping = async {
-            signals.next().await;
-            drop(drain);
-            let _ = tokio::time::timeout(DRAIN, signals.next()).await;
-            Ok(())
-        };
-        match select(select(Box::pin(serving.into_future()), Box::pin(stopping)), worker_ended).await {
-            Either::Left((Either::Left((outcome, _)) | Either::Right((outcome, _)), _)) => Ok(outcome?),
+    let result = runtime.block_on(async {
+        match select(Box::pin(listen(listener, server)), worker_ended).await {
+            Either::Left((result, _)) => result,
             Either::Right(_) => Err(Error::Worker),
         }
     });
     runtime.shutdown_background();
-    outcome
+    result
 }
 
-/// Requests to stop.
-#[cfg(unix)]
-struct Signals([tokio::signal::unix::Signal; 2]);
+async fn listen(listener: TcpListener, server: Arc<Server>) -> Result<(), Error> {
+    let first = server.catalog.entries().first().ok_or(Error::NoModels)?;
+    let context = server.load(first).await?.context;
+    let mut signals = Signals::new()?;
+    let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|connection| {
+        let _ = connection.set_nodelay(true); // Otherwise tokens would wait to fill a packet.
+    });
+    log_start(&server, context);
 
-#[cfg(unix)]
-impl Signals {
-    fn new() -> std::io::Result<Self> {
-        use tokio::signal::unix::{SignalKind, signal};
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
-    }
-
-    async fn next(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
-        select(Box::pin(terminate.recv()), Box::pin(interrupt.recv())).await;
+    let (start_shutdown, shutdown_started) = oneshot::channel::<()>();
+    let serving = axum::serve(listener, routes::router(server)).with_graceful_shutdown(async {
+        let _ = shutdown_started.await;
+    });
+    let forced_stop = async {
+        signals.next().await;
+        drop(start_shutdown);
+        let _ = tokio::time::timeout(GRACE_PERIOD, signals.next()).await;
+    };
+    match select(Box::pin(serving.into_future()), Box::pin(forced_stop)).await {
+        Either::Left((result, _)) => Ok(result?),
+        Either::Right(_) => Ok(()),
     }
 }
 
-#[cfg(windows)]
-struct Signals(tokio::signal::windows::CtrlC);
-
-#[cfg(windows)]
-impl Signals {
-    fn new() -> std::io::Result<Self> {
-        tokio::signal::windows::ctrl_c().map(Self)
+/// `context` is that of the first model.
+fn log_start(server: &Server, context: usize) {
+    let address = server.address;
+    if server.config.api_key.is_none() && !address.ip().is_loopback() {
+        tracing::warn!("anyone who can reach this machine may use the server; see --api-key");
     }
-
-    async fn next(&mut self) {
-        self.0.recv().await;
+    if server.config.options.context.is_some_and(|requested| context < requested) {
+        tracing::warn!("--cache-memory holds only {context} tokens, fewer than --ctx asks for");
     }
+    let names = server.catalog.names();
+    let whose = if names.len() > 1 { " for the first" } else { "" };
+    tracing::info!("Serving {}, with a context of {context} tokens{whose}", names.join(", "));
+    tracing::info!("Chat at http://{address}/ or give clients the base URL http://{address}/v1");
 }

@@ -1,95 +1,113 @@
-//! Counts, in Prometheus's text format.
+//! The Prometheus metrics. Their names are public, and dashboards depend on them.
 
-use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use packwise_engine::{Guesses, Statistics};
+use packwise_engine::{Statistics, Usage as CacheUsage};
+use packwise_generation::TokenUsage;
+use prometheus::core::Collector;
+use prometheus::{Counter, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder};
 
-use crate::Server;
-use crate::generation::Usage;
+pub(crate) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-#[derive(Default)]
 pub(crate) struct Metrics {
-    responses: Mutex<BTreeMap<u16, u64>>,
+    registry: Registry,
+    responses: IntCounterVec,
+    free_slots: IntGauge,
 }
 
 impl Metrics {
+    pub fn new() -> Self {
+        let registry = Registry::new();
+        let responses = IntCounterVec::new(Opts::new("packwise_responses_total", "HTTP responses"), &["status"]);
+        let free_slots = IntGauge::new("packwise_free_places", "Free slots: sequences that could be added now");
+        Self { responses: register(&registry, responses), free_slots: register(&registry, free_slots), registry }
+    }
+
+    /// Registers the metrics of a model that has just been loaded.
+    pub fn add_model(&self, model: &str) -> ModelMetrics {
+        let options = |name, help| Opts::new(name, help).namespace("packwise").const_label("model", model);
+        let counter = |name, help| register(&self.registry, IntCounter::with_opts(options(name, help)));
+        let seconds = |name, help| register(&self.registry, Counter::with_opts(options(name, help)));
+        let gauge = |name, help| register(&self.registry, IntGauge::with_opts(options(name, help)));
+        ModelMetrics {
+            prompt_tokens: counter("prompt_tokens_total", "Prompt tokens, cached or not"),
+            cached_tokens: counter("cached_tokens_total", "Prompt tokens that came from the prefix cache"),
+            generated_tokens: counter("generated_tokens_total", "Generated tokens"),
+            draft_tokens: counter("checked_guesses_total", "Draft tokens that speculative decoding verified"),
+            accepted_tokens: counter("accepted_guesses_total", "Draft tokens that were accepted"),
+            first_tokens: counter("first_tokens_total", "Sequences that reached their first token"),
+            first_token_seconds: seconds("first_token_seconds_total", "The sum of their times to first token"),
+            preemptions: counter("preemptions_total", "Times that a sequence was preempted for lack of KV cache"),
+            running: gauge("running_sequences", "Sequences in the batch"),
+            waiting: gauge("waiting_sequences", "Sequences in the queue"),
+            cached_prompts: gauge("cached_prompts", "Sequences in the prefix cache"),
+            cache_pages: gauge("cache_pages", "KV cache pages in use"),
+            cache_states: gauge("cache_states", "Recurrent states in use"),
+            cache_bytes: gauge("cache_bytes", "The memory of the KV cache pages and recurrent states in use"),
+        }
+    }
+
     pub fn count_response(&self, status: StatusCode) {
-        *locked(&self.responses).entry(status.as_u16()).or_default() += 1;
+        self.responses.with_label_values(&[status.as_str()]).inc();
+    }
+
+    /// Every metric, in Prometheus's text format.
+    pub fn render(&self, free_slots: usize) -> String {
+        self.free_slots.set(free_slots as i64);
+        TextEncoder::new().encode_to_string(&self.registry.gather()).expect("gathered metrics have names and samples")
     }
 }
 
-#[derive(Clone, Copy, Default)]
+fn register<M: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::Result<M>) -> M {
+    let metric = metric.expect("the metric's name is valid");
+    // This fails only if two models have one name, and then the first to be loaded is the one reported.
+    let _ = registry.register(Box::new(metric.clone()));
+    metric
+}
+
+/// The metrics that have a `model` label.
 pub(crate) struct ModelMetrics {
-    pub scheduler: Statistics,
-    pub cache: packwise_engine::Usage,
-    tokens: Usage,
-    guesses: Guesses,
-    first_tokens: usize,
-    waits: Duration,
+    prompt_tokens: IntCounter,
+    cached_tokens: IntCounter,
+    generated_tokens: IntCounter,
+    draft_tokens: IntCounter,
+    accepted_tokens: IntCounter,
+    first_tokens: IntCounter,
+    first_token_seconds: Counter,
+    preemptions: IntCounter,
+    running: IntGauge,
+    waiting: IntGauge,
+    cached_prompts: IntGauge,
+    cache_pages: IntGauge,
+    cache_states: IntGauge,
+    cache_bytes: IntGauge,
 }
 
 impl ModelMetrics {
-    /// Counts a sequence that is over. `wait` is its time to the first token, if it came that far.
-    pub fn count(&mut self, usage: Usage, wait: Option<Duration>) {
-        self.tokens += usage;
-        self.first_tokens += usize::from(wait.is_some());
-        self.waits += wait.unwrap_or_default();
+    /// Counts a sequence that has ended.
+    pub fn count_sequence(&self, usage: TokenUsage, time_to_first_token: Option<Duration>) {
+        self.prompt_tokens.inc_by(usage.prompt as u64);
+        self.cached_tokens.inc_by(usage.cached as u64);
+        self.generated_tokens.inc_by(usage.generated as u64);
+        self.draft_tokens.inc_by(usage.drafted as u64);
+        self.accepted_tokens.inc_by(usage.accepted as u64);
+        if let Some(time) = time_to_first_token {
+            self.first_tokens.inc();
+            self.first_token_seconds.inc_by(time.as_secs_f64());
+        }
     }
 
-    pub fn count_guesses(&mut self, guesses: Guesses) {
-        self.guesses.checked += guesses.checked;
-        self.guesses.accepted += guesses.accepted;
+    pub fn set_scheduler(&self, statistics: Statistics) {
+        self.preemptions.inc_by(statistics.preemptions - self.preemptions.get());
+        self.running.set(statistics.running as i64);
+        self.waiting.set(statistics.waiting as i64);
+        self.cached_prompts.set(statistics.prefixes as i64);
     }
-}
 
-/// Counts are worth reading even after a panic.
-pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-type Reading = fn(&ModelMetrics) -> f64;
-
-/// Names that end in `_total` are counters, and the others gauges.
-const FOR_EACH_MODEL: [(&str, &str, Reading); 14] = [
-    ("prompt_tokens_total", "Prompt tokens, cached or not", |m| m.tokens.prompt as f64),
-    ("cached_tokens_total", "Prompt tokens that came from the cache", |m| m.tokens.cached as f64),
-    ("generated_tokens_total", "Generated tokens", |m| m.tokens.generated as f64),
-    ("checked_guesses_total", "Tokens that speculation fed before they were chosen", |m| m.guesses.checked as f64),
-    ("accepted_guesses_total", "Those that then were chosen", |m| m.guesses.accepted as f64),
-    ("first_tokens_total", "Sequences that reached their first token", |m| m.first_tokens as f64),
-    ("first_token_seconds_total", "The time that those took to reach it", |m| m.waits.as_secs_f64()),
-    ("preemptions_total", "Times that a sequence gave up its memory", |m| m.scheduler.preemptions as f64),
-    ("running_sequences", "Sequences in the batch", |m| m.scheduler.running as f64),
-    ("waiting_sequences", "Sequences in the queue", |m| m.scheduler.waiting as f64),
-    ("cached_prompts", "Sequences kept for later prompts", |m| m.scheduler.prefixes as f64),
-    ("cache_pages", "Pages of keys and values in use", |m| m.cache.pages as f64),
-    ("cache_states", "Recurrent states in use", |m| m.cache.states as f64),
-    ("cache_bytes", "The memory of those pages and states", |m| m.cache.bytes as f64),
-];
-
-pub(crate) fn render(server: &Server) -> String {
-    let mut text = String::new();
-    let mut family = |name: &str, help: &str, samples: Vec<(String, f64)>| {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        text += &format!("# HELP packwise_{name} {help}\n# TYPE packwise_{name} {kind}\n");
-        text.extend(samples.iter().map(|(labels, value)| format!("packwise_{name}{labels} {value}\n")));
-    };
-    let responses = locked(&server.metrics.responses).clone().into_iter();
-    let responses = responses.map(|(status, count)| (format!("{{status=\"{status}\"}}"), count as f64));
-    family("responses_total", "HTTP responses", responses.collect());
-    family(
-        "free_places",
-        "Sequences that could be added now",
-        vec![(String::new(), server.slots.available_permits() as f64)],
-    );
-    let label =
-        |name: &str| format!("{{model=\"{}\"}}", name.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"));
-    let models: Vec<_> = server.catalog.loaded().map(|model| (label(&model.name), *locked(&model.metrics))).collect();
-    for (name, help, read) in FOR_EACH_MODEL {
-        family(name, help, models.iter().map(|(labels, metrics)| (labels.clone(), read(metrics))).collect());
+    pub fn set_cache(&self, usage: CacheUsage) {
+        self.cache_pages.set(usage.pages as i64);
+        self.cache_states.set(usage.states as i64);
+        self.cache_bytes.set(usage.bytes as i64);
     }
-    text
 }

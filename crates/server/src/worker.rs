@@ -1,90 +1,105 @@
 //! The thread that owns the models and steps their schedulers.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::mpsc;
 
 use packwise_engine::{Job, Scheduler};
+use packwise_generation::Generation;
 use tokio::sync::oneshot;
 
 use crate::error::ApiError;
-use crate::generation::Generation;
-use crate::metrics::{ModelMetrics, locked};
+use crate::event::ChoiceSink;
+use crate::metrics::ModelMetrics;
 
-pub(crate) type ModelScheduler = Scheduler<Generation>;
+/// A model's index in the catalog.
+pub(crate) type ModelId = usize;
+pub(crate) type ModelScheduler = Scheduler<Generation<ChoiceSink>>;
 
 struct ModelRunner {
     scheduler: ModelScheduler,
-    metrics: Arc<Mutex<ModelMetrics>>,
+    metrics: ModelMetrics,
 }
 
-type ModelRunners = BTreeMap<usize, ModelRunner>;
-/// Something to do between steps.
+impl ModelRunner {
+    fn step(&mut self) -> packwise_engine::Result<()> {
+        // A step may be long, and the metrics should show the sequences that were just submitted.
+        self.metrics.set_scheduler(self.scheduler.statistics());
+        let ended = self.scheduler.step()?;
+        self.metrics.set_cache(self.scheduler.model().usage());
+        self.metrics.set_scheduler(self.scheduler.statistics());
+        for outcome in ended {
+            ChoiceSink::finish(Generation::finish(outcome), &self.metrics);
+        }
+        Ok(())
+    }
+}
+
+type ModelRunners = BTreeMap<ModelId, ModelRunner>;
+/// Something for the thread to do between steps.
 type Command = Box<dyn FnOnce(&mut ModelRunners) + Send>;
 
+/// A handle to the thread, which ends when this is dropped.
 pub(crate) struct Worker(mpsc::Sender<Command>);
 
 impl Worker {
-    /// The receiver resolves when the thread has ended. While the worker is held, only a fault ends it.
+    /// The receiver resolves when the thread has ended.
     pub fn start() -> std::io::Result<(Self, oneshot::Receiver<()>)> {
-        let ((sender, commands), (alive, ended)) = (mpsc::channel(), oneshot::channel());
+        let (sender, commands) = mpsc::channel();
+        let (alive, ended) = oneshot::channel();
         std::thread::Builder::new().name("models".into()).spawn(move || {
             let _alive = alive;
-            work(&commands)
+            if let Err(error) = run(&commands) {
+                tracing::error!("a model's step failed: {error}");
+            }
         })?;
         Ok((Self(sender), ended))
     }
 
-    pub fn add(&self, model: usize, scheduler: ModelScheduler, metrics: Arc<Mutex<ModelMetrics>>) {
-        self.send(move |runners| drop(runners.insert(model, ModelRunner { scheduler, metrics })));
+    pub fn add(&self, model: ModelId, scheduler: ModelScheduler, metrics: ModelMetrics) {
+        self.send(move |runners| {
+            runners.insert(model, ModelRunner { scheduler, metrics });
+        });
     }
 
-    pub fn submit(&self, model: usize, jobs: Vec<Job<Generation>>) {
+    pub fn submit(&self, model: ModelId, jobs: Vec<Job<Generation<ChoiceSink>>>) {
         self.with_scheduler(model, |scheduler| jobs.into_iter().for_each(|job| scheduler.submit(job)));
     }
 
-    pub async fn embed(&self, model: usize, texts: Vec<Vec<u32>>) -> Result<Vec<Vec<f32>>, ApiError> {
+    pub async fn embed(&self, model: ModelId, inputs: Vec<Vec<u32>>) -> Result<Vec<Vec<f32>>, ApiError> {
         let (sender, vectors) = oneshot::channel();
         self.with_scheduler(model, move |scheduler| {
             if !sender.is_closed() {
-                let _ = sender.send(scheduler.model().embed(&texts.iter().map(Vec::as_slice).collect::<Vec<_>>()));
+                let _ = sender.send(scheduler.model().embed(&inputs.iter().map(Vec::as_slice).collect::<Vec<_>>()));
             }
         });
-        vectors.await.map_err(ApiError::internal)?.map_err(|error| ApiError::invalid("input", error))
+        vectors.await.map_err(|_| ApiError::WorkerStopped)?.map_err(ApiError::Embedding)
     }
 
-    fn with_scheduler(&self, model: usize, command: impl FnOnce(&mut ModelScheduler) + Send + 'static) {
+    fn with_scheduler(&self, model: ModelId, command: impl FnOnce(&mut ModelScheduler) + Send + 'static) {
         self.send(move |runners| {
             command(&mut runners.get_mut(&model).expect("a model is added before its use").scheduler)
         });
     }
 
-    /// If the thread is gone, the task is dropped, and so are the channels on which its requests wait.
+    /// If the thread has ended, the command is dropped, which closes the channels that its request waits on.
     fn send(&self, command: impl FnOnce(&mut ModelRunners) + Send + 'static) {
         let _ = self.0.send(Box::new(command));
     }
 }
 
-fn work(commands: &mpsc::Receiver<Command>) -> Option<()> {
+fn run(commands: &mpsc::Receiver<Command>) -> packwise_engine::Result<()> {
     let mut runners = ModelRunners::new();
     loop {
         if runners.values().all(|runner| runner.scheduler.is_idle()) {
-            commands.recv().ok()?(&mut runners);
+            let Ok(command) = commands.recv() else { return Ok(()) };
+            command(&mut runners);
         }
-        // Only those that have come by now, or a stream of them could keep the models from stepping.
+        // Collected first, so that a steady stream of commands cannot keep the models from stepping.
         for command in commands.try_iter().collect::<Vec<_>>() {
             command(&mut runners);
         }
-        for ModelRunner { scheduler, metrics } in runners.values_mut().filter(|runner| !runner.scheduler.is_idle()) {
-            locked(metrics).scheduler = scheduler.statistics();
-            let over = scheduler.step().ok()?;
-            // A client that has its answer must find it counted.
-            let mut counts = locked(metrics);
-            (counts.scheduler, counts.cache) = (scheduler.statistics(), scheduler.model().usage());
-            for (job, outcome) in over {
-                let cached = job.cached_tokens();
-                counts.count_guesses(job.guesses());
-                job.client.finish(outcome, cached, &mut counts);
-            }
+        for runner in runners.values_mut().filter(|runner| !runner.scheduler.is_idle()) {
+            runner.step()?;
         }
     }
 }

@@ -74,7 +74,6 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let (host, port) = (args.host.trim_matches(['[', ']']), args.port);
     let listener = TcpListener::bind((host, port))
         .with_context(|| format!("cannot listen on {host}, port {port}; see --host and --port"))?;
-    let address = listener.local_addr()?;
 
     let names: Vec<&str> = args.models.iter().map(|model| short_name(model)).collect();
     let mut specs: Vec<ModelSpec> = Vec::new();
@@ -85,7 +84,6 @@ pub(crate) fn run(args: Args) -> Result<()> {
         let is_ambiguous = names.iter().filter(|&&other| other == name).count() > 1;
         specs.push(ModelSpec::new(if is_ambiguous { model } else { name }, model, source::open(model)?));
     }
-    let listed = specs.iter().map(|spec| spec.name.as_str()).collect::<Vec<_>>().join(", ");
 
     let mut config = Config::default();
     config.options = args.runtime.options_for(&specs[0].file, args.ctx.map(NonZeroUsize::get))?;
@@ -96,20 +94,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     config.queue = args.queue.into();
     config.body_limit = args.body_limit.try_into()?;
     config.origins = args.allow_origin.iter().map(|origin| origin.trim_end_matches('/').to_owned()).collect();
-    if args.api_key.is_none() && !address.ip().is_loopback() {
-        note!("warning: anyone who can reach this machine may use the server; see --api-key");
-    }
     config.api_key = args.api_key;
-    Ok(packwise_server::serve(listener, specs, config, |context| {
-        if args.ctx.is_some_and(|asked| context < asked.get()) {
-            note!("warning: --cache-memory holds only {context} tokens, fewer than --ctx asks for");
-        }
-        note!(
-            "Serving {listed}, with a context of {context} tokens{}",
-            if names.len() > 1 { " for the first" } else { "" }
-        );
-        note!("Chat at http://{address}/ or give clients the base URL http://{address}/v1");
-    })?)
+    Ok(packwise_server::serve(listener, specs, config)?)
 }
 
 /// The name to serve a model under: a file's or folder's name without directory or suffix, or a repository as typed.

@@ -1,0 +1,77 @@
+//! The router: each API's routes, the server's own, and the middleware around them.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::{HeaderMap, Method, Uri, header};
+use axum::middleware::{from_fn_with_state, map_response_with_state};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use serde_json::json;
+
+use crate::error::ApiError;
+use crate::protocol::{ErrorBody, json_response, openai, write_error_body};
+use crate::server::Server;
+use crate::{access, metrics};
+
+/// The chat page may run only its own scripts and talk only to this server, whatever a model writes into it.
+const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
+                           base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+
+/// The path, content type and text of each of the chat page's files.
+const PAGE_FILES: [(&str, &str, &str); 4] = [
+    ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
+    ("/page/style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
+    ("/page/chat.js", "text/javascript; charset=utf-8", include_str!("page/chat.js")),
+    ("/page/markdown.js", "text/javascript; charset=utf-8", include_str!("page/markdown.js")),
+];
+
+pub(crate) fn router(server: Arc<Server>) -> Router {
+    with_middleware(&server, own_routes(), openai::error_body)
+        .merge(with_middleware(&server, openai::routes(), openai::error_body))
+        .with_state(server)
+}
+
+/// Wraps a group of routes whose errors have the shape that `error_body` gives. The last layer is the outermost.
+fn with_middleware(server: &Arc<Server>, routes: Router<Arc<Server>>, error_body: ErrorBody) -> Router<Arc<Server>> {
+    routes
+        .method_not_allowed_fallback(wrong_method)
+        .route_layer(from_fn_with_state(server.clone(), access::require_key))
+        .layer(from_fn_with_state(server.clone(), access::check_origin))
+        .layer(map_response_with_state(error_body, write_error_body))
+        .layer(map_response_with_state(server.clone(), count_response))
+}
+
+fn own_routes() -> Router<Arc<Server>> {
+    let mut routes = Router::new()
+        .route("/health", get(async || json_response(&json!({"status": "ok"}))))
+        .route("/metrics", get(report_metrics))
+        .fallback(unknown_url);
+    for (path, content_type, text) in PAGE_FILES {
+        let headers = [(header::CONTENT_TYPE, content_type), (header::CONTENT_SECURITY_POLICY, PAGE_POLICY)];
+        routes = routes.route(path, get((headers, text)));
+    }
+    routes
+}
+
+async fn report_metrics(State(server): State<Arc<Server>>) -> Response {
+    ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], server.metrics.render(server.free_slots())).into_response()
+}
+
+async fn count_response(State(server): State<Arc<Server>>, response: Response) -> Response {
+    server.metrics.count_response(response.status());
+    response
+}
+
+/// Under `/v1/`, even a path that does not exist needs the key.
+async fn unknown_url(State(server): State<Arc<Server>>, uri: Uri, headers: HeaderMap) -> ApiError {
+    match access::check_key(&server, &headers) {
+        Err(error) if uri.path().starts_with("/v1/") => error,
+        _ => ApiError::UnknownUrl { path: uri.path().to_owned() },
+    }
+}
+
+async fn wrong_method(method: Method, uri: Uri) -> ApiError {
+    ApiError::MethodNotAllowed { path: uri.path().to_owned(), method }
+}
