@@ -1,6 +1,7 @@
 """`packwise run`, through pipes and through a terminal."""
 
 import json
+import os
 import re
 import subprocess
 
@@ -75,6 +76,25 @@ def test_a_closed_pipe_ends_the_answer_quietly(smollm2_q8_0):
         assert (process.stderr.read(), process.wait()) == (b"", 0)
 
 
+def test_a_closed_stderr_does_not_stop_the_command(tmp_path):
+    write_parrot(tmp_path / "m.gguf", models.chat_template("smollm2"), [["Yes."]])
+    command = [BINARY, "run", tmp_path / "m.gguf", "Hello", "--ctx", "99999"]
+    assert packwise(*command[1:]).stderr.startswith("warning: this model was made for a context of 65536 tokens")
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=writer, check=False)
+    os.close(writer)
+    assert (done.returncode, done.stdout) == (0, b"Yes.\n")
+
+
+def test_python_can_run_the_command_twice_and_each_run_logs(capfd):
+    from packwise import _native
+
+    for _ in range(2):
+        assert _native.main(["packwise", "inspect", "./missing.gguf"]) == 1
+        assert capfd.readouterr().err.count("error: ") == 1
+
+
 def terminal(*arguments):
     options = {"encoding": "utf-8", "timeout": PATIENCE, "env": {"TERM": "xterm", "NO_COLOR": "1"}}
     return pexpect.spawn(str(BINARY), ["run", *map(str, arguments)], **options)
@@ -119,3 +139,79 @@ def test_a_model_cannot_send_escape_sequences_to_the_terminal(tmp_path):
     write_parrot(tmp_path / "m.gguf", models.chat_template("smollm2"), [["a\x1b]0;title\x07b"]])
     with terminal(tmp_path / "m.gguf", "Hello") as process:
         assert process.read().startswith("a\ufffd]0;title\ufffdb\r\n")
+
+
+# Scripts depend on what follows, as version 0.1.0 released it. Add to these lists, and never take from them.
+RUNTIME_FLAGS = "-t --threads --exact --kv-type --device --lora"
+RELEASED_FLAGS = {
+    "run": f"""{RUNTIME_FLAGS} --raw --system --reasoning-effort -n --max-tokens --stop --ctx -v --verbose --speculate
+        --temp --temperature --top-k --top-p --min-p --repeat-penalty --frequency-penalty --presence-penalty --seed""",
+    "serve": f"""{RUNTIME_FLAGS} --host --port --ctx --api-key --allow-origin --parallel --queue --cache-memory
+        --cached-prompts --body-limit --speculate""",
+    "inspect": "--json",
+    "logits": f"{RUNTIME_FLAGS} --ids -o --output --embedding --step --ctx",
+    "bench": f"{RUNTIME_FLAGS} -p --prompt -n --tokens -d --depth -r --runs --batch --width --json",
+    "pull": "",
+    "tokenize": "--file --json --chat --render --export",
+    "convert": "-o --output --type --bpw --size -f --file --imatrix --split-max-size -t --threads",
+    "imatrix": f"{RUNTIME_FLAGS} -f --file -o --output --ctx --chunks",
+    "perplexity": f"{RUNTIME_FLAGS} -f --file --ctx --chunks --json",
+    "compare": f"{RUNTIME_FLAGS} -f --file --ctx --chunks --json --html",
+    "completions": "",
+}
+RELEASED_VALUES = {"--kv-type": "f32 f16 q8_0 q4_0", "--device": "cpu gpu auto"}
+RELEASED_VARIABLES = """PACKWISE_API_KEY PACKWISE_GPU PACKWISE_GPU_MEMORY PACKWISE_ISA NO_COLOR XDG_CACHE_HOME HF_HOME
+    HF_ENDPOINT HF_ASSETS_CACHE HF_HUB_CACHE HUGGINGFACE_HUB_CACHE HF_TOKEN HUGGING_FACE_HUB_TOKEN HF_TOKEN_PATH
+    HF_HUB_DISABLE_IMPLICIT_TOKEN HF_HUB_DISABLE_PROGRESS_BARS HF_HUB_DOWNLOAD_TIMEOUT HF_HUB_OFFLINE
+    TRANSFORMERS_OFFLINE"""
+
+
+@pytest.mark.parametrize("command", RELEASED_FLAGS)
+def test_released_flags_are_still_accepted(command):
+    def is_known(flag):
+        # This asks the parser and not the help, so that a hidden alias counts.
+        line = [BINARY, command, flag, "--help"]
+        done = subprocess.run(line, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+        return "unexpected argument" not in done.stderr
+
+    assert f"packwise {command}" in packwise(command, "--help").stdout
+    assert not is_known("--never-released")
+    assert [flag for flag in RELEASED_FLAGS[command].split() if not is_known(flag)] == []
+
+
+def test_released_values_are_still_accepted():
+    for flag, values in RELEASED_VALUES.items():
+        for value in values.split():
+            assert "there is no prompt" in packwise("run", flag, value, code=2).stderr
+
+
+def test_released_environment_variables_are_still_in_the_binary():
+    binary = BINARY.read_bytes()
+    assert [name for name in RELEASED_VARIABLES.split() if name.encode() not in binary] == []
+
+
+def test_released_json_keys_are_still_printed(wide):
+    def report(*arguments):
+        return json.loads(packwise(*arguments, "--json").stdout)
+
+    def missing(keys, value):
+        return set(keys.split()) - set(value)
+
+    model, text = wide / "f16.gguf", ["--file", wide / "text.txt", "--ctx", 16, "--chunks", 1]
+    file = report("inspect", model)
+    assert not missing("files version name architecture parameters file_bytes bits_per_weight metadata", file)
+    assert not missing("tensors parameters bytes", file["types"]["F16"])
+    assert not missing("name type shape bytes shard offset", file["tensors"][0])
+
+    speed = report("bench", model, "-p", 2, "-n", 1, "-r", 1)
+    assert not missing("prefill_tok_s decode_tok_s peak_rss_bytes kv_bytes first_token_s threads", speed)
+    assert not missing("bandwidth_bytes_s bandwidth_share", speed)
+    assert not missing("perplexity standard_error chunks tokens", report("perplexity", model, *text))
+
+    candidate = report("compare", model, model, *text)
+    assert not missing("model sound verdict file_bytes bits_per_weight tokens mean_kl p99_kl late_kl", candidate)
+    assert not missing("top1_agreement embedding_cosine decode_tok_s first_parting_layer stream_errors", candidate)
+    assert candidate["differences"] == []
+    assert not missing("first_position mean_kl", candidate["kl_by_position"][0])
+    assert not missing("name type reference_type error expected_error fault", candidate["tensors"][0])
+    assert not missing("reference text candidates", report("compare", model, model, model, *text))

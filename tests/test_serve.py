@@ -7,10 +7,11 @@ import numpy as np
 import openai
 import pydantic
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from support import logits, models, packwise
 from support.measures import log_softmax
-from support.server import serve
+from support.server import serve, write_parrot
 from support.vocabularies import our_ids
 
 QUESTION = "What is the capital of France?"
@@ -228,3 +229,179 @@ def test_refusals_name_the_cause(server, path, body, status, complaint):
     response = server.fetch(f"/v1/{path}", body)
     assert response.status == status
     assert complaint in json.loads(response.text)["error"]["message"]
+
+
+# Clients depend on what follows, as version 0.1.0 released it. Add to these lists, and never take from them.
+RELEASED_OPEN_ROUTES = ["/", "/page/style.css", "/page/chat.js", "/page/markdown.js", "/health"]
+RELEASED_COUNTERS = """prompt_tokens cached_tokens generated_tokens checked_guesses accepted_guesses first_tokens
+    first_token_seconds preemptions"""
+RELEASED_GAUGES = "running_sequences waiting_sequences cached_prompts cache_pages cache_states cache_bytes"
+
+# For each route: a request, and the keys in its response by the path of their object. Lists are not part of a path.
+CALLING = {"temperature": 0, "tools": [{"type": "function", "name": "f", "function": {"name": "f"}}]}
+CHAT = HELLO | CALLING | {"logprobs": True, "top_logprobs": 1}
+COMPLETION = {"prompt": "a", "logprobs": 1}
+RESPONSE = CALLING | {"input": "Hello"}
+STREAM = {"stream": True, "stream_options": {"include_usage": True}}
+ENVELOPE_KEYS = {
+    "": "id object created model",
+    "choices": "index logprobs finish_reason",
+    "usage": "prompt_tokens completion_tokens total_tokens",
+    "usage.prompt_tokens_details": "cached_tokens",
+    "usage.completion_tokens_details": "reasoning_tokens",
+}
+CHAT_KEYS = ENVELOPE_KEYS | {
+    "choices.logprobs.content": "token logprob bytes",
+    "choices.logprobs.content.top_logprobs": "token logprob bytes",
+}
+COMPLETION_KEYS = ENVELOPE_KEYS | {
+    "choices": "index text finish_reason",
+    "choices.logprobs": "tokens token_logprobs top_logprobs text_offset",
+}
+MODEL_KEYS = "id object created owned_by max_model_len"
+RELEASED_ROUTES = [
+    ("/health", None, {"": "status"}),
+    ("/v1/models", None, {"": "object", "data": MODEL_KEYS}),
+    ("/v1/models/parrot", None, {"": MODEL_KEYS}),
+    (
+        "/v1/embeddings",
+        {"input": "a"},
+        {"": "object model", "usage": "prompt_tokens total_tokens", "data": "object index embedding"},
+    ),
+    ("/v1/completions", COMPLETION, COMPLETION_KEYS),
+    ("/v1/completions", COMPLETION | STREAM, COMPLETION_KEYS),
+    (
+        "/v1/chat/completions",
+        CHAT,
+        CHAT_KEYS
+        | {
+            "choices.message": "role content reasoning_content",
+            "choices.message.tool_calls": "id type",
+            "choices.message.tool_calls.function": "name arguments",
+        },
+    ),
+    (
+        "/v1/chat/completions",
+        CHAT | STREAM,
+        CHAT_KEYS
+        | {
+            "choices.delta": "role content reasoning_content",
+            "choices.delta.tool_calls": "index id type",
+            "choices.delta.tool_calls.function": "name arguments",
+        },
+    ),
+    (
+        "/v1/responses",
+        RESPONSE,
+        {
+            "": """id object created_at model status error incomplete_details store tools tool_choice
+                parallel_tool_calls temperature""",
+            "output": "id type status role summary call_id name arguments",
+            "output.content": "type text annotations logprobs",
+            "usage": "input_tokens output_tokens total_tokens",
+            "usage.input_tokens_details": "cached_tokens cache_write_tokens",
+            "usage.output_tokens_details": "reasoning_tokens",
+        },
+    ),
+    (
+        "/v1/responses",
+        RESPONSE | STREAM,
+        {
+            "": """type sequence_number response output_index item item_id content_index part delta logprobs text name
+                arguments"""
+        },
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def parrot(tmp_path_factory):
+    """A server that needs a key, whose model replies with reasoning, content and a tool call."""
+    path = tmp_path_factory.mktemp("released") / "parrot.gguf"
+    script = ["<think>", "Hm.", "</think>", "Yes.", "<tool_call>", '{"name": "f"}', "</tool_call>"]
+    write_parrot(path, models.chat_template("qwen3"), [script])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PACKWISE_API_KEY", "sesame")
+        with serve(path, "--ctx", 1024, "--body-limit", "10KB", key="sesame") as running:
+            patch.undo()
+            yield running
+
+
+KEY = {"Authorization": "Bearer sesame"}
+
+
+def key_paths(value, path=""):
+    """Each key in a JSON value, with the path of the object that it is in."""
+    if isinstance(value, list):
+        for item in value:
+            yield from key_paths(item, path)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield path, key
+            yield from key_paths(item, f"{path}.{key}".lstrip("."))
+
+
+@pytest.mark.parametrize(("route", "body", "keys"), RELEASED_ROUTES, ids=[route for route, *_ in RELEASED_ROUTES])
+def test_released_routes_still_have_their_keys(parrot, route, body, keys):
+    response = parrot.fetch(route, body, KEY)
+    if body and body.get("stream"):
+        assert (response.status, response.headers["Content-Type"]) == (200, "text/event-stream")
+        value = [json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {")]
+    else:
+        assert (response.status, response.headers["Content-Type"]) == (200, "application/json")
+        value = json.loads(response.text)
+    assert {(path, key) for path, names in keys.items() for key in names.split()} - set(key_paths(value)) == set()
+
+
+def test_only_the_open_routes_work_without_the_key(parrot):
+    requests = {route: body for route, body, _ in RELEASED_ROUTES} | dict.fromkeys([*RELEASED_OPEN_ROUTES, "/metrics"])
+    for route, body in requests.items():
+        assert parrot.fetch(route, body).status == (200 if route in RELEASED_OPEN_ROUTES else 401), route
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "headers", "expected"),
+    [
+        ("/v1/nothing", None, {}, (401, "invalid_api_key", None)),
+        ("/nothing", None, {}, (404, "unknown_url", None)),
+        ("/v1/completions", {}, {"Origin": "null", "Content-Type": "text/plain"}, (403, "origin_not_allowed", None)),
+        ("/v1/completions", None, KEY, (405, "method_not_allowed", None)),
+        ("/v1/completions", {"prompt": "a" * 10_000}, KEY, (413, "request_too_large", None)),
+        ("/v1/completions", b"{", KEY, (400, "invalid_json", None)),
+        ("/v1/completions", COMPLETION | {"model": "other"}, KEY, (404, "model_not_found", None)),
+        ("/v1/completions", {"prompt": "a" * 1024}, KEY, (400, "context_length_exceeded", "prompt")),
+        ("/v1/completions", COMPLETION | {"top_p": 7}, KEY, (400, "invalid_value", "top_p")),
+        ("/v1/completions", COMPLETION | {"logit_bias": {"1": 999}}, KEY, (400, "invalid_value", "logit_bias")),
+        ("/v1/completions", COMPLETION | {"stop": ["a"] * 65}, KEY, (400, "invalid_value", "stop")),
+        ("/v1/completions", {"prompt": ["a", "b"], "n": 128}, KEY, (400, "invalid_value", "n")),
+        ("/v1/chat/completions", {"messages": [{"role": "robot"}]}, KEY, (400, "invalid_value", "messages")),
+        ("/v1/chat/completions", HELLO | {"tool_choice": "required"}, KEY, (400, "invalid_value", "tool_choice")),
+        (
+            "/v1/chat/completions",
+            HELLO | {"response_format": UNSATISFIABLE},
+            KEY,
+            (400, "invalid_value", "response_format"),
+        ),
+        ("/v1/responses", {"input": 7}, KEY, (400, "invalid_value", "input")),
+        ("/v1/responses", {"input": "a" * 1024}, KEY, (400, "context_length_exceeded", "messages")),
+        ("/v1/embeddings", {"input": "a" * 1025}, KEY, (400, "context_length_exceeded", "input")),
+    ],
+    ids=lambda value: "-".join(map(str, value)) if isinstance(value, tuple) else "",
+)
+def test_released_errors_still_have_their_status_code_and_param(parrot, route, body, headers, expected):
+    response = parrot.fetch(route, body, headers)
+    error = json.loads(response.text)["error"]
+    assert (response.status, error["code"], error["param"]) == expected
+    assert (error["type"], bool(error["message"])) == ("invalid_request_error", True)
+
+
+def test_released_metrics_still_have_their_names_types_and_labels(parrot):
+    response = parrot.fetch("/metrics", None, KEY)
+    assert response.headers["Content-Type"] == "text/plain; version=0.0.4; charset=utf-8"
+    families = text_string_to_metric_families(response.text)
+    found = {(sample.name, family.type, *sample.labels.items()) for family in families for sample in family.samples}
+    model = ("model", "parrot")
+    released = {("packwise_responses_total", "counter", ("status", "200")), ("packwise_free_places", "gauge")}
+    released |= {(f"packwise_{name}_total", "counter", model) for name in RELEASED_COUNTERS.split()}
+    released |= {(f"packwise_{name}", "gauge", model) for name in RELEASED_GAUGES.split()}
+    assert released - found == set()

@@ -181,7 +181,7 @@ def test_start_up_refusals(tiny):
 
 
 def test_soak(tiny):
-    """2,000 mixed requests from more clients than there are places."""
+    """2,000 mixed requests from more clients than there are slots."""
     prompts = [prose(seed, 1 + seed) for seed in range(12)]
     tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"x": {"type": "boolean"}}}}}
     odd_values = [None, -1, 1e99, "", "é" * 9, [], [[]], [None], {}, {"type": 3}, True]
