@@ -70,7 +70,7 @@ fn print_statistics(usage: TokenUsage, prefill_time: Duration, decode_time: Dura
     let TokenUsage { prompt, cached, generated, drafted, accepted, .. } = usage;
     // The first token comes from prefill.
     let (seconds, rate) = (prefill_time.as_secs_f64(), (generated - 1) as f64 / decode_time.as_secs_f64());
-    let drafts = if drafted > 0 { format!("; {accepted} of {drafted} guesses were right") } else { String::new() };
+    let drafts = if drafted > 0 { format!("; {accepted} of {drafted} draft tokens accepted") } else { String::new() };
     print_dimmed(&format!(
         "[read {prompt} tokens, {cached} of them cached, in {seconds:.2} s; \
          wrote {generated} at {rate:.1} tokens/s{drafts}]\n"
