@@ -29,7 +29,7 @@ struct Cli {
 }
 
 /// Runs one command line, whose first item is the program's name, and returns the exit code:
-/// 0 for success, 1 for a refusal, 2 for a usage error and 3 when `compare` finds a fault.
+/// 0 for success, 1 for an error, 2 for a usage error and 3 when `compare` finds a fault.
 pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
     logging::init();
     exit::report(Cli::try_parse_from(args).map_err(Into::into).and_then(|cli| cli.command.run()))

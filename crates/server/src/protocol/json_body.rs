@@ -1,4 +1,4 @@
-//! A request's JSON body. Unknown fields are ignored, since clients send many; a known one of the wrong type is refused.
+//! A request's JSON body. Unknown fields are ignored, and a known one of the wrong type is refused.
 
 use std::ops::RangeInclusive;
 

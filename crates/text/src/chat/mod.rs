@@ -71,7 +71,7 @@ impl ChatTemplate {
 
         let ends = message_ends(tokenizer, &ids);
         let mut boundaries: Vec<usize> = ends.iter().take(1).chain(ends.iter().rev().take(2)).copied().collect();
-        // On a new user message, templates drop all reasoning since the previous one, so the next prompt diverges there.
+        // A new user message makes templates drop the reasoning since the last one, so the next prompt diverges there.
         if let Some(last_user) = messages.iter().rposition(|message| message["role"] == "user")
             && last_user + 1 < messages.len()
             && let Ok(prefix) = self.render(&messages[..=last_user], &tools, &input.variables)

@@ -1,4 +1,4 @@
-//! Llama 3.1 and later: `{"name": "f", "parameters": {..}}` as the whole reply, perhaps after `<|python_tag|>`.
+//! Llama 3.1 and 3.2: `{"name": "f", "parameters": {..}}` as the whole reply, perhaps after `<|python_tag|>`.
 
 use serde_json::Value;
 

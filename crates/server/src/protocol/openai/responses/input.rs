@@ -1,7 +1,6 @@
 //! Reads a Responses request.
 //!
-//! Errors in `input`, `tools`, `reasoning` and `text.format` mostly carry the `param` of the chat completion field that
-//! does the same job, `messages` or `response_format`.
+//! As in chat completions, a malformed conversation has the `param` `messages`, and a bad schema `response_format`.
 
 use packwise_text::{ChatInput, Message, MessageError, Role, ToolCall};
 use serde_json::{Map, Value, json};
