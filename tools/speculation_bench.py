@@ -3,7 +3,7 @@
 
     speculation_bench.py MODEL [--speculate ngram] [-n 256] [--pairs 5] [--temp 0] [--record PROCESSOR]
 
-MODEL must be a trained chat model: random weights say nothing about how many guesses come true. The rates leave out
+MODEL must be a trained chat model: random weights say nothing about the acceptance rate. The rates leave out
 the prompt. Each line of output is a JSON object, which --record also writes to docs/benchmarks.jsonl.
 """
 
@@ -48,7 +48,7 @@ TASKS = {
 
 
 def run(prompt: str, how: str, seed: int, args: argparse.Namespace) -> tuple[str, float, str]:
-    """The answer, its rate, and what is reported of the guesses."""
+    """The answer, its rate, and the counts of tokens."""
     flags = ["--speculate", how, "-n", args.n, "--temp", args.temp, "--seed", seed, "-v"]
     command = [str(part) for part in [args.binary, "run", args.model, prompt, *flags]]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True)
@@ -61,11 +61,11 @@ def measure(prompt: str, args: argparse.Namespace) -> results.Result:
     plain_rates, rates = [], []
     for seed in range(args.pairs):
         plain_text, plain_rate, _ = run(prompt, "off", seed, args)
-        text, rate, guesses = run(prompt, args.speculate, seed, args)
+        text, rate, counts = run(prompt, args.speculate, seed, args)
         assert text == plain_text, "speculation changed the answer"
         plain_rates.append(plain_rate)
         rates.append(rate)
-    return results.compare(rates, plain_rates) | {"last_run": guesses}
+    return results.compare(rates, plain_rates) | {"last_run": counts}
 
 
 if __name__ == "__main__":

@@ -20,10 +20,10 @@ ANSWER_TOKENS = 48
 
 
 def answer(model, prompt, how, *flags, tuning="off"):
-    """The text, and how many guesses were right and checked. With tuning off, no clock has a say in those counts."""
+    """The text, and how many draft tokens were accepted and verified. With tuning off, no clock has a say in those counts."""
     flags = ["-n", ANSWER_TOKENS, "-v", *["--speculate", how] * bool(how), *flags]
     done = packwise("run", model, prompt, *flags, env={"PACKWISE_TUNING": tuning})
-    counts = re.search(r"(\d+) of (\d+) guesses were right", done.stderr)
+    counts = re.search(r"(\d+) of (\d+) draft tokens accepted", done.stderr)
     return done.stdout, *(map(int, counts.groups()) if counts else (0, 0))
 
 
@@ -31,8 +31,8 @@ def answer(model, prompt, how, *flags, tuning="off"):
 def test_a_trained_model_writes_the_same_text_in_fewer_steps(smollm2_q8_0, smollm2_q4_1, sampling):
     # The text has begun to repeat itself, so it goes on doing so whichever way a close choice falls.
     prompt, sampling = f"{REWRITE}\n\n{REWRITE}\n\n{REWRITE[:200]}", ("--raw", *sampling)
-    plain, *guesses = answer(smollm2_q8_0, prompt, "off", *sampling)
-    assert guesses == [0, 0]
+    plain, *counts = answer(smollm2_q8_0, prompt, "off", *sampling)
+    assert counts == [0, 0]
     for how in None, smollm2_q4_1:
         text, right, _ = answer(smollm2_q8_0, prompt, how, *sampling)
         assert text == plain
@@ -108,13 +108,13 @@ def predicting(tmp_path_factory):
     return SimpleNamespace(folder=folder, path=path, prompt=prompt)
 
 
-def test_the_prediction_block_is_converted_and_guesses_as_it_was_trained_to(predicting):
+def test_the_mtp_block_is_converted_and_drafts_as_it_was_trained_to(predicting):
     flags = ("--temp", 0, "--exact")
     plain, *_ = answer(predicting.path, predicting.prompt, "off", *flags)
     text, right, checked = answer(predicting.path, predicting.prompt, "mtp", *flags)
     assert text == plain
     assert right >= 0.4 * ANSWER_TOKENS
-    assert checked > right, "some guesses should be wrong, to roll the recurrent state back"
+    assert checked > right, "some draft tokens should be rejected, to roll the recurrent state back"
 
 
 def test_llama_cpp_reads_a_file_with_the_block_and_quantizes_it_alike(predicting, tmp_path):

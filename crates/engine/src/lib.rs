@@ -37,5 +37,5 @@ pub use error::{Error, Result};
 pub use model::{Feed, Model, Position, Want};
 pub use observer::Observer;
 pub use options::{Device, KvType, Options};
-pub use sampler::{Sampler, Sampling, log_probabilities};
+pub use sampler::{Sampler, Sampling, SamplingError, log_probabilities};
 pub use scheduler::{Client, DraftStats, Job, Limits, Outcome, Scheduler, Speculation, Statistics};

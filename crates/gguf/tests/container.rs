@@ -1,4 +1,4 @@
-//! Round trips, and files damaged in every way that a byte can be. `tests/test_gguf.py` checks against gguf-py.
+//! Round trips, and files damaged in every way that a byte can be. The Python tests check against gguf-py.
 
 use std::fs;
 use std::path::Path;

@@ -10,6 +10,7 @@ use packwise_convert::{ConversionPlan, Encoder, Imatrix, Mix, Source};
 use packwise_engine::{Model, Options};
 use packwise_gguf::TensorInfo;
 use packwise_measure::{Budget, Corpus, Sensitivities, calibrate};
+use packwise_size::parse_size;
 
 use crate::measuring::{check_output, read_text, with_progress};
 use crate::source::{self, Original};
@@ -62,7 +63,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     check_output(&args.output, source.files().iter().chain(others).map(PathBuf::as_path))?;
     let imatrix = args.imatrix.as_deref().map(|path| Imatrix::read(path, &source)).transpose()?;
     if let Some(format) = source.quantization() {
-        note!("note: the source is already quantized ({format}), and the result can be no better than it is");
+        tracing::info!("note: the source is already quantized ({format}), and the result can be no better than it is");
     }
     match args.bpw.map(Budget::BitsPerWeight).or(args.size.map(Budget::Bytes)) {
         Some(budget) => convert_to_budget(&args, &source, imatrix, budget),
@@ -92,14 +93,14 @@ fn convert_to_budget(args: &Args, source: &Source, given: Option<Imatrix>, budge
 
     // A given matrix may lack some tensors: llama.cpp's leave out the head.
     let measured_on = if given.is_some() { corpus.clone().take(8) } else { corpus.clone() };
-    note!("measuring importance on {} tokens, and then each tensor's sensitivity", measured_on.tokens());
+    tracing::info!("measuring importance on {} tokens, and then each tensor's sensitivity", measured_on.tokens());
     let measured = with_progress(|progress| calibrate(&mut model, &measured_on, progress))?;
     let imatrix = given.unwrap_or_else(|| measured.clone()).fill_from(measured);
     let encoder = args.encoder(Some(&imatrix));
     let sensitivities =
         with_progress(|progress| Sensitivities::measure(&original.file, source, encoder, &corpus, progress))?;
     let (plan, divergence) = sensitivities.plan(source, encoder, tensor_bytes)?;
-    note!("the best mix that fits should have a mean KL of about {divergence:.4} on that text");
+    tracing::info!("the best mix that fits should have a mean KL of about {divergence:.4} on that text");
     write(args, plan)
 }
 
@@ -108,38 +109,10 @@ fn write(args: &Args, plan: ConversionPlan) -> anyhow::Result<()> {
     let paths = source::write(&plan, &args.output)?;
     let total = |size: fn(&TensorInfo) -> usize| plan.tensors().iter().map(size).sum::<usize>() as f64;
     let bits = 8.0 * total(TensorInfo::byte_len) / total(TensorInfo::values);
-    note!("wrote {}, {bits:.2} bits per weight", DecimalBytes(plan.file_bytes()?));
+    tracing::info!("wrote {}, {bits:.2} bits per weight", DecimalBytes(plan.file_bytes()?));
     Ok(paths.iter().try_for_each(|path| writeln!(io::stdout(), "{}", path.display()))?)
 }
 
 fn parse_bits(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|bits| *bits > 0.0 && *bits <= 32.0).ok_or("give a number of bits up to 32, such as 4.25")
-}
-
-/// A number of bytes, with a decimal unit (`3GB`, `3G`) or a binary one (`3GiB`).
-pub(super) fn parse_size(text: &str) -> Result<u64, String> {
-    let text = text.trim().to_ascii_uppercase();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let (prefix, base) =
-        unit.strip_suffix("IB").map_or((unit.trim_end_matches('B'), 1000_f64), |prefix| (prefix, 1024.0));
-    let power = ["", "K", "M", "G", "T"].iter().position(|&known| known == prefix);
-    match (number.trim().parse::<f64>(), power) {
-        (Ok(number), Some(power)) if number > 0.0 => Ok((number * base.powi(power as i32)).round() as u64),
-        _ => Err("give a size such as 3GB, 2.5GiB or 800MB".into()),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::parse_size;
-
-    #[test]
-    fn sizes_are_decimal_unless_they_say_otherwise() {
-        for (text, bytes) in [("3GB", 3_000_000_000), ("1.5 gib", 3 << 29), ("800M", 800_000_000), ("12", 12)] {
-            assert_eq!(parse_size(text), Ok(bytes));
-        }
-        for text in ["", "GB", "-1GB", "0", "3,5GB", "3 gigs", "NaN"] {
-            assert!(parse_size(text).is_err(), "{text}");
-        }
-    }
 }

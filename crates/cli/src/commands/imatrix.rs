@@ -39,9 +39,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let imatrix = with_progress(|progress| calibrate(&mut model, &corpus, progress))?;
     imatrix.write(&args.output)?;
 
-    note!("measured on {} tokens", corpus.tokens());
+    tracing::info!("measured on {} tokens", corpus.tokens());
     if let unreached @ 1.. = imatrix.unreached() {
-        note!("warning: the text never reached {unreached} experts' matrices; a longer, more varied one would");
+        tracing::warn!("the text never reached {unreached} experts' matrices; a longer, more varied one would");
     }
     Ok(writeln!(io::stdout(), "{}", args.output.display())?)
 }

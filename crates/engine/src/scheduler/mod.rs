@@ -19,7 +19,7 @@ use packwise_kernels::ThreadPool;
 
 pub use self::job::{Client, DraftStats, Job};
 use self::prefix_cache::PrefixCache;
-use self::running::{ClientThreads, Running};
+use self::running::{ForEach, Running};
 pub use self::speculation::Speculation;
 use self::speculation::Speculator;
 use crate::model::CHUNK_TOKENS;
@@ -70,7 +70,8 @@ pub struct Scheduler<C> {
     finished: Vec<Outcome<C>>,
     prefix_cache: PrefixCache,
     speculator: Option<Speculator>,
-    client_threads: Option<ClientThreads<C>>,
+    /// Made by the first `step_in_parallel`.
+    pool: Option<ThreadPool>,
     preemptions: u64,
 }
 
@@ -87,7 +88,7 @@ impl<C: Client> Scheduler<C> {
             finished: Vec::new(),
             prefix_cache,
             speculator: None,
-            client_threads: None,
+            pool: None,
             preemptions: 0,
         }
     }
@@ -97,16 +98,6 @@ impl<C: Client> Scheduler<C> {
     pub fn speculating(mut self, how: &Speculation, file: &Gguf, options: &Options) -> Result<Self> {
         self.speculator = Speculator::new(how, &mut self.model, file, options, self.limits)?;
         self.running.iter_mut().for_each(|running| running.draft = speculation::Draft::new());
-        Ok(self)
-    }
-
-    /// Runs the clients of a step in parallel on the model's threads, so that the time for
-    /// sampling and grammar masks does not grow with the batch.
-    pub fn sampling_in_parallel(mut self) -> Result<Self>
-    where
-        C: Send,
-    {
-        self.client_threads = Some(ClientThreads::new(ThreadPool::shared(self.model.threads())?));
         Ok(self)
     }
 
@@ -143,6 +134,22 @@ impl<C: Client> Scheduler<C> {
     ///
     /// It fails only if a client has chosen a token that is not in the vocabulary.
     pub fn step(&mut self) -> Result<Vec<Outcome<C>>> {
+        self.step_with(&|readers, work| readers.iter_mut().for_each(work))
+    }
+
+    /// Like `step`, but runs the clients in parallel on the model's threads, so that the time for sampling and
+    /// grammar masks does not grow with the batch.
+    pub fn step_in_parallel(&mut self) -> Result<Vec<Outcome<C>>>
+    where
+        C: Send,
+    {
+        let pool = self.pool.take().map_or_else(|| ThreadPool::shared(self.model.threads()), Ok)?;
+        let outcomes = self.step_with(&|readers, work| pool.for_chunks(readers, 1, |_, reader| work(&mut reader[0])));
+        self.pool = Some(pool);
+        outcomes
+    }
+
+    fn step_with(&mut self, for_each: ForEach<C>) -> Result<Vec<Outcome<C>>> {
         self.retire(|running| running.job.client.is_cancelled());
         let (cancelled, waiting): (VecDeque<_>, _) = self.waiting.drain(..).partition(|job| job.client.is_cancelled());
         self.waiting = waiting;
@@ -150,7 +157,7 @@ impl<C: Client> Scheduler<C> {
         self.schedule();
         self.propose_drafts()?;
         self.free_memory();
-        self.forward()?;
+        self.forward(for_each)?;
         let context = self.context;
         self.retire(|running| running.has_ended() || running.job.tokens.len() > context);
         Ok(std::mem::take(&mut self.finished))
@@ -257,7 +264,7 @@ impl<C: Client> Scheduler<C> {
         }
     }
 
-    fn forward(&mut self) -> Result<()> {
+    fn forward(&mut self, for_each: ForEach<C>) -> Result<()> {
         let mut jobs: Vec<_> = self.running.iter_mut().filter(|running| running.num_scheduled > 0).collect();
         if jobs.is_empty() {
             return Ok(());
@@ -266,7 +273,7 @@ impl<C: Client> Scheduler<C> {
         let is_decoding = jobs.iter().all(|running| running.is_decoding());
         let speculator = self.speculator.as_mut().filter(|speculator| is_decoding && speculator.is_timed);
         let timed = speculator.map(|speculator| (speculator, Instant::now()));
-        running::forward(&mut self.model, &mut jobs, self.client_threads.as_ref())?;
+        running::forward(&mut self.model, &mut jobs, for_each)?;
         if let Some((speculator, start)) = timed {
             speculator.record_step(rows, start.elapsed());
         }

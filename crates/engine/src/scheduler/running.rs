@@ -1,7 +1,5 @@
 //! A running job: its sequence, and its part in the current step.
 
-use packwise_kernels::ThreadPool;
-
 use super::speculation::Draft;
 use super::{Client, Job};
 use crate::model::Progress;
@@ -95,7 +93,7 @@ impl ClientState {
 }
 
 /// Passes one job's rows of logits to its client.
-struct LogitsReader<'a, C> {
+pub(super) struct LogitsReader<'a, C> {
     feed: usize,
     job: &'a mut Job<C>,
     state: &'a mut ClientState,
@@ -128,24 +126,11 @@ impl<C: Client> LogitsReader<'_, C> {
     }
 }
 
-/// Applies a function to each reader in parallel. Storing it as a pointer keeps `C: Send` off the scheduler.
-type ForEach<C> = fn(&ThreadPool, &mut [LogitsReader<C>], &(dyn Fn(&mut LogitsReader<C>) + Sync));
-
-/// The threads that run clients in parallel.
-pub(super) struct ClientThreads<C>(ThreadPool, ForEach<C>);
-
-impl<C: Send> ClientThreads<C> {
-    pub fn new(pool: ThreadPool) -> Self {
-        Self(pool, |pool, readers, work| pool.for_chunks(readers, 1, |_, reader| work(&mut reader[0])))
-    }
-}
+/// Applies a function to each reader, in turn or in parallel.
+pub(super) type ForEach<'a, C> = &'a dyn Fn(&mut [LogitsReader<C>], &(dyn Fn(&mut LogitsReader<C>) + Sync));
 
 /// Runs one forward pass over the jobs' scheduled tokens and draft tokens.
-pub(super) fn forward<C: Client>(
-    model: &mut Model,
-    jobs: &mut [&mut Running<C>],
-    threads: Option<&ClientThreads<C>>,
-) -> Result<()> {
+pub(super) fn forward<C: Client>(model: &mut Model, jobs: &mut [&mut Running<C>], for_each: ForEach<C>) -> Result<()> {
     let input = |job: &Running<C>| {
         let start = job.sequence.len();
         let scheduled = &job.tokens()[start..][..job.num_scheduled];
@@ -171,10 +156,6 @@ pub(super) fn forward<C: Client>(
             sampled: Vec::new(),
         });
     }
-    let for_each = |readers: &mut [LogitsReader<C>], work: &(dyn Fn(&mut LogitsReader<C>) + Sync)| match threads {
-        Some(ClientThreads(pool, for_each)) => for_each(pool, readers, work),
-        None => readers.iter_mut().for_each(work),
-    };
     let check_stop = |reader: &mut LogitsReader<C>| reader.state.check_stop(&mut reader.job.client);
     let (vocabulary, queues) = (model.vocabulary(), model.is_async());
     model.forward_reporting(&mut feeds, None, &mut |progress| match progress {

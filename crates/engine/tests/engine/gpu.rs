@@ -115,8 +115,8 @@ fn speculating_clients_see_what_they_see_on_the_cpu() {
     let (expected, _) = speculation::transcripts(&file, &options, &Speculation::Off, true, limits);
     options.device = Device::Gpu;
     for how in [Speculation::Ngram, Speculation::Mtp] {
-        let (found, guesses) = speculation::transcripts(&file, &options, &how, true, limits);
-        assert!(guesses.checked > guesses.accepted);
+        let (found, stats) = speculation::transcripts(&file, &options, &how, true, limits);
+        assert!(stats.checked > stats.accepted);
         for ((text, logits), (its_text, its_logits)) in expected.iter().zip(&found) {
             assert!(text == its_text && logits.len() == its_logits.len());
             assert!(logits.iter().zip(its_logits).all(|(a, b)| (a - b).abs() < 2e-3), "{how:?}");

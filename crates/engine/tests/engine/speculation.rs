@@ -55,9 +55,7 @@ pub fn transcripts(
     options.context = Some(200);
     let model = Model::load(file, &options).unwrap();
     let mut scheduler = Scheduler::new(model, limits).speculating(how, file, &options).unwrap();
-    if !matches!(how, Speculation::Off) {
-        scheduler = scheduler.sampling_in_parallel().unwrap();
-    }
+    let step = if matches!(how, Speculation::Off) { Scheduler::step } else { Scheduler::step_in_parallel };
     let mut random = fastrand::Rng::with_seed(1);
     let mut prompts = Vec::from([9, 100, 31].map(|length| tiny::tokens(&mut random, length)));
     let (mut transcripts, mut stats) = (Vec::new(), DraftStats::default());
@@ -77,7 +75,7 @@ pub fn transcripts(
         }
         let mut clients = Vec::new();
         while !scheduler.is_idle() {
-            for (job, outcome) in scheduler.step().unwrap() {
+            for (job, outcome) in step(&mut scheduler).unwrap() {
                 outcome.unwrap();
                 stats.checked += job.draft_stats().checked;
                 stats.accepted += job.draft_stats().accepted;

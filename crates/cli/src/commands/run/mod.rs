@@ -1,25 +1,28 @@
 //! `packwise run`: one answer, or a chat.
 
 mod chat;
-mod screen;
+mod printer;
 mod session;
 
 use std::io::{self, IsTerminal};
 use std::num::NonZeroUsize;
 use std::path::Path;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use packwise_engine::{Sampling, Scheduler};
-use packwise_text::{ChatTemplate, Conversation};
-use serde_json::json;
+use packwise_engine::{Limits, Sampling, Scheduler};
+use packwise_generation::GenerationParams;
+use packwise_text::{ChatInput, ChatTemplate, Message, Role};
 
 use super::tokenize::load_tokenizer;
 use crate::runtime::RuntimeArgs;
 use crate::speculation::SpeculationArgs;
 use crate::{exit, input, source};
 use session::Session;
+
+/// The size of a chat's prefix cache: enough for a recurrent model's state after the question and after the answer.
+const CHAT_PREFIXES: usize = 3;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -72,7 +75,7 @@ pub(crate) struct Args {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling (a model's file may recommend other defaults)")]
 struct SamplingArgs {
-    /// Temperature; 0 always takes the likeliest token [default: 0.6]
+    /// Temperature; 0 is greedy decoding [default: 0.6]
     #[arg(long, value_name = "T", alias = "temperature", allow_negative_numbers = true)]
     temp: Option<f32>,
 
@@ -84,7 +87,7 @@ struct SamplingArgs {
     #[arg(long, value_name = "P")]
     top_p: Option<f32>,
 
-    /// Drop tokens less likely than this share of the likeliest [default: 0.05]
+    /// Drop tokens whose probability is below this fraction of the highest [default: 0.05]
     #[arg(long, value_name = "P")]
     min_p: Option<f32>,
 
@@ -100,13 +103,14 @@ struct SamplingArgs {
     #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true)]
     presence_penalty: f32,
 
-    /// Make the answer repeatable
+    /// Seed the sampler, to make the answer repeatable
     #[arg(long, value_name = "S")]
     seed: Option<u64>,
 }
 
 impl SamplingArgs {
-    fn over(&self, mut sampling: Sampling) -> Result<Sampling> {
+    /// Overrides `sampling` with the flags that were given.
+    fn apply_to(&self, mut sampling: Sampling) -> Result<Sampling> {
         sampling.temperature = self.temp.unwrap_or(sampling.temperature);
         sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
         sampling.top_p = self.top_p.unwrap_or(sampling.top_p);
@@ -115,13 +119,13 @@ impl SamplingArgs {
         sampling.frequency_penalty = self.frequency_penalty;
         sampling.presence_penalty = self.presence_penalty;
         sampling.seed = self.seed;
-        sampling.check().map_err(exit::usage)?;
+        sampling.validate().map_err(exit::usage)?;
         Ok(sampling)
     }
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    args.sampling.over(Sampling::default())?; // A slip in a flag should not wait for a download.
+    args.sampling.apply_to(Sampling::default())?; // Report a bad flag before any download.
     let (model, prompt) = match (args.model.as_deref(), args.prompt.as_deref()) {
         (Some(lone), None) if lone.contains(char::is_whitespace) && !Path::new(lone).exists() => (None, Some(lone)),
         both => both,
@@ -139,21 +143,31 @@ pub(crate) fn run(args: Args) -> Result<()> {
         if args.system.is_some() {
             bail!("this model has no chat template, so it takes no system message; put that text in the prompt");
         }
-        note!("This model has no chat template, so it will continue your text, as with --raw.");
+        tracing::info!("This model has no chat template, so it will continue your text, as with --raw.");
     }
 
-    let mut conversation = Conversation::default();
-    conversation.messages.extend(args.system.as_ref().map(|text| json!({"role": "system", "content": text})));
+    let mut chat = ChatInput::default();
+    chat.messages.extend(args.system.map(|text| Message::new(Role::System, text)));
     if let Some(effort) = &args.reasoning_effort {
-        conversation.set_reasoning_effort(effort);
+        chat.set_reasoning_effort(effort);
     }
-    let sampling = args.sampling.over(Sampling::recommended(file.metadata()))?;
-    let scheduler = Scheduler::new(model, Session::limits(prompt.is_none()));
-    let scheduler = scheduler.speculating(&args.speculation.open()?, &file, &args.runtime.options(context))?;
-    let mut session = Session::new(scheduler, &tokenizer, template, sampling, &args);
+    let mut params = GenerationParams::new(args.sampling.apply_to(Sampling::recommended(file.metadata()))?);
+    params.max_tokens = args.max_tokens.map_or(usize::MAX, NonZeroUsize::get);
+    let mut limits = Limits::default();
+    limits.prefixes = if prompt.is_none() { CHAT_PREFIXES } else { 0 };
+    let scheduler = Scheduler::new(model, limits);
+    let mut session = Session {
+        scheduler: scheduler.speculating(&args.speculation.open()?, &file, &args.runtime.options(context))?,
+        tokenizer: Arc::new(tokenizer),
+        template,
+        params,
+        stop: args.stop,
+        verbose: args.verbose,
+        interrupted: Arc::default(),
+    };
     match prompt {
-        Some(prompt) => session.answer(&mut conversation, &prompt),
-        None => chat::run(&mut session, conversation),
+        Some(prompt) => session.answer(&mut chat, &prompt),
+        None => chat::run(&mut session, chat),
     }
 }
 
@@ -162,11 +176,11 @@ fn with_piped_input(prompt: Option<&str>) -> Result<Option<String>> {
     if io::stdin().is_terminal() {
         return Ok(prompt.map(str::to_owned));
     }
-    // A script may have left its own input open, and would seem to hang.
+    // If a script leaves stdin open, the command would seem to hang without this hint.
     let (done, waiting) = mpsc::channel::<()>();
     std::thread::spawn(move || {
         if waiting.recv_timeout(Duration::from_secs(3)) == Err(mpsc::RecvTimeoutError::Timeout) {
-            note!("Waiting for standard input to end. If there is none to come, add </dev/null.");
+            tracing::info!("Waiting for standard input to end. If there is none to come, add </dev/null.");
         }
     });
     let piped = input::read_text(Path::new("-"))?;
