@@ -50,6 +50,10 @@ pub(super) fn read(folder: &Path, base: &Gguf, description: &Description) -> Res
     let mut modules = BTreeMap::<&str, [Option<&Stored>; 2]>::new();
     for (name, tensor) in &stored {
         let name = name.strip_prefix("base_model.model.").unwrap_or(name);
+        // An adapter of a multimodal class may also adapt a vision or audio tower, which text never passes through.
+        if description.ignores(name) {
+            continue;
+        }
         match FACTORS.iter().find_map(|&(suffix, which)| Some((name.strip_suffix(suffix)?, which))) {
             Some((module, which)) => modules.entry(module).or_default()[which] = Some(tensor),
             None => check_copy(tensor, gathered.embedding(name).ok_or_else(|| unused(name))?, base)?,
