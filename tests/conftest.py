@@ -4,7 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import gpu, models, packwise, wide_model
+from support import families, gpu, models, packwise, wide_model
 
 # Triton reads this once, and torch may import it for any test.
 if not gpu.ON_CARD:
@@ -44,6 +44,19 @@ def shaped(tmp_path_factory):
         return path
 
     return write
+
+
+@pytest.fixture(scope="session")
+def family_gguf(tmp_path_factory):
+    """Gives the path of a family's tiny Q8_0 file, by the name of its case. Its `checkpoint` lies beside it."""
+    paths = {}
+
+    def convert(name):
+        if name not in paths:
+            paths[name] = gpu.converted(families.CASES[name], tmp_path_factory.mktemp(name), "Q8_0")
+        return paths[name]
+
+    return convert
 
 
 @pytest.fixture(scope="session")

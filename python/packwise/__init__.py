@@ -6,11 +6,12 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from packwise import _compat
+from packwise import _compat, _integrations
 from packwise._native import VERSION as __version__
 
 if TYPE_CHECKING:
     import os
+    from contextlib import AbstractContextManager
 
     from torch import nn
     from transformers import PreTrainedTokenizerBase
@@ -19,26 +20,29 @@ if TYPE_CHECKING:
     from packwise._packing.quantizer import PackConfig
     from packwise._saving import SaveReport
 
-__all__ = ["PackConfig", "__version__", "disable", "enable", "pack", "save_gguf"]
+__all__ = ["PackConfig", "__version__", "disable", "enable", "pack", "save_gguf", "set_exact", "unpack"]
 
 _compat.register_removed_modules()
+_integrations.register_checkpoint_format()
 
 
-def enable(*, exact: bool = False) -> None:
+def enable(*, exact: bool = False, weights: str = "uint8") -> None:
     """Make transformers' `from_pretrained(..., gguf_file=...)` keep weights packed.
 
+    With `weights="float"`, a packed `.weight` reads as the dense matrix, which is what other libraries expect. By
+    default it is a uint8 tensor of blocks.
     With `exact`, models loaded from now on compute with the precision of float32, not on eight-bit activations.
     """
-    from packwise._loading import quantizer
+    from packwise._loading import patches
 
-    quantizer.install(exact)
+    patches.install(exact, weights)
 
 
 def disable() -> None:
     """Give GGUF files back to transformers' own loader. Models that are already loaded keep working."""
-    from packwise._loading import quantizer
+    from packwise._loading import patches
 
-    quantizer.uninstall()
+    patches.uninstall()
 
 
 def save_gguf(
@@ -61,16 +65,44 @@ def save_gguf(
 
 
 def pack(
-    model: "nn.Module", kind: str = "Q4_K", *, exact: bool = False, skip: str | Iterable[str] = ()
+    model: "nn.Module",
+    kind: str = "Q4_K",
+    *,
+    exact: bool = False,
+    skip: str | Iterable[str] = (),
+    weights: str = "uint8",
 ) -> "PackingReport":
     """Quantize the linear, embedding and experts modules of any model on the CPU, in place, and report on each.
 
     `kind` is a GGUF block type. A matrix whose rows do not fill its blocks gets a finer type that fits, or stays dense.
-    `skip` names modules to leave dense, with all that they hold; `*` stands for any text.
+    `skip` names modules to leave dense, with all that they hold; `*` stands for any text. `exact` and `weights` are as in
+    `enable`.
     """
     from packwise import _packing
 
-    return _packing.pack(model, kind, exact, skip)
+    return _packing.pack(model, kind, exact, skip, weights)
+
+
+def unpack(model: "nn.Module", patterns: str | Iterable[str] = "*") -> list[str]:
+    """Give some packed modules ordinary dense weights, in place, and return their names.
+
+    `patterns` name modules, with all that they hold; `*` stands for any text. A weight that is tied is unpacked for
+    all modules that share it. The new parameters are frozen, as the packed ones were.
+    """
+    from packwise import _packing
+    from packwise._modules import replace
+
+    return replace.unpack(_packing.checked_model(model), _packing.patterns(patterns))
+
+
+def set_exact(model: "nn.Module", exact: bool = True) -> "AbstractContextManager[None]":
+    """Switch a loaded model between the precision of float32 and eight-bit activations.
+
+    It takes effect at once. In a `with` statement, the old setting comes back at the end.
+    """
+    from packwise import _analysis
+
+    return _analysis.set_exact(model, exact)
 
 
 # A type checker would take this for the source of every other name, too.

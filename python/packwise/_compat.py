@@ -15,7 +15,7 @@ from typing import Any
 STORED_NAMES = {
     "_adapter": {},
     "_adapter.loader": {
-        "PackedNames": "_loading.quantizer:DdpIgnoredParameters",
+        "PackedNames": "_modules.replace:DdpIgnoredParameters",
         "PackedQuantizer": "_loading.quantizer:PackedGgufQuantizer",
     },
     "_adapter.packer": {

@@ -215,12 +215,25 @@ def test_a_whole_model_gives_the_same_logits(mixture, path, monkeypatch):
         assert mean_kl(mixture[1], logits(door.load(mixture[0], device_map=DEVICE))) < 1e-8
 
 
+def test_float_weights_multiply_read_and_unpack_on_the_device(mixture):
+    here, x = door.load(mixture[0], exact=True, weights="float"), randn(3, 64)
+    with running_as("plain" if DEVICE == "cpu" else KERNELS):
+        model = door.load(mixture[0], weights="float").to(DEVICE)
+        assert mean_kl(mixture[1], logits(model)) < 1e-8
+        weight, expected = model.lm_head.weight, here.lm_head.dequantize().cpu()
+        assert_near(x.to(DEVICE) @ weight[5:40].T, x @ expected[5:40].T, 1e-4)
+        with pytest.warns(UserWarning, match="unpacked lm_head.weight"):
+            weight[:, :9] = 0
+        expected[:, :9] = 0
+        assert_near(model.lm_head(x.to(DEVICE)), x @ expected.T, 1e-4)
+
+
 @pytest.mark.skipif(DEVICE != "cpu", reason="the stand-in takes CPU tensors")
 def test_on_mps_a_model_calls_the_library_as_transformers_does(mixture):
     with running_as("mps") as library:
         assert metal.kernels("Q5_0") is None
         assert mean_kl(mixture[1], logits(door.load(mixture[0]))) < 1e-8
-    assert library.calls == {"dequantize", "mul_mat_vec", "mul_mat_id"}
+    assert library.calls.keys() == {"get_rows", "mul_mat_vec", "mul_mat_id"}
 
 
 def tensors_of(model):

@@ -57,9 +57,9 @@ def test_pack_picks_fitting_types_and_reports_the_rest():
     with torch.no_grad():
         expected, report = model(x), packwise.pack(model, "Q4_K")
         assert 0 < (model(x) - expected).norm() < 0.1 * expected.norm()
-    assert report.packed == {"0": "Q4_K", "1": "Q5_0", "3": "Q5_0", "4": "Q5_0", "6": "Q5_0"}
+    in_layer = ["5.self_attn.in_proj_weight", "5.self_attn.out_proj", "5.linear1", "5.linear2"]
+    assert report.packed == {"0": "Q4_K"} | dict.fromkeys(["1", "3", "4", *in_layer, "6"], "Q5_0")
     assert "Left 2 dense: its rows of 50 values fill no block" in str(report)
-    assert report.skipped["5.linear1"] == "its parent reads its weight"
     assert model[3].weight is model[4].weight
     assert report.bytes_after < report.bytes_before
     with pytest.raises(ValueError, match="not a GGUF type"):
@@ -216,17 +216,51 @@ def test_a_model_that_was_packed_as_it_loaded_saves_as_gguf(checkpoint, tmp_path
     assert mean_kl(door.run(model, IDS), door.run(door.load(tmp_path / "saved.gguf"), IDS)) < 1e-6
 
 
-def test_only_an_adapter_saves_as_a_checkpoint(checkpoint, tmp_path):
+def test_an_adapter_saves_and_loads_onto_a_model_that_packs_as_it_loads(checkpoint, tmp_path):
     import peft
 
-    streamed, afterwards = load(checkpoint("llama"), "Q8_0"), load(checkpoint("llama"))
-    packwise.pack(afterwards, "Q8_0")
-    for model in (streamed, afterwards):
-        with pytest.raises(ValueError, match=r"packwise\.PackConfig"):
-            model.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
+    streamed = load(checkpoint("llama"), "Q8_0")
     assert json.loads(streamed.config.to_json_string())["quantization_config"]["kind"] == "Q8_0"
 
     tuned = peft.get_peft_model(streamed, peft.LoraConfig(init_lora_weights=False)).eval()
     tuned.save_pretrained(tmp_path)
     assert (door.run(load(tmp_path, "Q8_0"), IDS) == door.run(tuned, IDS)).all()
+
+
+@pytest.mark.parametrize("weights", ["uint8", "float"])
+def test_torchs_own_transformer_is_packed_and_never_dequantized(weights):
+    torch.manual_seed(0)
+    dense = nn.Transformer(64, 2, 1, 1, 96, batch_first=True).eval()
+    model, source, target = copy.deepcopy(dense), torch.randn(2, 5, 64), torch.randn(2, 3, 64)
+    report = packwise.pack(model, "Q8_0", exact=True, weights=weights)
+    assert (len(report.packed), report.skipped) == (10, {})
+    assert report.bytes_after < 0.32 * report.bytes_before
+    dense.load_state_dict(model.state_dict())
+    padding = torch.tensor([[False] * 5, [False] * 3 + [True] * 2])
+    masks = {"src_key_padding_mask": padding, "memory_key_padding_mask": padding}
+    with torch.no_grad():
+        with door.never_dequantizing():
+            ours = model(source, target, **masks)
+        torch.testing.assert_close(ours, dense(source, target, **masks), atol=1e-4, rtol=0)
+
+
+def test_with_float_weights_one_that_other_code_reads_is_packed_too():
+    torch.manual_seed(0)
+    config = transformers.T5Config(vocab_size=99, d_model=64, d_ff=96, d_kv=16, num_layers=1, num_heads=4)
+    model, ids = transformers.T5EncoderModel(config).eval(), torch.tensor([IDS]) % 99
+    expected, report = model(ids).last_hidden_state, packwise.pack(model, "Q8_0", weights="float")
+    assert "encoder.block.0.layer.1.DenseReluDense.wo" in report.packed
+    assert 0 < (model(ids).last_hidden_state - expected).norm() < 0.03 * expected.norm()
+
+
+def test_misaligned_weights_are_packed_and_fused(checkpoint):
+    """safetensors maps a file whose header is not padded, such as cross-encoder/ms-marco-MiniLM-L6-v2's, like this."""
+    model, expected = load(checkpoint("llama")), door.run(load(checkpoint("llama"), "Q8_0"), IDS)
+    for parameter in model.parameters():
+        shifted = bytearray(1) + parameter.detach().numpy().tobytes()
+        parameter.data = torch.frombuffer(shifted, dtype=torch.float32, offset=1).view(parameter.shape)
+        assert parameter.data_ptr() % 4
+    packwise.pack(model, "Q8_0")
+    with door.calls_of(type(model.model.layers[0].self_attn)) as seen:
+        assert (door.run(model, IDS) == expected).all()
+    assert not seen

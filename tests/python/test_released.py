@@ -92,7 +92,7 @@ def test_stored_experts_adapters_caches_configs_and_reports():
 
 def test_a_process_that_has_not_imported_packwise_loads_them():
     script = """
-import sys, torch
+import torch
 for name in ["others.pt", "by-value.pt", "by-reference.pt"]:
     stored = torch.load(name, weights_only=False)
     for model in stored.get("models", {"": stored.get("model")}).values():

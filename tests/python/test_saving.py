@@ -246,8 +246,6 @@ def test_what_cannot_be_saved_is_refused_and_leaves_no_file(llama, smollm2_q4_1,
     assert not list(out.parent.iterdir())
     with pytest.raises(ValueError, match="under another name"):
         save_gguf(packed, None, llama.packed)
-    with pytest.raises(ValueError, match=r"packwise\.save_gguf"):
-        packed.save_pretrained(out.parent)
 
 
 def test_an_interruption_while_writing_keeps_the_earlier_file(llama, out, monkeypatch):

@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from packwise import _native, _ops
 from packwise._integrations import attention
@@ -178,3 +179,23 @@ def test_attention_without_a_mask_follows_sdpa(tokens, causal):
     expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=causal and tokens > 1)
     ours, _ = attention.attention_forward(torch.nn.Module(), query, key, value, None, is_causal=causal)
     torch.testing.assert_close(ours, expected.transpose(1, 2), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("transform", ["grad", "jvp", "dual", "vmap", "jacrev", "jacfwd", "hessian"])
+def test_torch_func_and_forward_mode_give_the_dense_derivatives(transform):
+    (blocks, dense), x, tangent = packed(50, 96), randn(3, 96), randn(3, 96, seed=1)
+
+    def with_dual(function):
+        with torch.no_grad(), forward_ad.dual_level():
+            return forward_ad.unpack_dual(function(forward_ad.make_dual(x, tangent))).tangent
+
+    def result(multiply):
+        def function(x):
+            return (0.1 * multiply(x)).sin().sum()
+
+        if transform in ("jvp", "dual"):
+            return with_dual(function) if transform == "dual" else torch.func.jvp(function, (x,), (tangent,))[1]
+        return getattr(torch.func, transform)(function)(x)
+
+    ours = result(lambda x: ops.matmul(x, blocks, "Q8_0", True))
+    torch.testing.assert_close(ours, result(lambda x: x @ dense.T), atol=1e-4, rtol=1e-4)

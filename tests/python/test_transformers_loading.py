@@ -4,6 +4,7 @@ import importlib
 import json
 import re
 import shutil
+from pathlib import Path
 
 import gguf
 import huggingface_hub
@@ -112,6 +113,9 @@ def test_every_shard_is_downloaded(awkward, tmp_path, monkeypatch):
         with door.enabled():
             commit = hub.commit("someone/Split-GGUF")
             model = AutoModelForCausalLM.from_pretrained("someone/Split-GGUF", revision=commit, **options)
+            assert model.name_or_path == "someone/Split-GGUF/Q4/split-00002-of-00003.gguf"
+            del options["gguf_file"]
+            assert is_packed(AutoModelForCausalLM.from_pretrained(model.name_or_path, revision=commit, **options))
     finally:
         hub.close()
     np.testing.assert_array_equal(door.run(model, IDS), door.run(door.load(folder / "clean-llama.gguf"), IDS))
@@ -254,3 +258,24 @@ def test_other_versions_of_transformers_are_refused(version, monkeypatch):
     specification = importlib.util.spec_from_file_location("adapter_again", hf.__file__)
     with pytest.raises(ImportError, match=f"{version} is installed.*pip install"):
         specification.loader.exec_module(importlib.util.module_from_spec(specification))
+
+
+def test_a_files_path_is_a_models_name(family_gguf, tmp_path, monkeypatch):
+    import peft
+
+    path = shutil.copy(family_gguf("qwen3"), tmp_path)
+    expected, ids = door.run(door.load(path), IDS[:9]), IDS[:9]
+    # An adapter in the same folder is not part of the file.
+    peft.get_peft_model(door.load(path), peft.LoraConfig(init_lora_weights=False)).save_pretrained(tmp_path)
+    monkeypatch.chdir(tmp_path.parent)
+    with door.enabled():
+        for name in (path, Path(path), f"{tmp_path.name}/model.gguf"):
+            for cls in (AutoModelForCausalLM, transformers.Qwen3ForCausalLM):
+                np.testing.assert_array_equal(door.run(cls.from_pretrained(name), ids), expected)
+        assert transformers.AutoConfig.from_pretrained(path).model_type == "qwen3"
+        for auto in (transformers.AutoTokenizer, transformers.AutoProcessor):
+            assert auto.from_pretrained(path).encode("he") == [257]
+        assert is_packed(transformers.pipeline("text-generation", path, device="cpu").model)
+        assert mean_kl(expected, door.run(AutoModelForCausalLM.from_pretrained(tmp_path), ids)) > 1e-3
+        with pytest.raises(FileNotFoundError, match=r"there is no file .*other\.gguf"):
+            AutoModelForCausalLM.from_pretrained(tmp_path / "other.gguf")

@@ -1,5 +1,6 @@
 """Gradients through packed weights, and training on them."""
 
+import os
 import shutil
 
 import psutil
@@ -50,14 +51,21 @@ def test_lora_tracks_the_dense_run_and_reloads_onto_its_base(shaped, tmp_path):
     assert mean_kl(door.run(tuned, rows[0]), door.run(door.load(path), rows[0])) > 0.1
 
 
-def test_saving_or_merging_a_packed_model_says_what_to_do(shaped, tmp_path):
+def test_what_takes_uint8_weights_for_values_says_what_to_do(shaped):
     import peft
 
-    with pytest.raises(ValueError, match=r"GgufConfig\(dequantize=True\)"):
-        door.load(shaped("tiny-llama")).save_pretrained(tmp_path)
-    tuned = peft.get_peft_model(door.load(shaped("tiny-llama")), peft.LoraConfig(init_lora_weights=False))
-    with pytest.raises((RuntimeError, ValueError)):
-        tuned.merge_and_unload()
+    def tuned(**settings):
+        return peft.get_peft_model(door.load(shaped("tiny-llama")), peft.LoraConfig(**settings))
+
+    for attempt in (
+        lambda: tuned(init_lora_weights=False).merge_and_unload(),
+        lambda: tuned(use_dora=True),
+        lambda: tuned(modules_to_save=["lm_head"]),
+        lambda: tuned(trainable_token_indices=[3]),
+        lambda: door.load(shaped("tiny-llama")).resize_token_embeddings(1100),
+    ):
+        with pytest.raises(RuntimeError, match='weights="float"'):
+            attempt()
 
 
 def input_gradient(model):
@@ -142,16 +150,22 @@ def test_the_heap_is_trimmed_only_as_memory_grows(monkeypatch):
     assert counts == [1, 1, 1, 2]
 
 
-def test_ddp_leaves_the_mapped_pages_shared(shaped, tmp_path, monkeypatch):
+@pytest.mark.parametrize("weights", ["uint8", "float"])
+def test_ddp_leaves_the_mapped_pages_shared(shaped, tmp_path, monkeypatch, weights):
     """Its first broadcast writes to every parameter that it takes, even in a group of one."""
     import peft
 
     path = shutil.copy(shaped("tiny-llama"), tmp_path / "model.gguf")
-    model = peft.get_peft_model(door.load(path), peft.LoraConfig(target_modules="all-linear"))
+    model = peft.get_peft_model(door.load(path, weights=weights), peft.LoraConfig(target_modules="all-linear"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), world_size=1, rank=0)
     try:
         torch.nn.parallel.DistributedDataParallel(model)(IDS, labels=IDS).loss.backward()
+        if weights == "float":
+            # This wrapper hides the list of what to leave out, so the weights are broadcast, and stay packed.
+            torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(model))
+            torch.distributed.broadcast(model.lm_head.weight.detach(), 0)
+            assert model.get_memory_footprint() < 1.5 * os.path.getsize(path)
     finally:
         torch.distributed.destroy_process_group()
     [mapping] = [each for each in psutil.Process().memory_maps() if each.path == str(path)]

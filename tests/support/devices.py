@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections import Counter
 
 import gguf
 import pytest
@@ -21,7 +22,7 @@ class MetalLibrary:
     """Stands in for ggml's Metal kernels, with the signatures and shapes that transformers' own modules use."""
 
     def __init__(self):
-        self.calls = set()
+        self.calls = Counter()
 
     def supports(self, type_id):
         return Type(type_id).name not in ("F32", "Q5_0")
@@ -29,8 +30,11 @@ class MetalLibrary:
     def dequantize(self, blocks, type_id, rows, columns, dtype):
         return self._values("dequantize", blocks, type_id).view(rows, columns).to(dtype)
 
+    def get_rows(self, blocks, indices, type_id, columns, dtype):
+        return self._values("get_rows", blocks, type_id).view(-1, columns)[indices].to(dtype)
+
     def mul_mat_vec(self, blocks, x, type_id, outputs):
-        assert len(x) <= 8
+        assert x.ndim == 2
         return x.float() @ self._values("mul_mat_vec", blocks, type_id).view(outputs, -1).T
 
     def mul_mat_id(self, stack, x, ids, type_id, outputs):
@@ -39,7 +43,7 @@ class MetalLibrary:
         return torch.einsum("tkoi,ti->tko", dense[ids], x.float()).view(*ids.shape, outputs)
 
     def _values(self, call, blocks, type_id):
-        self.calls.add(call)
+        self.calls[call] += 1
         return torch.tensor(gguf.dequantize(blocks.numpy(), Type(type_id)))
 
 

@@ -15,13 +15,13 @@ def enabled(**options):
         packwise.disable()
 
 
-def load(path, *, exact=False, dense=False, auto="AutoModelForCausalLM", **options):
+def load(path, *, exact=False, weights="uint8", dense=False, auto="AutoModelForCausalLM", **options):
     """The model in a GGUF file, through the stock call."""
     import transformers
 
     if dense:
         options["quantization_config"] = transformers.GgufConfig(dequantize=True)
-    with enabled(exact=exact):
+    with enabled(exact=exact, weights=weights):
         return getattr(transformers, auto).from_pretrained(Path(path).parent, gguf_file=Path(path).name, **options)
 
 
@@ -53,3 +53,26 @@ def calls_of(cls):
         yield calls
     finally:
         sys.setprofile(None)
+
+
+@contextlib.contextmanager
+def never_dequantizing():
+    """Fails if a float weight is read as dense values, and not by a packed kernel."""
+    from unittest import mock
+
+    from packwise._modules.matrix import PackedMatrix
+
+    with mock.patch.object(PackedMatrix, "dequantize", side_effect=AssertionError("a weight was dequantized")):
+        yield
+
+
+def pair(path, **options):
+    """A packed model with float weights that computes in float32, and its dense twin, which runs none of our code."""
+    return load(path, exact=True, weights="float", **options), load(path, dense=True, **options).requires_grad_(False)
+
+
+def packed_names(model):
+    """The names of the modules that still have packed weights."""
+    from packwise._modules.replace import packed_modules
+
+    return {name for name, module in packed_modules(model) if module.matrices()}

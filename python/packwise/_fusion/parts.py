@@ -101,7 +101,8 @@ def _alias(tensor: Tensor | None) -> Tensor | None:
 
 def _linear(module: Any, rows: slice | None = None) -> Spec:
     _require(type(module) is PackedLinear and (rows is None or (module.bias is None and module.output_order is None)))
-    blocks = _alias(module.weight if rows is None else module.weight[rows])
+    _require(module.blocks is not None)
+    blocks = _alias(module.blocks if rows is None else module.blocks[rows])
     orders = {"input_order": module.input_order, "output_order": module.output_order}
     return {"weight": (blocks, module.kind), "bias": _alias(module.bias), **orders}
 
@@ -135,7 +136,7 @@ def _mlp(module: Any) -> Spec:
 
 def _mixture(module: Any) -> Spec:
     family, router, experts = _family(module, "SparseMoeBlock"), module.gate, module.experts
-    _require(_family(router, "TopKRouter") == family and type(experts) is PackedExperts)
+    _require(_family(router, "TopKRouter") == family and type(experts) is PackedExperts and experts.is_packed())
     _require(experts.has_own_activation() and not (module.training and getattr(module, "jitter_noise", 0)))
     shared = None
     if family in ("Qwen2Moe", "Qwen3_5Moe"):

@@ -103,7 +103,7 @@ class Forward:
         if type(x) is not Tensor or not x.is_cpu or x.dtype not in _ops.FLOATS or torch.jit.is_tracing():
             return None
         plan = self.current_plan()
-        if plan is None or (torch.is_grad_enabled() and _ops.needs_gradient(x, *others, *plan.tensors)):
+        if plan is None or _ops.needs_gradient(x, *others, *plan.tensors):
             return None
         return plan
 

@@ -40,7 +40,9 @@ def attention_forward(
         and kernel_supports_mask(attention_mask)
         and not _ops.needs_gradient(query, key, value, s_aux)
     )
-    if not (use_kernel or wants_weights or softcap is not None or s_aux is not None):
+    # torch's fused attention has no forward-mode derivative.
+    needs_weights = wants_weights or softcap is not None or s_aux is not None or _ops.is_transformed()
+    if not (use_kernel or needs_weights):
         return hf.sdpa(module, query, key, value, attention_mask, dropout, scale, causal)
 
     weights = None

@@ -1,6 +1,5 @@
 """Checks transformers' version, and wraps the private API of it that a running model needs."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +18,8 @@ from transformers.generation.continuous_batching.continuous_api import Continuou
 from transformers.integrations.sdpa_attention import sdpa_attention_forward as sdpa  # noqa: F401
 from transformers.masking_utils import sdpa_mask
 from transformers.utils import output_capturing
+
+from packwise._integrations import patch
 
 ATTENTION = "packwise"
 
@@ -77,15 +78,6 @@ def run_transformers_command() -> None:
     from transformers.cli.transformers import app
 
     app(prog_name="python -m packwise.transformers")
-
-
-def patch(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
-    """Route a function, class method or static method through `wrapper(stock, ...)`, and return a function that undoes that."""
-    original = vars(owner)[name]
-    stock = getattr(original, "__func__", original)
-    routed = functools.wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
-    setattr(owner, name, type(original)(routed) if isinstance(original, classmethod | staticmethod) else routed)
-    return functools.partial(setattr, owner, name, original)
 
 
 def _attention_for_batching(stock: Any, manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:

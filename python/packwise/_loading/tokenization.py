@@ -30,6 +30,8 @@ def tokenizer(file: GgufFile, **options: Any) -> PreTrainedTokenizerFast:
     ids |= {"bos": vocabulary["bos"], "eos": vocabulary["eos"]}
     if header.get("tokenizer.ggml.model") == "bert":
         ids["cls"] = ids["bos"]
+        # BERT tells the two texts of a pair apart by their type ids.
+        options = {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]} | options
     valid = {name: id for name, id in ids.items() if isinstance(id, int) and 0 <= id < backend.get_vocab_size()}
     settings: dict[str, Any] = {f"{name}_token": backend.id_to_token(id) for name, id in valid.items()}
     keys = [key for key in header.keys() if key == _TEMPLATE or key.startswith(f"{_TEMPLATE}.")]  # noqa: SIM118

@@ -1,19 +1,20 @@
 """Puts a GGUF file's tensors into a transformers model, as packed modules or as dense parameters."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
 
-from packwise._fusion.parts import activation_of
 from packwise._gguf import GgufFile
-from packwise._integrations import hf
 from packwise._messages import format_names
-from packwise._modules import Activation, PackedEmbedding, PackedExperts, PackedLinear
+from packwise._modules import PackedEmbedding
+from packwise._modules.base import frozen
+from packwise._modules.matrix import PackedMatrix
+from packwise._modules.replace import to_packed_module
 
 
 @dataclass
@@ -98,73 +99,41 @@ def _links_by_parameter(model: Any, links: list[TensorLink]) -> dict[str, list[T
     return matched
 
 
-def is_plain(module: nn.Module, cls: type[nn.Module]) -> bool:
-    return isinstance(module, cls) and type(module).forward is cls.forward
+def _linked_matrix(file: GgufFile, links: list[TensorLink]) -> PackedMatrix:
+    """Of two links to one parameter, the gate's comes first."""
+    parts = tuple(file.blocks(link.tensor, link.shape) for link in links)
+    matrix = PackedMatrix(parts, tuple(file.tensors[link.tensor].kind for link in links))
+    if len(links[0].shape) == 3:
+        return matrix._replace(interleaved=links[0].transposed and len(links) == 2)
+    rows, columns = _index_tensor(links[0].rows), _index_tensor(links[0].columns)
+    return matrix._replace(input_order=columns, output_order=None if rows is None else rows.argsort())
 
 
-def is_embedding(module: nn.Module) -> bool:
-    """Whether a module only looks rows up, and perhaps scales them."""
-    return is_plain(module, nn.Embedding) or _embed_scale(module) is not None
-
-
-def _embed_scale(module: nn.Module) -> float | None:
-    is_scaled = isinstance(module, nn.Embedding) and type(module).__name__.endswith("ScaledWordEmbedding")
-    # T5Gemma2's has a second parameter, which takes the place of one row.
-    if not is_scaled or len(module._parameters) != 1:
+def _packed(module: Any, file: GgufFile, parameters: dict[str, list[TensorLink]], exact: bool, prepare: Any) -> Any:
+    """The module's packed replacement, or None if it stays dense."""
+    names = [name for name, links in parameters.items() if links[0].role in ("matrix", "table")]
+    if sorted(names) not in (["weight"], ["down_proj", "gate_up_proj"]):
         return None
-    scale = getattr(module, "scalar_embed_scale", getattr(module, "embed_scale", None))
-    return scale if isinstance(scale, int | float) else None
-
-
-def to_packed_module(
-    module: Any, blocks: Tensor, kind: str, exact: bool, link: TensorLink | None = None
-) -> nn.Module | None:
-    """The packed replacement for a linear or embedding module, or None for one whose `forward` is not known."""
-    if is_plain(module, nn.Linear) or is_plain(module, Conv1D):
-        rows, columns = (_index_tensor(link.rows), _index_tensor(link.columns)) if link else (None, None)
-        return PackedLinear(blocks, kind, module.bias, exact, columns, None if rows is None else rows.argsort())
-    if is_embedding(module) and module.max_norm is None:
-        return PackedEmbedding(blocks, kind, module.weight.dtype, module.padding_idx, _embed_scale(module))
-    return None
-
-
-def _expert_activation(module: Any) -> Activation | None:
-    if type(module).__name__ == "GptOssExperts":
-        return "clamped_silu", (module.alpha, module.limit)
-    return activation_of(getattr(module, "act_fn", None)) if hf.is_standard_experts(module) else None
-
-
-def _packed_experts(
-    module: Any, file: GgufFile, parameters: dict[str, list[TensorLink]], exact: bool
-) -> nn.Module | None:
-    activation = _expert_activation(module)
-    if activation is None or {name.removesuffix("_bias") for name in parameters} != {"gate_up_proj", "down_proj"}:
+    matrices = {name: prepare(_linked_matrix(file, parameters[name])) for name in names}
+    if None in matrices.values():
         return None
-    stacks, biases = {}, {}
-    for parameter, links in parameters.items():
-        # Of two links to one parameter, the gate's comes first.
-        names = ("gate_proj", "up_proj") if len(links) == 2 else (parameter.removesuffix("_bias"),)
-        for name, link in zip(names, links, strict=True):
-            if parameter.endswith("_bias"):
-                biases[name] = file.dequantize(link.tensor, link.shape).to(module.down_proj.dtype)
-            else:
-                stacks[name] = (file.blocks(link.tensor, link.shape), file.tensors[link.tensor].kind)
-    return PackedExperts(stacks, biases, activation, getattr(module, "act_fn", None), exact)
+    # Experts split their biases as they split their weights, so they need them now.
+    for name in parameters.keys() & {"gate_up_proj_bias", "down_proj_bias"}:
+        setattr(module, name, frozen(dequantize_parameter(file, parameters[name]).to(getattr(module, name).dtype)))
+    return to_packed_module(module, matrices, exact)
 
 
-def _packed(
-    module: nn.Module, file: GgufFile, parameters: dict[str, list[TensorLink]], exact: bool
-) -> nn.Module | None:
-    if "down_proj" in parameters:
-        return _packed_experts(module, file, parameters, exact)
-    link = parameters.get("weight", [None])[0]
-    if link is None or link.role not in ("matrix", "table"):
-        return None
-    return to_packed_module(module, file.blocks(link.tensor, link.shape), file.tensors[link.tensor].kind, exact, link)
+def load(
+    model: Any,
+    file: GgufFile,
+    links: list[TensorLink],
+    exact: bool,
+    prepare: Callable[[PackedMatrix], PackedMatrix | None] | None,
+) -> dict[str, Tensor]:
+    """Give a model on the meta device its packed modules, and return the state for transformers to load into it.
 
-
-def load(model: Any, file: GgufFile, links: list[TensorLink], *, keep_packed: bool, exact: bool) -> dict[str, Tensor]:
-    """Give a model on the meta device its packed modules, and return the state for transformers to load into it."""
+    `prepare` may rearrange each matrix, or give None for one that is to be dense. Without it, all are dense.
+    """
     by_module: dict[str, dict[str, list[TensorLink]]] = defaultdict(dict)
     for name, its_links in _links_by_parameter(model, links).items():
         path, _, parameter = name.rpartition(".")
@@ -173,19 +142,18 @@ def load(model: Any, file: GgufFile, links: list[TensorLink], *, keep_packed: bo
     state: dict[str, Tensor] = {}
     for path, parameters in by_module.items():
         module, prefix = model.get_submodule(path), f"{path}." if path else ""
-        packed = _packed(module, file, parameters, exact) if keep_packed else None
+        packed = None if prepare is None else _packed(module, file, parameters, exact, prepare)
         if packed is not None:
             model.set_submodule(path, packed)
-            placed = {name: value for name, value in packed.state_dict().items() if not value.is_meta}
-            state |= {prefix + name: value for name, value in placed.items()}
+            state |= {prefix + name: value.detach() for name, value in packed.named_parameters() if not value.is_meta}
             parameters = {name: links for name, links in parameters.items() if name == "bias"}
         for name, its_links in parameters.items():
             state[prefix + name] = dequantize_parameter(file, its_links).to(getattr(module, name).dtype)
 
     for target, source in model.all_tied_weights_keys.items():
-        path, table = target.rpartition(".")[0], model.get_submodule(source.rpartition(".")[0])
-        if target not in state and isinstance(table, PackedEmbedding):
-            head = to_packed_module(model.get_submodule(path), table.weight, table.kind, exact)
+        path, embedding = target.rpartition(".")[0], model.get_submodule(source.rpartition(".")[0])
+        if target not in state and isinstance(embedding, PackedEmbedding):
+            head = to_packed_module(model.get_submodule(path), embedding.matrices(), exact)
             if head is None:
                 raise ValueError(f"{path} cannot share the packed {source}; load with GgufConfig(dequantize=True)")
             model.set_submodule(path, head)

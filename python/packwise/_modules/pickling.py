@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from packwise._gguf import FileStamp, MappedFile, stamp_of
+from packwise._modules.weight import PackedWeight
 
 _CHUNK_BYTES = 1 << 20
 _REMEDY = "Put the same file at that path, or load the model from the file's new version and pickle that."
@@ -33,9 +34,7 @@ class PicklesByReference(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Only `copy.copy` hands the references back as they are.
         items = state["_parameters"].items()
-        parameters = {
-            name: value.parameter if isinstance(value, _ParameterReference) else value for name, value in items
-        }
+        parameters = {name: value.parameter if isinstance(value, _REFERENCES) else value for name, value in items}
         super().__setstate__(state | {"_parameters": parameters})
 
 
@@ -49,6 +48,8 @@ class _ParameterReference:
 
     @classmethod
     def of(cls, parameter: nn.Parameter | None) -> object:
+        if isinstance(parameter, PackedWeight):
+            return _WeightReference.of(parameter)
         if parameter is None or (mapping := MappedFile.holding(parameter)) is None:
             return parameter
         return cls._live.setdefault((id(parameter), id(mapping)), cls(parameter, mapping))
@@ -62,6 +63,30 @@ class _ParameterReference:
         if found is None:
             return self.parameter.__reduce_ex__(protocol)
         return _mapped_parameter, (_FileReference.of(self.mapping), offset, tuple(self.parameter.shape), *found)
+
+
+class _WeightReference:
+    """The same for a float weight, whose blocks become references."""
+
+    _live: ClassVar["weakref.WeakValueDictionary[int, _WeightReference]"] = weakref.WeakValueDictionary()
+
+    def __init__(self, parameter: PackedWeight) -> None:
+        self.parameter = parameter
+
+    @classmethod
+    def of(cls, parameter: PackedWeight) -> "_WeightReference":
+        return cls._live.setdefault(id(parameter), cls(parameter))
+
+    __deepcopy__ = _ParameterReference.__deepcopy__
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        matrix = self.parameter.matrix()
+        if matrix is None or self.parameter.requires_grad:
+            return self.parameter.__reduce_ex__(protocol)
+        return self.parameter.reduce_with([_ParameterReference.of(part) for part in matrix.parts])
+
+
+_REFERENCES = (_ParameterReference, _WeightReference)
 
 
 class _FileReference:

@@ -15,14 +15,13 @@ import torch
 from torch import Tensor
 
 from packwise import _native
-from packwise._ops import devices, heap
+from packwise._ops import autograd, devices
 
 FLOATS, row_length = devices.FLOATS, devices.row_length
+is_transformed, needs_gradient = autograd.is_transformed, autograd.needs_gradient
 
 # The backward pass dequantizes this many weights at a time.
 _CHUNK_VALUES = 1 << 21
-# Smaller results do not fragment the heap enough to be worth a check.
-_LARGE_BYTES = 1 << 18
 
 _library = torch.library.Library("packwise", "DEF")
 
@@ -48,8 +47,9 @@ def define(schema: str, allocate: Callable[..., Tensor], compute: Callable[..., 
     return getattr(torch.ops.packwise, name).default
 
 
-def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor as the extension needs it. An mmapped safetensors file can hold floats at any address."""
+    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor.contiguous()
 
 
 def last_dim_contiguous(tensor: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ def _fake_matmul(x: Tensor, blocks: Tensor, kind: str, exact: bool = False) -> T
 
 def _matmul(x: Tensor, blocks: Tensor, kind: str, exact: bool = False) -> Tensor:
     out = _fake_matmul(x, blocks, kind)
-    _native.matmul(x.contiguous(), (blocks, kind), exact, out)
+    _native.matmul(aligned(x), (blocks, kind), exact, out)
     return out
 
 
@@ -118,7 +118,7 @@ def _experts(
 ) -> Tensor:
     parts = list(zip(blocks, kinds.split(), strict=True))
     experts, out = {"weights": parts, "biases": biases, "activation": (activation, constants)}, new_like(x)
-    _native.experts(x.contiguous(), experts, indices.contiguous(), weights.contiguous(), exact, out)
+    _native.experts(aligned(x), experts, indices.contiguous(), weights.contiguous(), exact, out)
     return out
 
 
@@ -160,20 +160,10 @@ attention = define(
 )
 
 
-def _save_blocks(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[1])
-    ctx.kind = inputs[2]
-    if type(output) is Tensor and output.is_cpu and output.nbytes >= _LARGE_BYTES:
-        heap.trim_if_grown()
+def _exact_matmul(x: Tensor, blocks: Tensor, kind: str) -> Tensor:
+    return matmul(x, blocks, kind, True)
 
 
-def _matmul_grad(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return matmul_backward(gradient, *ctx.saved_tensors, ctx.kind), None, None, None
-
-
-def _matmul_backward_grad(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return matmul(gradient, *ctx.saved_tensors, ctx.kind, True), None, None
-
-
-torch.library.register_autograd(matmul, _matmul_grad, setup_context=_save_blocks, lib=_library)
-torch.library.register_autograd(matmul_backward, _matmul_backward_grad, setup_context=_save_blocks, lib=_library)
+autograd.register_linear(_library, matmul, _exact_matmul, matmul_backward)
+autograd.register_linear(_library, matmul_backward, matmul_backward, _exact_matmul)
+autograd.register_lookup(_library, gather)

@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from packwise import _compat, _fusion, _native
+from packwise import _analysis, _compat, _fusion, _native, _ops
 from packwise._fusion import parts
 from packwise._integrations import hf
-from packwise._loading.weights import to_packed_module
 from packwise._messages import format_names
-from packwise._modules import PackedExperts, frozen
-from packwise._packing.selection import STACKS, PackingPlan, as_rows, owner, plan_packing
+from packwise._modules import replace
+from packwise._modules.base import frozen
+from packwise._modules.linear import PackedMultiheadAttention
+from packwise._modules.matrix import PackedMatrix
+from packwise._modules.weight import stored_bytes
+from packwise._packing.selection import PackingPlan, as_rows, in_torch_layer, owner, plan_packing
 
 __getattr__ = _compat.stored_names(__name__)
 
@@ -65,7 +68,7 @@ def _quantize(weight: Tensor, kind: str) -> Tensor:
     blocks = torch.empty((len(rows), rows.shape[1] // values * size), dtype=torch.uint8, device="cpu")
     step = max(_CHUNK_VALUES // rows.shape[1], 1)
     for part, out in zip(rows.split(step), blocks.split(step), strict=True):
-        _native.quantize(part.cpu().contiguous(), kind, out)
+        _native.quantize(_ops.aligned(part.cpu()), kind, out)
     return blocks.view(*weight.shape[:-1], -1).to(weight.device)
 
 
@@ -77,31 +80,45 @@ def quantize_parameter(model: nn.Module, name: str, weight: Tensor, kind: str) -
         raise ValueError(f"{name}: {error}") from None
 
 
-def replace_modules(model: nn.Module, plan: PackingPlan, blocks: dict[str, nn.Parameter], exact: bool) -> PackingReport:
-    """Put packed modules in the place of the dense ones that `blocks` names the parameters of."""
-    report = PackingReport(
-        packed={_label(name): plan.kinds[name] for name in blocks},
-        skipped={_label(name): reason for name, reason in plan.skipped.items()},
-    )
-    dense = {name.rpartition(".")[0]: owner(model, name) for name in blocks}
+def replace_modules(model: nn.Module, matrices: dict[str, PackedMatrix], exact: bool, weights: str) -> None:
+    """Put packed modules in the place of the dense ones whose parameters these are."""
+    by_path: dict[str, dict[str, PackedMatrix]] = defaultdict(dict)
+    for name, matrix in matrices.items():
+        path, _, attribute = name.rpartition(".")
+        by_path[path][attribute] = matrix
+    dense = {path: model.get_submodule(path) for path in by_path}
     replacements: dict[nn.Module, Any] = {}
     for path, module in dense.items():
-        if module not in replacements and f"{path}.weight" in blocks:
-            replacements[module] = to_packed_module(
-                module, blocks[f"{path}.weight"], plan.kinds[f"{path}.weight"], exact
-            )
+        if module not in replacements and isinstance(module, nn.MultiheadAttention):
+            replacements[module] = PackedMultiheadAttention.convert(module, path, by_path[path], exact)
         elif module not in replacements:
-            stacks = {name: (blocks[f"{path}.{name}"], plan.kinds[f"{path}.{name}"]) for name in STACKS}
-            activation: Any = parts.activation_of(module.act_fn)
-            replacements[module] = PackedExperts(stacks, {}, activation, module.act_fn, exact)
-        replacements[module]._is_hf_initialized = True
-        model.set_submodule(path, replacements[module].train(module.training))
-    report.bytes_after = parameter_bytes(model)
-    return report
+            replacements[module] = replace.to_packed_module(module, by_path[path], exact)
+        if replacements[module] is None:
+            raise ValueError(f"{path} is a {type(module).__name__}, which cannot hold packed weights")
+        if replacements[module] is not module:
+            model.set_submodule(path, replacements[module])
+    as_float = [
+        replacements[module] for path, module in dense.items() if weights == "float" or in_torch_layer(model, path)
+    ]
+    replace.use_float_weights(model, as_float)
+    for parameter in model.parameters():
+        if type(parameter) is nn.Parameter and parameter.is_cpu and parameter.data_ptr() % parameter.element_size():
+            parameter.data = _ops.aligned(parameter.data)
+    if matrices:
+        _analysis.monitor(model, exact)
+
+
+def report_on(model: nn.Module, plan: PackingPlan, packed: Iterable[str], bytes_before: int) -> PackingReport:
+    return PackingReport(
+        packed={_label(name): plan.kinds[name] for name in packed},
+        skipped={_label(name): reason for name, reason in plan.skipped.items()},
+        bytes_before=bytes_before,
+        bytes_after=parameter_bytes(model),
+    )
 
 
 def parameter_bytes(model: nn.Module) -> int:
-    return sum(parameter.nbytes for parameter in model.parameters())
+    return sum(map(stored_bytes, model.parameters()))
 
 
 def fuse_if_known(model: Any, choose_attention: bool) -> None:
@@ -113,20 +130,21 @@ def fuse_if_known(model: Any, choose_attention: bool) -> None:
         _fusion.fuse(model)
 
 
-def pack(model: nn.Module, kind: str, exact: bool, skip: str | Iterable[str]) -> PackingReport:
+def checked_model(model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"pack takes a torch.nn.Module, not {type(model).__name__}; of a pipeline, pass its .model")
-    plan, before = plan_packing(model, checked_kind(kind), patterns(skip)), parameter_bytes(model)
+        raise TypeError(f"this takes a torch.nn.Module, not {type(model).__name__}; of a pipeline, pass its .model")
+    return model
+
+
+def pack(model: nn.Module, kind: str, exact: bool, skip: str | Iterable[str], weights: str) -> PackingReport:
+    plan = plan_packing(checked_model(model), checked_kind(kind), patterns(skip), replace.checked_weights(weights))
+    before = parameter_bytes(model)
     # Nothing changes until every weight is packed, so an error or Ctrl-C leaves the model as it was.
-    made: dict[int, nn.Parameter] = {}
+    made: dict[int, PackedMatrix] = {}
     for name, its_kind in plan.kinds.items():
         if id(weight := model.get_parameter(name)) not in made:
-            made[id(weight)] = quantize_parameter(model, name, weight, its_kind)
-    report = replace_modules(model, plan, {name: made[id(model.get_parameter(name))] for name in plan.kinds}, exact)
-    report.bytes_before = before
-    if report.packed and hf.is_pretrained(model):
-        from packwise._packing import quantizer
-
-        quantizer.mark_as_packed(model, kind, exact)
+            made[id(weight)] = PackedMatrix((quantize_parameter(model, name, weight, its_kind),), (its_kind,))
+    replace_modules(model, {name: made[id(model.get_parameter(name))] for name in plan.kinds}, exact, weights)
+    if plan.kinds and hf.is_pretrained(model):
         fuse_if_known(model, choose_attention=hf.uses_default_attention(model.config))
-    return report
+    return report_on(model, plan, plan.kinds, before)

@@ -1,4 +1,4 @@
-"""Packs a dense checkpoint while transformers loads it, one tensor at a time.
+"""Loads a packed checkpoint, or packs a dense one while transformers loads it, one tensor at a time.
 
 Each weight is replaced by its blocks as it arrives, in the dense module. transformers then ties weights and fills in
 the missing ones as it always does, and only after that do the packed modules take over.
@@ -12,29 +12,18 @@ import torch
 from safetensors import safe_open
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
-from transformers.quantizers.base import HfQuantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from transformers.quantizers.auto import register_quantizer
 
 from packwise import _packing
-from packwise._integrations.hf import patch
-from packwise._packing.selection import owner, plan_packing
+from packwise._integrations import patch
+from packwise._integrations.quantizer import PackwiseQuantizer
+from packwise._messages import format_names
+from packwise._modules.matrix import PackedMatrix
+from packwise._packing import checkpoint
+from packwise._packing.config import METHOD, PackConfig
+from packwise._packing.selection import PackingPlan, as_rows, owner, plan_packing
 
-_METHOD = "packwise"
-
-
-@register_quantization_config(_METHOD)
-class PackConfig(QuantizationConfigMixin):
-    """A `quantization_config` that does what `packwise.pack` does while the checkpoint loads.
-
-    The dense model is never whole in memory. The report is the model's `packing_report`.
-    """
-
-    def __init__(
-        self, kind: str = "Q4_K", *, exact: bool = False, skip: str | Iterable[str] = (), quant_method: str = _METHOD
-    ) -> None:
-        self.quant_method = quant_method
-        self.kind, self.exact, self.skip = _packing.checked_kind(kind), exact, _packing.patterns(skip)
+__all__ = ["PackConfig", "PackQuantizer"]
 
 
 class _QuantizeOp(ConversionOps):
@@ -46,16 +35,18 @@ class _QuantizeOp(ConversionOps):
         return {name: self.quantizer.quantize_tensor(model, name, value) for name, value in values.items()}
 
 
-@register_quantizer(_METHOD)
-class PackQuantizer(HfQuantizer):
-    is_trainable = is_compileable = True
-
+@register_quantizer(METHOD)
+class PackQuantizer(PackwiseQuantizer):
     def validate_environment(self, **_: Any) -> None:
-        if self.pre_quantized:
+        if self.pre_quantized != (self.quantization_config.tensors is not None):
             raise ValueError(
-                "this checkpoint's config.json has a quantization_config of packwise's, which saves no checkpoints. "
-                "Delete that entry, and pass quantization_config=packwise.PackConfig(...)"
+                "a quantization_config of packwise's lists `tensors` only in the config.json of a packed checkpoint, and "
+                "there it must. For a dense checkpoint, delete that entry and pass quantization_config=PackConfig(...)"
             )
+
+    def update_weight_conversions(self, weight_conversions: Any, model: Any) -> Any:
+        """A packed checkpoint has the model's own names and layout."""
+        return [] if self.pre_quantized else super().update_weight_conversions(weight_conversions, model)
 
     def update_device_map(self, device_map: Any) -> Any:
         # Planning by the dense sizes would send to the disk what fits in memory once it is packed.
@@ -67,7 +58,14 @@ class PackQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         settings = self.quantization_config
-        self.plan = plan_packing(model, settings.kind, settings.skip, model.all_tied_weights_keys)
+        if self.pre_quantized:
+            # It was packed before this process could choose, so what `enable` asks for applies.
+            settings.exact = settings.exact or self.exact
+            settings.weights = "float" if self.weights == "float" else settings.weights
+            self.stored_names = _match_names(model, settings.tensors)
+            self.plan = PackingPlan({name: settings.tensors[stored] for name, stored in self.stored_names.items()})
+        else:
+            self.plan = plan_packing(model, settings.kind, settings.skip, settings.weights, model.all_tied_weights_keys)
         self.unloaded = {name: model.get_parameter(name) for name in self.plan.kinds}
         self.mismatched: set[str] = set()
 
@@ -85,53 +83,57 @@ class PackQuantizer(HfQuantizer):
             return values
         return _packing.quantize_parameter(model, name, values, self.plan.kinds[name])
 
-    def finish(self, model: Any, absent: set[str]) -> None:
+    def after_loading(self, model: Any, missing: set[str]) -> None:
         """Replace the modules. Weights that the checkpoint lacks stay dense, to be trained."""
-        plan, unloaded = self.plan, self.unloaded
+        if not hasattr(self, "unloaded"):
+            return
+        plan, unloaded, settings = self.plan, self.unloaded, self.quantization_config
         del self.plan, self.unloaded
         loaded = {name: model.get_parameter(name) for name in unloaded}
         arrived = {owner(model, name) for name, weight in loaded.items() if weight.dtype == torch.uint8}
+        if self.pre_quantized and (absent := sorted(missing & loaded.keys())):
+            raise ValueError(f"config.json lists {format_names(absent)} as packed, but the checkpoint lacks that")
         before = sum(parameter.nbytes for parameter in model.parameters() if parameter.dtype != torch.uint8)
-        blocks, made = {}, {}
+        matrices: dict[str, PackedMatrix] = {}
+        made: dict[int, PackedMatrix] = {}
         for name, weight in loaded.items():
-            if name in absent and owner(model, name) not in arrived:
+            if name in missing and owner(model, name) not in arrived:
                 plan.skipped[name] = "the checkpoint does not have it"
                 continue
-            if id(weight) not in made and weight.dtype == torch.uint8:
-                made[id(weight)], before = weight, before + unloaded[name].nbytes
-            elif id(weight) not in made:
-                # It was split off a tensor that does not begin with a packed part.
-                made[id(weight)] = _packing.quantize_parameter(model, name, weight, plan.kinds[name])
-            blocks[name] = made[id(weight)]
+            if id(weight) not in made:
+                made[id(weight)] = self._matrix(model, name, weight, plan.kinds[name], unloaded[name])
+                before += unloaded[name].nbytes if weight.dtype == torch.uint8 else 0
+            matrices[name] = made[id(weight)]
             # A packed module learns its types from the dense one's weight.
             setattr(owner(model, name), name.rpartition(".")[2], unloaded[name])
-        model.packing_report = _packing.replace_modules(model, plan, blocks, self.quantization_config.exact)
-        model.packing_report.bytes_before = before
+        _packing.replace_modules(model, matrices, settings.exact, settings.weights)
+        model.packing_report = _packing.report_on(model, plan, matrices, before)
+        # transformers refuses `half()` and `float()` for a model that says it is quantized.
+        model.is_quantized = settings.weights != "float"
+
+    def _matrix(self, model: Any, name: str, weight: torch.Tensor, kind: str, dense: torch.Tensor) -> PackedMatrix:
+        if self.pre_quantized:
+            order = self.quantization_config.input_orders.get(self.stored_names[name])
+            return checkpoint.stored_matrix(name, weight, kind, order, as_rows(owner(model, name), dense))
+        if weight.dtype != torch.uint8:
+            # It was split off a tensor that does not begin with a packed part.
+            weight = _packing.quantize_parameter(model, name, weight, kind)
+        return PackedMatrix((weight,), (kind,))
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         _packing.fuse_if_known(model, choose_attention=not self.attn_requested)
         return model
 
-    def is_serializable(self, *_: Any, **__: Any) -> bool:
-        return True
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, Any]]:
-        """`save_pretrained` asks before it writes anything. With an adapter loaded, it saves only that."""
-        if not model._hf_peft_config_loaded:
-            raise ValueError(
-                "a checkpoint cannot hold packed weights. Call packwise.save_gguf(model, tokenizer, path) for a language"
-                " model, or keep the dense checkpoint and load it with quantization_config=packwise.PackConfig(...)"
-            )
-        return None, {}
-
-    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
-        raise NotImplementedError("load the checkpoint again without a quantization_config")
-
-
-def mark_as_packed(model: Any, kind: str, exact: bool) -> None:
-    """Keep `save_pretrained` from writing blocks where the next loader would expect values."""
-    if getattr(model, "hf_quantizer", None) is None:
-        model.hf_quantizer = PackQuantizer(PackConfig(kind, exact=exact), pre_quantized=False)
+def _match_names(model: Any, stored: Iterable[str]) -> dict[str, str]:
+    """The stored name of each packed parameter. The model may have another head than the checkpoint, or none."""
+    own, body = dict(model.named_parameters(remove_duplicate=False)), f"{model.base_model_prefix}."
+    found = {}
+    for name in stored:
+        if match := next((each for each in (name, name.removeprefix(body), body + name) if each in own), None):
+            found[match] = name
+    # A head that this model ties to a packed embedding is packed too.
+    return {target: found[source] for target, source in model.all_tied_weights_keys.items() if source in found} | found
 
 
 def _is_packing(load_config: Any) -> bool:
@@ -152,12 +154,4 @@ def _load(stock: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_c
         return stock(model, state_dict, checkpoint_files, load_config, **options)
 
 
-def _finalize(stock: Any, model: Any, load_config: Any, loading_info: Any) -> Any:
-    loading_info = stock(model, load_config, loading_info)
-    if _is_packing(load_config):
-        load_config.hf_quantizer.finish(model, loading_info.missing_and_mismatched())
-    return loading_info
-
-
 patch(PreTrainedModel, "_load_pretrained_model", _load)
-patch(PreTrainedModel, "_finalize_model_loading", _finalize)

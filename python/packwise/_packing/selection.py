@@ -6,7 +6,6 @@ import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from types import CodeType
 from typing import Any
 
@@ -14,16 +13,15 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from packwise import _native, _ops
-from packwise._fusion.parts import activation_of
-from packwise._fusion.plan import hooks_of
-from packwise._integrations import hf
-from packwise._loading.weights import is_embedding, is_plain
+from packwise._modules import PackedExperts, PackedModule
+from packwise._modules.linear import PackedMultiheadAttention
+from packwise._modules.replace import expert_activation, is_embedding, is_linear, matching_modules
 
 # For rows that do not fill blocks of 256: a type with blocks of 32 that is at least as precise.
 _FALLBACK_KINDS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 # Classifiers, MoE routers and position embeddings are small and sensitive, and models often read their weights directly.
 _MIN_LINEAR_ROWS, _MIN_EMBEDDING_ROWS = 32, 8200
-STACKS = ("gate_up_proj", "down_proj")
+_TORCH_LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, nn.MultiheadAttention)
 
 
 @dataclass
@@ -40,22 +38,22 @@ def owner(model: nn.Module, name: str) -> Any:
 
 def as_rows(module: nn.Module, weight: Tensor) -> Tensor:
     """A module's weight with a row for each output."""
-    return weight.T if isinstance(module, Conv1D) else weight
+    return weight.mT if isinstance(module, Conv1D) or getattr(module, "is_transposed", False) else weight
 
 
 def is_packable_experts(module: Any) -> bool:
-    has_stacks = {name for name, _ in module.named_parameters(recurse=False)} == set(STACKS)
-    return has_stacks and hf.is_standard_experts(module) and activation_of(module.act_fn) is not None
+    has_stacks = {name for name, _ in module.named_parameters(recurse=False)} == set(PackedExperts.weight_names)
+    return has_stacks and expert_activation(module) is not None
 
 
 def plan_packing(
-    model: nn.Module, kind: str, skip: Sequence[str], ties: Mapping[str, str] | None = None
+    model: nn.Module, kind: str, skip: Sequence[str], weights: str, ties: Mapping[str, str] | None = None
 ) -> PackingPlan:
     """`ties` are the weights that a model which is not loaded yet will share, as `{target: source}`."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     sharers = defaultdict(list)
     for name, parameter in parameters.items():
-        if parameter.ndim > 1 and parameter.is_floating_point():
+        if parameter.ndim > 1 and parameter.is_floating_point() and not _is_packed(owner(model, name)):
             # One module holds both stacks of experts, so they go together too.
             shared = (
                 owner(model, name)
@@ -64,13 +62,15 @@ def plan_packing(
             )
             sharers[id(shared)].append(name)
 
-    result, excluded, classes = PackingPlan(), _matching_parameters(model, skip), set(map(type, model.modules()))
+    result, excluded, classes = PackingPlan(), matching_modules(model, skip, "skip"), set(map(type, model.modules()))
+    # Any code can read a float weight.
+    readers = None if weights == "float" else classes
     # A weight that several modules share is packed for all of them, or for none.
     for names in sharers.values():
         reasons = [
             "it was skipped on request"
-            if name in excluded
-            else _reason_to_skip(model, name, kind, classes, ties is not None)
+            if owner(model, name) in excluded
+            else _reason_to_skip(model, name, kind, readers, ties is not None)
             for name in names
         ]
         if len({isinstance(owner(model, name), Conv1D) for name in names}) > 1:
@@ -83,17 +83,13 @@ def plan_packing(
     return result
 
 
-def _matching_parameters(model: nn.Module, patterns: Sequence[str]) -> set[str]:
-    names, excluded = [name for name, _ in model.named_parameters(remove_duplicate=False)], set()
-    for pattern in patterns:
-        matches = [name for name in names if fnmatchcase(name, f"{pattern}.*")]
-        if not matches:
-            raise ValueError(
-                f"skip={pattern!r} names no module with weights. Give a name from model.named_modules(), in which * "
-                "stands for any text"
-            )
-        excluded.update(matches)
-    return excluded
+def _is_packed(module: nn.Module) -> bool:
+    return isinstance(module, PackedModule) and bool(module.matrices())
+
+
+def in_torch_layer(model: nn.Module, path: str) -> bool:
+    """torch's own transformer layers read their modules' weights, so these get float weights in any case."""
+    return isinstance(owner(model, path), _TORCH_LAYERS)
 
 
 def _fitting_kind(kind: str, columns: int) -> str | None:
@@ -102,19 +98,25 @@ def _fitting_kind(kind: str, columns: int) -> str | None:
     )
 
 
-def _reason_to_skip(model: nn.Module, name: str, kind: str, classes: set[type], is_unloaded: bool) -> str | None:
+def _reason_to_skip(model: nn.Module, name: str, kind: str, readers: set[type] | None, is_unloaded: bool) -> str | None:
     (path, _, attribute), module = name.rpartition("."), owner(model, name)
-    is_matrix = attribute == "weight" and (
-        is_plain(module, nn.Linear) or is_plain(module, Conv1D) or is_embedding(module)
+    is_matrix = attribute == "weight" and (is_linear(module) or is_embedding(module))
+    is_attention = type(module) in (nn.MultiheadAttention, PackedMultiheadAttention) and attribute.endswith(
+        "proj_weight"
     )
-    if not (is_matrix or is_packable_experts(module)) or "forward" in vars(module):
+    if not (is_matrix or is_attention or is_packable_experts(module)) or "forward" in vars(module):
         return "it is not a plain linear, embedding or experts module"
-    if not path:
+    if not path and not is_attention:
         return "it cannot be replaced in place; wrap it in an nn.Sequential"
-    if _is_read_directly(model, path, attribute, classes):
+    if type(owner(model, path)).__module__.startswith("sentence_transformers."):
+        return "sentence-transformers saves it apart from the model"
+    is_uint8 = not (is_attention or in_torch_layer(model, path))
+    if readers is not None and is_uint8 and _is_read_directly(model, path, attribute, readers):
         return "its parent reads its weight"
     weight = getattr(module, attribute)
-    is_hooked = hooks_of(module) or module._backward_hooks or module._backward_pre_hooks
+    is_hooked = (
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
     if is_hooked or getattr(module, "max_norm", None) or type(weight) is not nn.Parameter:
         return "it is hooked, or computes its weight"
     if not (weight.is_cpu or is_unloaded) or weight.dtype not in _ops.FLOATS:

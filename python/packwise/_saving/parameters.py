@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from packwise._loading.weights import TensorLink
-from packwise._modules import PackedEmbedding, PackedExperts, PackedLinear
+from packwise._messages import format_names
+from packwise._modules import PackedEmbedding, PackedExperts, PackedLinear, PackedModule
+from packwise._modules.base import holds_blocks
+from packwise._modules.matrix import PackedMatrix
+from packwise._modules.weight import PackedWeight
 
 
 def is_peft(value: object, module: str, name: str) -> bool:
@@ -44,25 +49,37 @@ class ParameterRef:
 
     @property
     def tensor(self) -> Tensor:
-        tensor = getattr(self.module, self.attribute)
+        """The parameter, or its blocks if it is packed."""
+        module, attribute = self.module, self.attribute
+        tensor: Any
+        if isinstance(module, PackedExperts) and attribute.endswith("_bias"):
+            tensor = module.dense_bias(attribute.removesuffix("_bias"))
+        else:
+            tensor = getattr(module, attribute) if self.matrix is None else self.matrix.parts[0]
+        tensor = tensor.dense() if isinstance(tensor, PackedWeight) else tensor
         if tensor.is_meta or type(tensor) not in (Tensor, nn.Parameter):
             raise ValueError(f"{self.name} is offloaded or sharded; gather the model in one process's memory first")
-        if not self.is_packed and not tensor.is_floating_point():
+        if self.matrix is None and not tensor.is_floating_point():
             raise ValueError(f"{self.name} is {tensor.dtype}, packed by another library; load the model without that")
         return tensor.detach()
 
     @property
-    def is_packed(self) -> bool:
-        return isinstance(self.module, (PackedLinear, PackedEmbedding)) and self.attribute == "weight"
+    def matrix(self) -> PackedMatrix | None:
+        is_weight = isinstance(self.module, PackedModule) and self.attribute in self.module.weight_names
+        return self.module.matrix(self.attribute) if is_weight else None
 
     def values(self, link: TensorLink, *, merged: bool) -> Tensor:
         """The parameter as a dense model on the CPU would hold it."""
         if merged and self.tuners:
             values = getattr(self._merged(), self.attribute).detach()
         else:
-            values = self.module.dequantize().cpu() if self.is_packed else self.tensor.cpu()
-        # A packed module is a linear one even where the dense module keeps its matrix transposed.
-        values = values.T if self.is_packed and link.transposed else values
+            values = self.tensor.cpu() if self.matrix is None else self.matrix.dequantize().cpu()
+        # With uint8 weights, a packed module is a linear one even where the dense module keeps its matrix transposed.
+        values = (
+            values.T
+            if isinstance(self.module, PackedLinear) and self.attribute == "weight" and link.transposed
+            else values
+        )
         if list(values.shape) != link.parameter_shape:
             shapes = f"{list(values.shape)}, but the model's config calls for {link.parameter_shape}"
             raise ValueError(f"{self.name} has the shape {shapes}")
@@ -87,10 +104,13 @@ class ParameterRef:
         module = self.module
         if isinstance(module, PackedEmbedding):
             return nn.Embedding.from_pretrained(module.dequantize())
-        if not isinstance(module, PackedLinear):
-            return copy.deepcopy(module)
-        dense = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
-        dense.weight, dense.bias = nn.Parameter(module.dequantize()), copy.deepcopy(module.bias)
+        if isinstance(module, PackedLinear):
+            dense = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
+            dense.weight, dense.bias = nn.Parameter(module.dequantize()), copy.deepcopy(module.bias)
+            return dense
+        dense = copy.deepcopy(module)
+        for name, matrix in dense.matrices().items() if isinstance(dense, PackedModule) else ():
+            setattr(dense, name, nn.Parameter(matrix.dequantize()))
         return dense
 
 
@@ -116,8 +136,8 @@ def _walk(module: Any, prefix: str) -> Iterator[ParameterRef]:
     module = _active_version(module)
     tuners = list(tuners_in(module))
     module = tuners[-1].base_layer if tuners else module
-    if tuners and isinstance(module, PackedExperts):
-        raise ValueError(f"{prefix[:-1]} has an adapter on packed experts; load the model with dequantize=True")
+    if tuners and isinstance(module, PackedExperts) and holds_blocks(module.down_proj):
+        raise ValueError(f"{prefix[:-1]} has an adapter on uint8 experts; load the model with weights='float'")
     for attribute in _attributes(module):
         yield ParameterRef(prefix + attribute, module, attribute, tuners)
     for name, child in module._modules.items():
@@ -126,6 +146,12 @@ def _walk(module: Any, prefix: str) -> Iterator[ParameterRef]:
 
 
 def by_linked_name(model: nn.Module, export: Any) -> dict[str, ParameterRef]:
-    """The parameters of the language model, and any others with an adapter, by their names in the tensor links."""
-    needed = (ref for ref in _walk(model, "") if ref.tuners or not export.ignores(ref.name))
-    return {export.linked_name(ref.name): ref for ref in needed}
+    """The parameters of the language model, by their names in the tensor links."""
+    refs = list(_walk(model, ""))
+    if left_out := [ref.name for ref in refs if ref.tuners and export.ignores(ref.name)]:
+        warnings.warn(
+            f"The file holds only the language model, so the adapter on {format_names(left_out, 3)} is left out. "
+            "Text never passes through that, and save_pretrained keeps it.",
+            stacklevel=5,
+        )
+    return {export.linked_name(ref.name): ref for ref in refs if not export.ignores(ref.name)}

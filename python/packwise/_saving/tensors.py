@@ -10,7 +10,7 @@ from packwise import _native, _ops
 from packwise._gguf import GgufFile
 from packwise._loading.weights import TensorLink, dequantize_parameter
 from packwise._messages import format_names
-from packwise._modules import PackedExperts, PackedLinear
+from packwise._modules.matrix import PackedMatrix
 from packwise._saving.parameters import ParameterRef
 
 HEAD, EMBEDDING = "output.weight", "token_embd.weight"
@@ -42,31 +42,30 @@ def _as_blocks(values: Tensor) -> Blocks:
     return _FLOAT_KINDS[values.dtype], values.contiguous().view(torch.uint8)
 
 
-def _expert_blocks(experts: PackedExperts, link: TensorLink) -> Blocks:
-    part, is_bias = link.tensor.split(".")[-2].removeprefix("ffn_").removesuffix("_exps"), link.role == "vector"
-    index = {"gate": 0, "gate_up": 0, "up": 1, "down": 2}[part]
-    name = experts.names[index]
-    stack = getattr(experts, f"{name}_bias" if is_bias else name).detach().cpu()
-    if name != f"{part}_proj":
-        stack = stack.chunk(2, dim=1)[index]
-    return _as_blocks(stack.float()) if is_bias else (experts.kinds[index], stack)
+def _expert_blocks(matrix: PackedMatrix, link: TensorLink) -> Blocks | None:
+    projection = link.tensor.split(".")[-2].removeprefix("ffn_").removesuffix("_exps")
+    if projection in ("down", "gate_up"):
+        return (matrix.kinds[0], matrix.parts[0].cpu()) if len(matrix.parts) == 1 else None
+    index = ("gate", "up").index(projection)
+    if len(matrix.parts) == 2:
+        return matrix.kinds[index], matrix.parts[index].cpu()
+    return matrix.kinds[0], matrix.parts[0].cpu().chunk(2, dim=1)[index]
 
 
 def _packed_blocks(ref: ParameterRef, link: TensorLink) -> Blocks | None:
     """A packed module's own blocks, unless the file needs its columns in another order, which would break them up."""
-    module = ref.module
-    if isinstance(module, PackedExperts):
-        return _expert_blocks(module, link)
-    if not ref.is_packed:
+    matrix = ref.matrix
+    if matrix is None:
         return None
-    orders = (module.output_order, module.input_order) if isinstance(module, PackedLinear) else (None, None)
-    rows, columns = (None if order is None else order.tolist() for order in orders)
-    blocks = ref.tensor.cpu()
-    if columns != link.columns or [len(blocks), _ops.row_length(blocks, module.kind)] != link.shape:
+    blocks = ref.tensor
+    if blocks.ndim == 3:
+        return _expert_blocks(matrix, link)
+    rows, columns = (None if order is None else order.tolist() for order in (matrix.output_order, matrix.input_order))
+    if columns != link.columns or [matrix.outputs, matrix.inputs] != link.shape:
         return None
     identity = list(range(len(blocks)))
     picked = [(rows or identity)[row] for row in link.rows or identity]
-    return module.kind, blocks if picked == identity else blocks[picked]
+    return matrix.kinds[0], blocks.cpu() if picked == identity else blocks.cpu()[picked]
 
 
 def _bits(kind: str) -> float:
@@ -107,7 +106,7 @@ def is_head_untied(parameters: dict[str, ParameterRef], links: list[TensorLink])
     head, table = parameters.get("lm_head.weight"), parameters.get(link.parameter)
     if head is None or table is None or any(link.tensor == HEAD for link in links):
         return False
-    if not head.tuners and not table.tuners:
+    if not head.tuners and not table.tuners and (head.matrix is None) == (table.matrix is None):
         return not torch.equal(head.tensor.cpu(), table.tensor.cpu())
     # A tied adapter's two products may be summed in different orders.
     return not torch.allclose(head.values(link, merged=True), table.values(link, merged=True), rtol=1e-6, atol=1e-7)
@@ -173,10 +172,6 @@ class ChangedTensors:
         elif packed := self._blocks(link):
             if base is None or link not in self.base_links[link.parameter]:
                 return packed[0]
-            if link.role == "vector":
-                # These are biases, which were loaded in the model's own dtype.
-                loaded = base.dequantize(link.tensor, link.shape).to(ref.module.down_proj_bias.dtype)
-                return None if torch.equal(_as_blocks(loaded.float())[1], packed[1]) else packed[0]
             is_same = base.tensors[link.tensor].kind == packed[0]
             return None if is_same and torch.equal(base.blocks(link.tensor, link.shape), packed[1]) else packed[0]
         values = ref.values(link, merged=False) if adapted is None else adapted
@@ -202,7 +197,7 @@ class ChangedTensors:
         if not is_adapted:
             return None
         values = _to_gguf_layout(ref.values(link, merged=False), link)
-        return ref.module.kind if ref.is_packed else _FLOAT_KINDS.get(values.dtype, "F32"), values
+        return _FLOAT_KINDS.get(values.dtype, "F32") if ref.matrix is None else ref.matrix.kinds[0], values
 
     def matrix(self, name: str, index: int) -> Blocks:
         """One matrix of a tensor: the only one, or one expert's."""

@@ -63,7 +63,8 @@ def _rows(x: Tensor, width: int) -> Tensor:
 
 def matmul(x: Tensor, blocks: Tensor, kind: str, exact: bool = False) -> Tensor:
     kernels, rows = _kernels(blocks, kind, 2, x), _rows(x, row_length(blocks, kind))
-    return kernels.matmul(rows.float() if exact else rows, blocks).to(x.dtype).view(*x.shape[:-1], len(blocks))
+    y = kernels.exact_matmul(rows.float(), blocks) if exact else kernels.matmul(rows, blocks)
+    return y.to(x.dtype).view(*x.shape[:-1], len(blocks))
 
 
 def matmul_backward(y: Tensor, blocks: Tensor, kind: str) -> Tensor:

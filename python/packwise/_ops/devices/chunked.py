@@ -40,6 +40,10 @@ class TorchKernels:
             out[:, rows] = x @ self.dequantize(blocks[rows], x.dtype).T
         return out
 
+    def exact_matmul(self, x: Tensor, blocks: Tensor) -> Tensor:
+        """The same with float32's precision, for float32 inputs."""
+        return self.matmul(x, blocks)
+
     def matmul_backward(self, y: Tensor, blocks: Tensor) -> Tensor:
         """`y @ weight`"""
         total = y.new_zeros((len(y), row_length(blocks, self.kind)), dtype=torch.float32)

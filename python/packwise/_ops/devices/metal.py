@@ -18,7 +18,7 @@ def kernels(kind: str) -> chunked.TorchKernels | None:
 
 
 class MetalKernels(chunked.TorchKernels):
-    """The library multiplies a few rows itself. For more, it unpacks chunks for torch to multiply."""
+    """The library's `mul_mat_vec` takes any number of rows, and chooses between ggml's GEMV and GEMM itself."""
 
     def __init__(self, kind: str, library: Any, max_gemv_rows: int) -> None:
         super().__init__(kind)
@@ -29,11 +29,21 @@ class MetalKernels(chunked.TorchKernels):
             return super().dequantize(blocks, dtype)
         return self.library.dequantize(blocks, self.type_id, len(blocks), chunked.row_length(blocks, self.kind), dtype)
 
+    def gather(self, blocks: Tensor, indices: Tensor) -> Tensor:
+        if not len(indices):
+            return super().gather(blocks, indices)
+        return self.library.get_rows(
+            blocks, indices, self.type_id, chunked.row_length(blocks, self.kind), torch.float32
+        )
+
     def matmul(self, x: Tensor, blocks: Tensor) -> Tensor:
-        # transformers never gives this kernel a view into a larger tensor, so it may not expect one.
-        if 0 < len(x) <= self.max_gemv_rows and not blocks.storage_offset():
-            return self.library.mul_mat_vec(blocks, x, self.type_id, len(blocks)).to(x.dtype)
-        return super().matmul(x, blocks)
+        if not len(x):
+            return super().matmul(x, blocks)
+        return self.library.mul_mat_vec(blocks, x, self.type_id, len(blocks))
+
+    def exact_matmul(self, x: Tensor, blocks: Tensor) -> Tensor:
+        """ggml's GEMM rounds its inputs to float16."""
+        return self.matmul(x, blocks) if len(x) <= self.max_gemv_rows else super().matmul(x, blocks)
 
     def matmul_by_expert(self, x: Tensor, stack: Tensor, routes: Tensor) -> Tensor:
         if not len(x):

@@ -1,0 +1,29 @@
+"""LoRA on packed experts, and the remedy for peft's errors on uint8 weights."""
+
+import contextlib
+import functools
+from typing import Any
+
+from peft.tuners.lora import layer
+from peft.tuners.tuners_utils import BaseTuner
+
+from packwise._integrations import patch_if_present
+from packwise._integrations.pretrained import explain_uint8
+from packwise._modules import PackedExperts
+from packwise._modules.base import holds_blocks
+
+
+def _activate_lora(stock: Any, wrapper: Any, active_adapters: list[str]) -> Any:
+    """peft would add the update to the whole stack, and keep that dense sum for the backward pass."""
+    experts = wrapper.get_base_layer()
+    is_packed = isinstance(experts, PackedExperts) and wrapper.parameter_name in experts.weight_names
+    if not is_packed or holds_blocks(wrapper.get_param()) or not hasattr(wrapper, "get_delta_factors"):
+        return stock(wrapper, active_adapters)
+    updates = [wrapper.get_delta_factors(name) for name in active_adapters if name in wrapper.lora_A]
+    return experts.low_rank_update(wrapper.parameter_name, updates) if updates else contextlib.nullcontext()
+
+
+if hasattr(layer, "ParamWrapper"):
+    patch_if_present(layer.ParamWrapper, "_activate_lora", _activate_lora)
+for _method in ("inject_adapter", "merge_adapter", "_unload_and_optionally_merge"):
+    patch_if_present(BaseTuner, _method, functools.partial(explain_uint8, lambda tuner, *_, **__: tuner))

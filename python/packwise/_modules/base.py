@@ -1,0 +1,143 @@
+"""What all packed modules share.
+
+A packed weight is a uint8 parameter of GGUF blocks, or with `weights="float"` a `PackedWeight` over such blocks. Once
+that has been unpacked it is an ordinary parameter, and the module computes as a dense one does.
+"""
+
+import zlib
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from packwise import _ops
+from packwise._modules.matrix import PackedMatrix
+from packwise._modules.pickling import PicklesByReference
+from packwise._modules.weight import PackedWeight, float_weight, make_ordinary, packed_matrix
+
+# The attribute in which a uint8 tensor of a `state_dict` names its format.
+_FORMAT = "packwise_format"
+_CHECKED_ROWS = 256
+
+
+def frozen(tensor: Tensor) -> nn.Parameter:
+    return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, requires_grad=False)
+
+
+def holds_blocks(tensor: object) -> bool:
+    """Whether this is a uint8 weight, and not a float one."""
+    return isinstance(tensor, Tensor) and not isinstance(tensor, PackedWeight) and tensor.dtype == torch.uint8
+
+
+class FromWeight:
+    """An attribute that a module with uint8 weights stores, and one with float weights reads off its weight."""
+
+    def __init__(self, read: Callable[[Any], object]) -> None:
+        self.read = read
+
+    def __get__(self, module: Any, _: type) -> Any:
+        return self if module is None else self.read(module)
+
+
+class PackedModule(PicklesByReference):
+    weight_names: ClassVar[tuple[str, ...]] = ("weight",)
+    """The dense module's parameters that may be packed."""
+    weight: Any
+    exact: bool
+    dense_dtype = torch.float32
+    """What uint8 weights become as floats. It follows `model.to(dtype)`."""
+
+    def matrix(self, name: str = "weight") -> PackedMatrix | None:
+        """The blocks of one of `weight_names`, or None if it is unpacked."""
+        weight = getattr(self, name)
+        return self._uint8_matrix(name) if holds_blocks(weight) else packed_matrix(weight)
+
+    def matrices(self) -> dict[str, PackedMatrix]:
+        found = {name: self.matrix(name) for name in self.weight_names}
+        return {name: matrix for name, matrix in found.items() if matrix is not None}
+
+    def _uint8_matrix(self, name: str) -> PackedMatrix:
+        return PackedMatrix((self.weight,), (self.kind,))
+
+    def _uint8_formats(self) -> dict[str, str]:
+        """For each uint8 parameter: its type, and a checksum of any permutation."""
+        if not holds_blocks(self._parameters.get("weight")):
+            return {}
+        matrix, label = self._uint8_matrix("weight"), self.kind
+        for axis, order in (("columns", matrix.input_order), ("rows", matrix.output_order)):
+            if order is not None and not order.is_meta:
+                label += f" with its {axis} in order {zlib.crc32(order.cpu().numpy().tobytes()):08x}"
+        return {"weight": label}
+
+    def use_float_weights(self, path: str, shared: dict[Any, Any]) -> None:
+        """Replace uint8 weights by `PackedWeight`s. `shared` remembers them by their blocks, so that ties hold."""
+        if holds_blocks(self.weight):
+            self.weight = self._float_weight(path, "weight", self._uint8_matrix("weight"), shared)
+            for stored in ("kind", "input_order", "output_order"):
+                self.__dict__.pop(stored, None)
+
+    def _float_weight(self, path: str, name: str, matrix: PackedMatrix, shared: dict[Any, Any]) -> nn.Parameter:
+        key = (id(matrix.parts[0]), matrix.transposed)
+        if key not in shared:
+            exact = getattr(self, "exact", False)
+            shared[key] = float_weight(matrix, self.dense_dtype, exact, f"{path}.{name}".lstrip("."))
+        weight = shared[key]
+        # An embedding has no setting of its own, and may come before the head that is tied to it.
+        weight.packed.exact = getattr(self, "exact", weight.packed.exact)
+        return weight
+
+    def current(self, name: str = "weight") -> Tensor:
+        """A weight. One that was unpacked through a view of it becomes an ordinary parameter here."""
+        weight = getattr(self, name)
+        if isinstance(weight, PackedWeight) and not torch.compiler.is_compiling() and weight.packed.matrix is None:
+            make_ordinary(weight)
+        return weight
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """torch would swap each `PackedWeight` for a new one, and fail if a view or a compiled graph holds it."""
+        weights = {name: value for name, value in self._parameters.items() if isinstance(value, PackedWeight)}
+        self._parameters.update(dict.fromkeys(weights))
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._parameters.update(weights)
+        for name, weight in weights.items():
+            with torch.no_grad():
+                new = fn(weight)
+            if new is weight:
+                continue
+            if new.is_meta == weight.is_meta and not torch.__future__.get_overwrite_module_params_on_conversion():
+                weight.data = new
+            else:
+                self._parameters[name] = nn.Parameter(new, weight.requires_grad)
+        self.dense_dtype = fn(torch.empty(0, dtype=self.dense_dtype, device="cpu")).dtype
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for name in self._parameters:
+            self.current(name)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars:
+            for name, label in self._uint8_formats().items():
+                setattr(destination[prefix + name], _FORMAT, label)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Types can have the same size, as Q4_0 and Q4_K do, so equal shapes do not show that blocks fit."""
+        for name, label in self._uint8_formats().items():
+            blocks = state_dict.get(prefix + name)
+            if holds_blocks(blocks) and (problem := _format_mismatch(blocks, self._parameters[name], label)):
+                args[-1].append(f'"{prefix}{name}" {problem}. Pack both models alike, or use weights="float".')
+                return
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _format_mismatch(blocks: Any, own: Tensor, label: str) -> str | None:
+    if hasattr(blocks, _FORMAT):
+        stored = getattr(blocks, _FORMAT)
+        return None if stored == label else f"holds {stored}, but this model's weight holds {label}"
+    if blocks.shape != own.shape or blocks.is_meta:
+        return None
+    # safetensors drops the label. Read as another type, some of the blocks' scales are not finite.
+    kind, rows = label.split()[0], blocks.flatten(0, -2)[:_CHECKED_ROWS].cpu().contiguous()
+    return None if _ops.dequantize(rows, kind).isfinite().all() else f"does not hold {kind} blocks"
