@@ -114,6 +114,19 @@ def test_input_derivatives_warn_and_with_exact_are_the_dense_ones(model, path, d
         derivative(score(model), embeddings)
 
 
+@pytest.mark.parametrize("name", ["model.embed_tokens.weight", "model.layers.0.mlp.up_proj.weight"])
+def test_derivatives_by_a_packed_weight_itself(path, name):
+    def derivatives(model):
+        def loss(weight):
+            return torch.func.functional_call(model, {name: weight}, (IDS,), {"labels": IDS}).loss
+
+        weight = model.get_parameter(name).detach()
+        return torch.func.grad(loss)(weight), by_dual_numbers(loss, weight)
+
+    for ours, dense in zip(*map(derivatives, door.pair(path, attn_implementation="eager")), strict=True):
+        close(ours, dense)
+
+
 def test_forward_mode_passes_through_experts(family_gguf):
     ours, dense = door.pair(family_gguf("mixtral"), attn_implementation="eager", experts_implementation="eager")
     embeddings = dense.get_input_embeddings()(IDS)

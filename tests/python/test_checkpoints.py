@@ -102,6 +102,23 @@ def test_how_a_checkpoint_computes_and_reads_can_be_chosen_as_it_loads(family_gg
     assert [(head.exact, head.weight.dtype) for head in heads] == [(True, torch.float32)] * 2 + [(False, torch.uint8)]
 
 
+@pytest.mark.parametrize("weights", ["uint8", "float"])
+def test_trainer_trains_a_new_head_and_resumes_from_its_packed_checkpoint(family_gguf, weights, tmp_path):
+    def trained(resume=None):
+        torch.manual_seed(0)
+        model = door.load(family_gguf("llama"), auto="AutoModelForSequenceClassification", weights=weights)
+        settings = transformers.TrainingArguments(
+            tmp_path, max_steps=3, save_steps=2, learning_rate=0.1, use_cpu=True, disable_tqdm=True
+        )
+        transformers.Trainer(model, settings, train_dataset=[{"input_ids": IDS, "labels": 1}]).train(resume)
+        assert len(door.packed_names(model)) == 15
+        return model.eval()(torch.tensor([IDS])).logits
+
+    logits = trained()
+    assert logits[0, 1] > logits[0, 0] + 1
+    torch.testing.assert_close(trained(str(tmp_path / "checkpoint-2")), logits)
+
+
 def test_a_model_with_nothing_left_packed_saves_as_a_dense_checkpoint(family_gguf, tmp_path):
     model = door.load(family_gguf("qwen35moe"))
     packwise.unpack(model)
@@ -148,6 +165,9 @@ def test_uint8_blocks_of_another_type_or_order_are_refused(family_gguf, tmp_path
     packwise.pack(model, "Q8_0")
     with pytest.raises(RuntimeError, match=r"q_proj.weight. holds Q8_0 with its rows in order"):
         model.model.layers[0].self_attn.load_state_dict(from_file.state_dict())
+    unlabelled = safetensors.torch.load(safetensors.torch.save(from_file.q_proj.state_dict()))
+    with pytest.raises(RuntimeError, match="does not say whether its rows"):
+        door.load(family_gguf("llama")).model.layers[1].self_attn.q_proj.load_state_dict(unlabelled)
     np.testing.assert_array_equal(from_file.v_proj.weight, model.model.layers[0].self_attn.v_proj.weight)
 
 

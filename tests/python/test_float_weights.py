@@ -136,6 +136,8 @@ READS = [
     lambda w: torch.zeros_like(w),
     lambda w: torch.zeros(w.shape).copy_(w),
     lambda w: torch.tensor(w[2, 3].item()),
+    lambda w: torch.tensor(float(f"{w[2, 3]:.5f}")),
+    lambda w: torch.tensor(list(repr(w[2, :5]).encode())),
     lambda w: torch.tensor(w[:2].tolist()),
     lambda w: torch.tensor(np.array(w)),
     lambda w: torch.tensor(w.cpu().numpy()),
@@ -179,6 +181,12 @@ def write_through_old_views(weight):
     rows.sub_(0.05)
 
 
+def write_through_another_parameter(weight):
+    other = nn.Parameter(torch.empty(0), requires_grad=False)
+    other.data = weight.data
+    other.mul_(0.5)
+
+
 def write_in_inference_mode(weight):
     with torch.inference_mode():
         weight.mT[1:9].zero_()
@@ -189,6 +197,7 @@ WRITES = [
     add_through_data,
     replace_data,
     write_through_old_views,
+    write_through_another_parameter,
     write_in_inference_mode,
     lambda weight: torch.mul(weight, 0.5, out=weight),
     lambda weight: torch._foreach_mul_([weight], 0.5),

@@ -54,6 +54,19 @@ def test_peft_trains_saves_and_merges_as_on_the_dense_model(family_gguf, case, t
     assert mean_kl(expected, door.run(ours.merge_and_unload(), IDS)) < 1e-8
 
 
+@pytest.mark.filterwarnings("ignore:packwise unpacked", "ignore:Setting `save_embedding_layers`")
+def test_an_adapter_keeps_the_rows_of_added_tokens(family_gguf, tmp_path):
+    tokenizer = door.tokenizer(family_gguf("llama"))
+    with door.enabled(exact=True, weights="float"):
+        model = transformers.AutoModelForCausalLM.from_pretrained(family_gguf("llama"))
+        tokenizer.add_tokens([f"<{number}>" for number in range(12)])
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        for each in (model := tuned.with_lora(model), tokenizer):
+            each.save_pretrained(tmp_path)
+        loaded = peft.AutoPeftModel.from_pretrained(tmp_path)
+    assert mean_kl(door.run(model, [299, *IDS]), door.run(loaded, [299, *IDS])) < 1e-8
+
+
 def test_transformers_own_adapter_methods_save_beside_packed_embeddings(family_gguf, tmp_path):
     model = door.load(family_gguf("llama"), exact=True, weights="float")
     model.add_adapter(peft.LoraConfig(target_modules=["embed_tokens", "lm_head"], init_lora_weights=False))

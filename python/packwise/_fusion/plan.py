@@ -102,7 +102,8 @@ class Forward:
     def plan_for(self, x: Any, *others: Tensor) -> Plan | None:
         if type(x) is not Tensor or not x.is_cpu or x.dtype not in _ops.FLOATS or torch.jit.is_tracing():
             return None
-        plan = self.current_plan()
+        # The tensors of `torch.func` have no address to fingerprint.
+        plan = None if _ops.is_transformed() else self.current_plan()
         if plan is None or _ops.needs_gradient(x, *others, *plan.tensors):
             return None
         return plan

@@ -1,14 +1,17 @@
-"""LoRA on packed experts, and the remedy for peft's errors on uint8 weights."""
+"""LoRA on packed experts, a GGUF file as an adapter's base, and the remedy for peft's errors on uint8 weights."""
 
 import contextlib
 import functools
+import os
 from typing import Any
 
 from peft.tuners.lora import layer
 from peft.tuners.tuners_utils import BaseTuner
+from peft.utils import save_and_load
 
 from packwise._integrations import patch_if_present
 from packwise._integrations.pretrained import explain_uint8
+from packwise._loading import patches, sources
 from packwise._modules import PackedExperts
 from packwise._modules.base import holds_blocks
 
@@ -23,6 +26,14 @@ def _activate_lora(stock: Any, wrapper: Any, active_adapters: list[str]) -> Any:
     return experts.low_rank_update(wrapper.parameter_name, updates) if updates else contextlib.nullcontext()
 
 
+def _has_file(stock: Any, repo_id: str, filename: str, **options: Any) -> Any:
+    """peft saves resized embeddings with an adapter only if it finds a config of the base to compare with."""
+    if filename == "config.json" and patches.is_installed() and sources.names_gguf(repo_id):
+        return os.path.isfile(repo_id) or not os.path.isabs(repo_id)
+    return stock(repo_id, filename, **options)
+
+
+patch_if_present(save_and_load, "check_file_exists_on_hf_hub", _has_file)
 if hasattr(layer, "ParamWrapper"):
     patch_if_present(layer.ParamWrapper, "_activate_lora", _activate_lora)
 for _method in ("inject_adapter", "merge_adapter", "_unload_and_optionally_merge"):

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.integrations import PeftAdapterMixin
 from transformers.modeling_utils import ModuleUtilsMixin
 
-from packwise._integrations import patch
+from packwise._integrations import attention, patch  # noqa: F401 (an unpickled model may use this attention)
 from packwise._modules import PackedEmbedding, replace
 from packwise._modules.base import holds_blocks
 from packwise._modules.weight import packed_matrix, stored_bytes, with_dense_values

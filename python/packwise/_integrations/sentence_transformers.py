@@ -1,13 +1,13 @@
 """Loads packed models in sentence-transformers. One `gguf_file`, or a file's path, serves for all of a model's parts."""
 
 import os
-import sys
 from typing import Any
 
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from packwise._gguf import GgufFile
 from packwise._integrations import patch_if_present
+from packwise._loading import patches, sources
 from packwise._modules import replace
 
 # The values of GGUF's `pooling_type`.
@@ -15,11 +15,8 @@ _POOLING = {1: "mean", 2: "cls", 3: "lasttoken"}
 
 
 def _init(stock: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-    patches = sys.modules.get("packwise._loading.patches")
-    if patches is None or not patches.is_installed():
+    if not patches.is_installed():
         return stock(model, *args, **kwargs)
-    from packwise._loading import sources
-
     source = args[0] if args else kwargs.get("model_name_or_path")
     name = (kwargs.get("model_kwargs") or {}).get("gguf_file")
     if sources.names_gguf(source):

@@ -124,6 +124,12 @@ class PackedModule(PicklesByReference):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Types can have the same size, as Q4_0 and Q4_K do, so equal shapes do not show that blocks fit."""
+        for name, matrix in self.matrices().items():
+            blocks = state_dict.get(prefix + name)
+            # `Trainer` resumes by loading this model's own checkpoint as a state dict.
+            is_own = name in self._parameters and holds_blocks(blocks) and not hasattr(blocks, _FORMAT)
+            if is_own and _are_equal(blocks, matrix.checkpoint_blocks()):
+                state_dict[prefix + name] = self._parameters[name]
         for name, label in self._uint8_formats().items():
             blocks = state_dict.get(prefix + name)
             if holds_blocks(blocks) and (problem := _format_mismatch(blocks, self._parameters[name], label)):
@@ -132,12 +138,18 @@ class PackedModule(PicklesByReference):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
+def _are_equal(a: Any, b: Tensor) -> bool:
+    return not (a.is_meta or b.is_meta) and torch.equal(a.to(b.device), b)
+
+
 def _format_mismatch(blocks: Any, own: Tensor, label: str) -> str | None:
     if hasattr(blocks, _FORMAT):
         stored = getattr(blocks, _FORMAT)
         return None if stored == label else f"holds {stored}, but this model's weight holds {label}"
-    if blocks.shape != own.shape or blocks.is_meta:
+    if blocks.shape != own.shape or blocks.is_meta or _are_equal(blocks, own):
         return None
+    if "rows" in label:
+        return "does not say whether its rows are in GGUF's order or the dense one"
     # safetensors drops the label. Read as another type, some of the blocks' scales are not finite.
     kind, rows = label.split()[0], blocks.flatten(0, -2)[:_CHECKED_ROWS].cpu().contiguous()
     return None if _ops.dequantize(rows, kind).isfinite().all() else f"does not hold {kind} blocks"

@@ -62,6 +62,10 @@ def _of_values(function: Any, weight: PackedWeight, *args: Any, **kwargs: Any) -
     return function(weight.dense(), *args, **kwargs)
 
 
+def _format(function: Any, weight: PackedWeight, spec: str) -> str:
+    return function(weight.dense() if weight.ndim == 0 else weight, spec)
+
+
 def _read_only_array(function: Any, weight: PackedWeight, *args: Any, **kwargs: Any) -> Any:
     """A write to the array of a packed weight would change only a temporary copy."""
     array = _of_values(function, weight, *args, **kwargs)
@@ -83,6 +87,7 @@ _METHODS: dict[Any, Callable[..., Any]] = {
     Tensor.numpy: _read_only_array,
     Tensor.__array__: _read_only_array,
     Tensor.tolist: _of_values,
+    Tensor.__format__: _format,
     Tensor.__dlpack__: _of_values,
     Tensor.share_memory_: _share_memory,
 }

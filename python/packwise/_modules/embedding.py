@@ -51,6 +51,6 @@ class PackedEmbedding(PackedModule, nn.Embedding):
 def _float_rows(indices: Tensor, weight: Tensor, padding: int | None) -> Tensor:
     """The short way for a frozen packed weight skips the Python dispatcher, which a decoding step would notice."""
     matrix = packed_matrix(weight)
-    if matrix is None or matrix.transposed or weight.requires_grad:
+    if matrix is None or matrix.transposed or _ops.needs_gradient(weight):
         return nn.functional.embedding(indices, weight, padding)
     return matrix.gather(indices).to(weight.dtype)

@@ -184,7 +184,7 @@ class PackedExperts(PackedModule):
     def _projection(self, name: str) -> Any:
         """A function of an expert's index and its inputs."""
         dense: Any = None if self._is_uint8() else getattr(self, name)
-        matrix = None if dense is not None and dense.requires_grad else self.matrix(name)
+        matrix = None if dense is not None and _ops.needs_gradient(dense) else self.matrix(name)
         bias, updates = self.dense_bias(name), [update for target, update in self._low_rank if target == name]
 
         def times(x: Tensor, *factors: Tensor) -> Tensor:

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from packwise import _analysis
+from packwise import _analysis, _ops
 from packwise._modules.base import FromWeight, PackedModule, frozen, holds_blocks
 from packwise._modules.matrix import PackedMatrix
-from packwise._modules.weight import PackedWeight
+from packwise._modules.weight import packed_matrix
 
 
 @torch.compiler.allow_in_graph
 def _float_matmul(x: Tensor, weight: Tensor, transposed: bool, exact: bool) -> Tensor:
-    matrix = weight.matrix() if isinstance(weight, PackedWeight) and not weight.requires_grad else None
+    matrix = None if _ops.needs_gradient(weight) else packed_matrix(weight)
     if matrix is not None and matrix.transposed == transposed:
         return matrix.matmul(x, exact)
     return x @ (weight if transposed else weight.T)

@@ -63,6 +63,12 @@ class PackedMatrix(NamedTuple):
         rows = index if self.output_order is None else self.output_order[index]
         return self._replace(parts=(blocks[..., rows, :],), output_order=None)
 
+    def checkpoint_blocks(self) -> Tensor:
+        """The one tensor that `save_pretrained` writes: rows in the dense order, and two parts side by side."""
+        if len(self.parts) > 1:
+            return torch.cat(self.parts, -1)
+        return (self if self.output_order is None else self.rows(slice(None))).parts[0].detach()
+
     def _join(self, pieces: list[Tensor], dim: int) -> Tensor:
         if len(pieces) == 1:
             return pieces[0]

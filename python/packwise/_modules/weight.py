@@ -84,7 +84,7 @@ class PackedWeight(Tensor):
         raise NotImplementedError("a packed weight has no storage of floats; clone() it, or call packwise.unpack")
 
     def __repr__(self, **_: Any) -> str:
-        matrix = self.packed.matrix
+        matrix = self.matrix()
         if matrix is None:
             return repr(self.dense())
         return f"PackedWeight({'+'.join(matrix.kinds)}, shape={tuple(self.shape)}, {self.dtype}, {self.device})"
@@ -218,3 +218,21 @@ def warn_of_unpacking(weight: PackedWeight, reason: str | None) -> None:
             " Call packwise.unpack(model, patterns) first to do that without this warning.",
             stacklevel=1,
         )
+
+
+def _can_take_data(target: Tensor, data: Tensor) -> bool:
+    """torch asks this before `target.data = data`, and then copies a pointer without asking either tensor's class.
+
+    An ordinary tensor would get a null pointer, so a packed weight is first given the memory that both are to share.
+    """
+    if isinstance(data, PackedWeight) and not isinstance(target, PackedWeight):
+        data.unpack("became another tensor's data")
+        with torch._C.DisableTorchFunctionSubclass():
+            data.data = data.dense()
+    return _CAN_TAKE_DATA.decompose(target, data)
+
+
+_CAN_TAKE_DATA = torch.ops.aten._has_compatible_shallow_copy_type.default
+# Only tensor subclasses with a `__torch_dispatch__` have this key, which comes before autograd decomposes the operator.
+_library = torch.library.Library("aten", "IMPL")
+_library.impl(_CAN_TAKE_DATA, _can_take_data, "PythonTLSSnapshot")

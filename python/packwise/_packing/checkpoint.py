@@ -38,7 +38,7 @@ def save(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         # Tied weights must stay one tensor. A copy of a float weight shares its blocks too, but is not tied.
         key = id(model.get_submodule(name.rpartition(".")[0])._parameters.get(name.rpartition(".")[2], matrix))
         if key not in stored:
-            blocks = _stored_blocks(matrix)
+            blocks = matrix.checkpoint_blocks()
             is_taken = any(blocks.data_ptr() == other.data_ptr() for other in stored.values())
             stored[key] = blocks.clone() if is_taken else blocks
         state[name] = stored[key]
@@ -72,12 +72,6 @@ def _take_matrices(model: nn.Module, state: dict[str, Any]) -> dict[str, PackedM
             matrices = {name: each for name, each in matrices.items() if state.pop(f"{path}.{name}", None) is not None}
         found |= {f"{path}.{name}": matrix for name, matrix in matrices.items()}
     return found
-
-
-def _stored_blocks(matrix: PackedMatrix) -> Tensor:
-    if len(matrix.parts) > 1:
-        return torch.cat(matrix.parts, -1)
-    return (matrix if matrix.output_order is None else matrix.rows(slice(None))).parts[0].detach()
 
 
 def _config(model: nn.Module, matrices: dict[str, PackedMatrix]) -> PackConfig | None:
