@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("--device", default=str(torch.accelerator.current_accelerator(check_available=True) or "cpu"))
     args = parser.parse_args()
 
-    packwise.enable()
+    packwise.enable(weights="float")
     auto, options = transformers.AutoModelForCausalLM, {"dtype": torch.bfloat16}
     packed = auto.from_pretrained(args.model.parent, gguf_file=args.model.name, device_map=args.device, **options)
     config = copy.deepcopy(packed.config)

@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Measure a GGUF file in transformers, and print one JSON object.
 
-    transformers_bench.py MODEL.gguf [--measure eager,prefill,...] [--stock] [-n 128] [-p 512] [-r 1] [-t THREADS]
+    transformers_bench.py MODEL.gguf [--measure eager,prefill,...] [--stock | --weights uint8]
+                          [-n 128] [-p 512] [-r 1] [-t THREADS]
 
     load            always: `load_to_first_token_s`, from `from_pretrained`, and `rss_growth_bytes` after the first measure
     eager           `eager_tok_s`: greedy `generate` of N tokens from a 12-token prompt, prefill included
@@ -97,6 +98,7 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--measure", type=measures, default=list(MEASURES))
     parser.add_argument("--stock", action="store_true", help="use transformers' own loader")
+    parser.add_argument("--weights", choices=("float", "uint8"), default="float")
     parser.add_argument("--paced", action="store_true")
     parser.add_argument("-n", type=int, default=128)
     parser.add_argument("-p", type=int, default=512)
@@ -110,7 +112,7 @@ def main() -> None:
     if not args.stock:
         import packwise
 
-        packwise.enable()
+        packwise.enable(weights=args.weights)
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
     bench = Bench(args.model, args.n, args.p)
     result = {"load_to_first_token_s": time.perf_counter() - start, "file_bytes": args.model.stat().st_size}
