@@ -22,9 +22,9 @@ parser.add_argument("--strength", type=float, default=1.0)
 parser.add_argument("-n", type=int, default=12, help="the most tokens to write")
 args = parser.parse_args()
 
-packwise.enable()
-tokenizer = AutoTokenizer.from_pretrained(args.model.parent, gguf_file=args.model.name)
-model = AutoModelForCausalLM.from_pretrained(args.model.parent, gguf_file=args.model.name)
+packwise.enable(weights="float")
+tokenizer = AutoTokenizer.from_pretrained(args.model)
+model = AutoModelForCausalLM.from_pretrained(args.model)
 
 
 class Sequence:

@@ -30,9 +30,9 @@ if args.questions:
 if not questions:
     parser.error(f"{args.questions} has no questions")
 
-packwise.enable()
-tokenizer = AutoTokenizer.from_pretrained(args.model.parent, gguf_file=args.model.name)
-model = AutoModelForCausalLM.from_pretrained(args.model.parent, gguf_file=args.model.name)
+packwise.enable(weights="float", exact=True)
+tokenizer = AutoTokenizer.from_pretrained(args.model)
+model = AutoModelForCausalLM.from_pretrained(args.model)
 
 
 @torch.no_grad()

@@ -66,9 +66,9 @@ if __name__ == "__main__":
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
 
-    packwise.enable()
-    tokenizer = AutoTokenizer.from_pretrained(args.model.parent, gguf_file=args.model.name)
-    model, losses = train(AutoModelForCausalLM.from_pretrained(args.model.parent, gguf_file=args.model.name), tokenizer)
+    packwise.enable(weights="float")
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    model, losses = train(AutoModelForCausalLM.from_pretrained(args.model), tokenizer)
     print("Loss:", *(f"{loss:.3f}" for loss in losses))
     print("Adapter:", packwise.save_gguf(model, tokenizer, args.folder / "adapter.gguf", adapter=True))
     print("Merged:", packwise.save_gguf(model, tokenizer, args.folder / "merged.gguf"))

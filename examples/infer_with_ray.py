@@ -63,9 +63,9 @@ def main():
     args = parser.parse_args()
     prompts = list(filter(str.strip, args.prompts.read_text("utf-8-sig").splitlines())) if args.prompts else PROMPTS
 
-    packwise.enable()
-    tokenizer = AutoTokenizer.from_pretrained(args.model.parent, gguf_file=args.model.name)
-    model = AutoModelForCausalLM.from_pretrained(args.model.parent, gguf_file=args.model.name)
+    packwise.enable(weights="float")
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    model = AutoModelForCausalLM.from_pretrained(args.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model.generation_config.pad_token_id = tokenizer.pad_token_id
 

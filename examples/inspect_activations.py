@@ -16,9 +16,10 @@ parser.add_argument("model", type=Path)
 parser.add_argument("prompt", nargs="?", default="The capital of France is")
 args = parser.parse_args()
 
-packwise.enable()
-tokenizer = AutoTokenizer.from_pretrained(args.model.parent, gguf_file=args.model.name)
-model = AutoModelForCausalLM.from_pretrained(args.model.parent, gguf_file=args.model.name)
+# By default activations are rounded to eight bits, which is faster but swamps small effects and gradients.
+packwise.enable(weights="float", exact=True)
+tokenizer = AutoTokenizer.from_pretrained(args.model)
+model = AutoModelForCausalLM.from_pretrained(args.model)
 ids = tokenizer(args.prompt, return_tensors="pt").input_ids
 
 # Ordinary hooks see the residual stream. The names `layers` and `norm` are those of Llama and most of its successors.

@@ -20,7 +20,8 @@ parser.add_argument("--type", default="Q8_0")
 args = parser.parse_args()
 
 processor = AutoProcessor.from_pretrained(args.model)
-model = AutoModelForSpeechSeq2Seq.from_pretrained(args.model, quantization_config=packwise.PackConfig(args.type))
+packing = packwise.PackConfig(args.type, weights="float")
+model = AutoModelForSpeechSeq2Seq.from_pretrained(args.model, quantization_config=packing)
 print(model.packing_report)
 
 wanted_rate = processor.feature_extractor.sampling_rate

@@ -19,7 +19,7 @@ args = parser.parse_args()
 
 processor = AutoImageProcessor.from_pretrained(args.model)
 model = AutoModelForImageClassification.from_pretrained(args.model)
-print(packwise.pack(model, args.type))
+print(packwise.pack(model, args.type, weights="float"))
 
 for path in args.pictures:
     with Image.open(path) as picture, torch.no_grad():

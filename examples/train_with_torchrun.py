@@ -33,9 +33,9 @@ if args.batch % processes:
 if processes > 1:
     torch.distributed.init_process_group("gloo", args.init_method, world_size=processes, rank=int(os.environ["RANK"]))
 
-packwise.enable()
-tokenizer = transformers.AutoTokenizer.from_pretrained(args.model.parent, gguf_file=args.model.name)
-model = transformers.AutoModelForCausalLM.from_pretrained(args.model.parent, gguf_file=args.model.name)
+packwise.enable(weights="float")
+tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+model = transformers.AutoModelForCausalLM.from_pretrained(args.model)
 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 transformers.set_seed(0)
 model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"))

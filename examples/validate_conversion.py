@@ -22,14 +22,14 @@ parser.add_argument("--text", default="In 1969, after 8 days in space, the crew 
 parser.add_argument("--limit", type=float, default=0.5, help="the most mean KL that quantization may cost")
 args = parser.parse_args()
 
-packwise.enable(exact=True)
+packwise.enable(weights="float", exact=True)
 ids = PreTrainedTokenizerFast.from_pretrained(args.checkpoint).encode(args.text)
-if ids != AutoTokenizer.from_pretrained(args.model.parent, gguf_file=args.model.name).encode(args.text):
+if ids != AutoTokenizer.from_pretrained(args.model).encode(args.text):
     sys.exit("The two tokenizers disagree on this text.")
 
 models = [
     AutoModelForCausalLM.from_pretrained(args.checkpoint, dtype=torch.float32),
-    AutoModelForCausalLM.from_pretrained(args.model.parent, gguf_file=args.model.name),
+    AutoModelForCausalLM.from_pretrained(args.model),
 ]
 with torch.no_grad():
     original, converted = (model(torch.tensor([ids]), output_hidden_states=True) for model in models)
