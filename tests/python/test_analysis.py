@@ -81,6 +81,13 @@ def test_hooks_that_only_look_do_not_warn(model):
     assert len(seen) == len(list(model.modules())) - 1
 
 
+def test_a_model_whose_weights_are_not_quantized_does_not_warn(tmp_path):
+    model = families.build(families.CASES["llama"], tmp_path)
+    expected = steering_effect(model)
+    packwise.pack(model, "F16")
+    close(steering_effect(model), expected, 0.02)
+
+
 def score(model):
     return lambda embeddings: model(inputs_embeds=embeddings, use_cache=False).logits[0, -1, 7]
 

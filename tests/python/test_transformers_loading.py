@@ -2,8 +2,11 @@
 
 import importlib
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import gguf
@@ -16,7 +19,7 @@ from transformers import AutoModelForCausalLM
 
 from packwise._integrations import hf
 from packwise._modules import PackedEmbedding, PackedLinear
-from support import awkward_files, door, families, logits, mean_kl, packwise
+from support import ROOT, awkward_files, door, families, logits, mean_kl, packwise
 from support.hub import MockHub
 
 IDS = list(range(3, 1000, 23))
@@ -279,3 +282,11 @@ def test_a_files_path_is_a_models_name(family_gguf, tmp_path, monkeypatch):
         assert mean_kl(expected, door.run(AutoModelForCausalLM.from_pretrained(tmp_path), ids)) > 1e-3
         with pytest.raises(FileNotFoundError, match=r"there is no file .*other\.gguf"):
             AutoModelForCausalLM.from_pretrained(tmp_path / "other.gguf")
+
+
+@pytest.mark.parametrize("call", ["enable()", "PackConfig()"])
+def test_the_refusal_comes_before_any_import_that_another_version_lacks(call, tmp_path):
+    (tmp_path / "transformers.py").write_text("__version__ = '4.57.0'")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT / "python")])}
+    command = [sys.executable, "-c", f"import packwise; packwise.{call}"]
+    assert b"4.57.0 is installed" in subprocess.run(command, env=environment, capture_output=True, check=False).stderr

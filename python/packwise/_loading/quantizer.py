@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.quantizers.quantizer_gguf import GgufHfQuantizer
 
-from packwise import _analysis, _fusion
+from packwise import _fusion
 from packwise._gguf import GgufFile
 from packwise._integrations import hf
 from packwise._integrations.quantizer import PackwiseQuantizer
@@ -101,7 +101,7 @@ class PackedGgufQuantizer(PackwiseQuantizer):
             replace.use_float_weights(model)
             # transformers refuses `half()` and `float()` for a model that says it is quantized.
             model.is_quantized = False
-        _analysis.monitor(model, self.exact)
+        replace.watch_for_analysis(model, self.exact)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         file = self.__dict__.pop("file")

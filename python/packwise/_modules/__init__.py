@@ -1,5 +1,6 @@
 """Modules whose weights stay packed."""
 
+import packwise._integrations.hf  # noqa: F401 (it refuses another version of transformers, before any import fails)
 from packwise import _integrations
 from packwise._modules.base import PackedModule
 from packwise._modules.embedding import PackedEmbedding

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import activations
 from transformers.pytorch_utils import Conv1D
 
+from packwise import _analysis
 from packwise._integrations import hf
 from packwise._modules.base import PackedModule, holds_blocks
 from packwise._modules.embedding import PackedEmbedding
@@ -103,6 +104,13 @@ def packed_modules(model: nn.Module) -> Iterator[tuple[str, PackedModule]]:
 
 def has_uint8_weights(model: nn.Module) -> bool:
     return any(holds_blocks(each) for _, module in packed_modules(model) for each in module.parameters(False))
+
+
+def watch_for_analysis(model: nn.Module, exact: bool) -> None:
+    """Only products with quantized weights round their inputs."""
+    kinds = {kind for _, module in packed_modules(model) for each in module.matrices().values() for kind in each.kinds}
+    if kinds - {"F32", "F16", "BF16"}:
+        _analysis.monitor(model, exact)
 
 
 def use_float_weights(model: nn.Module, modules: Iterable[nn.Module] | None = None) -> None:

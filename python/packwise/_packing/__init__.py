@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from packwise import _analysis, _compat, _fusion, _native, _ops
+import packwise._integrations.hf  # noqa: F401 (it refuses another version of transformers, before any import fails)
+from packwise import _compat, _fusion, _native, _ops
 from packwise._fusion import parts
 from packwise._integrations import hf
 from packwise._messages import format_names
@@ -105,7 +106,7 @@ def replace_modules(model: nn.Module, matrices: dict[str, PackedMatrix], exact: 
         if type(parameter) is nn.Parameter and parameter.is_cpu and parameter.data_ptr() % parameter.element_size():
             parameter.data = _ops.aligned(parameter.data)
     if matrices:
-        _analysis.monitor(model, exact)
+        replace.watch_for_analysis(model, exact)
 
 
 def report_on(model: nn.Module, plan: PackingPlan, packed: Iterable[str], bytes_before: int) -> PackingReport:
