@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from packwise import _native
 from packwise._fusion.sites import Site
 from packwise._integrations import hf
-from packwise._modules import PackedExperts, PackedLinear
+from packwise._modules import PackedConv1D, PackedExperts, PackedLinear
 from packwise._modules.activations import activation_of
 
 _FLOAT_KINDS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_PROJECTIONS = (PackedLinear, PackedConv1D)
 _SETTING_TYPES = (bool, int, float, str, tuple, type(None))
 # These are read from the module at each call.
 _LIVE_SETTINGS = ("training", "layer_idx")
@@ -65,7 +66,7 @@ def bind(module: nn.Module, site: Site | None) -> Any:
     _require_like(module, site.reference)
     if site.native.mixer is not None and site.native.mixer.kv_shape is not None:
         _require(hf.uses_our_attention(mixer_of(module, site).config), "it has another attention implementation")
-    modes = {part.exact for part in module.modules() if isinstance(part, PackedLinear | PackedExperts)}
+    modes = {part.exact for part in module.modules() if isinstance(part, (*_PROJECTIONS, PackedExperts))}
     _require(len(modes) <= 1, "only some of its submodules are exact")
 
     unused = {id(parameter) for parameter in module.parameters()}
@@ -84,10 +85,12 @@ def bind(module: nn.Module, site: Site | None) -> Any:
 
 def _require_like(module: Any, reference: Any) -> None:
     """Requires the classes, settings and submodules of `reference`. Packed modules stand for dense ones."""
-    if type(module) is PackedLinear:
+    if type(module) in _PROJECTIONS:
+        _require(module.blocks is not None, "a weight is unpacked")
         return
     if type(module) is PackedExperts:
         _require(module.has_own_activation(), "the experts' activation is hooked or replaced")
+        _require(module.is_packed() and not module.has_low_rank_update(), "the experts are unpacked or adapted")
         return
     _require(type(module) is type(reference), f"a {type(reference).__name__} was replaced")
     for name, expected in vars(reference).items():
@@ -126,16 +129,18 @@ def _weight(module: nn.Module, parameter: Any) -> tuple[Any, object]:
     if type(owner) is PackedExperts:
         # In the order of `PackedExperts.parts`: gate, up, down.
         index = 2 if name.startswith("down_proj") else int(parameter.is_second_half)
-        blocks, biases = owner.parts()
+        name = owner.names[index]
         if parameter.role == "vector":
-            return biases[index], _alias(biases[index])
-        return blocks[index], ((_alias(blocks[index]), owner.kinds[index]), owner.activation)
+            bias = getattr(owner, f"{name}_bias")
+            return bias, _alias(bias)
+        blocks = owner.parts()[0][index]
+        return getattr(owner, name), ((_alias(blocks), owner.kinds[index]), owner.activation)
 
     tensor: Any = getattr(owner, name, None)
     if parameter.role == "vector":
         return tensor, _alias(tensor)
-    if type(owner) is PackedLinear:
-        return tensor, ((_alias(tensor), owner.kind), owner.input_order, owner.output_order)
+    if type(owner) in _PROJECTIONS:
+        return tensor, ((_alias(owner.blocks), owner.kind), owner.input_order, owner.output_order)
     _require(parameter.role == "router", f"{parameter.name} is not packed")
     matrix = _alias(tensor)
     _require(matrix.dtype in _FLOAT_KINDS, f"{parameter.name} is {matrix.dtype}")

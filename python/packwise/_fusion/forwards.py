@@ -204,7 +204,7 @@ class MixingForward(Forward):
             return None
         if not _takes_mask(spec, mask, x):
             return None
-        shared = arguments.get("shared_kv_states")
+        shared: Any = arguments.get("shared_kv_states")
         if (spec.reads_shared_kv or spec.writes_shared_kv) and shared is None:
             return None
         if spec.reads_shared_kv:

@@ -17,6 +17,7 @@ from packwise import _native, _ops
 from packwise._fusion import binding
 from packwise._fusion.sites import Site
 from packwise._integrations import hf
+from packwise._modules.weight import packed_matrix
 
 GLOBAL_HOOKS = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
 
@@ -71,10 +72,16 @@ class FusionPlan:
         modules = list(root.modules())
         self.tensors = [*root.parameters(), *root.buffers()]
         dicts = {id(table): table for module in modules for table in self._dicts_of(module)}
-        self.watched = ([*dicts.values(), *GLOBAL_HOOKS], modules, self.tensors)
+        # A float weight is watched through its attributes and its blocks, because its own `data_ptr` is slow.
+        matrices = [(tensor, packed_matrix(tensor)) for tensor in self.tensors]
+        packed: list[Any] = [tensor for tensor, matrix in matrices if matrix is not None]
+        addressed = [part for tensor, matrix in matrices for part in (matrix.parts if matrix else [tensor])]
+        tables = [*dicts.values(), *GLOBAL_HOOKS, *(vars(weight.packed) for weight in packed)]
+        self.watched = ([*tables, *packed], modules, addressed)
         self.fingerprint = _native.fingerprint(*self.watched)
         # While these live, no other object can take their addresses.
-        self.kept = [list(table.items()) for table in self.watched[0]], [(type(m), type(m).forward) for m in modules]
+        items = [list(table.items()) for table in (*tables, *map(vars, packed))]
+        self.kept = items, [(type(module), type(module).forward) for module in modules]
 
         hooks = [hook for module in modules[1:] for hook in hooks_of(module)]
         # transformers leaves hooks behind once it has recorded any output. They act only while it records again.
@@ -135,7 +142,8 @@ class Forward:
         """The plan, if the module may be fused for these inputs."""
         if type(x) is not Tensor or not x.is_cpu or x.dtype not in _ops.FLOATS or torch.jit.is_tracing():
             return None
-        plan = self.current_plan()
+        # The tensors of `torch.func` have no address to fingerprint.
+        plan = None if _ops.is_transformed() else self.current_plan()
         if plan is None or _ops.needs_gradient(x, *others, *plan.tensors):
             return None
         return plan

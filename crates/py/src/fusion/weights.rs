@@ -20,6 +20,8 @@ pub struct TorchWeights(Vec<(TensorId, Weight)>);
 enum Weight {
     /// Its values are mapped at each call, as the converter would map them.
     Vector(Tensor, Values),
+    /// Every other value, from `first` on: one of two biases that are stored interleaved.
+    InterleavedVector { tensor: Tensor, first: usize },
     /// The orders undo what the converter did to the matrix's columns and rows.
     Matrix { blocks: Packed, input_order: Option<Tensor>, output_order: Option<Tensor> },
     /// `first_row` is not 0 for an up projection that is stored with the gate.
@@ -32,7 +34,13 @@ impl Weight {
         match link.shape[..] {
             _ if link.role == Role::Vector => {
                 let tensor: Tensor = value.extract()?;
-                ensure!(tensor.floats()?.len() == link.shape.iter().product::<usize>(), "{}", misfit());
+                let (length, expected) = (tensor.floats()?.len(), link.shape.iter().product::<usize>());
+                if let Some(Order::Alternate { odd, .. }) = link.transform.columns
+                    && length == 2 * expected
+                {
+                    return Ok(Self::InterleavedVector { tensor, first: usize::from(odd) });
+                }
+                ensure!(length == expected, "{}", misfit());
                 Ok(Self::Vector(tensor, link.transform.values))
             }
             [count, rows, columns] => {
@@ -117,17 +125,24 @@ impl Weights for TorchWeights {
     fn matrix(&self, id: TensorId, _columns: usize) -> Matrix<'_> {
         match self.get(id) {
             Weight::Matrix { blocks, .. } | Weight::Experts { blocks, .. } => blocks.matrix().expect("it was checked"),
-            Weight::Vector(..) => unreachable!("a vector is not multiplied by"),
+            Weight::Vector(..) | Weight::InterleavedVector { .. } => unreachable!("a vector is not multiplied by"),
         }
     }
 
     fn vector(&self, id: TensorId) -> Cow<'_, [f32]> {
-        let Weight::Vector(tensor, mapping) = self.get(id) else { unreachable!("a matrix is only multiplied by") };
-        let mut values = tensor.floats().expect("it was checked");
-        if *mapping != Values::Same {
-            mapping.apply(values.to_mut());
+        match self.get(id) {
+            Weight::Vector(tensor, mapping) => {
+                let mut values = tensor.floats().expect("it was checked");
+                if *mapping != Values::Same {
+                    mapping.apply(values.to_mut());
+                }
+                values
+            }
+            Weight::InterleavedVector { tensor, first } => {
+                tensor.floats().expect("it was checked").chunks_exact(2).map(|pair| pair[*first]).collect()
+            }
+            _ => unreachable!("a matrix is only multiplied by"),
         }
-        values
     }
 
     fn conv_kernel(&self, conv: Conv) -> Cow<'_, [f32]> {
