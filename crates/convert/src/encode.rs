@@ -25,7 +25,8 @@ pub struct Encoder<'a> {
 pub struct QuantizationError {
     /// From rounding the weights.
     pub weights: f64,
-    /// From rounding the activations, which the kernels quantize to int8 in blocks of the same length as the weights'.
+    /// From rounding the activations, which the kernels quantize to int8: in blocks of 256 if the weights' blocks are
+    /// that long, and otherwise of 32.
     pub activations: f64,
 }
 
@@ -137,10 +138,10 @@ impl Slab<'_> {
 
         let errors = values.iter().zip(&restored).map(|(a, b)| (a - b) * (a - b));
         let weights = errors.zip(imatrix.iter().cycle()).map(|(error, weight)| f64::from(error * weight)).sum();
-        let block = self.kind.block_values();
+        let block = if self.kind.block_values() == 256 { 256 } else { 32 };
         let sizes = values.chunks(block).map(|block| block.iter().map(|value| value * value).sum::<f32>());
         let rounding = imatrix.chunks(block).map(rounding_variance).cycle();
-        let multiplied = block > 1 && self.imatrix.is_some();
+        let multiplied = self.kind.block_values() > 1 && self.imatrix.is_some();
         let activations = if multiplied { sizes.zip(rounding).map(|(a, b)| f64::from(a * b)).sum() } else { 0.0 };
         Ok(QuantizationError { weights, activations })
     }

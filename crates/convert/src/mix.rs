@@ -44,6 +44,8 @@ const MIXES: &[Mix] = &[
     mix("Q3_K_S", Q3_K, 11),
     mix("Q2_K", Q2_K, 10),
     mix("Q2_K_S", Q2_K, 21),
+    mix("Q2_0", Q2_0, 41),
+    mix("Q1_0", Q1_0, 40),
 ];
 
 /// What the choice of types depends on, apart from the tensor.
@@ -81,6 +83,7 @@ impl Mix {
             _ if weight.info.kind() == MXFP4 => MXFP4,
             _ if self.base == Q8_0 => Q8_0,
             _ if weight.info.name() == head => Q6_K,
+            _ if self.base == Q2_0 && is_token_embedding(weight.info.name()) => Q4_K,
             Some((layer, part)) if is_attn_v(part) => {
                 self.for_attn_v(&context, value_layers.partition_point(|&other| other < layer), value_layers.len())
             }
@@ -153,6 +156,10 @@ fn parse_layer_tensor(name: &str) -> Option<(usize, &str)> {
     Some((layer.parse().ok()?, part))
 }
 
+fn is_token_embedding(name: &str) -> bool {
+    matches!(name, "token_embd.weight" | "per_layer_token_embd.weight")
+}
+
 fn is_attn_v(part: &str) -> bool {
     matches!(part, "attn_v" | "attn_qkv")
 }
@@ -165,7 +172,7 @@ fn use_more_bits(index: usize, count: usize) -> bool {
 /// `kind`, or a type at least as good whose blocks fill rows of this length.
 fn fallback_type(kind: TensorType, row_len: usize) -> TensorType {
     let narrow = match kind {
-        Q2_K | Q3_K => Q4_0,
+        Q1_0 | Q2_0 | Q2_K | Q3_K => Q4_0,
         IQ4_XS => IQ4_NL,
         Q4_K => Q5_0,
         Q5_K => Q5_1,

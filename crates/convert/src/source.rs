@@ -38,7 +38,8 @@ impl Source {
         let roles: HashMap<&str, Role> = links.map(|link| (&*link.tensor, link.role)).collect();
         let weight = |tensor: &Tensor| Weight::stored(tensor.clone(), roles.get(tensor.name()).copied());
         let weights: Vec<Weight> = file.tensors().iter().map(weight).collect();
-        let packed = weights.iter().map(Weight::info).filter(|info| info.kind().block_values() > 1);
+        let is_quantized = |kind: TensorType| kind.block_values() > 1 || kind == TensorType::F8_E4M3;
+        let packed = weights.iter().map(Weight::info).filter(|info| is_quantized(info.kind()));
         let quantization = packed.min_by_key(|info| 256 / info.kind().block_values() * info.kind().block_bytes());
         Ok(Self {
             metadata: file.metadata().clone(),

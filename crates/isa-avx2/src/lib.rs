@@ -7,7 +7,7 @@ use std::arch::x86_64::*;
 use std::ops::{Shl, Shr};
 use std::sync::atomic::AtomicU32;
 
-use packwise_simd::isa::{Dot, Floats, Ints, Isa, LANE_STARTS, StridedRows, Tiles};
+use packwise_simd::isa::{Dot, F8_OVER_F16, Floats, Ints, Isa, LANE_STARTS, StridedRows, Tiles};
 use packwise_simd::{block_kernels, float_kernels, operators, packed_kernels};
 
 block_kernels!(Avx2<false>, [target_feature(enable = "avx2,fma,f16c")]);
@@ -134,6 +134,17 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
     #[inline(always)]
     fn load_bf16(self, bytes: &[u8]) -> F32x8<VNNI> {
         (I32x8::<VNNI>(avx2!(_mm256_cvtepu16_epi32(load_16(bytes)))) << 16).as_floats()
+    }
+
+    #[inline(always)]
+    fn load_f8(self, bytes: &[u8]) -> F32x8<VNNI> {
+        avx2! {
+            let bytes = _mm_cvtsi64_si128(bytemuck::pod_read_unaligned(&bytes[..8]));
+            // The sign lands in the two top bits, and the exclusive or leaves only NaN's carry in the second.
+            let shifted = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(bytes));
+            let second = _mm_and_si128(_mm_add_epi16(shifted, _mm_set1_epi16(0x80)), _mm_set1_epi16(0x4000));
+            F32x8(_mm256_cvtph_ps(_mm_xor_si128(shifted, second))) * self.floats(F8_OVER_F16)
+        }
     }
 
     #[inline(always)]

@@ -20,7 +20,7 @@ use emulated::{
     _mm512_ternarylogic_epi32, _mm512_test_epi8_mask, _mm512_unpackhi_epi32, _mm512_unpackhi_epi64,
     _mm512_unpacklo_epi32, _mm512_unpacklo_epi64, _mm512_xor_si512, dot_halves,
 };
-use packwise_simd::isa::{Dot, Floats, Ints, Isa, LANE_STARTS, StridedRows, Tiles};
+use packwise_simd::isa::{Dot, F8_OVER_F16, Floats, Ints, Isa, LANE_STARTS, StridedRows, Tiles};
 use packwise_simd::{float_kernels, four, operators, packed_kernels};
 
 float_kernels!(
@@ -136,6 +136,16 @@ impl<const VBMI: bool> Isa for Avx512<VBMI> {
     #[inline(always)]
     fn load_bf16(self, bytes: &[u8]) -> F32x16<VBMI> {
         (I32x16::<VBMI>(avx512!(_mm512_cvtepu16_epi32(bytemuck::pod_read_unaligned(&bytes[..32])))) << 16).as_floats()
+    }
+
+    #[inline(always)]
+    fn load_f8(self, bytes: &[u8]) -> F32x16<VBMI> {
+        avx512! {
+            // The sign lands in the two top bits, and the exclusive or leaves only NaN's carry in the second.
+            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(bytemuck::pod_read_unaligned(&bytes[..16])));
+            let second = _mm256_and_si256(_mm256_add_epi16(shifted, _mm256_set1_epi16(0x80)), _mm256_set1_epi16(0x4000));
+            F32x16(_mm512_cvtph_ps(_mm256_xor_si256(shifted, second))) * self.floats(F8_OVER_F16)
+        }
     }
 
     #[inline(always)]

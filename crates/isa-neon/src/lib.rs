@@ -7,7 +7,7 @@ use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 use std::ops::{Shl, Shr};
 
-use packwise_simd::isa::{Dot, Floats, Ints, Isa, LANE_STARTS, StridedRows, Tiles};
+use packwise_simd::isa::{Dot, F8_OVER_F16, Floats, Ints, Isa, LANE_STARTS, StridedRows, Tiles};
 use packwise_simd::{block_kernels, float_kernels, operators, packed_kernels};
 
 block_kernels!(Neon<false>, [target_feature(enable = "dotprod")]);
@@ -117,6 +117,17 @@ impl<const I8MM: bool> Isa for Neon<I8MM> {
     #[inline(always)]
     fn load_bf16(self, bytes: &[u8]) -> F32x4<I8MM> {
         I32x4::<I8MM>(neon!(vshll_n_u16::<16>(bytemuck::pod_read_unaligned(&bytes[..8])))).as_floats()
+    }
+
+    #[inline(always)]
+    fn load_f8(self, bytes: &[u8]) -> F32x4<I8MM> {
+        neon! {
+            let bytes = vreinterpret_s8_u32(vdup_n_u32(bytemuck::pod_read_unaligned(&bytes[..4])));
+            // The sign lands in the two top bits, and the exclusive or leaves only NaN's carry in the second.
+            let shifted = vreinterpret_u16_s16(vget_low_s16(vshll_n_s8::<7>(bytes)));
+            let second = vand_u16(vadd_u16(shifted, vdup_n_u16(0x80)), vdup_n_u16(0x4000));
+            widen_halves(veor_u16(shifted, second)) * self.floats(F8_OVER_F16)
+        }
     }
 
     #[inline(always)]

@@ -56,6 +56,16 @@ impl Isa for Portable {
         Float(f32::from_le_bytes([0, 0, bytes[0], bytes[1]]))
     }
 
+    fn load_f8(self, bytes: &[u8]) -> Float {
+        let size = u32::from(bytes[0] & 0x7F);
+        let magnitude = match size {
+            0..8 => size as f32 / 512.0,
+            0x7F => f32::NAN,
+            _ => f32::from_bits((size + ((127 - 7) << 3)) << 20),
+        };
+        Float(if bytes[0] < 0x80 { magnitude } else { -magnitude })
+    }
+
     fn load_transposed(self, rows: StridedRows, offset: usize) -> [Word; 4] {
         let (words, _) = rows.columns(offset, 16).row(0).as_chunks();
         std::array::from_fn(|j| Word(u32::from_le_bytes(words[j])))

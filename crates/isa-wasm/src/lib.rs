@@ -72,6 +72,12 @@ impl Isa for Simd128 {
     }
 
     #[inline(always)]
+    fn load_f8(self, bytes: &[u8]) -> F32x4 {
+        let bytes = u32x4_splat(bytemuck::pod_read_unaligned(&bytes[..4]));
+        I32x4(u32x4_extend_low_u16x8(u16x8_extend_low_u8x16(bytes))).unpack_f8()[0]
+    }
+
+    #[inline(always)]
     fn load_transposed(self, rows: StridedRows, offset: usize) -> [I32x4; 4] {
         let rows = rows.columns(offset, 16);
         let [a, b, c, d] = four!(|row| load_16(rows.row(row)));

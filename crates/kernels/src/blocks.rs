@@ -2,7 +2,7 @@
 
 use packwise_gguf::TensorType;
 use packwise_simd::formats;
-use packwise_simd::quantize::{QuantizeJob, can_round};
+use packwise_simd::quantize::{QuantizeJob, can_round, low_bit};
 
 use crate::{Error, self_check};
 
@@ -30,7 +30,7 @@ pub fn dequantize(kind: TensorType, blocks: &[u8], out: &mut [f32]) -> Result<()
     Ok(())
 }
 
-/// Quantizes `values`, which must fill whole blocks, by rounding to nearest. It takes the float types, Q8_0 and Q4_0.
+/// Quantizes `values`, which must fill whole blocks, by rounding to nearest. It takes F32, F16, BF16, Q8_0 and Q4_0.
 pub fn quantize(kind: TensorType, values: &[f32], out: &mut [u8]) -> Result<(), Error> {
     check_size(kind, 1, values.len(), out.len())?;
     if !can_round(kind) {
@@ -43,17 +43,23 @@ pub fn quantize(kind: TensorType, values: &[f32], out: &mut [u8]) -> Result<(), 
 /// Quantizes finite `values` into `out` with the least squared error that a quick search finds.
 ///
 /// `imatrix` says how much the error in each column counts; `values` are then whole rows of that length.
-/// Types of eight bits or more are simply rounded. The result is the same on every processor.
+/// Q8_0 and the wider floats are simply rounded. The result is the same on every processor.
 pub fn quantize_weights(
     kind: TensorType,
     values: &[f32],
     imatrix: Option<&[f32]>,
     out: &mut [u8],
 ) -> Result<(), Error> {
-    let Some(job) = QuantizeJob::new(kind, values, imatrix) else { return quantize(kind, values, out) };
+    let job = QuantizeJob::new(kind, values, imatrix);
+    if job.is_none() && !low_bit::writes(kind) {
+        return quantize(kind, values, out);
+    }
     let columns = imatrix.map_or(values.len(), <[f32]>::len);
     check_size(kind, values.len() / columns.max(1), columns, out.len())?;
     check_size(kind, 1, values.len(), out.len())?;
-    job.quantize(self_check::level().blocks, out);
+    match job {
+        Some(job) => job.quantize(self_check::level().blocks, out),
+        None => low_bit::quantize(kind, values, imatrix, out),
+    }
     Ok(())
 }

@@ -133,7 +133,7 @@ impl Cpu {
 }
 
 impl Product<'_> {
-    /// Unquantized weights take their inputs as they are.
+    /// Float weights take their inputs as they are.
     fn terms(&self, terms: usize) -> usize {
         if is_packed(self.weights.kind) { terms } else { 1 }
     }

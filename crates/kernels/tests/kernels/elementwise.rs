@@ -121,3 +121,19 @@ fn quantizing_rounds_to_the_nearest_level() {
         assert_close(&unpack(kind, &pack(kind, &values[..len])), &expected[..len], error, kind);
     }
 }
+
+#[test]
+fn weights_that_have_a_low_bit_types_levels_are_kept_exactly() {
+    let mut rng = Rng::with_seed(4);
+    let imatrix: Vec<f32> = noise(&mut rng, 256).iter().map(|x| (1e3 * x * x * x).max(0.0)).collect();
+    for kind in [TensorType::Q1_0, TensorType::Q2_0] {
+        for fill in [None, Some(0x00), Some(0x55), Some(0x92), Some(0xFF)] {
+            let values = unpack(kind, &blocks(&mut rng, kind, 16 * 256, fill));
+            for imatrix in [None, Some(&imatrix[..])] {
+                let mut bytes = vec![0xAA; kind.row_bytes(values.len()).unwrap()];
+                packwise_kernels::quantize_weights(kind, &values, imatrix, &mut bytes).unwrap();
+                assert!(unpack(kind, &bytes) == values, "{kind} filled with {fill:?}");
+            }
+        }
+    }
+}

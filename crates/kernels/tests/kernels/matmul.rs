@@ -90,6 +90,27 @@ fn every_mxfp4_exponent_gives_its_scale() {
 }
 
 #[test]
+fn every_f8_code_gives_its_value_in_every_place_and_kernel() {
+    let value = |code: u8| {
+        let (exponent, mantissa) = (i32::from(code >> 3 & 15), f32::from(code & 7) / 8.0);
+        let size = if exponent == 0 { mantissa / 64.0 } else { (1.0 + mantissa) * 2f32.powi(exponent - 7) };
+        (code & 0x7F != 0x7F).then_some(if code < 0x80 { size } else { -size })
+    };
+    let numbers = |values: &[f32]| values.iter().map(|&x| (!x.is_nan()).then_some(x)).collect::<Vec<_>>();
+    let codes: Vec<u8> = (0..=255).collect();
+    let expected: Vec<_> = codes.iter().map(|&code| value(code)).collect();
+    assert_eq!(numbers(&unpack(TensorType::F8_E4M3, &codes)), expected);
+    for cpu in &mut cpus(1) {
+        for (column, tokens) in (0..4).flat_map(|column| [(column, 1), (column, 17)]) {
+            let row = |code: u8| (0..5).map(move |at| if at == column { code } else { 0 });
+            let bytes: Vec<u8> = codes.iter().copied().flat_map(row).collect();
+            let out = multiply(cpu, Matrix::new(TensorType::F8_E4M3, 256, 5, &bytes).unwrap(), &vec![1.0; 5 * tokens]);
+            assert_eq!(numbers(&out), expected.repeat(tokens), "{} with {tokens} tokens", cpu.isa());
+        }
+    }
+}
+
+#[test]
 fn ordinary_inputs_are_rounded_to_eight_bits_and_exact_mode_keeps_their_precision() {
     let mut rng = Rng::with_seed(3);
     for cpu in &mut cpus(2) {

@@ -28,6 +28,10 @@ pub fn unpack(kind: TensorType, bytes: &[u8]) -> Vec<f32> {
 
 /// Blocks of random bytes, or of the byte `fill`, whose block scales are finite and of similar size.
 pub fn blocks(rng: &mut Rng, kind: TensorType, values: usize, fill: Option<u8>) -> Vec<u8> {
+    if kind == F8_E4M3 {
+        // Every code but the two of NaN.
+        return (0..values).map(|_| rng.u8(..0x7F) | rng.u8(..2) << 7).collect();
+    }
     if kind.block_values() == 1 {
         return pack(kind, &noise(rng, values));
     }

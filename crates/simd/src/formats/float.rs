@@ -1,4 +1,4 @@
-//! The unquantized types.
+//! The float types, which have no blocks and take their inputs as they are.
 
 use crate::isa::{Floats, Ints, Isa, MAX_LANES};
 
@@ -8,8 +8,8 @@ pub(crate) trait Element: 'static {
     /// Widens one vector's worth of values.
     fn load<I: Isa>(isa: I, bytes: &[u8]) -> I::Floats;
 
-    /// Widens the values in each lane's word. Of the two results, F32 has only the first.
-    fn split<I: Isa>(words: I::Ints) -> [I::Floats; 2];
+    /// Widens value `index` of each lane's word.
+    fn extract<I: Isa>(words: I::Ints, index: usize) -> I::Floats;
 
     /// Widens fewer values than a vector holds, and fills up with zeros.
     #[inline(always)]
@@ -21,7 +21,7 @@ pub(crate) trait Element: 'static {
 }
 
 macro_rules! element {
-    ($name:ident, $bytes:literal, $load:ident, |$words:ident| $split:expr) => {
+    ($name:ident, $bytes:literal, $load:ident, |$words:ident, $index:ident| $extract:expr) => {
         pub(crate) struct $name;
 
         impl Element for $name {
@@ -33,21 +33,22 @@ macro_rules! element {
             }
 
             #[inline(always)]
-            fn split<I: Isa>($words: I::Ints) -> [I::Floats; 2] {
-                $split
+            fn extract<I: Isa>($words: I::Ints, $index: usize) -> I::Floats {
+                $extract
             }
         }
     };
 }
 
-element!(F32, 4, load_f32, |words| [words.as_floats(); 2]);
-element!(F16, 2, load_f16, |words| words.unpack_f16());
-element!(Bf16, 2, load_bf16, |words| [(words << 16).as_floats(), words.mask(0xFFFF_0000).as_floats()]);
+element!(F32, 4, load_f32, |words, _index| words.as_floats());
+element!(F16, 2, load_f16, |words, index| words.unpack_f16()[index]);
+element!(Bf16, 2, load_bf16, |words, index| [words << 16, words.mask(0xFFFF_0000)][index].as_floats());
+element!(F8, 1, load_f8, |words, index| (words >> (index % 2 * 8)).unpack_f8()[index / 2]);
 
-/// Evaluates `$body` with `$element` as the [`Element`] of `$kind`, which must be F32, F16 or BF16.
+/// Evaluates `$body` with `$element` as the [`Element`] of `$kind`, which must be F32, F16, BF16 or F8_E4M3.
 macro_rules! with_element {
     ($kind:expr, $element:ident => $body:expr) => {
-        $crate::formats::float::with_element!($kind, $element, $body, F32 F32, F16 F16, BF16 Bf16)
+        $crate::formats::float::with_element!($kind, $element, $body, F32 F32, F16 F16, BF16 Bf16, F8_E4M3 F8)
     };
     ($kind:expr, $element:ident, $body:expr, $($name:ident $type:ident),*) => {
         match $kind {

@@ -15,6 +15,7 @@ pub(crate) mod float;
 mod grid;
 mod k_quants;
 mod linear;
+mod low_bit;
 pub(crate) mod nonlinear;
 mod ternary;
 
@@ -23,6 +24,7 @@ use packwise_gguf::TensorType;
 pub use self::grid::{IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
 pub use self::k_quants::{Q2_K, Q3_K, Q4_K, Q5_K, Q6_K};
 pub use self::linear::{Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
+pub use self::low_bit::{Q1_0, Q2_0};
 pub use self::nonlinear::{IQ4_NL, IQ4_XS, MXFP4, NVFP4};
 pub use self::ternary::{TQ1_0, TQ2_0};
 use crate::isa::{Ints, Isa, StridedRows};
@@ -39,6 +41,9 @@ pub trait Format: 'static {
     const GROUP: usize = 32;
     const SIGNED_SCALES: bool = false;
     const HAS_MINS: bool = false;
+    /// The order of the codes that the unpacker sends: 1, 4 or 8. In each run of `4 * INTERLEAVE` values, byte `i` of
+    /// word `j` is value `INTERLEAVE * i + j`. The inputs are put in the same order.
+    const INTERLEAVE: usize = 1;
 
     const VALUES: usize = Self::TYPE.block_values();
     const BYTES: usize = Self::TYPE.block_bytes();
@@ -73,7 +78,7 @@ macro_rules! with_all_formats {
     ($receiver:ident!($($arguments:tt)*)) => {
         $crate::$receiver! { $($arguments)*, [
             Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 NVFP4
-            IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0
+            IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 Q1_0 Q2_0
         ] }
     };
 }
@@ -137,7 +142,7 @@ pub fn is_packed(kind: TensorType) -> bool {
 
 /// Whether the kernels can compute with tensors of this type.
 pub fn supports(kind: TensorType) -> bool {
-    is_packed(kind) || matches!(kind, TensorType::F32 | TensorType::F16 | TensorType::BF16)
+    is_packed(kind) || matches!(kind, TensorType::F32 | TensorType::F16 | TensorType::BF16 | TensorType::F8_E4M3)
 }
 
 /// Dequantizes whole blocks of a supported type, with exactly the values that the format defines.

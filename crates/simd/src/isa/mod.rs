@@ -20,6 +20,8 @@ pub use rows::StridedRows;
 pub const MAX_LANES: usize = 16;
 /// For byte shuffles: the index of the first byte of each lane, in all of that lane's bytes.
 pub const LANE_STARTS: [u32; 4] = [0, 0x0404_0404, 0x0808_0808, 0x0C0C_0C0C];
+/// The ratio of an F8_E4M3 number to the half-precision one with the same exponent and mantissa.
+pub const F8_OVER_F16: f32 = 256.0;
 
 /// The instruction behind [`Ints::dot`].
 #[derive(Clone, Copy)]
@@ -79,6 +81,8 @@ pub trait Isa: Copy + Send + Sync + 'static {
     fn load_f32(self, bytes: &[u8]) -> Self::Floats;
     fn load_f16(self, bytes: &[u8]) -> Self::Floats;
     fn load_bf16(self, bytes: &[u8]) -> Self::Floats;
+    /// Widens F8_E4M3 values; see [`Ints::unpack_f8`].
+    fn load_f8(self, bytes: &[u8]) -> Self::Floats;
 
     /// Reads the 16 bytes at `offset` in each of `LANES` rows. Lane `r` of vector `j` is word `j` of row `r`.
     fn load_transposed(self, rows: StridedRows, offset: usize) -> [Self::Ints; 4];
@@ -120,7 +124,7 @@ pub unsafe trait Ints:
     + Shl<usize, Output = Self>
     + Shr<usize, Output = Self>
 {
-    type Floats;
+    type Floats: Mul<Output = Self::Floats> + Copy;
 
     /// Another vector, with `value` in every lane.
     fn splat(self, value: u32) -> Self;
@@ -189,6 +193,20 @@ pub unsafe trait Ints:
     /// The bytes of `set` where this vector's bytes have bit `bit`, and those of `clear` elsewhere.
     fn select_by_bit(self, _bit: usize, _set: Self, _clear: Self) -> Self {
         unreachable!()
+    }
+
+    /// Widens bytes 0 and 2 of each lane from F8_E4M3: a sign, four bits of exponent with a bias of 7, and three of
+    /// mantissa. It has no infinity, and a magnitude of 0x7F is NaN.
+    ///
+    /// Shifted into half precision, such a number keeps its subnormals and is [`F8_OVER_F16`] times too small. Adding
+    /// one to a magnitude carries only for NaN, and that carry becomes the half's fifth bit of exponent.
+    #[inline(always)]
+    fn unpack_f8(self) -> [Self::Floats; 2] {
+        let sizes = (self << 7).mask(0x3F80_3F80);
+        let carries = (sizes + self.splat(0x0080_0080)).mask(0x4000_4000);
+        let [low, high] = (sizes | carries | (self << 8).mask(0x8000_8000)).unpack_f16();
+        let factor = self.splat(F8_OVER_F16.to_bits()).as_floats();
+        [low * factor, high * factor]
     }
 
     /// The bits of `self` that `mask` has, and the other bits of `other`.

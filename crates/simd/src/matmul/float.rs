@@ -1,4 +1,4 @@
-//! Matmul with unquantized weights, in float32.
+//! Matmul with float weights, in float32.
 //!
 //! Both kernels sum in one order. The columns are cut into strips of 1,024. Within a strip, partial sum `p` of 16
 //! takes columns `p`, `p + 16` and so on, and the partial sums are then added to the total, first to last.
@@ -90,7 +90,7 @@ fn add_strip<E: Element, I: Isa, const R: usize>(
     }
     let rest = &x[x.len() / line * line..];
     if !rest.is_empty() {
-        let (mut weights, mut inputs) = ([[0; 64]; R], [0.0; 32]);
+        let (mut weights, mut inputs) = ([[0; 64]; R], [0.0; 64]);
         copy_ends(rows, rest.len() * E::BYTES, &mut weights);
         inputs[..rest.len()].copy_from_slice(rest);
         add_line::<E, I, R>(isa, StridedRows::new(weights.as_flattened(), 64, R, 64), &inputs[..line], &mut sums);
@@ -246,9 +246,11 @@ fn transpose<E: Element, I: Isa>(isa: I, rows: StridedRows, set: usize, panel: &
         for quad in 0..step_bytes / 16 {
             let words = isa.load_transposed(rows, 16 * quad);
             unroll!(j in [0, 1, 2, 3] {
-                for (index, values) in E::split::<I>(words[j]).into_iter().enumerate().take(per_word) {
-                    panel[(4 * quad + j) * per_word + index][step][set] = values.as_ints();
-                }
+                unroll!(index in [0, 1, 2, 3] {
+                    if index < per_word {
+                        panel[(4 * quad + j) * per_word + index][step][set] = E::extract::<I>(words[j], index).as_ints();
+                    }
+                });
             });
         }
     }

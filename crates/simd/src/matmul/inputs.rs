@@ -7,6 +7,7 @@
 //! In exact mode the rounding residual is quantized again, twice. The three *terms* go through the kernels as three
 //! tokens would, and their results are added. That keeps 23 bits of the largest activation under each scale.
 
+use crate::four;
 use crate::isa::{Floats, Ints, Isa, StridedRows};
 
 /// The number of values in a [`Chunk`].
@@ -22,6 +23,8 @@ pub struct InputLayout {
     pub(super) factor: i16,
     /// How far the weights' codes reach below and above their offset, if `fits_i16` is wanted.
     pub(super) code_range: Option<[i16; 2]>,
+    /// The order of the codes: the format's [`INTERLEAVE`](crate::formats::Format::INTERLEAVE).
+    pub(super) interleave: usize,
 }
 
 /// 256 quantized inputs of one token. Words are what the kernels broadcast across lanes.
@@ -98,6 +101,17 @@ impl Chunk {
             }
         }
     }
+
+    /// Puts the codes in the order of the weights' codes. None leaves its group, so the sums stay right.
+    #[inline(always)]
+    fn reorder(&mut self, layout: InputLayout) {
+        match layout.interleave {
+            1 => {}
+            4 => interleave::<4>(&mut self.codes),
+            8 => interleave::<8>(&mut self.codes),
+            other => unreachable!("no format interleaves {other} words"),
+        }
+    }
 }
 
 /// Quantizes up to [`CHUNK`] values into the first of `terms`, and each term's residual into the next. It also
@@ -108,7 +122,8 @@ pub fn quantize_inputs<I: Isa>(isa: I, layout: InputLayout, values: &[f32], next
         isa.prefetch(line.as_ptr().cast());
     }
     if let [only] = terms {
-        return only.fill(isa, values, layout);
+        only.fill(isa, values, layout);
+        return only.reorder(layout);
     }
     let mut rest = [0.0; CHUNK];
     let rest = &mut rest[..values.len()];
@@ -116,6 +131,20 @@ pub fn quantize_inputs<I: Isa>(isa: I, layout: InputLayout, values: &[f32], next
     for term in terms {
         term.fill(isa, rest, layout);
         term.subtract_from(rest, layout);
+        term.reorder(layout);
+    }
+}
+
+/// Transposes each run of `N` words, from four rows of `N` codes to `N` rows of four.
+#[inline(always)]
+fn interleave<const N: usize>(codes: &mut [[u32; 4]; 16]) {
+    let bytes: &mut [u8; CHUNK] = bytemuck::cast_mut(codes);
+    let before = *bytes;
+    let runs = before.as_chunks::<N>().0.as_chunks::<4>().0;
+    for (words, run) in bytes.as_chunks_mut::<4>().0.as_chunks_mut::<N>().0.iter_mut().zip(runs) {
+        for (j, word) in words.iter_mut().enumerate() {
+            *word = four!(|i| run[i][j]);
+        }
     }
 }
 

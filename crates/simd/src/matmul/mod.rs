@@ -8,7 +8,7 @@
 //! - [`small_batch`] does so for a few tokens.
 //! - [`gemm`] unpacks a panel of weights into the cache and runs tiles of tokens over it.
 //!
-//! [`float`] takes unquantized weights.
+//! [`float`] takes float weights, of 8 to 32 bits.
 
 pub mod float;
 pub mod gemm;

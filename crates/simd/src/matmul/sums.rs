@@ -127,6 +127,7 @@ pub const fn input_layout<F: Format, I: Isa>() -> InputLayout {
         group: if factor == 0 && !is_checked { 32 } else { F::GROUP },
         factor,
         code_range,
+        interleave: F::INTERLEAVE,
     }
 }
 

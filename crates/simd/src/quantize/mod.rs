@@ -1,6 +1,7 @@
 //! Quantizes floats to blocks.
 
 mod lanes;
+pub mod low_bit;
 mod pack;
 mod search;
 mod weights;
