@@ -79,6 +79,9 @@ pub(crate) fn unpacker(kind: TensorType) -> Option<&'static str> {
     Some(match kind {
         F32 => wgsl!("formats/f32"),
         F16 | BF16 => wgsl!("formats/f16"),
+        F8_E4M3 => wgsl!("formats/f8_e4m3"),
+        Q1_0 => wgsl!("formats/q1_0"),
+        Q2_0 => wgsl!("formats/q2_0"),
         Q4_0 | Q4_1 | Q5_0 | Q5_1 => wgsl!("formats/q4_0"),
         Q8_0 => wgsl!("formats/q8_0"),
         Q2_K => wgsl!("formats/q2_k"),

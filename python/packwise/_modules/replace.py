@@ -100,9 +100,9 @@ def has_uint8_weights(model: nn.Module) -> bool:
 
 
 def watch_for_analysis(model: nn.Module, exact: bool) -> None:
-    """Only products with quantized weights round their inputs."""
+    """Only products with blocks of weights round their inputs."""
     kinds = {kind for _, module in packed_modules(model) for each in module.matrices().values() for kind in each.kinds}
-    if kinds - {"F32", "F16", "BF16"}:
+    if kinds - {"F32", "F16", "BF16", "F8_E4M3"}:
         _analysis.monitor(model, exact)
 
 

@@ -17,8 +17,9 @@ from packwise._modules import PackedExperts, PackedModule
 from packwise._modules.linear import PackedMultiheadAttention
 from packwise._modules.replace import expert_activation, is_embedding, is_linear, matching_modules
 
-# For rows that do not fill blocks of 256: a type with blocks of 32 that is at least as precise.
+# For rows that do not fill a type's blocks: a type with blocks of 32 that is at least as precise.
 _FALLBACK_KINDS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+_FALLBACK_KINDS |= {"Q1_0": "Q4_0", "Q2_0": "Q4_0"}
 # Classifiers, MoE routers and position embeddings are small and sensitive, and models often read their weights directly.
 _MIN_LINEAR_ROWS, _MIN_EMBEDDING_ROWS = 32, 8200
 _TORCH_LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, nn.MultiheadAttention)

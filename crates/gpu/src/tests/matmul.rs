@@ -8,6 +8,8 @@ use crate::{Activations, Buffer, Gpu, Projection, Router, Routes};
 fn random_blocks(rng: &mut Rng, kind: TensorType, values: usize, scale_bits: u8) -> Vec<u8> {
     let scale_offsets: &[usize] = match kind {
         F32 | F16 | BF16 => return pack(kind, &noise(rng, values)),
+        // Every code but the two of NaN.
+        F8_E4M3 => return (0..values).map(|_| rng.u8(..0x7F) | rng.u8(..2) << 7).collect(),
         MXFP4 => &[],
         Q2_K => &[80, 82],
         Q3_K => &[108],
@@ -33,10 +35,11 @@ fn columns(kind: TensorType) -> usize {
 }
 
 #[test]
-fn the_sixteen_promised_types_have_kernels() {
+fn the_promised_types_have_kernels() {
     let mut names: Vec<_> = kinds().map(TensorType::name).collect();
     names.sort_unstable();
-    let expected = "BF16 F16 F32 IQ4_NL IQ4_XS MXFP4 Q2_K Q3_K Q4_0 Q4_1 Q4_K Q5_0 Q5_1 Q5_K Q6_K Q8_0";
+    let expected =
+        "BF16 F16 F32 F8_E4M3 IQ4_NL IQ4_XS MXFP4 Q1_0 Q2_0 Q2_K Q3_K Q4_0 Q4_1 Q4_K Q5_0 Q5_1 Q5_K Q6_K Q8_0";
     assert_eq!(names.join(" "), expected);
 }
 

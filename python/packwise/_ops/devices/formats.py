@@ -10,10 +10,12 @@ from torch import Tensor
 from packwise import _native
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# The gguf package may be too old to name these.
+_NEWER_TYPE_IDS = {"Q1_0": 41, "Q2_0": 42, "F8_E4M3": 43}
 
 
 def type_id(kind: str) -> int:
-    return int(gguf.GGMLQuantizationType[kind])
+    return _NEWER_TYPE_IDS.get(kind) or int(gguf.GGMLQuantizationType[kind])
 
 
 def dequantize_rows(blocks: Tensor, kind: str) -> Tensor:
@@ -74,6 +76,23 @@ def _tq2_0(blocks: Tensor) -> Tensor:
     return _half(blocks, 64) * (codes.float() - 1)
 
 
+def _q1_0(blocks: Tensor) -> Tensor:
+    codes = torch.stack([blocks[:, 2:] >> bit & 1 for bit in range(8)], -1).flatten(1)
+    return _half(blocks, 0) * (2 * codes.float() - 1)
+
+
+def _q2_0(blocks: Tensor) -> Tensor:
+    codes = torch.stack([blocks[:, 2:] >> shift & 3 for shift in (0, 2, 4, 6)], -1).flatten(1)
+    return _half(blocks, 0) * (codes.float() - 1)
+
+
+def _f8_e4m3(codes: Tensor) -> Tensor:
+    """From the bits, because not every device has torch's float8."""
+    size = (codes & 127).int()
+    values = torch.where(size < 8, size.float() / 512, (size + (120 << 3) << 20).view(torch.float32))
+    return torch.where(codes < 128, values, -values).masked_fill(size == 127, torch.nan)
+
+
 _DEQUANTIZERS: dict[str, Callable[[Tensor], Tensor]] = {
     "Q5_0": functools.partial(_q5, has_minimum=False),
     "Q5_1": functools.partial(_q5, has_minimum=True),
@@ -81,4 +100,7 @@ _DEQUANTIZERS: dict[str, Callable[[Tensor], Tensor]] = {
     "NVFP4": _nvfp4,
     "TQ1_0": _tq1_0,
     "TQ2_0": _tq2_0,
+    "Q1_0": _q1_0,
+    "Q2_0": _q2_0,
+    "F8_E4M3": _f8_e4m3,
 }

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 RUN = 16
-KINDS = "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4"
+KINDS = "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 Q1_0 Q2_0 F8_E4M3"
 
 
 @triton.jit
@@ -111,6 +111,26 @@ def _mxfp4(block, run, lane):
 
 
 @triton.jit
+def _q1_0(block, run, lane):
+    return _half(block) * (2 * _bits(block + 2 + run % 8 * 2 + lane // 8, lane % 8, 1) - 1)
+
+
+@triton.jit
+def _q2_0(block, run, lane):
+    return _half(block) * (_bits(block + 2 + run % 4 * 4 + lane // 4, lane % 4 * 2, 2) - 1)
+
+
+@triton.jit
+def _f8_e4m3(at):
+    """From the bits, because Triton has this type only on newer cards."""
+    code = _byte(at)
+    size = code & 127
+    normal = tl.where(size == 127, 0x7FC00000, (size + (120 << 3)) << 20).to(tl.float32, bitcast=True)
+    magnitude = tl.where(size < 8, size.to(tl.float32) * 0.001953125, normal)
+    return tl.where(code < 128, magnitude, -magnitude)
+
+
+@triton.jit
 def unpack(starts, runs, KIND: tl.constexpr, BLOCK_BYTES: tl.constexpr):
     """The float32 `[rows, runs, 16]` of some runs of the rows that start at these pointers."""
     row, run, lane = starts[:, None, None], runs[None, :, None], tl.arange(0, 16)[None, None, :]
@@ -147,6 +167,12 @@ def unpack(starts, runs, KIND: tl.constexpr, BLOCK_BYTES: tl.constexpr):
         values = _half(small) * _iq4_levels(small + 2 + lane, run)
     elif KIND == "IQ4_XS":
         values = _iq4_xs(large, run, lane)
+    elif KIND == "Q1_0":
+        values = _q1_0(row + run // 8 * BLOCK_BYTES, run, lane)
+    elif KIND == "Q2_0":
+        values = _q2_0(row + run // 4 * BLOCK_BYTES, run, lane)
+    elif KIND == "F8_E4M3":
+        values = _f8_e4m3(row + run * 16 + lane)
     else:
         tl.static_assert(KIND == "MXFP4")
         values = _mxfp4(small, run, lane)
