@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -19,10 +18,11 @@ from packwise._integrations import hf
 from packwise._ops import devices
 from packwise._ops.devices import chunked, metal
 from support import ROOT, door, families, gpu, mean_kl
-from support.devices import DEVICE, Type, running_as
+from support.devices import DEVICE, running_as
+from support.newer_types import SIZES, Type, dequantize, quantize
 
 GPU_KINDS = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
-GPU_KINDS += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"]
+GPU_KINDS += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4", "Q1_0", "Q2_0", "F8_E4M3"]
 OTHER_KINDS = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0", "NVFP4"]
 IDS = list(range(3, 288, 24))
 KERNELS = "mps" if DEVICE == "mps" else "cuda"
@@ -37,23 +37,23 @@ def _each_path(request):
 
 
 def weights(kind, *shape):
-    """Random blocks on the device, and their values by gguf-py. The values are finite and moderate."""
-    (values, size), rng = gguf.GGML_QUANT_SIZES[Type[kind]], np.random.default_rng(0)
+    """Random blocks on the device, and their values by NumPy. The values are finite and moderate."""
+    (values, size), rng = SIZES[Type[kind]], np.random.default_rng(0)
     count = np.prod(shape) // values
     if values == 1:
-        blocks = gguf.quantize(rng.standard_normal((count, 1), np.float32), Type[kind]).view(np.uint8)
+        blocks = quantize(rng.standard_normal((count, 1), np.float32), Type[kind]).view(np.uint8)
     else:
         blocks = rng.integers(0, 256, (16 * count + 200, size), dtype=np.uint8)
         with np.errstate(all="ignore"):
-            sizes = np.abs(gguf.dequantize(blocks, Type[kind])).max(1)
+            sizes = np.abs(dequantize(blocks, Type[kind])).max(1)
         blocks = blocks[(sizes > 1e-20) & (sizes < (1e4 if kind == "NVFP4" else 10))][:count]
     blocks = blocks.reshape(*shape[:-1], -1)
-    return torch.from_numpy(blocks).to(DEVICE), torch.from_numpy(gguf.dequantize(blocks, Type[kind]))
+    return torch.from_numpy(blocks).to(DEVICE), torch.from_numpy(dequantize(blocks, Type[kind]))
 
 
 def columns(kind):
     """An odd number of blocks, and not a whole number of tiles where blocks allow that."""
-    return {1: 112, 32: 96, 64: 192, 256: 768}[gguf.GGML_QUANT_SIZES[Type[kind]][0]]
+    return {1: 112, 32: 96, 64: 192, 128: 384, 256: 768}[SIZES[Type[kind]][0]]
 
 
 def randn(*shape):

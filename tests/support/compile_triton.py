@@ -3,9 +3,10 @@
 import importlib.util
 import sys
 
-import gguf
 import triton
 from triton.backends.compiler import GPUTarget
+
+from support.newer_types import SIZES, Type
 
 
 def import_alone(name):
@@ -18,7 +19,7 @@ def import_alone(name):
 
 
 def build(kernel, kind, types, **constants):
-    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    values, size = SIZES[Type[kind]]
     constants |= {"KIND": kind, "WIDTH": 48, "BLOCK_BYTES": size, "ROW_BYTES": 768 // values * size}
     signature = dict(zip(kernel.arg_names, types.split(), strict=False))
     constants |= {name: None for name, its_type in signature.items() if its_type == "None"}

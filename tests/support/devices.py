@@ -12,9 +12,9 @@ from packwise._fusion import forwards, plan
 from packwise._integrations import attention, hf
 from packwise._ops import devices
 from support import gpu
+from support.newer_types import NAMES, Type
 
 DEVICE = str(torch.accelerator.current_accelerator(check_available=True) or "cpu") if gpu.ON_CARD else "cpu"
-Type = gguf.GGMLQuantizationType
 
 
 class MetalLibrary:
@@ -24,7 +24,7 @@ class MetalLibrary:
         self.calls = Counter()
 
     def supports(self, type_id):
-        return Type(type_id).name not in ("F32", "Q5_0")
+        return Type(type_id).name not in ("F32", "Q5_0", *NAMES)
 
     def dequantize(self, blocks, type_id, rows, columns, dtype):
         return self._values("dequantize", blocks, type_id).view(rows, columns).to(dtype)
@@ -43,7 +43,7 @@ class MetalLibrary:
 
     def _values(self, call, blocks, type_id):
         self.calls[call] += 1
-        return torch.tensor(gguf.dequantize(blocks.numpy(), Type(type_id)))
+        return torch.tensor(gguf.dequantize(blocks.numpy(), gguf.GGMLQuantizationType(type_id)))
 
 
 @contextlib.contextmanager

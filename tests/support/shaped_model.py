@@ -9,6 +9,7 @@ decoding figures from them. The `tiny-*` shapes are for comparing logits between
 """
 
 import argparse
+import enum
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -17,6 +18,26 @@ from typing import Any
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as T
+
+
+class Newer(enum.IntEnum):
+    """The types that the gguf package cannot compute. It names only the first."""
+
+    Q1_0 = 41
+    Q2_0 = 42
+    F8_E4M3 = 43
+
+
+Kind = T | Newer
+# The values and the bytes in a block.
+SIZES: dict[Kind, tuple[int, int]] = {
+    **gguf.GGML_QUANT_SIZES,
+    Newer.Q1_0: (128, 18),
+    Newer.Q2_0: (64, 18),
+    Newer.F8_E4M3: (1, 1),
+}
+FILE_TYPES = {name.removeprefix("MOSTLY_"): kind.value for name, kind in gguf.LlamaFileType.__members__.items()}
+FILE_TYPES |= {"Q1_0": 40, "Q2_0": 41, "F8_E4M3": 42}
 
 
 @dataclass(frozen=True)
@@ -58,7 +79,7 @@ SHAPES = {
 }
 
 # Beside Q4_K_M, a mix may be any one type that has a dequantizer.
-MIXES = ["Q4_K_M", "F32", "F16", *(kind.name for kind in gguf.quants._type_traits)]
+MIXES = ["Q4_K_M", "F32", "F16", *(kind.name for kind in gguf.quants._type_traits), *Newer.__members__]
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -120,11 +141,13 @@ def tensors(s: Shape) -> Iterator[tuple[str, Dims]]:
             yield f"blk.{layer}.{name}", dims
 
 
-def tensor_type(s: Shape, mix: str, name: str, dims: Dims) -> T:
+def tensor_type(s: Shape, mix: str, name: str, dims: Dims) -> Kind:
     """The Q4_K_M mix keeps the output head, and half of the value and down projections, at six bits."""
     if len(dims) == 1 or "conv1d" in name or "gate_inp" in name:
         return T.F32
     head = name == ("token_embd.weight" if s.tied else "output.weight")
+    if mix in Newer.__members__:
+        return Newer[mix]
     if mix != "Q4_K_M":
         return T.Q6_K if head and mix == "Q4_0" else T[mix]
     wide = head
@@ -146,7 +169,7 @@ def random_floats(rng: np.random.Generator, name: str, dims: Dims) -> np.ndarray
 
 
 # The deviation of random blocks whose step is 1.
-UNIT_DEVIATION = {
+UNIT_DEVIATION: dict[Kind, float] = {
     T.Q4_0: 4.6,
     T.Q5_0: 9.2,
     T.Q8_0: 74,
@@ -161,14 +184,19 @@ UNIT_DEVIATION = {
     T.IQ2_S: 55,
     T.IQ3_XXS: 158,
     T.IQ3_S: 144,
+    Newer.Q1_0: 1,
+    Newer.Q2_0: 1.2,
 }
 
 
-def random_blocks(rng: np.random.Generator, kind: T, dims: Dims) -> np.ndarray:
+def random_blocks(rng: np.random.Generator, kind: Kind, dims: Dims) -> np.ndarray:
     """Valid blocks whose values have mean 0 and a deviation near 1/sqrt(columns)."""
     if kind in (T.F16, T.BF16):
         return gguf.quants.quantize(random_floats(rng, "weight", dims), kind).view(np.uint8)
-    values, size = gguf.GGML_QUANT_SIZES[kind]
+    if kind == Newer.F8_E4M3:  # at 1/256 of its value, it is a half's sign, low four bits of exponent and three more
+        halves = (random_floats(rng, "weight", dims) / 256).astype(np.float16).view(np.uint16) + 0x40
+        return (halves >> 8 & 0x80 | halves >> 7 & 0x7F).astype(np.uint8)
+    values, size = SIZES[kind]
     count, deviation = int(np.prod(dims)) // values, dims[-1] ** -0.5
     words = rng.integers(0, 2**64, -(-count * size // 8), dtype=np.uint64)
     blocks = words.view(np.uint8)[: count * size].reshape(count, size)
@@ -257,14 +285,14 @@ def write(name: str, path: str, mix: str, seed: int) -> None:
     s, rng = SHAPES[name], np.random.default_rng(seed)
     writer = gguf.GGUFWriter(path, s.arch)
     writer.add_name(f"{name} (random weights)")
-    if f"MOSTLY_{mix}" in gguf.LlamaFileType.__members__:
-        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{mix}"])
+    if mix in FILE_TYPES:
+        writer.add_file_type(FILE_TYPES[mix])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     add_hyperparameters(writer, s)
     add_tokenizer(writer, s.vocab)
     plan = [(tensor, dims, tensor_type(s, mix, tensor, dims)) for tensor, dims in tensors(s)]
     for tensor, dims, kind in plan:
-        values, size = gguf.GGML_QUANT_SIZES[kind]
+        values, size = SIZES[kind]
         writer.add_tensor_info(tensor, dims, np.dtype(np.float32), int(np.prod(dims)) // values * size, kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
