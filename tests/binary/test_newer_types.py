@@ -157,3 +157,33 @@ def test_a_type_that_is_not_for_weights_is_refused_by_name(shaped, tmp_path, kin
     message = refusal("logits", tmp_path / "odd.gguf", "--ids", "1", "-o", tmp_path / "out.npy")
     assert kind in message
     assert "blk.1.ffn_up.weight" in message
+
+
+@pytest.mark.parametrize("kind", newer_types.NAMES)
+def test_compare_accepts_ggmls_rounding_and_finds_swapped_tensors(wide, tmp_path, kind):
+    def round_matrices(tensors):
+        names = [name for name, (data, _) in tensors.items() if name.startswith("blk.") and data.ndim > 1]
+        tensors.update(
+            {name: (quantize(tensors[name][0].astype(np.float32), Type[kind]), Type[kind]) for name in names}
+        )
+        gate, up = "blk.2.ffn_gate.weight", "blk.2.ffn_up.weight"
+        tensors[gate], tensors[up] = tensors[up], tensors[gate]
+
+    with known_to_gguf():
+        rewrite(wide / "f16.gguf", tmp_path / "rounded.gguf", edit=round_matrices)
+    (tmp_path / "text.txt").write_text(families.TEXT)
+    done = packwise(
+        "compare", wide / "f16.gguf", tmp_path / "rounded.gguf", "--json", "-f", tmp_path / "text.txt", code=3
+    )
+    faults = {tensor["name"] for tensor in json.loads(done.stdout)["tensors"] if tensor["fault"]}
+    assert faults == {"blk.2.ffn_gate.weight", "blk.2.ffn_up.weight"}
+
+
+def test_q2_0_in_a_forks_blocks_of_128_is_refused_by_name(shaped, tmp_path):
+    def retype(tensors):
+        tensors["blk.1.ffn_up.weight"] = np.zeros((512, 2 * 34), np.uint8), Type.Q2_0
+
+    with known_to_gguf():
+        gguf.GGML_QUANT_SIZES[Type.Q2_0] = 128, 34
+        rewrite(shaped("tiny-llama"), tmp_path / "fork.gguf", edit=retype)
+    assert re.search(r"blk\.1\.ffn_up.*blocks of 128.*g64", refusal("inspect", tmp_path / "fork.gguf"))

@@ -60,6 +60,11 @@ pub enum FormatError {
          fork of llama.cpp"
     )]
     UnknownType { tensor: String, id: u32 },
+    #[error(
+        "tensor {0:?} is Q2_0 in blocks of 128, from an old version of PrismML's fork of llama.cpp; get the file with \
+         blocks of 64, which has g64 in its name"
+    )]
+    WideQ2_0(String),
     #[error("tensor {tensor:?} has rows of {row} values, but {kind} needs a multiple of {}", kind.block_values())]
     RaggedRow { tensor: String, kind: TensorType, row: usize },
     #[error("the size or position of tensor {0:?} overflows; the file is probably damaged")]

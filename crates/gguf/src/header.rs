@@ -95,14 +95,25 @@ fn resolve_offsets(
         let end = offset.checked_add(data_start).and_then(|start| start.checked_add(info.byte_len()));
         let end = end.ok_or_else(|| FormatError::Overflow(info.name().into()))?;
         *offset += data_start;
-        spans.push((*offset, end, info.name()));
+        spans.push((*offset, end, &*info));
     }
-    spans.sort_unstable();
+    spans.sort_unstable_by_key(|&(start, end, _)| (start, end));
+    if let Some(pair) = spans.windows(2).find(|pair| is_wide_q2_0(pair[0].2, pair[1].0 - pair[0].0, alignment)) {
+        return Err(FormatError::WideQ2_0(pair[0].2.name().into()));
+    }
     if let Some(needed) = spans.iter().map(|&(_, end, _)| end).max().filter(|&needed| needed > size) {
         return Err(FormatError::TruncatedData { size, needed });
     }
     match spans.windows(2).find(|pair| pair[0].1 > pair[1].0) {
-        Some(pair) => Err(FormatError::Overlap(pair[0].2.into(), pair[1].2.into())),
+        Some(pair) => Err(FormatError::Overlap(pair[0].2.name().into(), pair[1].2.name().into())),
         None => Ok(()),
     }
+}
+
+/// Whether a tensor has `room` for just the blocks that PrismML's fork once stored under Q2_0's id: 128 values in 34
+/// bytes.
+fn is_wide_q2_0(info: &TensorInfo, room: usize, alignment: usize) -> bool {
+    info.kind() == TensorType::Q2_0
+        && room < info.byte_len()
+        && room == (info.values() / 128 * 34).next_multiple_of(alignment)
 }

@@ -25,7 +25,7 @@ pub(crate) struct Args {
     output: PathBuf,
 
     /// F32, F16, BF16, Q8_0, Q6_K, Q5_K_M, Q5_K_S, Q5_1, Q5_0, Q4_K_M, Q4_K_S, Q4_1, Q4_0, IQ4_NL, IQ4_XS, Q3_K_L,
-    /// Q3_K_M, Q3_K_S, Q2_K or Q2_K_S
+    /// Q3_K_M, Q3_K_S, Q2_K, Q2_K_S, or for ternary and binary models Q2_0 and Q1_0
     #[arg(long = "type", value_name = "TYPE", default_value = "Q8_0")]
     mix: Mix,
 

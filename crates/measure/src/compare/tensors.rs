@@ -143,6 +143,7 @@ fn sample(tensor: &Tensor) -> Result<Vec<f32>> {
 fn expected_error(reference: &Tensor, kind: TensorType) -> Result<f64> {
     // What a good quantizer leaves of normally distributed values, for types that we cannot write or try.
     let typical = |kind: TensorType| match kind.block_values() {
+        1 if kind == TensorType::F8_E4M3 => 0.027,
         1 => 0.0,
         values => 1.7 * (-8.0 * kind.block_bytes() as f64 / values as f64).exp2(),
     };
