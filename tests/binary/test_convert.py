@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from support import BINARY, families, llama_cpp, logits, packwise, refusal, wide_model
+from support import BINARY, llama_cpp, packers, packwise, refusal, wide_model
 from support.hub import MockHub
 
 
@@ -105,7 +105,7 @@ def test_a_killed_conversion_leaves_nothing(smollm2_checkpoint, tmp_path):
         ("config.json", lambda data: data.decode().encode("utf-16-le"), "UTF-16"),
         ("config.json", lambda data: data[:-1] + b",}", "not valid JSON"),
         ("config.json", lambda data: data.replace(b'"llama"', b'"mamba"'), "mamba"),
-        ("config.json", lambda data: data[:-1] + b',"quantization_config":{"quant_method":"awq"}}', "awq"),
+        ("config.json", lambda data: data[:-1] + b',"quantization_config":{"quant_method":"hqq"}}', "hqq"),
         ("config.json", lambda data: data.replace(b'layers": 8', b'layers": 7'), "model.layers.7"),
     ],
 )
@@ -135,98 +135,97 @@ def test_a_checkpoint_given_as_model_is_converted_once_and_again_when_it_changes
     assert list(tmp_path.glob("assets/**/*.gguf")) == [second]
 
 
-def test_a_repository_is_converted_or_refused_before_its_weights_are_fetched(checkpoint, tmp_path):
+def small_file(name, content):
+    return lambda files: files | {name: json.dumps(content).encode()}
+
+
+def changed(name, **settings):
+    return lambda files: small_file(name, json.loads(files[name]) | settings)(files)
+
+
+def also_indexed(tensor):
+    def change(files):
+        listed = json.loads(files[INDEX])["weight_map"]
+        return small_file(INDEX, {"weight_map": listed | {tensor: listed["lm_head.weight"]}})(files)
+
+    return change
+
+
+def unsharded(change):
+    return lambda files: (
+        {name: data for name, data in change(files).items() if "safetensors" not in name} | {"model.safetensors": b"0"}
+    )
+
+
+def quantized(**settings):
+    return changed("config.json", quantization_config=settings)
+
+
+def compressed(weights=None, **settings):
+    groups = {"group_0": {"weights": {"type": "int", "num_bits": 4} | (weights or {})}}
+    return quantized(
+        **{"quant_method": "compressed-tensors", "format": "pack-quantized"} | settings, config_groups=groups
+    )
+
+
+INDEX = "model.safetensors.index.json"
+ROTATION = {"config_groups": {"R4": {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": "input"}]}}}
+REFUSED_EARLY = {
+    "mamba": changed("config.json", model_type="mamba"),
+    "hidden_act": changed("config.json", hidden_act="relu"),
+    "bitsandbytes": quantized(quant_method="bitsandbytes"),
+    '"group_size":64': quantized(group_size=64),
+    "marlin": quantized(quant_method="gptq", bits=4, checkpoint_format="marlin"),
+    "is_marlin_format": small_file("quantize_config.json", {"bits": 4, "is_marlin_format": True}),
+    "bits = 5": quantized(quant_method="gptq", bits=4, dynamic={".*down_proj": {"bits": 5}}),
+    "rotation": quantized(quant_method="gptq", bits=4, rotation="hadamard"),
+    "GEMV": quantized(quant_method="awq", bits=4, version="GEMV"),
+    "llm-awq": quantized(quant_method="awq", bits=4, backend="llm-awq"),
+    "weight_scale_semantics": quantized(quant_method="fp8", weight_scale_semantics="inverse"),
+    "marlin-24": compressed(format="marlin-24"),
+    "codebook": compressed({"type": "codebook"}),
+    "sparse-24-bitmask": compressed(sparsity_config={"format": "sparse-24-bitmask"}),
+    "transform_config": compressed(transform_config=ROTATION),
+    "NVFP4_AWQ": small_file("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4_AWQ"}}),
+    "up_proj.pre_quant_scale": also_indexed("model.layers.0.mlp.up_proj.pre_quant_scale"),
+    "act.scales": lambda files: quantized(quant_method="awq")(also_indexed("model.layers.0.mlp.act.scales")(files)),
+    "up_proj.qweight": also_indexed("model.layers.0.mlp.up_proj.qweight"),
+    "v_head.summary.weight": also_indexed("v_head.summary.weight"),
+    "LlamaForTokenClassification": unsharded(changed("config.json", architectures=["LlamaForTokenClassification"])),
+    "no LM head": unsharded(changed("config.json", architectures=["LlamaModel"])),
+    "LlamaForSequenceClassification": lambda files: changed(
+        "config.json", architectures=["LlamaForSequenceClassification"]
+    )(also_indexed("score.weight")(files)),
+    "WordLevel": changed("tokenizer.json", model={"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}),
+    "Dense": small_file("modules.json", [{"path": "2_Dense", "type": "sentence_transformers.models.Dense"}]),
+}
+
+
+@pytest.fixture
+def hub(tmp_path):
+    hub = MockHub()
+    hub.env = {"HF_ENDPOINT": hub.endpoint, "HF_HOME": tmp_path, "HF_HUB_CACHE": "", "HF_TOKEN": ""}
+    hub.env["NO_PROXY"] = "127.0.0.1"
+    yield hub
+    hub.close()
+
+
+def test_a_repository_is_refused_before_its_weights_are_fetched(checkpoint, hub):
     shard(checkpoint)
-    hub, files = MockHub(), {path.name: path.read_bytes() for path in checkpoint.iterdir()}
-    hub.repositories = {"a/Known": files, "a/Unknown": files | {"config.json": b'{"model_type": "mamba"}'}}
-    env = {
-        "HF_ENDPOINT": hub.endpoint,
-        "HF_HOME": tmp_path,
-        "HF_HUB_CACHE": "",
-        "HF_TOKEN": "",
-        "NO_PROXY": "127.0.0.1",
-    }
-    try:
-        assert "mamba" in refusal("pull", "a/Unknown", env=env)
-        assert not hub.downloads()
-        packwise("pull", "a/Known", env=env)
-    finally:
-        hub.close()
-    report = json.loads(packwise("inspect", "a/Known", "--json", env=env).stdout)
-    assert (report["name"], set(report["types"])) == ("Known", {"F32", "Q8_0"})
+    files = {path.name: path.read_bytes() for path in checkpoint.iterdir()}
+    for number, (cause, change) in enumerate(REFUSED_EARLY.items()):
+        hub.repositories[f"a/b{number}"] = change(files)
+        assert cause in refusal("pull", f"a/b{number}", env=hub.env)
+        assert not hub.downloads(), cause
 
 
-def exl2_layer(random, name, outputs, inputs=256):
-    """Random codes, packed with Python's long integers, and the matrix that they stand for."""
-    groups = [(8, 32), (6, 32), (5, 32), (4, 64), (3, 64), (2, 32)]
-    largest = random.uniform(0.01, 0.02, len(groups)).astype(np.float16)
-    roots = random.integers(1, 17, (len(groups), outputs))
-    table, words, rows = [], [], []
-    for (bits, count), top, root in zip(groups, largest, roots, strict=True):
-        codes = random.integers(0, 2**bits, (count, outputs))
-        streams = [sum(int(code) << bits * row for row, code in enumerate(column)) for column in codes.T]
-        table += [bits, len(words)]
-        words += [[stream >> start & 0xFFFFFFFF for stream in streams] for start in range(0, bits * count, 32)]
-        rows.append((codes - 2 ** (bits - 1)) * (root / 16) ** 2 * float(top))
-    inverse = random.permutation(inputs)
-    nibbles = ((roots - 1).reshape(len(groups), -1, 8) << np.arange(0, 32, 4)).sum(-1)
-    stored = {
-        "q_weight": np.array(words, np.uint32).view(np.int32),
-        "q_scale": nibbles.astype(np.uint32).view(np.int32),
-        "q_scale_max": largest,
-        "q_groups": np.array(table, np.int16),
-        "q_invperm": inverse.astype(np.int32),
-    }
-    matrix = np.ascontiguousarray(np.concatenate(rows)[inverse].T, np.float32)
-    return {f"{name}.{part}": values for part, values in stored.items()}, matrix
-
-
-def test_exl2_is_unpacked_exactly_and_runs_as_q8_0(tmp_path):
-    random, dense, packed = np.random.default_rng(1), wide_model.weights(), wide_model.weights()
-    for name in [name for name in dense if ".1." in name and "_proj" in name] + ["lm_head.weight"]:
-        pieces, dense[name] = exl2_layer(random, name.removesuffix(".weight"), len(packed.pop(name)))
-        packed |= pieces
-    # The vocabulary is not a multiple of 32, so the head is padded.
-    for tensors in (dense, packed):
-        tensors |= {
-            name: tensors[name][:280] for name in ("lm_head.weight", "model.embed_tokens.weight") if name in tensors
-        }
-    plain = wide_model.save(tmp_path / "plain", dense, vocab_size=280)
-    exl2 = wide_model.save(tmp_path / "exl2", packed, vocab_size=280, quantization_config={"quant_method": "exl2"})
-    (exl2 / "model.safetensors").rename(exl2 / "output.safetensors")
-    (exl2 / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": "left-over.safetensors"}}')
-
-    expected = wide_model.data(*convert(plain, tmp_path / "plain.gguf", "F32"))
-    assert wide_model.data(*convert(exl2, tmp_path / "exl2.gguf", "F32")) == expected
-    assert "from EXL2 to Q8_0" in packwise("pull", exl2, env={"HF_ASSETS_CACHE": tmp_path}).stderr
-
-    packed["lm_head.q_groups"][3] += 1
-    save_file(packed, exl2 / "output.safetensors")
-    assert "lm_head.q_groups" in refusal("convert", exl2, "-o", tmp_path / "out.gguf")
-
-
-def test_mxfp4_experts_are_carried_over_without_loss(tmp_path):
-    import torch
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    families.build(families.CASES["gpt-oss"], tmp_path / "dense")
-    shutil.copytree(tmp_path / "dense", tmp_path / "packed")
-    random, dense = np.random.default_rng(2), load_file(tmp_path / "dense/model.safetensors")
-    packed = dict(dense)
-    for name in [name for name in dense if name.endswith("_proj")]:
-        experts, inputs, outputs = packed.pop(name).shape
-        blocks = random.integers(0, 256, (experts, outputs, inputs // 32, 16), np.uint8)
-        scales = random.integers(120, 124, blocks.shape[:3], np.uint8)
-        packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-        dense[name] = convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales)).float().numpy()
-    for name, tensors in {"dense": dense, "packed": packed}.items():
-        save_file(tensors, tmp_path / name / "model.safetensors")
-
-    expected = wide_model.read(*convert(tmp_path / "dense", tmp_path / "dense.gguf", "F32"))
-    (ours,) = convert(tmp_path / "packed", tmp_path / "packed.gguf", "Q8_0")
-    stacks = {name: tensor for name, tensor in wide_model.read(ours).items() if name.endswith("_exps.weight")}
-    assert len(stacks) == 6
-    for name, (kind, values) in stacks.items():
-        assert kind == "MXFP4"
-        assert np.array_equal(values, expected[name][1])
-    assert np.isfinite(logits(ours, [1, 2, 3])).all()
+def test_a_repository_is_converted(checkpoint, hub):
+    dense = load_file(checkpoint / "model.safetensors")
+    stored, _ = packers.pack(dense, packers.gptq(4, 128, bias=True), lambda name: ".1.mlp" in name)
+    wide_model.save(checkpoint, stored, quantization_config={"quant_method": "gptq", "bits": 4})
+    shard(checkpoint)
+    hub.repositories = {"a/Known": {path.name: path.read_bytes() for path in checkpoint.iterdir()}}
+    assert "from GPTQ to Q8_0" in packwise("pull", "a/Known", env=hub.env).stderr
+    report = json.loads(packwise("inspect", "a/Known", "--json", env=hub.env).stdout)
+    assert report["name"] == "Known"
+    assert {"F32", "Q8_0"} <= set(report["types"])

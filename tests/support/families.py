@@ -142,6 +142,7 @@ ENCODER = Case("bert", BERT | {"max_position_embeddings": 160, "layer_norm_eps":
 
 GAINS = {
     "gemma4_text": {"k_norm.weight": 0.2},  # Its attention has no scale but this norm's.
+    "gemma4_unified_text": {"k_norm.weight": 0.2},
     "gpt_oss": {"gate_up_proj": 8, "down_proj": 0.1},  # Far enough to reach the activation's limit.
 }
 """Factors for the random parameters whose names end like this."""

@@ -25,6 +25,7 @@ const IGNORED: &[&str] = &[
     "audio_tower.",
     "multi_modal_projector.",
     "embed_vision.",
+    "vision_embedder.",
     "embed_audio.",
     ".mtp.",
     "rotary_emb.inv_freq",

@@ -10,8 +10,11 @@ use crate::describer::{Describer, Source, mtp};
 use crate::description::check_shape;
 use crate::{Description, Error, Link, Order, Result, Transform};
 
-/// Where a sentence-transformers model has `1_Pooling/config.json`, add its contents to the config under this name.
+/// Where a sentence-transformers model has a Pooling module, add its settings to the config under this name.
 pub const POOLING_SETTINGS: &str = "sentence_transformers_pooling";
+
+/// Given a tensor's name, the shape that it has and the shape that it should have.
+type ShapeCheck = fn(&str, &[usize], &[usize]) -> Result<()>;
 
 /// The model's part of a GGUF file: all but the tokenizer and the choice of types.
 #[derive(Clone, Debug)]
@@ -51,9 +54,19 @@ impl Recipe {
 impl Conversion {
     /// Plans a conversion from `config.json` and the name and shape of every tensor in the checkpoint.
     pub fn new<'a>(config: &Json, tensors: impl IntoIterator<Item = (&'a str, &'a [usize])>) -> Result<Self> {
-        let checkpoint = Checkpoint::new(config, tensors)?;
-        let description = Describer::run(checkpoint.family, checkpoint.class, Source::Checkpoint(&checkpoint))?;
-        let recipes = description.links.iter().map(|link| recipe(link, &checkpoint)).collect::<Result<Vec<_>>>()?;
+        Self::plan(&Checkpoint::new(config, tensors)?, check_shape)
+    }
+
+    /// Refuses what [`new`](Self::new) would, as far as the tensors' names alone show.
+    pub fn check_names<'a>(config: &Json, names: impl IntoIterator<Item = &'a str>) -> Result<()> {
+        let checkpoint = Checkpoint::new(config, names.into_iter().map(|name| (name, &[][..])))?;
+        Self::plan(&checkpoint, |_, _, _| Ok(())).map(drop)
+    }
+
+    fn plan(checkpoint: &Checkpoint, check: ShapeCheck) -> Result<Self> {
+        let description = Describer::run(checkpoint.family, checkpoint.class, Source::Checkpoint(checkpoint))?;
+        let recipes =
+            description.links.iter().map(|link| recipe(link, checkpoint, check)).collect::<Result<Vec<_>>>()?;
 
         let used: HashSet<&str> = recipes.iter().flat_map(|recipe| &recipe.sources).map(String::as_str).collect();
         let ignored = || description.ignored.iter().map(String::as_str).chain([mtp::PARAMETERS]);
@@ -65,7 +78,7 @@ impl Conversion {
         }
         let (metadata, generated) = (description.metadata.clone(), description.generated.clone());
         let mut conversion = Self { description, metadata, recipes, generated };
-        conversion.add_mtp(&checkpoint)?;
+        conversion.add_mtp(checkpoint)?;
         Ok(conversion)
     }
 
@@ -75,7 +88,8 @@ impl Conversion {
         let source = Source::Checkpoint(checkpoint);
         let Some(block) = Describer::run_mtp(checkpoint.family, checkpoint.class, source)? else { return Ok(()) };
         let own = block.links.iter().filter(|link| link.parameter.starts_with(mtp::PARAMETERS));
-        let Ok(recipes) = own.map(|link| recipe(link, checkpoint)).collect::<Result<Vec<_>>>() else { return Ok(()) };
+        let recipes = own.map(|link| recipe(link, checkpoint, check_shape)).collect::<Result<Vec<_>>>();
+        let Ok(recipes) = recipes else { return Ok(()) };
         self.recipes.extend(recipes);
 
         let (key, layers) = (|name| format!("{}.{name}", block.architecture), &self.description.blueprint.layers);
@@ -89,10 +103,10 @@ impl Conversion {
     }
 }
 
-fn recipe(link: &Link, checkpoint: &Checkpoint) -> Result<Recipe> {
+fn recipe(link: &Link, checkpoint: &Checkpoint, check: ShapeCheck) -> Result<Recipe> {
     let source = |name: &str, expected: &[usize]| {
         let (on_disk, shape) = checkpoint.tensors.get(name).ok_or_else(|| Error::MissingTensor(name.into()))?;
-        check_shape(on_disk, shape, expected).map(|()| (*on_disk).to_owned())
+        check(on_disk, shape, expected).map(|()| (*on_disk).to_owned())
     };
     if let Some((experts, names)) = per_expert_names(link)
         && let Some(name) = names.iter().find(|name| checkpoint.tensors.contains_key(&format!("{experts}.0.{name}")))

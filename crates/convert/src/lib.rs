@@ -3,7 +3,7 @@
 //! A [`Source`] is a model under its GGUF names, whatever it is stored as. A [`ConversionPlan`] gives each of its
 //! tensors a type, and [`ConversionPlan::write`] streams them through all cores. Names, shapes and transforms come from
 //! `packwise-arch`. What this crate knows of architectures is llama.cpp's rules for the named mixes, and the layouts of
-//! EXL2, gpt-oss's MXFP4 and LoRA adapters.
+//! quantized checkpoints and LoRA adapters.
 
 #![forbid(unsafe_code)]
 
@@ -31,4 +31,4 @@ pub use source::{Source, Weight};
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Changes whenever the same source would convert to a different file, so that cached conversions are made again.
-pub const REVISION: &str = concat!(env!("CARGO_PKG_VERSION"), "-2");
+pub const REVISION: &str = concat!(env!("CARGO_PKG_VERSION"), "-3");

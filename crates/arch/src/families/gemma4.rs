@@ -8,13 +8,22 @@ use crate::blueprint::{
 use crate::describer::{Describer, ExpertSizes, Heads, RopeStyle, Setting};
 use crate::{Blueprint, Result, Role, Transform};
 
-pub(super) const FAMILIES: &[Family] = &[Family { architecture: "gemma4", classes: &[GEMMA4], describe }];
+pub(super) const FAMILIES: &[Family] = &[Family { architecture: "gemma4", classes: &[GEMMA4, UNIFIED], describe }];
 
 const GEMMA4: Class = Class::new(
     "gemma4_text",
     "Gemma4ForCausalLM",
     r#"{"head_dim": 256, "global_head_dim": 512, "rms_norm_eps": 1e-6, "sliding_window": 512,
         "hidden_size_per_layer_input": 256, "tie_word_embeddings": true, "rope_parameters": {
+        "sliding_attention": {"rope_theta": 1e4},
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}}"#,
+);
+/// The model whose images and audio go straight into the decoder. It has no experts or per-layer embeddings.
+const UNIFIED: Class = Class::new(
+    "gemma4_unified_text",
+    "Gemma4UnifiedForCausalLM",
+    r#"{"head_dim": 256, "global_head_dim": 512, "rms_norm_eps": 1e-6, "sliding_window": 1024,
+        "max_position_embeddings": 262144, "tie_word_embeddings": true, "rope_parameters": {
         "sliding_attention": {"rope_theta": 1e4},
         "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}}"#,
 );

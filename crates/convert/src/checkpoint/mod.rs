@@ -1,51 +1,67 @@
 //! A transformers checkpoint as a [`Source`].
 
-mod exl2;
-mod mxfp4;
+mod formats;
+mod parameter;
+mod sentence_transformers;
 pub(crate) mod shards;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::{fs, io};
 
-use packwise_arch::{Conversion, POOLING_SETTINGS, Recipe, Role};
-use packwise_gguf::{Tensor, TensorInfo, TensorType};
+use packwise_arch::{Conversion, Description, POOLING_SETTINGS, Role};
+use packwise_gguf::{Metadata, Tensor, TensorInfo, TensorType};
 use serde_json::Value as Json;
 
-use self::exl2::Exl2;
-use self::mxfp4::Mxfp4;
-use self::shards::SafeTensor;
-use crate::source::matrix_rows;
-use crate::{Error, Result, Source, Weight, floats};
+use self::formats::Quantization;
+use crate::{Error, Result, Source, Weight};
 
 const MAX_JSON_BYTES: u64 = 100 << 20;
 
-/// A parameter as the loaded model has it, which a quantized checkpoint stores as several tensors.
-#[derive(Clone)]
-enum Parameter {
-    Plain(SafeTensor),
-    Exl2(Box<Exl2>),
-    Mxfp4(Box<Mxfp4>),
+/// Parts of the names of classes whose head is not a language model's.
+const OTHER_HEADS: &[&str] = &[
+    "Classification",
+    "QuestionAnswering",
+    "MultipleChoice",
+    "NextSentence",
+    "DoubleHeads",
+    "Reward",
+    "Ranking",
+    "Regression",
+    "Eagle",
+];
+
+/// What a checkpoint's small files say about it.
+struct Settings {
+    config: Json,
+    description: Description,
+    quantization: Quantization,
 }
 
-type Parameters = BTreeMap<String, Parameter>;
-
-/// Refuses a checkpoint whose `config.json` alone shows that it cannot be converted.
+/// Refuses a checkpoint that cannot be converted, as far as its files other than the weights show: the configs, the
+/// tokenizer and the index of tensors.
 pub fn check_config(folder: &Path) -> Result<()> {
-    match Conversion::new(&read_config(folder)?, []) {
-        Err(error @ packwise_arch::Error::UnknownArchitecture { .. }) => Err(error.into()),
-        _ => Ok(()),
+    let settings = Settings::read(folder)?;
+    let Settings { config, description, quantization } = &settings;
+    let listed = shards::indexed_names(folder)?;
+    if listed.is_empty() || !quantization.keeps_its_index() {
+        settings.check_class(folder)?;
+    } else {
+        let names = quantization.parameter_names(listed, description)?;
+        Conversion::check_names(config, names.iter().map(String::as_str))
+            .map_err(|error| settings.explain(folder, error))?;
     }
+    settings.tokenizer(folder).map(drop)
 }
 
 pub(crate) fn open(folder: &Path, name: &str) -> Result<Source> {
-    let config = read_config(folder)?;
-    let (parameters, quantization) = gather(shards::read(folder)?, &config)?;
+    let settings = Settings::read(folder)?;
+    let (parameters, quantization) = settings.quantization.parameters(shards::read(folder)?, &settings.description)?;
     let shapes = parameters.iter().map(|(name, parameter)| (name.as_str(), parameter.shape()));
-    let Conversion { description, mut metadata, recipes, generated, .. } = Conversion::new(&config, shapes)?;
+    let Conversion { description, mut metadata, recipes, generated, .. } =
+        Conversion::new(&settings.config, shapes).map_err(|error| settings.explain(folder, error))?;
     metadata.set("general.type", "model");
     metadata.set("general.name", name);
-    metadata.extend(packwise_text::import_tokenizer(folder, description.blueprint().vocabulary)?);
+    metadata.extend(settings.tokenizer(folder)?);
 
     let mut weights = Vec::new();
     for (name, values) in generated {
@@ -53,28 +69,65 @@ pub(crate) fn open(folder: &Path, name: &str) -> Result<Source> {
     }
     for recipe in recipes {
         let sources = recipe.sources.iter().map(|name| parameters[name].clone()).collect();
-        weights.push(weight(recipe, sources)?);
+        weights.push(parameter::weight(recipe, sources)?);
     }
     let entries = fs::read_dir(folder).map_err(|error| Error::file(folder, error))?;
     let is_input = |path: &std::path::PathBuf| path.extension().is_none_or(|suffix| suffix != "gguf");
     let files = entries.filter_map(|entry| Some(entry.ok()?.path())).filter(is_input).collect();
-    Ok(Source { metadata, description, weights, files, quantization, gguf: None })
+    Ok(Source { metadata, description, weights, files, quantization: quantization.map(str::to_owned), gguf: None })
 }
 
-fn read_config(folder: &Path) -> Result<Json> {
-    let path = folder.join("config.json");
-    let mut config = read_json(&path)?.ok_or_else(|| Error::file(&path, "there is no such file"))?;
-    if let Some(pooling) = read_json(&folder.join("1_Pooling/config.json"))? {
-        config[POOLING_SETTINGS] = pooling;
+impl Settings {
+    fn read(folder: &Path) -> Result<Self> {
+        let (path, pooling) = (folder.join("config.json"), sentence_transformers::pooling(folder)?);
+        let mut config = read_json(&path)?.ok_or_else(|| Error::file(&path, "there is no such file"))?;
+        if let Some(pooling) = pooling {
+            config[POOLING_SETTINGS] = pooling;
+        }
+        let quantization = Quantization::read(folder, &config)?;
+        Ok(Self { description: Description::from_config(&config)?, quantization, config })
     }
-    match config["quantization_config"]["quant_method"].as_str() {
-        None | Some("exl2" | "mxfp4") => Ok(config),
-        Some(method) => Err(Error::Quantized(method.into())),
+
+    fn tokenizer(&self, folder: &Path) -> Result<Metadata> {
+        let tokenizer = packwise_text::import_tokenizer(folder, self.description.blueprint().vocabulary)?;
+        sentence_transformers::check_lowercasing(folder, &tokenizer)?;
+        Ok(tokenizer)
+    }
+
+    /// Refuses a class with another head than a language model's, or with none where the architecture needs one.
+    fn check_class(&self, folder: &Path) -> Result<()> {
+        let needs_head = self.description.links().iter().any(|link| link.parameter == "lm_head.weight");
+        // sentence-transformers loads the base model, whatever class the config names.
+        let is_pooled = self.config.get(POOLING_SETTINGS).is_some();
+        for class in self.config["architectures"].as_array().into_iter().flatten() {
+            let name = class.as_str().unwrap_or_default();
+            let problem = if !is_pooled && OTHER_HEADS.iter().any(|head| name.contains(head)) {
+                "whose head packwise does not run; use a language model or an embedding model"
+            } else if needs_head && name.ends_with("Model") && !name.contains("LM") {
+                "which has no LM head, and this architecture needs one; use the model's ForCausalLM checkpoint"
+            } else {
+                continue;
+            };
+            return Err(Error::file(&folder.join("config.json"), format!("its class is {}, {problem}", quoted(class))));
+        }
+        Ok(())
+    }
+
+    /// The class is the better reason, where it accounts for tensors that are missing or left over.
+    fn explain(&self, folder: &Path, error: packwise_arch::Error) -> Error {
+        self.check_class(folder).err().unwrap_or_else(|| error.into())
     }
 }
 
 /// A JSON object, or `None` if there is no such file.
 pub(crate) fn read_json(path: &Path) -> Result<Option<Json>> {
+    match read_any_json(path)? {
+        Some(json) if !json.is_object() => Err(Error::file(path, "it is not a JSON object")),
+        json => Ok(json),
+    }
+}
+
+fn read_any_json(path: &Path) -> Result<Option<Json>> {
     let bytes = match path.metadata() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         Ok(about) if about.len() > MAX_JSON_BYTES => return Err(Error::file(path, "it is over the limit of 100 MiB")),
@@ -82,79 +135,25 @@ pub(crate) fn read_json(path: &Path) -> Result<Option<Json>> {
     };
     let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.ok_or_else(|| Error::file(path, "it is not UTF-8 text (UTF-16, perhaps); save it as UTF-8"))?;
-    match serde_json::from_str(text.trim_start_matches('\u{FEFF}')) {
-        Ok(json @ Json::Object(_)) => Ok(Some(json)),
-        Ok(_) => Err(Error::file(path, "it is not a JSON object")),
-        Err(error) => Err(Error::file(path, format!("it is not valid JSON: {error}"))),
-    }
+    let json = serde_json::from_str(text.trim_start_matches('\u{FEFF}'));
+    json.map(Some).map_err(|error| Error::file(path, format!("it is not valid JSON: {error}")))
 }
 
-/// Joins the pieces of quantized parameters, and says which format they were in.
-fn gather(mut stored: BTreeMap<String, SafeTensor>, config: &Json) -> Result<(Parameters, Option<String>)> {
-    let (mut parameters, mut format) = (Parameters::new(), None);
-    for name in stored.keys().cloned().collect::<Vec<_>>() {
-        let mut take = |name: String| stored.remove(&name).ok_or_else(|| Error::tensor(&name, "is missing"));
-        if let Some(module) = name.strip_suffix(".q_weight") {
-            // Outputs are padded to a multiple of 32, which in practice only a vocabulary is not.
-            let outputs = config["vocab_size"].as_u64().filter(|_| module.ends_with("lm_head"));
-            let linear = Exl2::new(|part| take(format!("{module}.{part}")), outputs.map(|outputs| outputs as usize))?;
-            stored.remove(&format!("{module}.q_perm"));
-            parameters.insert(format!("{module}.weight"), Parameter::Exl2(Box::new(linear)));
-            format = Some("EXL2".to_owned());
-        } else if let Some(stack) = name.strip_suffix("_blocks") {
-            let experts = Mxfp4::new(take(name.clone())?, take(format!("{stack}_scales"))?)?;
-            parameters.insert(stack.to_owned(), Parameter::Mxfp4(Box::new(experts)));
-        }
-    }
-    parameters.extend(stored.into_iter().map(|(name, tensor)| (name, Parameter::Plain(tensor))));
-    Ok((parameters, format))
+/// A setting's value for a message: escaped, and cut short.
+fn quoted(value: &Json) -> String {
+    let text = value.to_string();
+    text.char_indices().nth(100).map_or_else(|| text.clone(), |(cut, _)| format!("{}...", &text[..cut]))
 }
 
-impl Parameter {
-    fn shape(&self) -> &[usize] {
-        match self {
-            Self::Plain(tensor) => &tensor.shape,
-            Self::Exl2(linear) => &linear.shape,
-            Self::Mxfp4(experts) => &experts.shape,
-        }
+/// Whether a setting is absent, false or empty.
+fn is_unset(value: &Json) -> bool {
+    match value {
+        Json::Null | Json::Bool(false) => true,
+        Json::String(text) => text.is_empty(),
+        Json::Array(items) => items.is_empty(),
+        Json::Object(members) => members.is_empty(),
+        _ => false,
     }
-
-    /// The smallest type that holds the values exactly.
-    fn kind(&self) -> Result<TensorType> {
-        match self {
-            Self::Plain(tensor) => tensor.float_kind(),
-            Self::Exl2(_) => Ok(TensorType::F32),
-            Self::Mxfp4(_) => Ok(TensorType::MXFP4),
-        }
-    }
-}
-
-fn weight(recipe: Recipe, sources: Vec<Parameter>) -> Result<Weight> {
-    let link = &recipe.link;
-    let dims: Vec<usize> = link.shape.iter().rev().copied().collect();
-    let kinds = sources.iter().map(Parameter::kind).collect::<Result<Vec<_>>>()?;
-    let keeps_kind = matches!(link.role, Role::Matrix | Role::Table) && kinds.iter().all(|&kind| kind == kinds[0]);
-    let info = TensorInfo::new(&link.tensor, if keeps_kind { kinds[0] } else { TensorType::F32 }, &dims)?;
-    let (role, shape) = (Some(link.role), [info.row_len(), matrix_rows(&info)]);
-    let per_source = dims.iter().skip(2).product::<usize>() / sources.len();
-    let read = move |index| matrix(&recipe, &sources[index / per_source], index % per_source, per_source, shape);
-    Ok(Weight { info, role, read: Box::new(read) })
-}
-
-/// Matrix `index` of the `count` that `source` gives, with `dims` in GGUF's order.
-fn matrix(recipe: &Recipe, source: &Parameter, index: usize, count: usize, dims: [usize; 2]) -> Result<Tensor> {
-    let values = match source {
-        Parameter::Mxfp4(experts) => return experts.matrix(index, &recipe.link),
-        Parameter::Exl2(linear) => linear.values(),
-        Parameter::Plain(tensor) if recipe.is_copy() => return tensor.part(index, dims),
-        Parameter::Plain(tensor) => {
-            let part = tensor.part(index, [tensor.shape.iter().product::<usize>() / count, 1])?;
-            let values = floats(&part)?;
-            part.release();
-            values
-        }
-    };
-    from_floats(&recipe.link.tensor, &dims, recipe.apply(values))
 }
 
 pub(crate) fn from_floats(name: &str, dims: &[usize], values: Vec<f32>) -> Result<Tensor> {

@@ -28,12 +28,28 @@ impl SafeTensor {
         &self.file.bytes()[self.range.clone()]
     }
 
+    /// The number of values.
+    pub fn count(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The first of the tensor's slices along its outermost axis, if all of them are equal.
+    pub fn repeated_slice(&self) -> Option<Self> {
+        let (&copies, shape) = self.shape.split_first()?;
+        let length = self.range.len().checked_div(copies).filter(|&length| length > 0)?;
+        let first = Self { shape: shape.to_vec(), range: self.range.start..self.range.start + length, ..self.clone() };
+        self.bytes().chunks(length).all(|slice| slice == first.bytes()).then_some(first)
+    }
+
     pub fn float_kind(&self) -> Result<TensorType> {
         match self.dtype {
             Dtype::F32 => Ok(TensorType::F32),
             Dtype::F16 => Ok(TensorType::F16),
             Dtype::BF16 => Ok(TensorType::BF16),
-            other => Err(Error::tensor(&self.name, format!("is {other}, but weights must be F32, F16 or BF16"))),
+            other => Err(Error::tensor(
+                &self.name,
+                format!("is {other}, but a weight must be F32, F16 or BF16, or have scales and a quantization_config"),
+            )),
         }
     }
 
@@ -85,6 +101,12 @@ pub(crate) fn read_files(
         }
     }
     Ok(tensors)
+}
+
+/// The names of the tensors that the index lists, if there is one.
+pub(super) fn indexed_names(folder: &Path) -> Result<Vec<String>> {
+    let index = read_json(&folder.join(INDEX))?.unwrap_or_default();
+    Ok(index["weight_map"].as_object().into_iter().flat_map(|map| map.keys().cloned()).collect())
 }
 
 /// As in transformers, `model.safetensors` comes first and the index second.

@@ -1,0 +1,160 @@
+//! A checkpoint's parameters, and the GGUF weights that are made from them.
+
+use std::sync::Arc;
+
+use packwise_arch::{Link, Order, Recipe, Role, Transform, Values};
+use packwise_gguf::{Tensor, TensorInfo, TensorType};
+
+use super::from_floats;
+use super::shards::SafeTensor;
+use crate::source::matrix_rows;
+use crate::{Error, Result, Weight, floats};
+
+/// A matrix, or a stack of them, in one of the quantized formats.
+pub(super) trait Quantized: Send + Sync {
+    /// `[outputs, inputs]`, or `[experts, outputs, inputs]`.
+    fn shape(&self) -> &[usize];
+
+    /// The smallest type that holds the values exactly.
+    fn kind(&self) -> TensorType {
+        TensorType::F32
+    }
+
+    /// One matrix, as rows of [`Self::kind`].
+    fn matrix(&self, index: usize) -> Result<Vec<u8>>;
+
+    /// A factor for all of one matrix, which [`Self::matrix`] leaves out.
+    fn scale(&self, _index: usize) -> Option<f32> {
+        None
+    }
+
+    /// Whether the outputs come first even where the model has its parameter transposed, as in GPT-2's `Conv1D`.
+    fn has_fixed_axes(&self) -> bool {
+        false
+    }
+}
+
+/// A parameter as the loaded model has it. A quantized checkpoint stores it as several tensors.
+#[derive(Clone)]
+pub(super) enum Parameter {
+    Plain(SafeTensor),
+    Quantized { format: Arc<dyn Quantized>, shape: Vec<usize> },
+}
+
+impl Parameter {
+    pub fn quantized(format: impl Quantized + 'static) -> Self {
+        Self::Quantized { shape: format.shape().to_vec(), format: Arc::new(format) }
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        match self {
+            Self::Plain(tensor) => &tensor.shape,
+            Self::Quantized { shape, .. } => shape,
+        }
+    }
+
+    /// Gives a quantized parameter the shape that it has in a model that keeps it as `[inputs, outputs]`.
+    pub fn transpose(&mut self, name: &str) -> Result<()> {
+        let Self::Quantized { format, shape } = self else { return Ok(()) };
+        match &mut shape[..] {
+            [.., outputs, inputs] if format.has_fixed_axes() => {
+                std::mem::swap(outputs, inputs);
+                Ok(())
+            }
+            _ => Err(Error::tensor(
+                name,
+                "is transposed in this architecture, and packwise cannot read it in this quantized format; use the \
+                 model's original checkpoint",
+            )),
+        }
+    }
+
+    /// The values of matrix `index` of `count`.
+    pub fn values(&self, index: usize, count: usize) -> Result<Vec<f32>> {
+        match self {
+            Self::Plain(tensor) => {
+                let part = tensor.part(index, [tensor.count() / count, 1])?;
+                let values = floats(&part)?;
+                part.release();
+                Ok(values)
+            }
+            Self::Quantized { format, shape } => {
+                let info = TensorInfo::new("", format.kind(), &[shape.iter().product::<usize>() / count])?;
+                let mut values = floats(&Tensor::from_bytes(info, format.matrix(index)?)?)?;
+                if let Some(scale) = format.scale(index) {
+                    values.iter_mut().for_each(|value| *value *= scale);
+                }
+                Ok(values)
+            }
+        }
+    }
+
+    /// The smallest type that holds the values exactly, once `transform` has rearranged them.
+    fn kind(&self, transform: Transform) -> Result<TensorType> {
+        match self {
+            Self::Plain(tensor) => tensor.float_kind(),
+            Self::Quantized { format, .. } if format.scale(0).is_none() && keeps_blocks(transform, format.kind()) => {
+                Ok(format.kind())
+            }
+            Self::Quantized { .. } => Ok(TensorType::F32),
+        }
+    }
+}
+
+pub(super) fn weight(mut recipe: Recipe, sources: Vec<Parameter>) -> Result<Weight> {
+    if let [Parameter::Quantized { .. }] = sources[..] {
+        recipe.link.transform.transposed = false;
+    }
+    let link = &recipe.link;
+    let dims: Vec<usize> = link.shape.iter().rev().copied().collect();
+    let kinds = sources.iter().map(|source| source.kind(link.transform)).collect::<Result<Vec<_>>>()?;
+    let keeps_kind = matches!(link.role, Role::Matrix | Role::Table) && kinds.iter().all(|&kind| kind == kinds[0]);
+    let info = TensorInfo::new(&link.tensor, if keeps_kind { kinds[0] } else { TensorType::F32 }, &dims)?;
+    let (role, one) = (Some(link.role), TensorInfo::new(&link.tensor, info.kind(), &[dims[0], matrix_rows(&info)])?);
+    let per_source = dims.iter().skip(2).product::<usize>() / sources.len();
+    let read = move |index| matrix(&recipe, &sources[index / per_source], index % per_source, per_source, &one);
+    Ok(Weight { info, role, read: Box::new(read) })
+}
+
+/// Matrix `index` of the `count` that `source` gives.
+fn matrix(recipe: &Recipe, source: &Parameter, index: usize, count: usize, info: &TensorInfo) -> Result<Tensor> {
+    match source {
+        Parameter::Plain(tensor) if recipe.is_copy() => tensor.part(index, [info.row_len(), info.rows()]),
+        Parameter::Quantized { format, .. } if info.kind() != TensorType::F32 => {
+            let bytes = format.matrix(index)?;
+            let bytes = if recipe.is_copy() { bytes } else { rearrange(&bytes, &recipe.link, info) };
+            Ok(Tensor::from_bytes(info.clone(), bytes)?)
+        }
+        Parameter::Quantized { format, .. }
+            if recipe.is_copy() && format.kind() == TensorType::F32 && format.scale(index).is_none() =>
+        {
+            Ok(Tensor::from_bytes(info.clone(), format.matrix(index)?)?)
+        }
+        _ => from_floats(info.name(), info.dims(), recipe.apply(source.values(index, count)?)),
+    }
+}
+
+/// Whether `transform` only moves whole blocks of this type.
+fn keeps_blocks(transform: Transform, kind: TensorType) -> bool {
+    let length = kind.block_values();
+    let is_block = |run: &[usize]| run[0].is_multiple_of(length) && run.iter().copied().eq(run[0]..run[0] + length);
+    let moves_blocks = |order| matches!(order, Order::Swapped { .. }) && order.indices().chunks(length).all(is_block);
+    transform.values == Values::Same && transform.columns.is_none_or(moves_blocks)
+}
+
+/// Picks a matrix's rows, and the blocks within each, as the link's transform says.
+fn rearrange(bytes: &[u8], link: &Link, info: &TensorInfo) -> Vec<u8> {
+    let (values, size) = (info.kind().block_values(), info.kind().block_bytes());
+    let columns = link.transform.columns.map(Order::indices);
+    let mut picked = Vec::with_capacity(info.byte_len());
+    for row in link.transform.rows.map_or_else(|| (0..info.rows()).collect(), Order::indices) {
+        let row = &bytes[row * info.row_bytes()..][..info.row_bytes()];
+        match &columns {
+            None => picked.extend_from_slice(row),
+            Some(columns) => {
+                columns.iter().step_by(values).for_each(|column| picked.extend(&row[column / values * size..][..size]));
+            }
+        }
+    }
+    picked
+}
