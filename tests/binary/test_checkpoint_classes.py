@@ -12,7 +12,7 @@ from support import families, logits, mean_kl, packwise, refusal
 
 
 def test_gemma4_unified_converts_to_its_text_model(tmp_path):
-    settings = families.GEMMA4 | families.GEMMA4_HEADS
+    settings = families.GEMMA4 | families.GEMMA4_HEADS | {"pad_token_id": 0}
     settings = {name: value for name, value in settings.items() if "per_layer_input" not in name}
     text = families.build(families.Case("gemma4_unified_text", settings), tmp_path / "text")
     vision = {"mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 4, "patch_size": 2}

@@ -47,6 +47,9 @@ const ACTIVATION_SCALES: &[&str] = &[
     "v_proj.v_bias",
 ];
 
+/// Endings that only the tensors of a quantized layer have.
+const TELLTALE_ENDINGS: &[&str] = &[".qweight", "_packed", "_blocks", "weight_scale", "_scale_inv"];
+
 pub(super) type Parameters = BTreeMap<String, Parameter>;
 
 /// How a format names the tensors of one parameter. Each name is a common stem and one of these endings.
@@ -173,11 +176,12 @@ impl Quantization {
         if !self.layouts.is_empty() {
             stored.retain(|name, _| !ACTIVATION_SCALES.iter().any(|end| name.ends_with(end)));
         }
-        let is_codes = |name: &str| [".qweight", "_packed", "_blocks"].iter().any(|end| name.ends_with(end));
-        match stored.keys().find(|name| is_codes(name) && !model.ignores(name)) {
-            Some(name) => {
-                Err(Error::tensor(name, "is quantized in a way that config.json's quantization_config does not name"))
-            }
+        let is_piece = |name: &str| TELLTALE_ENDINGS.iter().any(|end| name.ends_with(end));
+        match stored.keys().find(|name| is_piece(name) && !model.ignores(name)) {
+            Some(name) => Err(Error::tensor(
+                name,
+                "is part of a quantized layer that config.json's quantization_config does not describe",
+            )),
             None => Ok(found),
         }
     }
