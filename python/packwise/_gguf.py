@@ -86,8 +86,8 @@ class GgufFile:
         text = self.header.describe()
         return None if text is None else json.loads(text)
 
-    def blocks(self, name: str, shape: list[int]) -> torch.Tensor:
-        """The tensor's bytes where they lie, with `shape` but for the last axis."""
+    def blocks(self, name: str, shape: list[int], rows: slice = slice(None)) -> torch.Tensor:
+        """The tensor's bytes where they lie, with `shape` but for the last axis. `rows` slices the first."""
         tensor = self.tensors[name]
         try:
             _native.block_size(tensor.kind)
@@ -98,7 +98,11 @@ class GgufFile:
             if sys.platform == "linux" and _native.huge_pages_suit(sum(each.size for each in self.tensors.values())):
                 with contextlib.suppress(OSError):  # It is only advice, which a kernel may not know.
                     mapping.madvise(mmap.MADV_HUGEPAGE)
-        return self._mappings[tensor.path].tensor(tensor.offset, tensor.size).view(*shape[:-1], -1)
+        # A view of a larger tensor would be saved, and handed to kernels, with all of that.
+        length = shape[0] if len(shape) > 1 else 1
+        (start, stop, _), step = rows.indices(length), tensor.size // length
+        data = self._mappings[tensor.path].tensor(tensor.offset + start * step, (stop - start) * step)
+        return data.view(stop - start, *shape[1:-1], -1) if len(shape) > 1 else data
 
     def dequantize(self, name: str, shape: list[int]) -> torch.Tensor:
         """The tensor, expanded to float32."""

@@ -21,7 +21,7 @@ from gguf import GGUFValueType as V
 
 from support import shaped_model
 
-Keys = dict[str, tuple[Any, V, V | None]]
+Keys = dict[str, tuple[Any, V, V | None] | None]
 Tensors = dict[str, tuple[np.ndarray, gguf.GGMLQuantizationType]]
 F32 = gguf.GGMLQuantizationType.F32
 
@@ -34,7 +34,7 @@ def rewrite(
     alignment: int | None = None,
     **options: Any,
 ) -> None:
-    """Copy `source` with some keys replaced and its tensors passed through `edit`."""
+    """Copy `source` with some keys replaced, or by None removed, and its tensors passed through `edit`."""
     reader = gguf.GGUFReader(source)
     fields: Keys = {
         name: (field.contents(), field.types[0], field.types[1] if len(field.types) > 1 else None)
@@ -47,8 +47,9 @@ def rewrite(
     writer = gguf.GGUFWriter(target, fields.pop("general.architecture")[0], **options)
     if alignment:
         writer.add_custom_alignment(alignment)
-    for name, (value, kind, item_kind) in fields.items():
-        writer.add_key_value(name, value, kind, item_kind)
+    for name, field in fields.items():
+        if field is not None:
+            writer.add_key_value(name, *field)
     for name, (data, tensor_kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=tensor_kind)
     writer.write_header_to_file()

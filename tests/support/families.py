@@ -93,6 +93,15 @@ GEMMA4 = {
 GEMMA4_SHARING = {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32}
 GEMMA4_HEADS = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+OLMO3 = {
+    "head_dim": 16,
+    "sliding_window": 24,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "full_attention": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 700.0, **ORIGINAL},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 700.0},
+    },
+}
 GPT_OSS = {"num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": 24}
 PHI3 = {"hidden_size": 128}
 LFM2 = {"num_hidden_layers": 3, "full_attn_idxs": [1], "conv_L_cache": 4, "block_multiple_of": 32, "norm_eps": 3e-4}
@@ -104,6 +113,8 @@ CASES = {
     "llama": Case("llama", {"attention_bias": True, "mlp_bias": True}),
     "llama-linear": Case("llama", rope("linear", factor=3.0), on_disk=legacy_rope(type="linear", factor=3.0)),
     "llama-yarn": Case("llama", rope("yarn", factor=4.0, attention_factor=1.3, **ORIGINAL)),
+    # llama.cpp's converter records that the ramp is not rounded, and llama.cpp rounds it all the same.
+    "llama-yarn-unrounded": Case("llama", rope("yarn", factor=4.0, truncate=False, **ORIGINAL), peer=None),
     "llama-factors": Case(
         "llama",
         rope("llama3", **LLAMA3) | {"tie_word_embeddings": True},
@@ -132,6 +143,7 @@ CASES = {
     "phi3-short": Case("phi3", PHI3 | longrope(16, 192) | {"sliding_window": 24}, peer=None),
     "phi3-long": Case("phi3", PHI3 | longrope(12, 64)),
     "olmo2": Case("olmo2", {"head_dim": 16}),
+    "olmo3": Case("olmo3", OLMO3),
     "gpt-oss": Case("gpt_oss", GPT_OSS),
     # llama.cpp rounds the ends of YaRN's ramp, and the original model does not.
     "gpt-oss-yarn": Case("gpt_oss", GPT_OSS | rope("yarn", factor=4.0, truncate=False, **ORIGINAL), peer=None),

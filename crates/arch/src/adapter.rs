@@ -10,7 +10,7 @@ use std::sync::Arc;
 use packwise_gguf::{Tensor, TensorInfo, TensorType};
 
 use crate::blueprint::{Linear, TensorId};
-use crate::{Description, Error, Link, Order, Result, Role};
+use crate::{Description, Error, Link, Order, Result, Role, Storage};
 
 /// The LoRA update of a matrix: `b · a`, with any scale already in `b`.
 #[derive(Clone)]
@@ -34,7 +34,7 @@ pub struct Target {
     id: TensorId,
 }
 
-/// Updates to the tensors of one architecture, by their names. Cloning is cheap.
+/// Updates to the tensors of one architecture, by their [usual names](Link::usual_name). Cloning is cheap.
 #[derive(Clone)]
 pub struct Adapter {
     architecture: &'static str,
@@ -66,9 +66,9 @@ impl fmt::Debug for Adapter {
 }
 
 impl Target {
-    /// The outputs of the whole parameter, of which the tensor may have half.
+    /// The outputs of the whole parameter, of which the tensor may have a part.
     pub fn parameter_outputs(&self) -> usize {
-        self.outputs * Order::parts(self.link.transform.rows)
+        Order::full_length(self.link.transform.rows, self.outputs)
     }
 
     /// Makes the tensor's update from its parameter's: `b` takes the order of the rows, and `a` that of the columns.
@@ -111,7 +111,13 @@ impl Description {
     pub fn tied_head(&self) -> Option<Link> {
         let head = self.blueprint.head.filter(|head| head.weight == self.blueprint.embedding.tokens)?;
         let (tensor, parameter) = ("output.weight".into(), "lm_head.weight".into());
-        Some(Link { tensor, parameter, role: Role::Matrix, ..self.links[head.weight.0].clone() })
+        Some(Link {
+            tensor,
+            parameter,
+            role: Role::Matrix,
+            storage: Storage::default(),
+            ..self.links[head.weight.0].clone()
+        })
     }
 
     /// The model with this adapter in place of any other. Zeros fill each rank up to a multiple of `rank_multiple`.
@@ -119,7 +125,7 @@ impl Description {
         let targets = self.targets();
         self.adapter = AttachedLora::default();
         for (name, update) in adapter.updates.iter() {
-            let fits = |target: &&Target| target.link.tensor == *name && target.fits(update);
+            let fits = |target: &&Target| target.link.usual_name() == name && target.fits(update);
             let target = targets.iter().find(fits).filter(|_| adapter.architecture == self.architecture);
             self.attach(target.ok_or_else(|| Error::Adapter(name.clone()))?, update, rank_multiple);
         }

@@ -7,7 +7,7 @@ use serde_json::{Map, Value as Json, json};
 
 use crate::describer::{Describer, Source};
 use crate::families::{self, Class};
-use crate::{Blueprint, Error, Link, Result};
+use crate::{Blueprint, Error, Link, Result, ollama, storage};
 
 /// Prefixes of tensors that the text model does not use: bundled vision and audio towers, and an MTP block.
 const IGNORED_PREFIXES: &[&str] = &["v.", "a.", "mm.", "mtp.", "model.vision_tower."];
@@ -33,7 +33,8 @@ impl Description {
     pub fn from_gguf(file: &Gguf) -> Result<Self> {
         let family = families::by_architecture(architecture(file)?)?;
         let mut description = Describer::run(family, &family.classes[0], Source::Gguf(file))?;
-        description.check_tensors(file)?;
+        let companions = storage::locate(&mut description, file)?;
+        description.refuse_other_tensors(file, &companions)?;
         for (name, key) in [("bos_token_id", "bos"), ("eos_token_id", "eos"), ("pad_token_id", "padding")] {
             let id = file.metadata().optional::<usize>(&format!("tokenizer.ggml.{key}_token_id")).unwrap_or(None);
             description.config.insert(name.into(), id.filter(|&id| id < description.blueprint.vocabulary).into());
@@ -44,8 +45,10 @@ impl Description {
     /// Describes the file's block for multi-token prediction (MTP), if it has one, as a model of its own.
     pub fn mtp(file: &Gguf) -> Result<Option<Self>> {
         let family = families::by_architecture(architecture(file)?)?;
-        let description = Describer::run_mtp(family, &family.classes[0], Source::Gguf(file))?;
-        description.iter().try_for_each(|description| description.check_links(file))?;
+        let mut description = Describer::run_mtp(family, &family.classes[0], Source::Gguf(file))?;
+        if let Some(description) = &mut description {
+            storage::locate(description, file)?;
+        }
         Ok(description)
     }
 
@@ -73,16 +76,8 @@ impl Description {
         json!({"architecture": self.architecture, "class": self.class.name, "config": config, "links": self.links})
     }
 
-    fn check_links(&self, file: &Gguf) -> Result<()> {
-        self.links.iter().try_for_each(|link| {
-            let tensor = file.tensor(&link.tensor).ok_or_else(|| Error::MissingTensor(link.tensor.clone()))?;
-            check_shape(&link.tensor, &shape_of(tensor), &link.shape)
-        })
-    }
-
-    fn check_tensors(&self, file: &Gguf) -> Result<()> {
-        self.check_links(file)?;
-        let linked = self.links.iter().map(|link| &link.tensor);
+    fn refuse_other_tensors(&self, file: &Gguf, companions: &[String]) -> Result<()> {
+        let linked = self.links.iter().map(|link| &link.tensor).chain(companions);
         let used: HashSet<&str> = linked.chain(self.generated.iter().map(|(name, _)| name)).map(|n| &n[..]).collect();
         let ignored = || IGNORED_PREFIXES.iter().copied().chain(self.ignored.iter().map(String::as_str));
         let names = file.tensors().iter().map(|tensor| tensor.name());
@@ -98,7 +93,7 @@ fn architecture(file: &Gguf) -> Result<&str> {
         (Some("clip"), _) | (_, Some("mmproj" | "projector")) => Err(Error::Projector),
         (_, Some("adapter")) => Err(Error::NotAModel("LoRA adapter".into())),
         (_, Some("imatrix")) => Err(Error::NotAModel("table of importances (imatrix)".into())),
-        (name, _) => name.ok_or_else(|| Error::MissingSetting("general.architecture".into())),
+        (name, _) => name.map(ollama::architecture).ok_or_else(|| Error::MissingSetting("general.architecture".into())),
     }
 }
 

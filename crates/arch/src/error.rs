@@ -2,6 +2,10 @@
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// A file that is cut short is refused when it is opened, so fetching this one again would not help.
+const MISSING: &str = "the model was saved without it, or in a layout that packwise does not know. Use another \
+                       publisher's file, or `packwise convert` the original checkpoint";
+
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -11,13 +15,13 @@ pub enum Error {
     Projector,
     #[error("this file is a {0}, not a model; use the model's own GGUF file")]
     NotAModel(String),
-    #[error("{0} is missing; the model is incomplete, so download or convert it again")]
+    #[error("{0} is missing; {MISSING}")]
     MissingSetting(String),
     #[error("{name} is {value}, but it must be {expected}")]
     BadSetting { name: String, value: String, expected: String },
     #[error("{name} = {value} may change the result, and packwise does not implement it for this architecture")]
     UnsupportedSetting { name: String, value: String },
-    #[error("the tensor {0} is missing; the model is incomplete, so download or convert it again")]
+    #[error("the tensor {0} is missing; {MISSING}")]
     MissingTensor(String),
     #[error("the tensor {name} has the shape {found:?}, but the model's settings call for {expected:?}")]
     Shape { name: String, found: Vec<usize>, expected: Vec<usize> },

@@ -5,6 +5,8 @@
 
 use serde::{Serialize, Serializer};
 
+use crate::Storage;
+
 /// One GGUF tensor, and the parameter that it is all or part of.
 ///
 /// The tensor is made in this order. View the parameter as a stack of matrices (a vector is one column); swap
@@ -14,7 +16,7 @@ use serde::{Serialize, Serializer};
 pub struct Link {
     /// The name in the GGUF file.
     pub tensor: String,
-    /// The tensor's shape, outermost axis first.
+    /// The shape of the tensor, or of this link's part of a fused one, outermost axis first.
     pub shape: Vec<usize>,
     /// The name in the loaded transformers model.
     pub parameter: String,
@@ -22,6 +24,8 @@ pub struct Link {
     pub role: Role,
     #[serde(flatten)]
     pub transform: Transform,
+    #[serde(flatten)]
+    pub storage: Storage,
 }
 
 /// How the model uses a tensor.
@@ -74,6 +78,8 @@ pub enum Order {
     Half { second: bool, length: usize },
     /// The `length` indices that are even, or odd.
     Alternate { odd: bool, length: usize },
+    /// `length` consecutive indices of `total`.
+    Run { first: usize, length: usize, total: usize },
 }
 
 impl Values {
@@ -106,12 +112,17 @@ impl Order {
             }
             Self::Half { second, length } => (0..length).map(|index| index + usize::from(second) * length).collect(),
             Self::Alternate { odd, length } => (0..length).map(|index| 2 * index + usize::from(odd)).collect(),
+            Self::Run { first, length, .. } => (first..first + length).collect(),
         }
     }
 
-    /// How many times longer the parameter's axis is than the tensor's.
-    pub(crate) fn parts(order: Option<Self>) -> usize {
-        if matches!(order, Some(Self::Half { .. } | Self::Alternate { .. })) { 2 } else { 1 }
+    /// The length of the parameter's axis, given the tensor's.
+    pub(crate) fn full_length(order: Option<Self>, length: usize) -> usize {
+        match order {
+            Some(Self::Half { .. } | Self::Alternate { .. }) => 2 * length,
+            Some(Self::Run { total, .. }) => total,
+            Some(Self::Swapped { .. }) | None => length,
+        }
     }
 }
 
@@ -138,13 +149,13 @@ impl Transform {
         let mut shape = shape.to_vec();
         match &mut shape[..] {
             [.., rows, columns] => {
-                *rows *= Order::parts(self.rows);
-                *columns *= Order::parts(self.columns);
+                *rows = Order::full_length(self.rows, *rows);
+                *columns = Order::full_length(self.columns, *columns);
                 if self.transposed {
                     std::mem::swap(rows, columns);
                 }
             }
-            [rows] => *rows *= Order::parts(self.rows),
+            [rows] => *rows = Order::full_length(self.rows, *rows),
             [] => {}
         }
         shape
@@ -167,7 +178,7 @@ impl Link {
             [.., height, width] => (height, width),
             _ => (self.shape.iter().product(), 1),
         };
-        let (full_height, full_width) = (height * Order::parts(rows), width * Order::parts(columns));
+        let (full_height, full_width) = (Order::full_length(rows, height), Order::full_length(columns, width));
         let (row_step, column_step) = if transposed { (1, full_height) } else { (full_width, 1) };
         let indices = |order: Option<Order>, length| order.map_or_else(|| (0..length).collect(), Order::indices);
         let (rows, columns) = (indices(rows, height), indices(columns, width));
@@ -189,8 +200,9 @@ mod tests {
     fn applied(shape: &[usize], transform: Transform) -> Vec<f32> {
         let parameter_shape = transform.parameter_shape(shape);
         let values = (0..parameter_shape.iter().product()).map(|index: usize| index as f32).collect();
-        let (tensor, parameter) = (String::new(), String::new());
-        Link { tensor, shape: shape.to_vec(), parameter, parameter_shape, role: Role::Matrix, transform }.apply(values)
+        let (tensor, parameter, storage) = Default::default();
+        Link { tensor, shape: shape.to_vec(), parameter, parameter_shape, role: Role::Matrix, transform, storage }
+            .apply(values)
     }
 
     #[test]

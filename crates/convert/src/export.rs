@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Arc;
 
-use packwise_arch::{Description, Link, Role};
+use packwise_arch::{Description, Link, Role, unfold_head, usual_settings};
 use packwise_gguf::{FormatError, Gguf, Metadata, Tensor, TensorInfo, TensorType};
 use packwise_text::{AddedToken, Tokenizer};
 use serde_json::Value as Json;
@@ -51,7 +51,17 @@ impl Export {
     /// Applies a config that was changed after loading. Only the keys that the change affects are rewritten.
     pub fn reconfigure(&mut self, config: &Json) -> Result<()> {
         let old = Description::from_config(&self.description.for_transformers()["config"])?;
-        let new = Description::from_config(config)?;
+        let new = Description::from_config(config)?.stored_like(&self.description)?;
+        if let Some(base) = &self.base {
+            // The keys below have their usual names, so a file that spells them in another way is translated first.
+            let settings = usual_settings(base);
+            let prefix = format!("{}.", base.metadata().require::<&str>("general.architecture").unwrap_or_default());
+            let keys = base.metadata().iter().map(|(key, _)| key);
+            for key in keys.filter(|key| key.starts_with(&prefix) && settings.get(key).is_none()) {
+                self.metadata.remove(key);
+            }
+            self.metadata.extend(settings);
+        }
         let differs = |key: &str| old.metadata().get(key) != new.metadata().get(key);
         let keys = || old.metadata().iter().chain(new.metadata().iter()).map(|(key, _)| key);
         // A file and a config can spell one RoPE scaling in different ways, so its keys change all together.
@@ -82,6 +92,7 @@ impl Export {
     /// Gives a tied head a tensor of its own.
     pub fn untie(&mut self) {
         self.description = self.description.clone().untied();
+        unfold_head(&mut self.metadata);
     }
 
     /// Takes the whole tokenizer from a folder that transformers saved it in.
@@ -123,9 +134,16 @@ impl Export {
         for (name, values) in &self.generated {
             weights.push(Weight::stored(from_floats(name, &[values.len()], values.clone())?, Some(Role::Vector)));
         }
-        for link in self.description.links() {
+        // A fused tensor is written whole, for the link of its first part.
+        for link in self.description.links().iter().filter(|link| link.storage.first_row.unwrap_or(0) == 0) {
             weights.push(match (supplied.get(&link.tensor), self.base.as_ref().and_then(|b| b.tensor(&link.tensor))) {
-                (Some(&kind), _) => supplied_weight(link, kind, supplier.clone())?,
+                (Some(&kind), Some(fused)) if link.storage.first_row.is_some() => {
+                    supplied_weight(link, kind, fused.dims(), supplier.clone())?
+                }
+                (Some(&kind), _) => {
+                    let dims: Vec<usize> = link.shape.iter().rev().copied().collect();
+                    supplied_weight(link, kind, &dims, supplier.clone())?
+                }
                 (None, Some(tensor)) => Weight::stored(tensor.clone(), Some(link.role)),
                 (None, None) => return Err(Error::tensor(&link.tensor, "is neither in the model nor in its file")),
             });
@@ -143,9 +161,8 @@ impl Export {
     }
 }
 
-fn supplied_weight(link: &Link, kind: TensorType, supplier: Arc<Supplier>) -> Result<Weight> {
-    let dims: Vec<usize> = link.shape.iter().rev().copied().collect();
-    let info = TensorInfo::new(&link.tensor, kind, &dims)?;
+fn supplied_weight(link: &Link, kind: TensorType, dims: &[usize], supplier: Arc<Supplier>) -> Result<Weight> {
+    let info = TensorInfo::new(&link.tensor, kind, dims)?;
     let (name, dims) = (link.tensor.clone(), [info.row_len(), matrix_rows(&info)]);
     let read = move |index| {
         let (kind, bytes) = supplier(&name, index)?;

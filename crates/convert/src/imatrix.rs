@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use packwise_arch::{fused_name, fused_parts};
 use packwise_gguf::{Gguf, MappedFile, Metadata, TensorInfo, TensorType, Value, Writer};
 
 use crate::{Error, Result, Source, floats};
@@ -73,6 +74,9 @@ impl Imatrix {
         if let Some((name, _)) = imatrix.entries.iter().find(|(_, entry)| is_bad(entry)) {
             return Err(Error::file(path, format!("its entry for {name} holds a negative or non-finite number")));
         }
+        for weight in &source.weights {
+            imatrix.borrow_entry(weight.info.name());
+        }
         imatrix.check(source)?;
         for weight in &source.weights {
             if let Some(entry) = imatrix.entries.get_mut(weight.info.name()) {
@@ -81,6 +85,14 @@ impl Imatrix {
             }
         }
         Ok(imatrix)
+    }
+
+    /// A fused tensor and its parts have the same input, so an imatrix of either layout serves the other.
+    fn borrow_entry(&mut self, name: &str) {
+        let mut relatives = fused_parts(name).into_iter().chain(fused_name(name));
+        if let Some(entry) = relatives.find_map(|relative| self.entries.get(&relative)).cloned() {
+            self.entries.entry(name.to_owned()).or_insert(entry);
+        }
     }
 
     fn from_gguf(file: &Gguf) -> Result<Self> {

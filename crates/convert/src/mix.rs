@@ -154,7 +154,7 @@ fn parse_layer_tensor(name: &str) -> Option<(usize, &str)> {
 }
 
 fn is_attn_v(part: &str) -> bool {
-    matches!(part, "attn_v" | "attn_qkv")
+    matches!(part, "attn_v" | "attn_qkv" | "attn_qkv_gate")
 }
 
 /// The first and the last eighth of the layers, and every third one between.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use packwise_arch::Description;
+use packwise_arch::{Description, Link};
 use packwise_graph::{Boundary, BufferId, Graph, HostOp, Input, Op, Step};
 
 use crate::Observer;
@@ -65,17 +65,20 @@ impl GraphRunner<'_, '_> {
         };
         if let Op::Matmul(linears) = &step.op {
             let rows = self.backend.read(step.inputs[0]);
-            // The parts of a fused tensor all see the same rows, which count once. LoRA's matrices have no link.
-            let first_parts = linears.iter().filter(|linear| linear.first_row == 0);
-            for link in first_parts.filter_map(|linear| links.get(linear.weight.0)) {
-                observer.matmul_input(&link.tensor, None, rows);
+            for linear in linears {
+                // LoRA's matrices have no link.
+                let Some(link) = links.get(linear.weight.0) else { continue };
+                // The parts of a fused tensor all see the same rows, which count once.
+                if linear.first_row + link.storage.first_row.unwrap_or(0) == 0 {
+                    show_input(observer, link, None, rows);
+                }
             }
         }
         self.backend.run(
             graph,
             step,
             self.batch,
-            Some(&mut |stack, expert, rows| observer.matmul_input(&links[stack.0].tensor, Some(expert), rows)),
+            Some(&mut |stack, expert, rows| show_input(observer, &links[stack.0], Some(expert), rows)),
         );
     }
 
@@ -126,5 +129,13 @@ impl GraphRunner<'_, '_> {
             joined.extend_from_slice(right);
         }
         self.backend.write(&joined, 2 * width, output);
+    }
+}
+
+/// Shows the rows that the stored matrix multiplies.
+fn show_input(observer: &mut dyn Observer, link: &Link, expert: Option<usize>, rows: &[f32]) {
+    match &link.storage.fold {
+        Some(fold) => observer.matmul_input(&link.tensor, expert, &fold.inputs(rows)),
+        None => observer.matmul_input(&link.tensor, expert, rows),
     }
 }

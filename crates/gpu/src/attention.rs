@@ -96,9 +96,7 @@ impl Gpu {
     /// result.
     pub fn hadamard(&mut self, pages: &Pages, heads: &mut Activations) {
         if pages.kind.block_values() > 1 {
-            let length = 1_usize << pages.head_dim.trailing_zeros();
-            let count = heads.len() / length;
-            self.dispatch(Kernel::Hadamard, &[], &[&heads.buffer], parameters![count, length], [count, 1]);
+            self.hadamard_blocks(1 << pages.head_dim.trailing_zeros(), heads);
         }
     }
 

@@ -14,7 +14,7 @@ const TILE: [usize; 2] = [64, 32];
 /// A matrix, or a stack of them, in the file's own blocks. One too large for a buffer is split between rows.
 pub struct Matrix {
     kind: TensorType,
-    rows: usize,
+    pub(crate) rows: usize,
     columns: usize,
     row_bytes: usize,
     parts: Vec<Part>,

@@ -49,7 +49,8 @@ pub enum Op {
         rope: usize,
         head_dim: usize,
     },
-    /// `x -> x`: the Walsh-Hadamard transform of each head, around a quantized KV cache.
+    /// `x -> x`: the Walsh-Hadamard transform of each head, around a quantized KV cache. It works on groups
+    /// as long as the largest power of two that divides `head_dim`.
     Hadamard {
         cache: KvId,
         head_dim: usize,

@@ -26,6 +26,21 @@ pub struct Experts<'a> {
     pub activation: Activation,
 }
 
+/// What experts need whose stored values are not their weights as they are.
+#[doc(hidden)]
+#[derive(Default)]
+pub struct ExpertAdjustments<'a> {
+    /// For the gate, up and down projections: a factor for each expert's products, applied before the bias.
+    pub scales: [Option<&'a [f32]>; 3],
+    /// Changes each row of the down projection's input.
+    pub before_down: Option<&'a RowFunction<'a>>,
+}
+
+type RowFunction<'a> = dyn Fn(&mut [f32]) + Sync + 'a;
+
+/// A projection, its scales and its output.
+type Part<'a> = (Projection<'a>, Option<&'a [f32]>, &'a mut [f32]);
+
 /// One of the experts that a token goes to.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Route {
@@ -37,6 +52,18 @@ impl Cpu {
     /// Sets each row of `out` to the weighted sum, in the order given, of its token's experts' outputs. `routes` has
     /// the same number of entries for every row of `x`.
     pub fn experts(&mut self, experts: &Experts, x: &[f32], routes: &[Route], out: &mut [f32]) {
+        self.adjusted_experts(experts, &ExpertAdjustments::default(), x, routes, out);
+    }
+
+    #[doc(hidden)]
+    pub fn adjusted_experts(
+        &mut self,
+        experts: &Experts,
+        adjustments: &ExpertAdjustments,
+        x: &[f32],
+        routes: &[Route],
+        out: &mut [f32],
+    ) {
         let (hidden, inner) = (experts.gate.matrix.columns(), experts.down.matrix.columns());
         assert!(x.len().is_multiple_of(hidden) && out.len() == x.len(), "the input or output has the wrong size");
         for (part, rows) in [(experts.gate, inner), (experts.up, inner), (experts.down, hidden)] {
@@ -63,9 +90,18 @@ impl Cpu {
         let (rows, gate, up) =
             (rows.resize(routes.len() * hidden), gate.resize(routes.len() * inner), up.resize(routes.len() * inner));
         self.pool.for_rows(rows, hidden, |at, row| row.copy_from_slice(&x[order[at] / top_k * hidden..][..hidden]));
-        self.project(experts.count, &sorted, rows, &mut [(experts.gate, gate), (experts.up, up)]);
+        let [gate_scales, up_scales, down_scales] = adjustments.scales;
+        self.project(
+            experts.count,
+            &sorted,
+            rows,
+            &mut [(experts.gate, gate_scales, gate), (experts.up, up_scales, up)],
+        );
         self.gate(experts.activation, gate, up);
-        self.project(experts.count, &sorted, gate, &mut [(experts.down, rows)]);
+        if let Some(change) = adjustments.before_down {
+            self.pool.for_rows(gate, inner, |_, row| change(row));
+        }
+        self.project(experts.count, &sorted, gate, &mut [(experts.down, down_scales, rows)]);
         self.pool.for_rows(out, hidden, |token, out| {
             out.fill(0.0);
             for index in token * top_k..(token + 1) * top_k {
@@ -78,10 +114,10 @@ impl Cpu {
     }
 
     /// Applies to each row of `x` the expert that `sorted` names for it.
-    fn project(&mut self, count: usize, sorted: &[usize], x: &[f32], parts: &mut [(Projection, &mut [f32])]) {
+    fn project(&mut self, count: usize, sorted: &[usize], x: &[f32], parts: &mut [Part]) {
         let start_of = |part: &Projection, expert: usize| expert * (part.matrix.rows() / count) + part.first_row;
         let mut products = Vec::new();
-        for (part, out) in parts.iter_mut() {
+        for (part, _, out) in parts.iter_mut() {
             let (rows, mut start, mut rest) = (out.len() / sorted.len(), 0, &mut **out);
             for run in sorted.chunk_by(|a, b| a == b) {
                 let (out, after) = rest.split_at_mut(run.len() * rows);
@@ -91,7 +127,12 @@ impl Cpu {
             }
         }
         self.multiply(x, x.len() / sorted.len(), &products);
-        for (part, out) in parts {
+        for (part, scales, out) in parts {
+            if let Some(scales) = *scales {
+                self.pool.for_rows(out, out.len() / sorted.len(), |at, row| {
+                    row.iter_mut().for_each(|value| *value *= scales[sorted[at]]);
+                });
+            }
             let Some(bias) = part.bias else { continue };
             self.pool.for_rows(out, out.len() / sorted.len(), |at, row| {
                 row.iter_mut().zip(&bias[start_of(part, sorted[at])..]).for_each(|(value, bias)| *value += bias);

@@ -30,7 +30,7 @@ use packwise_simd::kernels::FloatKernels;
 pub use blocks::{dequantize, quantize, quantize_weights, supports};
 #[doc(hidden)]
 pub use compat::Pool;
-pub use experts::{Experts, Projection, Route};
+pub use experts::{ExpertAdjustments, Experts, Projection, Route};
 pub use matrix::Matrix;
 pub use packwise_simd::AlignedBuffer;
 pub use packwise_simd::activation::Activation;

@@ -122,6 +122,11 @@ def _alias(tensor: Any) -> Tensor:
     return tensor.detach()
 
 
+def _factors(matrix: Any, part: int) -> tuple[Tensor | None, Tensor | None]:
+    """The scale of one part of a packed matrix, and its signs."""
+    return None if matrix.scale is None else matrix.scale[..., part].flatten().contiguous(), matrix.signs
+
+
 def _weight(module: nn.Module, parameter: Any) -> tuple[Any, object]:
     """The module's tensor for one of the site's parameters, and the form in which the extension takes it."""
     path, _, name = parameter.name.rpartition(".")
@@ -133,15 +138,17 @@ def _weight(module: nn.Module, parameter: Any) -> tuple[Any, object]:
         if parameter.role == "vector":
             bias = getattr(owner, f"{name}_bias")
             return bias, _alias(bias)
-        blocks = owner.parts()[0][index]
-        return getattr(owner, name), ((_alias(blocks), owner.kinds[index]), owner.activation)
+        blocks, stack = owner.parts()[0][index], owner.matrix("down_proj" if index == 2 else "gate_up_proj")
+        factors = _factors(stack, -1 if index == 1 else 0)
+        return getattr(owner, name), ((_alias(blocks), owner.kinds[index]), owner.activation, factors)
 
     tensor: Any = getattr(owner, name, None)
     if parameter.role == "vector":
         return tensor, _alias(tensor)
     if type(owner) in _PROJECTIONS:
-        return tensor, ((_alias(owner.blocks), owner.kind), owner.input_order, owner.output_order)
+        factors = _factors(owner.matrix(), 0)
+        return tensor, ((_alias(owner.blocks), owner.kind), owner.input_order, owner.output_order, factors)
     _require(parameter.role == "router", f"{parameter.name} is not packed")
     matrix = _alias(tensor)
     _require(matrix.dtype in _FLOAT_KINDS, f"{parameter.name} is {matrix.dtype}")
-    return tensor, ((matrix.view(torch.uint8), _FLOAT_KINDS[matrix.dtype]), None, None)
+    return tensor, ((matrix.view(torch.uint8), _FLOAT_KINDS[matrix.dtype]), None, None, (None, None))

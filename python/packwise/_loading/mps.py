@@ -41,7 +41,8 @@ def prepared(matrix: PackedMatrix) -> PackedMatrix | None:
         return None
     if matrix.output_order is not None:
         return matrix.rows(slice(None))
-    if len(matrix.parts) == 2 and matrix.kinds[0] == matrix.kinds[1] and not matrix.interleaved:
+    are_alike = len(matrix.parts) == 2 and matrix.kinds[0] == matrix.kinds[1] and matrix.scale is None
+    if are_alike and not matrix.interleaved:
         return matrix._replace(parts=(torch.cat(matrix.parts, -2),), kinds=matrix.kinds[:1])
     return matrix
 

@@ -9,7 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from packwise._gguf import GgufFile
-from packwise._loading.weights import TensorLink
+from packwise._loading.links import TensorLink
 
 # What llama.cpp's converter does to these architectures' tensors, which their names do not show.
 _PERMUTED_QK = {

@@ -12,10 +12,22 @@ from packwise._gguf import GgufFile
 from packwise._integrations import hf
 from packwise._integrations.quantizer import PackwiseQuantizer
 from packwise._loading import mps, tokenization, weights
-from packwise._modules import PackedLinear, replace
+from packwise._loading.links import TensorLink
+from packwise._modules import replace
 
 # Marks a config that transformers made from a file's metadata, as against one that the user passed.
 STOCK_CONFIG = "_from_gguf_metadata"
+
+
+def _refuse_encoded_weights(file: GgufFile) -> None:
+    """Only a description applies these. transformers' loader would pass over them, and compute another model."""
+    keys = [key for key in file.header.keys() if key.startswith("prism.")]  # noqa: SIM118 (it is no dict)
+    scales = [name for name in file.tensors if name.endswith(".scale")]
+    if keys or scales:
+        raise ValueError(
+            f"{file.path} has {(keys or scales)[0]}, which packwise applies only in the architectures that it "
+            f"describes, and {file.architecture!r} is not one of them. Use a file of another quantization."
+        )
 
 
 class PackedGgufQuantizer(PackwiseQuantizer):
@@ -47,7 +59,10 @@ class PackedGgufQuantizer(PackwiseQuantizer):
 
     def read_header(self, path: str) -> None:
         file = self.file = GgufFile(path)
-        if file.description is not None or self.has_users_config:
+        if file.description is not None:
+            return
+        _refuse_encoded_weights(file)
+        if self.has_users_config:
             return
         if file.is_split:
             raise ValueError(
@@ -79,7 +94,7 @@ class PackedGgufQuantizer(PackwiseQuantizer):
 
             self.links = links_by_name(model, self.file)
         else:
-            self.links = [weights.TensorLink(**link) for link in self.file.description["links"]]
+            self.links = [TensorLink(**link) for link in self.file.description["links"]]
 
     def get_state_dict(self, path: str, model: Any) -> dict[str, torch.Tensor]:
         prepare = mps.prepared if self.is_on_mps else lambda matrix: matrix
@@ -94,9 +109,8 @@ class PackedGgufQuantizer(PackwiseQuantizer):
             return
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(parameter.requires_grad and name not in loaded)
-        for module in model.modules():
-            if isinstance(module, PackedLinear):
-                module.move_permutations()
+        for _, module in replace.packed_modules(model):
+            module.follow_blocks()
         if self.weights == "float":
             replace.use_float_weights(model)
             # transformers refuses `half()` and `float()` for a model that says it is quantized.

@@ -1,66 +1,19 @@
 """Puts a GGUF file's tensors into a transformers model, as packed modules or as dense parameters."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from packwise._gguf import GgufFile
+from packwise._loading.links import TensorLink, dequantize_parameter, packed_parameter
 from packwise._messages import format_names
 from packwise._modules import PackedEmbedding
 from packwise._modules.base import frozen
 from packwise._modules.matrix import PackedMatrix
 from packwise._modules.replace import to_packed_module
-
-
-@dataclass
-class TensorLink:
-    """How a GGUF tensor is made from a transformers parameter.
-
-    The parameter is `transposed` if need be,
-    then `rows` and `columns` index it, and `values` names an elementwise function.
-    """
-
-    tensor: str
-    shape: list[int]
-    parameter: str
-    parameter_shape: list[int]
-    role: str
-    transposed: bool = False
-    rows: list[int] | None = None
-    columns: list[int] | None = None
-    values: str = "same"
-
-
-def _index_tensor(indices: list[int] | None) -> Tensor | None:
-    return None if indices is None else torch.from_numpy(np.array(indices, np.int64))
-
-
-def dequantize_parameter(file: GgufFile, links: list[TensorLink]) -> Tensor:
-    """The dense float32 parameter that these links make up."""
-    first = links[0]
-    shape = first.parameter_shape if len(first.shape) == len(first.parameter_shape) else first.shape
-    parameter = None
-    for link in links:
-        values = file.dequantize(link.tensor, link.shape)
-        if link.values != "same":
-            values = {"plus_one": lambda x: x - 1, "negative_exp": lambda x: (-x).log()}[link.values](values)
-        if not link.transposed and link.rows is None and link.columns is None:
-            return values.view(link.parameter_shape)
-        parameter = torch.empty(shape, dtype=torch.float32) if parameter is None else parameter
-        target = parameter.mT if link.transposed else parameter
-        if link.rows is not None:
-            target.index_copy_(max(target.ndim - 2, 0), _index_tensor(link.rows), values)
-        elif link.columns is not None:
-            target.index_copy_(-1, _index_tensor(link.columns), values)
-        else:
-            target.copy_(values)
-    assert parameter is not None
-    return parameter.view(first.parameter_shape)
 
 
 def _links_by_parameter(model: Any, links: list[TensorLink]) -> dict[str, list[TensorLink]]:
@@ -99,22 +52,20 @@ def _links_by_parameter(model: Any, links: list[TensorLink]) -> dict[str, list[T
     return matched
 
 
-def _linked_matrix(file: GgufFile, links: list[TensorLink]) -> PackedMatrix:
-    """Of two links to one parameter, the gate's comes first."""
-    parts = tuple(file.blocks(link.tensor, link.shape) for link in links)
-    matrix = PackedMatrix(parts, tuple(file.tensors[link.tensor].kind for link in links))
-    if len(links[0].shape) == 3:
-        return matrix._replace(interleaved=links[0].transposed and len(links) == 2)
-    rows, columns = _index_tensor(links[0].rows), _index_tensor(links[0].columns)
-    return matrix._replace(input_order=columns, output_order=None if rows is None else rows.argsort())
-
-
 def _packed(module: Any, file: GgufFile, parameters: dict[str, list[TensorLink]], exact: bool, prepare: Any) -> Any:
     """The module's packed replacement, or None if it stays dense."""
     names = [name for name, links in parameters.items() if links[0].role in ("matrix", "table")]
     if sorted(names) not in (["weight"], ["down_proj", "gate_up_proj"]):
         return None
-    matrices = {name: prepare(_linked_matrix(file, parameters[name])) for name in names}
+    matrices: dict[str, Any] = {name: packed_parameter(file, parameters[name]) for name in names}
+    if None in matrices.values():
+        warnings.warn(
+            "This file splits some parameters into tensors of different types, scales or foldings. Those are loaded "
+            "dense, which takes more memory.",
+            stacklevel=1,
+        )
+        return None
+    matrices = {name: prepare(matrix) for name, matrix in matrices.items()}
     if None in matrices.values():
         return None
     # Experts split their biases as they split their weights, so they need them now.

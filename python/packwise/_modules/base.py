@@ -5,7 +5,7 @@ that has been unpacked it is an ordinary parameter, and the module computes as a
 """
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -47,6 +47,8 @@ class PackedModule(PicklesByReference):
     exact: bool
     dense_dtype = torch.float32
     """What uint8 weights become as floats. It follows `model.to(dtype)`."""
+    _encodings: Mapping[str, dict[str, Any]] = {}
+    """The `scale` and the `signs` of those uint8 weights that have either."""
 
     def matrix(self, name: str = "weight") -> PackedMatrix | None:
         """The blocks of one of `weight_names`, or None if it is unpacked."""
@@ -58,7 +60,25 @@ class PackedModule(PicklesByReference):
         return {name: matrix for name, matrix in found.items() if matrix is not None}
 
     def _uint8_matrix(self, name: str) -> PackedMatrix:
-        return PackedMatrix((self.weight,), (self.kind,))
+        return PackedMatrix((self.weight,), (self.kind,), **self._encodings.get(name, {}))
+
+    def keep_encodings(self, matrices: dict[str, PackedMatrix]) -> None:
+        """Remembers what uint8 blocks alone do not say of the matrices that the module was made from."""
+        encoded = {name: matrix for name, matrix in matrices.items() if matrix.is_encoded}
+        if encoded:
+            self._encodings = {name: {"scale": each.scale, "signs": each.signs} for name, each in encoded.items()}
+
+    def follow_blocks(self) -> None:
+        """Moves the small tensors of uint8 weights to their device. transformers would empty buffers while loading."""
+        matrices = {name: self.matrix(name) for name in self._encodings}
+        present = {name: each for name, each in matrices.items() if each is not None and not each.parts[0].is_meta}
+        if present:
+            self.keep_encodings({name: each.to(each.parts[0].device) for name, each in present.items()})
+
+    def _encoding_label(self) -> str:
+        tensors = [each for encoding in self._encodings.values() for each in encoding.values() if each is not None]
+        checksum = zlib.crc32(b"".join(each.cpu().numpy().tobytes() for each in tensors))
+        return f" with the scales and signs {checksum:08x}" if tensors else ""
 
     def _uint8_formats(self) -> dict[str, str]:
         """For each uint8 parameter: its type, and a checksum of any permutation."""
@@ -68,13 +88,13 @@ class PackedModule(PicklesByReference):
         for axis, order in (("columns", matrix.input_order), ("rows", matrix.output_order)):
             if order is not None and not order.is_meta:
                 label += f" with its {axis} in order {zlib.crc32(order.cpu().numpy().tobytes()):08x}"
-        return {"weight": label}
+        return {"weight": label + self._encoding_label()}
 
     def use_float_weights(self, path: str, shared: dict[Any, Any]) -> None:
         """Replace uint8 weights by `PackedWeight`s. `shared` remembers them by their blocks, so that ties hold."""
         if holds_blocks(self.weight):
             self.weight = self._float_weight(path, "weight", self._uint8_matrix("weight"), shared)
-            for stored in ("kind", "input_order", "output_order"):
+            for stored in ("kind", "input_order", "output_order", "_encodings"):
                 self.__dict__.pop(stored, None)
 
     def _float_weight(self, path: str, name: str, matrix: PackedMatrix, shared: dict[Any, Any]) -> nn.Parameter:
@@ -111,6 +131,7 @@ class PackedModule(PicklesByReference):
                 weight.data = new
             else:
                 self._parameters[name] = nn.Parameter(new, weight.requires_grad)
+        self.follow_blocks()
         self.dense_dtype = fn(torch.empty(0, dtype=self.dense_dtype, device="cpu")).dtype
         return self
 
@@ -150,6 +171,8 @@ def _format_mismatch(blocks: Any, own: Tensor, label: str) -> str | None:
         return None
     if "rows" in label:
         return "does not say whether its rows are in GGUF's order or the dense one"
+    if "scales" in label:
+        return "does not say whether it has this weight's scales and signs"
     # safetensors drops the label. Read as another type, some of the blocks' scales are not finite.
     kind, rows = label.split()[0], blocks.flatten(0, -2)[:_CHECKED_ROWS].cpu().contiguous()
     return None if _ops.dequantize(rows, kind).isfinite().all() else f"does not hold {kind} blocks"

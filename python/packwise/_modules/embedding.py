@@ -33,7 +33,7 @@ class PackedEmbedding(PackedModule, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         weight = self.current()
         if holds_blocks(weight):
-            rows = _ops.gather(weight, self.kind, input).to(self.no_rows.dtype)
+            rows = self._uint8_matrix("weight").gather(input).to(self.no_rows.dtype)
         else:
             rows = _float_rows(input, weight, self.padding_idx)
         return rows if self.scale is None else rows * self.embed_scale

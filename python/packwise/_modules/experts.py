@@ -41,6 +41,11 @@ def _float_experts(
     return _ops.experts(*inputs, blocks, " ".join(kinds), biases, *activation, exact)
 
 
+def _is_encoded(weight: Any) -> bool:
+    """The experts' operator takes only blocks, so scaled or folded experts run one at a time unless they are fused."""
+    return weight._scale is not None or weight._signs is not None
+
+
 class PackedExperts(PackedModule):
     """Gated MoE experts, as stacks.
 
@@ -87,7 +92,8 @@ class PackedExperts(PackedModule):
         kinds = dict(zip(self.names, self.kinds, strict=True))
         names = [name] if name in kinds else _SEPARATE
         parts, interleaved = tuple(getattr(self, each) for each in names), self.is_transposed and len(names) == 2
-        return PackedMatrix(parts, tuple(kinds[each] for each in names), None, None, self.is_transposed, interleaved)
+        layout = None, None, self.is_transposed, interleaved
+        return PackedMatrix(parts, tuple(kinds[each] for each in names), *layout, **self._encodings.get(name, {}))
 
     def dense_bias(self, name: str) -> Tensor | None:
         """The bias of one of `weight_names`, in the dense module's layout."""
@@ -113,7 +119,7 @@ class PackedExperts(PackedModule):
         if not self._is_uint8():
             return {}
         kinds = zip(self.names, self.kinds, strict=True)
-        return {name: kind for name, kind in kinds if holds_blocks(self._parameters.get(name))}
+        return {name: kind + self._encoding_label() for name, kind in kinds if holds_blocks(self._parameters.get(name))}
 
     def use_float_weights(self, path: str, shared: dict[Any, Any]) -> None:
         if not self._is_uint8():
@@ -121,6 +127,7 @@ class PackedExperts(PackedModule):
         matrices, biases = self.matrices(), {name: self.dense_bias(name) for name in self.weight_names}
         self._parameters.clear()
         del self.kinds
+        self.__dict__.pop("_encodings", None)
         self.names = ("gate_up_proj", "gate_up_proj", "down_proj")
         for name, matrix in matrices.items():
             bias = biases[name]
@@ -150,7 +157,7 @@ class PackedExperts(PackedModule):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         inputs = [hidden_states, top_k_index, top_k_weights]
-        is_plain = self.has_own_activation() and not self._low_rank
+        is_plain = self.has_own_activation() and not self._low_rank and not self._encodings
         if self._is_uint8():
             if "parametrizations" in self._modules:
                 raise ValueError(
@@ -165,7 +172,8 @@ class PackedExperts(PackedModule):
             biases = [self.gate_up_proj_bias, self.down_proj_bias]
             is_packed = all(isinstance(weight, PackedWeight) for weight in weights)
             is_packed = is_packed and (torch.compiler.is_compiling() or self.is_packed())
-            if is_plain and is_packed and not _ops.needs_gradient(hidden_states, top_k_weights, *weights, *biases):
+            is_plain = is_plain and is_packed and not any(map(_is_encoded, weights))
+            if is_plain and not _ops.needs_gradient(hidden_states, top_k_weights, *weights, *biases):
                 return _float_experts(inputs, weights, biases, self.activation, self.exact)
         total = self._one_at_a_time(*inputs)
         if not self.exact and not self.training:

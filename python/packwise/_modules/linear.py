@@ -27,7 +27,7 @@ def _of_matrix(read: Any) -> FromWeight:
 class PackedProjection(PackedModule):
     """Where GGUF permutes the matrix's rows or columns, this permutes activations to match.
 
-    Fusion reads `blocks`, `kind` and the two orders. With float weights they are None once the weight is unpacked.
+    With float weights, `blocks`, `kind` and the two orders are None once the weight is unpacked.
     """
 
     blocks: Any = _of_matrix(lambda matrix: matrix.parts[0])
@@ -36,7 +36,8 @@ class PackedProjection(PackedModule):
     output_order: Any = _of_matrix(lambda matrix: matrix.output_order)
 
     def _uint8_matrix(self, name: str) -> PackedMatrix:
-        return PackedMatrix((self.weight,), (self.kind,), self.input_order, self.output_order)
+        orders = self.input_order, self.output_order
+        return PackedMatrix((self.weight,), (self.kind,), *orders, **self._encodings.get(name, {}))
 
     def _project(self, x: Tensor, transposed: bool) -> Tensor:
         weight = self.current()
@@ -68,22 +69,17 @@ class PackedLinear(PackedProjection, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return self._project(input, False)
 
-    def move_permutations(self) -> None:
-        """Move them to the weight's device. They are not buffers, because transformers empties those while loading."""
+    def follow_blocks(self) -> None:
+        super().follow_blocks()
         for name in ("input_order", "output_order"):
             if vars(self).get(name) is not None and not self.weight.is_meta:
                 setattr(self, name, getattr(self, name).to(self.weight.device))
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        super()._apply(*args, **kwargs)
-        self.move_permutations()
-        return self
 
     def _float_weight(self, path: str, name: str, matrix: PackedMatrix, shared: dict[Any, Any]) -> nn.Parameter:
         return super()._float_weight(path, name, matrix._replace(transposed=self.replaces_conv1d), shared)
 
     def use_float_weights(self, path: str, shared: dict[Any, Any]) -> None:
-        self.move_permutations()
+        self.follow_blocks()
         super().use_float_weights(path, shared)
         if self.replaces_conv1d:
             self.nx, self.nf = self.__dict__.pop("in_features"), self.__dict__.pop("out_features")

@@ -73,6 +73,8 @@ def to_packed_module(module: Any, matrices: dict[str, PackedMatrix], exact: bool
         packed = _packed_experts(module, matrices, activation, exact)
     else:
         return None
+    packed.keep_encodings(matrices)
+    packed.follow_blocks()
     packed.dense_dtype = getattr(module, packed.weight_names[0]).dtype
     packed._is_hf_initialized = True
     return packed.train(module.training)

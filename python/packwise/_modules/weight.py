@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from packwise._modules.matrix import PackedMatrix
+from packwise._modules.matrix import SMALL_TENSORS, PackedMatrix
 
 # `data_ptr()` sets this bit. The result tells weights apart, but no process can read floats from it.
 _UNMAPPED = 1 << 62
@@ -135,14 +135,15 @@ class PackedWeight(Tensor):
         if matrix is None:
             return {"_dense": self.packed.dense}
         tensors = {f"_part{index}": part for index, part in enumerate(matrix.parts)}
-        tensors |= {"_input_order": matrix.input_order, "_output_order": matrix.output_order}
-        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        return tensors | {f"_{name}": tensor for name, tensor in matrix.small_tensors().items()}
 
     _dense = property(lambda self: self.packed.dense)
     _part0 = property(lambda self: self.packed.matrix.parts[0])
     _part1 = property(lambda self: self.packed.matrix.parts[1])
     _input_order = property(lambda self: self.packed.matrix.input_order)
     _output_order = property(lambda self: self.packed.matrix.output_order)
+    _scale = property(lambda self: self.packed.matrix.scale)
+    _signs = property(lambda self: self.packed.matrix.signs)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> "PackedWeight":
@@ -150,7 +151,8 @@ class PackedWeight(Tensor):
         matrix = None
         if layout is not None:
             parts = tuple(inner[f"_part{index}"] for index in range(len(layout[0])))
-            matrix = PackedMatrix(parts, layout[0], inner.get("_input_order"), inner.get("_output_order"), *layout[1:])
+            small: dict[str, Any] = {name: inner.get(f"_{name}") for name in SMALL_TENSORS}
+            matrix = PackedMatrix(parts, layout[0], transposed=layout[1], interleaved=layout[2], **small)
         return _wrap(Storage(matrix, exact, dense=inner.get("_dense")), dtype, size, stride, offset)
 
 

@@ -3,12 +3,14 @@
 Each packed weight is a uint8 tensor of blocks under its dense name, with a row for each output in the dense order.
 `quantization_config.tensors` in config.json names its type. Where experts' gate and up projections are stored apart,
 each row holds the gate's blocks and then the others, and both types are named. A permutation of columns cannot be
-applied to blocks, so `quantization_config.input_orders` has it, as `[start, stop]` ranges.
+applied to blocks, so `quantization_config.input_orders` has it, as `[start, stop]` ranges. Scales and
+Hadamard folding are in `quantization_config.encodings`.
 """
 
 import contextlib
 import inspect
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from packwise import _native
-from packwise._modules import PackedExperts, PackedModule
+from packwise._modules import PackedExperts, PackedModule, encoding
 from packwise._modules.base import frozen
 from packwise._modules.matrix import PackedMatrix
 from packwise._modules.replace import has_uint8_weights
@@ -82,9 +84,22 @@ def _config(model: nn.Module, matrices: dict[str, PackedMatrix]) -> PackConfig |
         weights="uint8" if has_uint8_weights(model) else "float",
         tensors={name: " ".join(matrix.kinds) for name, matrix in matrices.items()},
         input_orders={name: _ranges(m.input_order) for name, m in matrices.items() if m.input_order is not None},
+        encodings=_encodings(matrices),
     )
     config.kind = Counter(matrix.kinds[0] for matrix in matrices.values()).most_common(1)[0][0]
     return config
+
+
+def _encodings(matrices: dict[str, PackedMatrix]) -> dict[str, Any] | None:
+    """Many matrices have the same signs, so each names its own by their index in one list."""
+    scales = {name: matrix.scale.flatten().tolist() for name, matrix in matrices.items() if matrix.scale is not None}
+    signs: dict[str, int] = {}
+    folds = {}
+    for name, matrix in matrices.items():
+        if matrix.signs is not None:
+            index = signs.setdefault(encoding.signs_as_text(matrix.signs), len(signs))
+            folds[name] = {"signs": index, "block_size": matrix.signs.shape[-1]}
+    return {"scales": scales, "folds": folds, "signs": list(signs)} if scales or folds else None
 
 
 def _ranges(order: Tensor) -> list[list[int]]:
@@ -126,3 +141,25 @@ def stored_matrix(name: str, blocks: Tensor, kinds: str, ranges: Any, dense_rows
     return PackedMatrix(
         tuple(map(frozen, parts)), tuple(kinds.split()), None if order is None else order.to(blocks.device)
     )
+
+
+def with_stored_encoding(matrix: PackedMatrix, name: str, encodings: dict[str, Any] | None) -> PackedMatrix:
+    if encodings is None:
+        return matrix
+    misfit = ValueError(f"encodings in config.json does not fit {name}. Use the config.json that was saved with it")
+    if (factors := encodings["scales"].get(name)) is not None:
+        shape = [*matrix.parts[0].shape[:-2], len(matrix.parts)]
+        if len(factors) != math.prod(shape):
+            raise misfit
+        matrix = matrix._replace(scale=torch.tensor(factors, dtype=torch.float32, device="cpu").view(shape))
+    if (fold := encodings["folds"].get(name)) is not None:
+        text, block_size = encodings["signs"][fold["signs"]], fold["block_size"]
+        if (
+            len(text) != matrix.inputs
+            or set(text) - {"+", "-"}
+            or block_size.bit_count() != 1
+            or len(text) % block_size
+        ):
+            raise misfit
+        matrix = matrix._replace(signs=encoding.signs_from_text(text, block_size))
+    return matrix

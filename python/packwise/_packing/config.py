@@ -17,11 +17,12 @@ class PackConfig(QuantizationConfigMixin):
     """A `quantization_config` that does what `packwise.pack` does while the checkpoint loads.
 
     The dense model is never whole in memory. The report is the model's `packing_report`. Only `save_pretrained` sets
-    `tensors` and `input_orders`, which describe the blocks in a packed checkpoint.
+    `tensors`, `input_orders` and `encodings`, which describe the blocks in a packed checkpoint.
     """
 
     tensors: dict[str, str] | None = None
     input_orders: dict[str, list[list[int]]] | None = None
+    encodings: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -33,6 +34,7 @@ class PackConfig(QuantizationConfigMixin):
         quant_method: str = METHOD,
         tensors: dict[str, str] | None = None,
         input_orders: dict[str, list[list[int]]] | None = None,
+        encodings: dict[str, Any] | None = None,
     ) -> None:
         self.quant_method = quant_method
         # A checkpoint may hold types that the quantizer cannot write.
@@ -40,6 +42,8 @@ class PackConfig(QuantizationConfigMixin):
         self.exact, self.skip, self.weights = exact, _packing.patterns(skip), checked_weights(weights)
         if tensors is not None:
             self.tensors, self.input_orders = tensors, input_orders or {}
+        if encodings:
+            self.encodings = encodings
 
     def get_loading_attributes(self) -> dict[str, Any]:
         """What a config that is passed for a packed checkpoint changes in the checkpoint's own."""

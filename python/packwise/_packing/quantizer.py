@@ -113,8 +113,10 @@ class PackQuantizer(PackwiseQuantizer):
 
     def _matrix(self, model: Any, name: str, weight: torch.Tensor, kind: str, dense: torch.Tensor) -> PackedMatrix:
         if self.pre_quantized:
-            order = self.quantization_config.input_orders.get(self.stored_names[name])
-            return checkpoint.stored_matrix(name, weight, kind, order, as_rows(owner(model, name), dense))
+            settings, stored_name = self.quantization_config, self.stored_names[name]
+            order = settings.input_orders.get(stored_name)
+            matrix = checkpoint.stored_matrix(name, weight, kind, order, as_rows(owner(model, name), dense))
+            return checkpoint.with_stored_encoding(matrix, stored_name, settings.encodings)
         if weight.dtype != torch.uint8:
             # It was split off a tensor that does not begin with a packed part.
             weight = _packing.quantize_parameter(model, name, weight, kind)

@@ -12,7 +12,7 @@ from accelerate.utils import extract_model_from_parallel
 
 from packwise import _compat, _native
 from packwise._gguf import GgufFile
-from packwise._loading.weights import TensorLink
+from packwise._loading.links import TensorLink
 from packwise._saving import lora, parameters, tensors, tokenizer_metadata
 
 __getattr__ = _compat.stored_names(__name__)

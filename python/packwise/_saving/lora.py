@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from packwise._gguf import GgufFile
-from packwise._loading.weights import TensorLink
+from packwise._loading.links import TensorLink
 from packwise._messages import format_names
 from packwise._saving.parameters import ParameterRef
 from packwise._saving.tensors import ChangedTensors, is_head_untied
@@ -22,7 +22,7 @@ def changed_parameters(
         return [ref.name for ref in parameters.values() if any(p.requires_grad for p in ref.module.parameters(False))]
     plain = {name: ParameterRef(ref.name, ref.module, ref.attribute, []) for name, ref in parameters.items()}
     tensors = ChangedTensors(plain, links, base)
-    changed = [parameters[tensors.links[tensor].parameter].name for tensor in tensors.kinds]
+    changed = [parameters[tensors.links[name].parameter].name for name in tensors.changed]
     return [*changed, "lm_head.weight"] if is_head_untied(plain, links) else changed
 
 

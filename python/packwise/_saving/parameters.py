@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from packwise._loading.weights import TensorLink
+from packwise._loading.links import TensorLink
 from packwise._messages import format_names
 from packwise._modules import PackedEmbedding, PackedExperts, PackedLinear, PackedModule
 from packwise._modules.base import holds_blocks

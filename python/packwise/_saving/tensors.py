@@ -8,7 +8,7 @@ from torch import Tensor
 
 from packwise import _native, _ops
 from packwise._gguf import GgufFile
-from packwise._loading.weights import TensorLink, dequantize_parameter
+from packwise._loading.links import TensorLink, dequantize_parameter
 from packwise._messages import format_names
 from packwise._modules.matrix import PackedMatrix
 from packwise._saving.parameters import ParameterRef
@@ -24,7 +24,7 @@ Blocks = tuple[str, Tensor]
 
 
 def _to_gguf_layout(values: Tensor, link: TensorLink) -> Tensor:
-    """The tensor that a link makes of its parameter: the inverse of `dequantize_parameter`."""
+    """The stored values that a link makes of its parameter: the inverse of `dequantize_parameter`."""
     values = values.mT if link.transposed else values
     if len(link.shape) != len(link.parameter_shape):
         values = values.reshape(link.shape)
@@ -34,7 +34,7 @@ def _to_gguf_layout(values: Tensor, link: TensorLink) -> Tensor:
         values = values.index_select(-1, torch.tensor(link.columns))
     if link.values != "same":
         values = {"plus_one": lambda x: x + 1, "negative_exp": lambda x: -x.exp()}[link.values](values.float())
-    return values
+    return link.encode(values)
 
 
 def _as_blocks(values: Tensor) -> Blocks:
@@ -52,16 +52,28 @@ def _expert_blocks(matrix: PackedMatrix, link: TensorLink) -> Blocks | None:
     return matrix.kinds[0], matrix.parts[0].cpu().chunk(2, dim=1)[index]
 
 
+def _has_encoding_of(matrix: PackedMatrix, link: TensorLink) -> bool:
+    """Whether the matrix's blocks are scaled and folded as the file says that the link's are."""
+    signs = link.signs()
+    if (matrix.signs is None) != (signs is None):
+        return False
+    if matrix.signs is not None and signs is not None and not torch.equal(matrix.signs.cpu(), signs):
+        return False
+    if matrix.scale is None:
+        return link.scale is None
+    return torch.equal(matrix.scale[..., -1 if "ffn_up_exps" in link.tensor else 0].cpu(), link.factors())
+
+
 def _packed_blocks(ref: ParameterRef, link: TensorLink) -> Blocks | None:
     """A packed module's own blocks, unless the file needs its columns in another order, which would break them up."""
     matrix = ref.matrix
-    if matrix is None:
+    if matrix is None or not _has_encoding_of(matrix, link):
         return None
     blocks = ref.tensor
     if blocks.ndim == 3:
         return _expert_blocks(matrix, link)
     rows, columns = (None if order is None else order.tolist() for order in (matrix.output_order, matrix.input_order))
-    if columns != link.columns or [matrix.outputs, matrix.inputs] != link.shape:
+    if columns != link.input_order() or [matrix.outputs, matrix.inputs] != link.shape:
         return None
     identity = list(range(len(blocks)))
     picked = [(rows or identity)[row] for row in link.rows or identity]
@@ -117,15 +129,28 @@ class ChangedTensors:
 
     def __init__(self, parameters: dict[str, ParameterRef], links: list[TensorLink], base: GgufFile | None) -> None:
         self.parameters, self.base = parameters, base
-        self.links = {link.tensor: link for link in links}
+        self.links = {link.name: link for link in links}
         self.base_links: dict[str, list[TensorLink]] = defaultdict(list)
         for link in base.description["links"] if base and base.description else []:
             self.base_links[link["parameter"]].append(TensorLink(**link))
         self._check_names()
         self._merged: set[str] = set()
-        kinds = {link.tensor: self._kind(link) for link in links if link.parameter in parameters}
-        self.kinds = {name: kind for name, kind in kinds.items() if kind is not None}
+        kinds = {link.name: self._kind(link) for link in links if link.parameter in parameters}
+        self.changed = {name: kind for name, kind in kinds.items() if kind is not None}
+        """The type that each changed link needs, by the link's name."""
+        self.kinds = self._tensor_kinds()
+        """The same by the file's tensors, each of which may hold several links."""
         self._latest: tuple[str, Blocks] | None = None
+
+    def _tensor_kinds(self) -> dict[str, str]:
+        kinds: dict[str, str] = {}
+        for name, kind in self.changed.items():
+            link = self.links[name]
+            if self.base and link.first_row is not None:
+                # A fused tensor has one type, in which its unchanged parts are rounded again.
+                kind = max([kinds.get(link.tensor, kind), kind, self.base.tensors[link.tensor].kind, "Q8_0"], key=_bits)
+            kinds[link.tensor] = kind
+        return kinds
 
     def _check_names(self) -> None:
         linked = {link.parameter for link in self.links.values()}
@@ -160,7 +185,8 @@ class ChangedTensors:
         ref, base = self.parameters[link.parameter], self.base
         blocks = _packed_blocks(ref, link)
         is_new_head = blocks is None and link.tensor == HEAD and base is not None and HEAD not in base.tensors
-        if base and is_new_head and self._is_unchanged(self.links[EMBEDDING], ref.tensor.cpu()):
+        table = self.links[EMBEDDING]
+        if base and is_new_head and not (table.scale or table.fold) and self._is_unchanged(table, ref.tensor.cpu()):
             return base.tensors[EMBEDDING].kind, base.blocks(EMBEDDING, link.shape)
         return blocks
 
@@ -168,12 +194,12 @@ class ChangedTensors:
         """The type to write a tensor in, or None if the base's will do."""
         ref, base, adapted = self.parameters[link.parameter], self.base, self._adapted(link)
         if adapted is not None:
-            self._merged.add(link.tensor)
+            self._merged.add(link.name)
         elif packed := self._blocks(link):
             if base is None or link not in self.base_links[link.parameter]:
                 return packed[0]
             is_same = base.tensors[link.tensor].kind == packed[0]
-            return None if is_same and torch.equal(base.blocks(link.tensor, link.shape), packed[1]) else packed[0]
+            return None if is_same and torch.equal(link.blocks(base), packed[1]) else packed[0]
         values = ref.values(link, merged=False) if adapted is None else adapted
         if adapted is None and self._is_unchanged(link, values):
             return None
@@ -188,12 +214,16 @@ class ChangedTensors:
 
     def _before(self, link: TensorLink, is_adapted: bool) -> tuple[str, Tensor] | None:
         """The type and the values that a matrix had before it was trained, if they are known."""
-        ref, tensors = self.parameters[link.parameter], self.base.tensors if self.base else {}
-        old = tensors.get(link.tensor) or (tensors.get(EMBEDDING) if link.tensor == HEAD else None)
+        ref, olds = (
+            self.parameters[link.parameter],
+            {old.name: old for each in self.base_links.values() for old in each},
+        )
+        old = olds.get(link.name) or (olds.get(EMBEDDING) if link.tensor == HEAD else None)
         if self.base and old and old.shape[1:] == link.shape[1:]:
-            values = self.base.dequantize(old.name, old.shape)[: link.shape[0]]
+            values = old.read(self.base)[: link.shape[0]]
             # An embedding may have been resized.
-            return old.kind, torch.cat([values, values.new_zeros(link.shape[0] - len(values), *link.shape[1:])])
+            values = torch.cat([values, values.new_zeros(link.shape[0] - len(values), *link.shape[1:])])
+            return self.base.tensors[old.tensor].kind, link.encode(values)
         if not is_adapted:
             return None
         values = _to_gguf_layout(ref.values(link, merged=False), link)
@@ -201,11 +231,24 @@ class ChangedTensors:
 
     def matrix(self, name: str, index: int) -> Blocks:
         """One matrix of a tensor: the only one, or one expert's."""
-        link = self.links[name]
+        links = [link for link in self.links.values() if link.tensor == name]
         if self._latest is None or self._latest[0] != name:
             self._latest = None
-            ref, merged = self.parameters[link.parameter], name in self._merged
-            packed = None if merged else self._blocks(link)
-            self._latest = name, packed or _as_blocks(_to_gguf_layout(ref.values(link, merged=merged), link))
+            self._latest = name, self._new_blocks(links[0]) if links[0].first_row is None else self._fused(links)
         kind, blocks = self._latest[1]
-        return kind, (blocks[index] if len(link.shape) == 3 else blocks).contiguous()
+        return kind, (blocks[index] if len(links[0].shape) == 3 else blocks).contiguous()
+
+    def _new_values(self, link: TensorLink) -> Tensor:
+        return _to_gguf_layout(self.parameters[link.parameter].values(link, merged=link.name in self._merged), link)
+
+    def _new_blocks(self, link: TensorLink) -> Blocks:
+        return (None if link.name in self._merged else self._blocks(link)) or _as_blocks(self._new_values(link))
+
+    def _fused(self, links: list[TensorLink]) -> Blocks:
+        """The file's tensor, with the rows of its changed parts replaced."""
+        assert self.base is not None
+        values = self.base.dequantize(links[0].tensor, [-1, *links[0].shape[1:]]).clone()
+        for link in links:
+            if link.name in self.changed:
+                values[link.own_rows] = self._new_values(link)
+        return _as_blocks(values)

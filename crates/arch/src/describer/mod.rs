@@ -21,13 +21,29 @@ pub(crate) use self::setting::Setting;
 use crate::blueprint::{Pooling, Rope};
 use crate::checkpoint::Checkpoint;
 use crate::families::{Class, Family};
-use crate::{Blueprint, Description, Link, POOLING_SETTINGS, Result, Values};
+use crate::{Blueprint, Description, Link, POOLING_SETTINGS, Result, Values, usual_settings};
 
 const MAX_LAYERS: usize = 1024;
 
 /// Prefixes of keys that do not change what a text model computes.
-const HARMLESS_KEYS: &[&str] =
-    &["vocab_size", "vision.", "vision_", "audio.", "mm.", "image_", "attention.layer_norm_", "rope.scaling.finetuned"];
+const HARMLESS_KEYS: &[&str] = &[
+    "vocab_size",
+    "vision.",
+    "vision_",
+    "audio.",
+    "mm.",
+    "image_",
+    "attention.layer_norm_",
+    "rope.scaling.finetuned",
+    // Text has the same position on every axis of M-RoPE.
+    "rope.dimension_sections",
+    "rope.mrope_",
+    "mrope_sections",
+    // These describe a classifier's head, and a file that has one is refused for its tensors.
+    "classifier.",
+    // Whoever asks for an embedding says whether it is normalized.
+    "normalize_embeddings",
+];
 /// Keys that change nothing at 1. Any other key that no family asked for is taken to change nothing at 0.
 const NEUTRAL_AT_ONE: &[&str] = &["expert_weights_scale", "expert_group_count", "expert_group_used_count"];
 
@@ -51,6 +67,8 @@ pub(crate) struct Describer<'a> {
     family: &'static Family,
     class: &'static Class,
     wants_mtp: bool,
+    /// A file's own keys, under their usual names.
+    file_settings: Metadata,
     read_keys: HashSet<String>,
     /// The prefixes of tensor names and of parameter names in the current layer.
     scope: (String, String),
@@ -90,6 +108,7 @@ impl<'a> Describer<'a> {
             family,
             class,
             wants_mtp,
+            file_settings: if let Source::Gguf(file) = source { usual_settings(file) } else { Metadata::new() },
             read_keys: HashSet::new(),
             scope: Default::default(),
             metadata: Metadata::from_iter([("general.architecture", Value::from(family.architecture))]),
@@ -104,6 +123,12 @@ impl<'a> Describer<'a> {
         describer.gguf_value("attention.causal").require_absent_or(blueprint.is_causal())?;
         describer.config_value("is_causal").require_absent_or(blueprint.is_causal())?;
         describer.refuse_unequal_layers()?;
+        describer.gguf_value("embedding_length_out").require_absent_or(blueprint.hidden)?;
+        describer.gguf_value("rope.section_order").require_absent_or("tyxz")?;
+        if !describer.read_keys.contains("rope.freq_base_swa") {
+            let base = describer.gguf_value("rope.freq_base").value;
+            describer.gguf_value("rope.freq_base_swa").require_absent_or(base)?;
+        }
         describer.refuse_other_keys()?;
         let Self { class, links, config, metadata, generated, ignored, ropes, .. } = describer;
         let blueprint = Blueprint { ropes, pooling, ..blueprint };
@@ -139,9 +164,17 @@ impl<'a> Describer<'a> {
     /// A key of the file, without the architecture's prefix. Absent when the source is a checkpoint.
     pub fn gguf_value(&mut self, key: &str) -> Setting {
         let name = format!("{}.{key}", self.family.architecture);
-        let value = if let Source::Gguf(file) = self.source { file.get(&name) } else { None };
+        let value = self.file_settings.get(&name);
         self.read_keys.insert(key.to_owned());
         Setting::from_gguf(name, value)
+    }
+
+    /// Takes a file that lacks this key to have this value.
+    pub fn gguf_default(&mut self, key: &str, value: impl Into<Value>) {
+        let name = format!("{}.{key}", self.family.architecture);
+        if self.reads_gguf() && self.file_settings.get(&name).is_none() {
+            self.file_settings.set(name, value);
+        }
     }
 
     /// A setting of the config. Absent when the source is a GGUF file.
@@ -211,7 +244,7 @@ impl<'a> Describer<'a> {
 
     /// A boolean in the config. For a GGUF file, it is whether `tensor` is present.
     pub fn flag_or_tensor(&mut self, tensor: &str, name: &str) -> Result<bool> {
-        let on = self.config_value(name).or_value(self.file_shape(tensor).is_some()).flag()?;
+        let on = self.config_value(name).or_value(self.file_holds(tensor)).flag()?;
         self.set_config(name, on);
         Ok(on)
     }
@@ -315,9 +348,8 @@ impl<'a> Describer<'a> {
     }
 
     fn refuse_other_keys(&self) -> Result<()> {
-        let Source::Gguf(file) = self.source else { return Ok(()) };
         let prefix = format!("{}.", self.family.architecture);
-        for (name, value) in file.metadata().iter() {
+        for (name, value) in self.file_settings.iter() {
             let Some(key) = name.strip_prefix(&prefix) else { continue };
             let neutral = value.as_float() == Some(NEUTRAL_AT_ONE.contains(&key).into())
                 || value.as_float() == Some(0.0)

@@ -1,4 +1,4 @@
-//! RopeParameters position embeddings (RoPE) and their scalings.
+//! Rotary position embeddings (RoPE) and their scalings.
 //!
 //! Both formats are read into [`RopeParameters`] and written from it. They differ most over per-frequency scalings, which
 //! transformers computes from a few numbers and GGUF stores as a tensor of divisors.
@@ -26,7 +26,7 @@ pub(crate) struct RopeStyle {
     pub interleaved: bool,
     /// Whether the class can rotate only the first part of each head.
     pub partial: bool,
-    /// Whether YaRN rounds the ends of its ramp to whole pairs, which a file does not say.
+    /// Whether YaRN rounds the ends of its ramp to whole pairs, for a file that does not say.
     pub round_ramp: bool,
     /// The kind of layer, where the config has settings for each kind.
     pub layer_type: Option<&'static str>,
@@ -59,6 +59,7 @@ struct RopeParameters {
     /// YaRN's `beta_fast` and `beta_slow`: pairs with more rotations than the first over the original context are
     /// left alone, and those with fewer than the second are fully interpolated.
     ramp: Option<(f64, f64)>,
+    round_ramp: bool,
     original_context: usize,
     magnitude: f64,
     /// A divisor for each frequency, and others for a context longer than the original.
@@ -76,7 +77,7 @@ impl Describer<'_> {
             Some(kind) => self.config.entry("rope_parameters").or_insert(json!({}))[kind] = parameters,
             None => self.set_config("rope_parameters", parameters),
         }
-        let frequencies = |factors: &Option<_>| rope.frequencies(factors.as_deref(), style);
+        let frequencies = |factors: &Option<_>| rope.frequencies(factors.as_deref());
         let long_context =
             rope.long_factors.is_some().then(|| (rope.original_context, frequencies(&rope.long_factors)));
         let (interleaved, magnitude) = (style.interleaved, rope.magnitude as f32);
@@ -136,6 +137,7 @@ impl Describer<'_> {
                 rope.scaling_factor = factor.positive()?;
                 let (fast, slow) = (scaling("yarn_beta_fast").or_value(32), scaling("yarn_beta_slow").or_value(1));
                 rope.ramp = Some((fast.positive()?, slow.positive()?));
+                rope.round_ramp = scaling("yarn_truncate").or_value(style.round_ramp).flag()?;
                 rope.magnitude *=
                     scaling("yarn_attn_factor").or_value(yarn_mscale(rope.scaling_factor, 1.0)).positive()?;
                 scaling("yarn_ext_factor").require_absent_or(1)?;
@@ -205,7 +207,7 @@ impl Describer<'_> {
                 rope.magnitude = attention_factor((1.0 + growth).sqrt())?;
             }
             "yarn" => {
-                settings.field("truncate").or_value(true).require_absent_or(style.round_ramp)?;
+                rope.round_ramp = settings.field("truncate").or_value(true).flag()?;
                 rope.scaling_factor = implied_factor()?;
                 let beta = |name, default| settings.field(name).or_value(default).positive();
                 rope.ramp = Some((beta("beta_fast", 32)?, beta("beta_slow", 1)?));
@@ -230,6 +232,9 @@ impl Describer<'_> {
             magnitude /= yarn_mscale(rope.scaling_factor, 1.0);
             self.set_gguf("rope.scaling.yarn_beta_fast", fast as f32);
             self.set_gguf("rope.scaling.yarn_beta_slow", slow as f32);
+            if rope.round_ramp != style.round_ramp {
+                self.set_gguf("rope.scaling.yarn_truncate", rope.round_ramp);
+            }
         }
         if magnitude as f32 != 1.0 {
             self.set_gguf("rope.scaling.attn_factor", magnitude as f32);
@@ -257,13 +262,13 @@ impl RopeParameters {
     }
 
     /// What each frequency is divided by, through every scaling together.
-    fn divisors(&self, factors: Option<&[f32]>, style: RopeStyle) -> Vec<f64> {
+    fn divisors(&self, factors: Option<&[f32]>) -> Vec<f64> {
         let correction_dim = |turns: f64| {
             self.dims as f64 * libm::log(self.original_context as f64 / (turns * TAU)) / (2.0 * libm::log(self.base))
         };
         let ramp = self.ramp.map(|(fast, slow)| {
             let (low, high) = (correction_dim(fast), correction_dim(slow));
-            let (low, high) = if style.round_ramp { (low.floor(), high.ceil()) } else { (low, high) };
+            let (low, high) = if self.round_ramp { (low.floor(), high.ceil()) } else { (low, high) };
             (low.max(0.0), high.min(self.dims as f64 - 1.0))
         });
         let divisor = |pair: usize| {
@@ -274,11 +279,8 @@ impl RopeParameters {
         (0..self.dims / 2).map(divisor).collect()
     }
 
-    fn frequencies(&self, factors: Option<&[f32]>, style: RopeStyle) -> Vec<f32> {
-        self.unscaled()
-            .zip(self.divisors(factors, style))
-            .map(|(frequency, divisor)| (frequency / divisor) as f32)
-            .collect()
+    fn frequencies(&self, factors: Option<&[f32]>) -> Vec<f32> {
+        self.unscaled().zip(self.divisors(factors)).map(|(frequency, divisor)| (frequency / divisor) as f32).collect()
     }
 
     /// Llama 3 scales the pairs with fewer than `low` rotations over the original context, and none above `high`.
@@ -297,7 +299,7 @@ impl RopeParameters {
         let named = match (&self.factors, self.ramp) {
             (None, Some((fast, slow))) => Some(json!({
                 "rope_type": "yarn", "factor": self.scaling_factor, "original_max_position_embeddings": original,
-                "beta_fast": fast, "beta_slow": slow, "attention_factor": self.magnitude, "truncate": style.round_ramp,
+                "beta_fast": fast, "beta_slow": slow, "attention_factor": self.magnitude, "truncate": self.round_ramp,
             })),
             _ if self.magnitude != 1.0 || self.ramp.is_some() || self.long_factors.is_some() => None,
             (None, _) if self.scaling_factor == 1.0 => Some(json!({"rope_type": "default"})),
@@ -310,7 +312,7 @@ impl RopeParameters {
             json!({
                 "rope_type": "longrope", "factor": (context as f64 / original as f64).max(1.0),
                 "original_max_position_embeddings": original, "attention_factor": self.magnitude,
-                "short_factor": self.divisors(short, style), "long_factor": self.divisors(long.or(short), style),
+                "short_factor": self.divisors(short), "long_factor": self.divisors(long.or(short)),
             })
         });
         parameters["rope_theta"] = self.base.into();

@@ -3,7 +3,7 @@
 use super::{Describer, Source};
 use crate::blueprint::{Conv, Embedding, Layer, Linear, Norm, TensorId};
 use crate::description::shape_of;
-use crate::{Blueprint, Error, Link, Result, Role, Transform};
+use crate::{Blueprint, Error, Link, Order, Result, Role, Storage, Transform, fused_name};
 
 impl Describer<'_> {
     /// Links a tensor to a parameter. Both names are relative to the current layer.
@@ -22,6 +22,7 @@ impl Describer<'_> {
             parameter_shape: transform.parameter_shape(shape),
             role,
             transform,
+            storage: Storage::default(),
         });
         TensorId(self.links.len() - 1)
     }
@@ -66,6 +67,19 @@ impl Describer<'_> {
         let bias = bias
             .then(|| self.link(&format!("{tensor}.bias"), &format!("{module}.bias"), &[outputs], Role::Vector, rows));
         Linear { weight, bias, first_row: 0, outputs, inputs }
+    }
+
+    /// A module that computes queries, keys and values together. A file may still store them apart.
+    pub fn qkv(&mut self, module: &str, widths: [usize; 3]) -> [Linear; 3] {
+        let (total, hidden) = (widths.iter().sum(), self.hidden);
+        if !self.file_has("attn_q.weight") {
+            return self.linear("attn_qkv", module, [total, hidden], false).split(widths);
+        }
+        std::array::from_fn(|part| {
+            let rows = Order::Run { first: widths[..part].iter().sum(), length: widths[part], total };
+            let tensor = ["attn_q", "attn_k", "attn_v"][part];
+            self.linear_as(tensor, module, [widths[part], hidden], false, Transform::rows(rows))
+        })
     }
 
     /// An MoE router or gate, which is never quantized.
@@ -133,6 +147,11 @@ impl Describer<'_> {
     /// Whether the source is a file that holds this tensor in the current layer.
     pub fn file_has(&self, tensor: &str) -> bool {
         self.file_shape(&format!("{}{tensor}", self.scope.0)).is_some()
+    }
+
+    /// Whether the source is a file that holds the tensor of this full name, by itself or fused with others.
+    pub fn file_holds(&self, tensor: &str) -> bool {
+        self.file_shape(tensor).or_else(|| self.file_shape(&fused_name(tensor)?)).is_some()
     }
 
     /// A tensor's shape, by its full name, if the source is a file that holds it.

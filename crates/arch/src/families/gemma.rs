@@ -46,7 +46,10 @@ fn describe(d: &mut Describer, is_v3: bool) -> Result<Blueprint> {
         local = d.rope(RopeStyle { layer_type: Some("sliding_attention"), ..plain })?;
         soft_cap = None;
     } else {
-        // Other readers take these to be on even where a file leaves them out.
+        // Early files leave these out, so readers take them to be on, and a checkpoint cannot turn them off.
+        d.gguf_default("attention.sliding_window", 4096_u32);
+        d.gguf_default("attn_logit_softcapping", 50.0_f32);
+        d.gguf_default("final_logit_softcapping", 30.0_f32);
         d.setting("attention.sliding_window", "sliding_window").length()?;
         for cap in ["attn_logit_softcapping", "final_logit_softcapping"] {
             d.setting(cap, cap).positive()?;

@@ -66,7 +66,7 @@ fn describe(d: &mut Describer) -> Result<Blueprint> {
 }
 
 fn lacks_values(d: &Describer, layer: usize) -> bool {
-    d.reads_gguf() && d.file_shape(&format!("blk.{layer}.attn_v.weight")).is_none()
+    d.reads_gguf() && !d.file_holds(&format!("blk.{layer}.attn_v.weight"))
 }
 
 /// The heads of the sliding layers, and of the full ones.

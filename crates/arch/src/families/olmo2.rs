@@ -1,27 +1,44 @@
-//! OLMo 2: norms after each block and not before it, and over all heads' queries and keys together.
+//! OLMo 2 and 3: norms after each block and not before it, and over all heads' queries and keys together.
 
 use super::{Class, Family};
 use crate::blueprint::{Activation, Block, Body, KvSource, Layer};
 use crate::describer::{AttentionStyle, Describer, RopeStyle};
 use crate::{Blueprint, Result};
 
-pub(super) const FAMILIES: &[Family] = &[Family { architecture: "olmo2", classes: &[OLMO2], describe }];
+pub(super) const FAMILIES: &[Family] = &[Family { architecture: "olmo2", classes: &[OLMO2, OLMO3], describe }];
 
 const OLMO2: Class =
     Class::new("olmo2", "Olmo2ForCausalLM", r#"{"max_position_embeddings": 2048, "rms_norm_eps": 1e-5}"#);
+const OLMO3: Class = Class::new(
+    "olmo3",
+    "Olmo3ForCausalLM",
+    r#"{"max_position_embeddings": 2048, "rms_norm_eps": 1e-5, "sliding_window": 4096, "rope_theta": 5e5}"#,
+);
 
 fn describe(d: &mut Describer) -> Result<Blueprint> {
     d.sizes()?;
     d.require_config("hidden_act", "silu")?;
     d.require_config("attention_bias", false)?;
     let heads = d.heads()?;
-    let rope = d.rope(RopeStyle::halves(heads.dim))?;
+    let plain = RopeStyle::halves(heads.dim);
+    let (windows, global, local);
+    if d.is_class(&OLMO3) || d.gguf_value("attention.sliding_window").count_or_zero()? > 0 {
+        // OLMo 3 adds sliding layers, whose RoPE is not scaled.
+        d.choose_class(&OLMO3);
+        let base = d.gguf_value("rope.freq_base").or_value(5e5).positive()?;
+        windows = d.windows(4)?;
+        global = d.rope(RopeStyle { layer_type: Some("full_attention"), base, ..plain })?;
+        local = d.rope(RopeStyle { layer_type: Some("sliding_attention"), base, ..plain })?;
+    } else {
+        (windows, global, local) = (vec![None; d.layers], d.rope(plain)?, None);
+    }
     let width = d.count("feed_forward_length", "intermediate_size")?;
     let [query_width, key_width, _] = heads.widths();
 
     let embedding = d.embedding("model.embed_tokens");
-    let layers = d.each_layer("model.layers", |d, _| {
-        let mut attention = d.attention(heads, AttentionStyle { rope, ..Default::default() });
+    let layers = d.each_layer("model.layers", |d, layer| {
+        let (window, rope) = (windows[layer], if windows[layer].is_some() { local } else { global });
+        let mut attention = d.attention(heads, AttentionStyle { rope, window, ..Default::default() });
         attention.query_norm = Some(d.norm_of("attn_q_norm", "self_attn.q_norm", query_width));
         if let KvSource::Own { key_norm, .. } = &mut attention.kv {
             *key_norm = Some(d.norm_of("attn_k_norm", "self_attn.k_norm", key_width));

@@ -21,7 +21,7 @@ fn describe(d: &mut Describer) -> Result<Blueprint> {
     let embedding = d.embedding("model.embed_tokens");
     let layers = d.each_layer("model.layers", |d, _| {
         let (norm, widths) = (d.norm("attn_norm", "input_layernorm"), heads.widths());
-        let qkv = d.linear("attn_qkv", "self_attn.qkv_proj", [widths.iter().sum(), hidden], false).split(widths);
+        let qkv = d.qkv("self_attn.qkv_proj", widths);
         let output = d.linear("attn_output", "self_attn.o_proj", [hidden, widths[0]], false);
         let mixer = Block::new(norm, Body::Attention(Attention { rope, window, ..heads.attention(qkv, output) }));
 

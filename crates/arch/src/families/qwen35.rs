@@ -69,11 +69,7 @@ fn describe(d: &mut Describer, is_moe: bool) -> Result<Blueprint> {
 }
 
 /// M-RoPE's sections divide the rotated pairs among the time, height and width axes.
-/// Ollama's files repeat them under other keys.
 fn rope_sections(d: &mut Describer) -> Result<()> {
-    for key in ["mrope_sections", "rope.mrope_section", "rope.mrope_interleaved"] {
-        d.gguf_value(key);
-    }
     let configured = d.config_value("rope_scaling").or(d.config_value("rope_parameters")).field("mrope_section");
     let sections = d.gguf_value("rope.dimension_sections").or(configured).or_value(vec![11, 11, 10]);
     let length = if sections.value.get(3).is_some() { 4 } else { 3 };
@@ -147,7 +143,6 @@ fn delta_net(d: &mut Describer, sizes: DeltaSizes) -> DeltaNet {
     let (channels, by_channel, by_head) = (2 * keys + values, rows(2 * keys, value_dim), rows(0, 1));
     let columns = Transform { columns: tiled(0, value_dim), ..Transform::NONE };
     let rate = Transform { values: Values::NegativeExp, ..by_head };
-    let decay_bias = if d.file_has("ssm_dt") { "ssm_dt" } else { "ssm_dt.bias" };
     let norm_weight = d.vector("ssm_norm.weight", "linear_attn.norm.weight", value_dim);
     DeltaNet {
         key_heads,
@@ -160,7 +155,7 @@ fn delta_net(d: &mut Describer, sizes: DeltaSizes) -> DeltaNet {
         decay: d.linear_as("ssm_alpha", "linear_attn.in_proj_a", [value_heads, hidden], false, by_head),
         beta: d.linear_as("ssm_beta", "linear_attn.in_proj_b", [value_heads, hidden], false, by_head),
         conv: d.conv("ssm_conv1d", "linear_attn.conv1d", [channels, kernel_size], by_channel),
-        decay_bias: d.link(decay_bias, "linear_attn.dt_bias", &[value_heads], Role::Vector, by_head),
+        decay_bias: d.link("ssm_dt.bias", "linear_attn.dt_bias", &[value_heads], Role::Vector, by_head),
         decay_rate: d.link("ssm_a", "linear_attn.A_log", &[value_heads], Role::Vector, rate),
         norm: Norm { weight: Some(norm_weight), ..d.unweighted_norm(value_dim) },
         output: d.linear_as("ssm_out", "linear_attn.out_proj", [hidden, values], false, columns),

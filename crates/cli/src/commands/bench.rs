@@ -170,7 +170,9 @@ fn weights_per_step<'a>(file: &'a Gguf, description: &Description, batch: usize)
     let (mut bytes, mut always_read) = (0.0, Vec::new());
     for (index, link) in description.links().iter().enumerate() {
         let is_head = blueprint.head.is_some_and(|head| head.weight.0 == index);
-        let Some(tensor) = file.tensor(&link.tensor).filter(|_| link.role != Role::Table || is_head) else { continue };
+        // A fused tensor counts once, with its first part.
+        let is_counted = (link.role != Role::Table || is_head) && link.storage.first_row.unwrap_or(0) == 0;
+        let Some(tensor) = file.tensor(&link.tensor).filter(|_| is_counted) else { continue };
         if link.shape.len() == 3 {
             bytes += share * tensor.byte_len() as f64;
         } else {

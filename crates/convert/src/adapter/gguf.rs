@@ -1,12 +1,13 @@
 //! llama.cpp's adapter files.
 //!
 //! The update of the tensor `NAME` is `alpha / rank * NAME.lora_b · NAME.lora_a`, where an `alpha` of zero stands for
-//! the rank. The factors are laid out as in [`LowRank`].
+//! the rank. The factors are laid out as in [`LowRank`]. llama.cpp needs them named and fused as the base file's tensors
+//! are, so they are written that way. Either layout is read for either base.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
-use packwise_arch::{Adapter, Description, LowRank, Target};
+use packwise_arch::{Adapter, Description, LowRank, Target, fused_parts};
 use packwise_gguf::{FormatError, Gguf, Metadata, Tensor, TensorInfo, TensorType, Value, Writer};
 
 use super::{checked, no_target, unpaired, unused, wrong_model};
@@ -22,24 +23,42 @@ const BASE_KEYS: [&str; 2] = ["block_count", "attention.head_count"];
 pub(super) fn read(file: &Gguf, description: &Description) -> Result<Adapter> {
     check_metadata(file.metadata(), description)?;
     let alpha: f32 = file.metadata().optional(ALPHA).map_err(FormatError::from)?.unwrap_or(0.0);
-    let (targets, mut updates) = (description.targets(), BTreeMap::new());
+    let (targets, mut updates, mut seen) = (description.targets(), BTreeMap::new(), HashSet::new());
     for tensor in file.tensors() {
         let name = SUFFIXES.iter().find_map(|suffix| tensor.name().strip_suffix(suffix));
         let name = name.ok_or_else(|| unused(tensor.name()))?;
-        if updates.contains_key(name) {
+        if !seen.insert(name) {
             continue;
         }
-        let target = targets.iter().find(|target| target.link.tensor == name).ok_or_else(|| no_target(name))?;
+        let parts = targets_named(&targets, name).ok_or_else(|| no_target(name))?;
         let [Some(a), Some(b)] = SUFFIXES.map(|suffix| file.tensor(&format!("{name}{suffix}"))) else {
             return Err(unpaired(name));
         };
         let rank = b.row_len();
-        [a, b].into_iter().zip(dims(target, rank.max(1))).try_for_each(|(factor, dims)| check_dims(factor, &dims))?;
+        [a, b].into_iter().zip(dims(&parts, rank.max(1))).try_for_each(|(factor, dims)| check_dims(factor, &dims))?;
         let scale = if alpha == 0.0 { 1.0 } else { alpha / rank as f32 };
-        let b = floats(b)?.into_iter().map(|value| value * scale).collect();
-        updates.insert(name.to_owned(), LowRank { rank, a: floats(a)?, b });
+        let (a, mut b) = (floats(a)?, floats(b)?.into_iter().map(|value| value * scale));
+        for part in parts {
+            let b = b.by_ref().take(part.count * part.outputs * rank).collect();
+            if updates.insert(part.link.usual_name().to_owned(), LowRank { rank, a: a.clone(), b }).is_some() {
+                return Err(Error::Adapter(format!("adds to {} twice", part.link.usual_name())));
+            }
+        }
     }
     checked(Adapter::new(description, updates))
+}
+
+/// The target of this name, or the parts that a fused tensor of this name consists of.
+fn targets_named<'a>(targets: &'a [Target], name: &str) -> Option<Vec<&'a Target>> {
+    let usual = |name: &str| targets.iter().find(|target| target.link.usual_name() == name);
+    let renamed =
+        || targets.iter().find(|target| target.link.tensor == name && target.link.storage.first_row.is_none());
+    match usual(name).or_else(renamed) {
+        Some(target) => Some(vec![target]),
+        None => {
+            fused_parts(name).iter().map(|part| usual(part)).collect::<Option<Vec<_>>>().filter(|all| !all.is_empty())
+        }
+    }
 }
 
 fn check_metadata(metadata: &Metadata, description: &Description) -> Result<()> {
@@ -71,10 +90,11 @@ fn base_keys(description: &Description) -> impl Iterator<Item = (String, Value)>
     keys.filter_map(|key| description.metadata().get(&key).cloned().map(|value| (key, value)))
 }
 
-/// The dimensions of the two factors, in GGUF's order.
-fn dims(target: &Target, rank: usize) -> [Vec<usize>; 2] {
-    let a = if target.is_table { [rank, target.inputs] } else { [target.inputs, rank] };
-    [a, [rank, target.outputs]].map(|dims| dims.into_iter().chain(Some(target.count).filter(|&n| n > 1)).collect())
+/// The dimensions of the two factors, in GGUF's order, for a tensor that consists of these parts.
+fn dims(parts: &[&Target], rank: usize) -> [Vec<usize>; 2] {
+    let (Target { count, inputs, is_table, .. }, outputs) = (parts[0], parts.iter().map(|part| part.outputs).sum());
+    let a = if *is_table { [rank, *inputs] } else { [*inputs, rank] };
+    [a, [rank, outputs]].map(|dims| dims.into_iter().chain(Some(*count).filter(|&n| n > 1)).collect())
 }
 
 fn check_dims(factor: &Tensor, expected: &[usize]) -> Result<()> {
@@ -88,17 +108,21 @@ fn check_dims(factor: &Tensor, expected: &[usize]) -> Result<()> {
 
 /// Writes an adapter in F32. An update that llama.cpp would not apply correctly is refused.
 pub fn write_adapter(adapter: &Adapter, description: &Description, path: &Path) -> Result<()> {
-    // The file has one alpha for all ranks, so each `b` is rescaled to compensate.
-    let alpha = adapter.updates().values().map(|update| update.rank).max().unwrap_or(1) as f32;
-    let (mut infos, mut factors) = (Vec::new(), Vec::new());
-    for target in description.targets() {
-        let Some(LowRank { rank, a, b }) = adapter.updates().get(&target.link.tensor) else { continue };
-        check_llama_cpp_can_apply(&target, description)?;
-        for (suffix, dims) in SUFFIXES.into_iter().zip(dims(&target, *rank)) {
+    let targets = description.targets();
+    let (mut infos, mut updates) = (Vec::new(), Vec::new());
+    for target in targets.iter().filter(|target| target.link.storage.first_row.unwrap_or(0) == 0) {
+        let mut parts: Vec<&Target> = targets.iter().filter(|part| part.link.tensor == target.link.tensor).collect();
+        parts.sort_by_key(|part| part.link.storage.first_row);
+        let Some(update) = joined_update(adapter, &parts) else { continue };
+        check_llama_cpp_can_apply(target, description)?;
+        for (suffix, dims) in SUFFIXES.into_iter().zip(dims(&parts, update.rank)) {
             infos.push(TensorInfo::new(target.link.tensor.clone() + suffix, TensorType::F32, &dims)?);
         }
-        factors.extend([(a, 1.0), (b, *rank as f32 / alpha)]);
+        updates.push(update);
     }
+    // The file has one alpha for all ranks, so each `b` is rescaled to compensate.
+    let alpha = updates.iter().map(|update| update.rank).max().unwrap_or(1) as f32;
+    let factors = updates.iter().flat_map(|LowRank { rank, a, b }| [(a, 1.0), (b, *rank as f32 / alpha)]);
     let mut metadata = Metadata::new();
     metadata.set("general.architecture", description.architecture());
     metadata.set("general.type", "adapter");
@@ -110,6 +134,24 @@ pub fn write_adapter(adapter: &Adapter, description: &Description, path: &Path) 
         writer.write(bytemuck::cast_slice(&values.iter().map(|value| value * scale).collect::<Vec<_>>()))?;
     }
     Ok(writer.finish().map(drop)?)
+}
+
+/// One update for all parts of a tensor. Their ranks add up, and each part's rows of `b` are zero for the others' ranks.
+fn joined_update(adapter: &Adapter, parts: &[&Target]) -> Option<LowRank> {
+    let updates: Vec<_> = parts.iter().map(|part| adapter.updates().get(part.link.usual_name())).collect();
+    let rank = updates.iter().flatten().map(|update| update.rank).reduce(|a, b| a + b)?;
+    let (mut joined, mut first_column) = (LowRank { rank, a: Vec::new(), b: Vec::new() }, 0);
+    for (part, update) in parts.iter().zip(updates) {
+        let start = joined.b.len();
+        joined.b.resize(start + part.count * part.outputs * rank, 0.0);
+        let Some(update) = update else { continue };
+        joined.a.extend(&update.a);
+        for (row, values) in joined.b[start..].chunks_exact_mut(rank).zip(update.b.chunks_exact(update.rank)) {
+            row[first_column..][..update.rank].copy_from_slice(values);
+        }
+        first_column += update.rank;
+    }
+    Some(joined)
 }
 
 fn check_llama_cpp_can_apply(target: &Target, description: &Description) -> Result<()> {

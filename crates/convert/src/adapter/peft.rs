@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use packwise_arch::{Adapter, Description, LowRank, Target};
-use packwise_gguf::{Gguf, Tensor};
+use packwise_arch::{Adapter, Description, Link, LowRank, Target};
+use packwise_gguf::Gguf;
 use safetensors::Dtype;
 use serde_json::Value as Json;
 
@@ -79,9 +79,8 @@ fn matrix(tensor: &SafeTensor) -> Result<([usize; 2], Vec<f32>)> {
 
 /// peft saves the base's embeddings beside an adapter that adds to them. They can be ignored if each row equals the
 /// base file's, up to quantization error.
-fn check_copy(copy: &SafeTensor, target: &Target, base: &Gguf) -> Result<()> {
-    let own = base.tensor(&target.link.tensor).or(base.tensor("token_embd.weight"));
-    let own: &Tensor = own.expect("the description checked the file");
+fn check_copy(copy: &SafeTensor, link: &Link, base: &Gguf) -> Result<()> {
+    let own = link.stored(base);
     let differs =
         || wrong_model(format!("its {} is not this model's; if it was trained, merge the adapter", copy.name));
     if copy.dtype == Dtype::U8 {
@@ -94,7 +93,9 @@ fn check_copy(copy: &SafeTensor, target: &Target, base: &Gguf) -> Result<()> {
     let bits = 8.0 * own.row_bytes() as f32 / own.row_len() as f32;
     let tolerance = (8.0 * (-bits).exp2()).clamp(0.01, 0.7);
     for row in 0..own.rows() {
-        let (theirs, ours) = (floats(&copy.part(row, [own.row_len(), 1])?)?, floats(&own.slice_rows(row..row + 1))?);
+        let (theirs, mut ours) =
+            (floats(&copy.part(row, [own.row_len(), 1])?)?, floats(&own.slice_rows(row..row + 1))?);
+        link.storage.decode(&mut ours, 0);
         let error: f32 = theirs.iter().zip(&ours).map(|(x, y)| (x - y) * (x - y)).sum();
         // The scales of blocks are float16, so tiny rows are rounded to nothing.
         let size: f32 = theirs.iter().map(|x| x * x + 1e-6).sum();
@@ -118,11 +119,15 @@ impl<'a> AdapterBuilder<'a> {
         Self { description, targets: description.targets(), updates: BTreeMap::new() }
     }
 
-    /// The token embedding or the LM head, if this is the name of one.
-    fn embedding(&self, name: &str) -> Option<&Target> {
+    /// The link of the token embedding or of the LM head, if this is the name of one. A tied head has the embedding's.
+    fn embedding(&self, name: &str) -> Option<&Link> {
         let parameter = self.description.linked_name(&name.replace(WRAPPED, ""));
-        let target = self.targets.iter().find(|target| target.link.parameter == parameter);
-        target.filter(|target| ["token_embd.weight", "output.weight"].contains(&&*target.link.tensor))
+        let target = self.targets.iter().find(|target| target.link.parameter == parameter)?;
+        let link_of = |tensor: &str| self.description.links().iter().find(|link| link.tensor == tensor);
+        match &*target.link.tensor {
+            tensor @ ("token_embd.weight" | "output.weight") => link_of(tensor).or(link_of("token_embd.weight")),
+            _ => None,
+        }
     }
 
     /// With `target_parameters`, a module is wrapped once for each of its parameters in turn, and only the depth of
@@ -161,7 +166,7 @@ impl<'a> AdapterBuilder<'a> {
     fn finish(self) -> Result<Adapter> {
         let whole = |(index, mut parts): (usize, BTreeMap<_, _>)| {
             let target = &self.targets[index];
-            (target.link.tensor.clone(), parts.remove(&None).unwrap_or_else(|| stacked(target, &parts)))
+            (target.link.usual_name().to_owned(), parts.remove(&None).unwrap_or_else(|| stacked(target, &parts)))
         };
         checked(Adapter::new(self.description, self.updates.into_iter().map(whole).collect()))
     }

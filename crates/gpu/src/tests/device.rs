@@ -15,6 +15,8 @@ fn every_shader_translates_to_metal() {
     let plain = [
         AttentionMerge,
         Hadamard,
+        SignedColumns,
+        ScaleProducts,
         MoeRoute,
         MoeGroup,
         MoeCombine,

@@ -3,19 +3,11 @@
 use packwise_arch::blueprint::Linear;
 use packwise_kernels::{Cpu, Matrix};
 
-use super::{Activations, Executor, Workspace};
+use super::{Activations, Executor, InputTransform, Workspace, scale_rows};
 use crate::BufferId;
 
 /// Longer inputs are multiplied this many rows at a time, which bounds working memory and keeps it in the cache.
 pub const CHUNK_ROWS: usize = 512;
-
-/// How to reorder activations around a matrix whose rows or columns are stored in another order than the model's:
-/// `y = matmul(x[:, input])[:, output]`.
-#[derive(Clone, Copy, Default)]
-pub struct Permutations<'a> {
-    pub input: Option<&'a [i64]>,
-    pub output: Option<&'a [i64]>,
-}
 
 /// [`Cpu::matmul`] for any number of rows.
 pub fn matmul_in_chunks(cpu: &mut Cpu, x: &[f32], products: &mut [(Matrix, &mut [f32])]) {
@@ -36,28 +28,37 @@ pub fn matmul_in_chunks(cpu: &mut Cpu, x: &[f32], products: &mut [(Matrix, &mut 
 impl Executor<'_> {
     pub(super) fn matmul(&mut self, linears: &[Linear], input: BufferId, outputs: &[BufferId]) {
         let (cpu, weights) = (&mut *self.cpu, self.weights);
-        let Workspace { buffers, permuted, .. } = self.workspace;
+        let Workspace { buffers, transformed, .. } = self.workspace;
         let mut results: Vec<Activations> = outputs.iter().map(|&id| std::mem::take(&mut buffers[id])).collect();
         let x = &buffers[input];
 
-        let mut products = Vec::with_capacity(linears.len());
+        let mut pending = Vec::with_capacity(linears.len());
         for (linear, y) in linears.iter().zip(&mut results) {
             let matrix = weights.matrix(linear.weight, linear.inputs);
             let matrix = matrix.slice(linear.first_row..linear.first_row + linear.outputs);
-            let y = y.reshape(x.rows(), linear.outputs);
-            if let Some(order) = weights.permutations(linear.weight).input {
-                permute(cpu, x, order, permuted);
-                matmul_in_chunks(cpu, permuted, &mut [(matrix, y)]);
+            pending.push((weights.encoding(linear.weight).input, (matrix, y.reshape(x.rows(), linear.outputs))));
+        }
+        // Matrices that take their input in the same form are one job.
+        while let Some(&(form, _)) = pending.first() {
+            let alike = pending.extract_if(.., |(other, _)| *other == form);
+            let mut products: Vec<_> = alike.map(|(_, product)| product).collect();
+            if form.is_identity() {
+                matmul_in_chunks(cpu, x, &mut products);
             } else {
-                products.push((matrix, y));
+                form.apply(cpu, x, x.width(), transformed.reshape(x.rows(), x.width()));
+                matmul_in_chunks(cpu, transformed, &mut products);
             }
         }
-        matmul_in_chunks(cpu, x, &mut products);
 
         for ((linear, mut y), &id) in linears.iter().zip(results).zip(outputs) {
-            if let Some(order) = weights.permutations(linear.weight).output {
-                permute(cpu, &y, order, permuted);
-                std::mem::swap(&mut y, permuted);
+            let encoding = weights.encoding(linear.weight);
+            if encoding.output_order.is_some() {
+                let permutation = InputTransform { order: encoding.output_order, hadamard: None };
+                permutation.apply(cpu, &y, y.width(), transformed.reshape(y.rows(), y.width()));
+                std::mem::swap(&mut y, transformed);
+            }
+            if let Some(scale) = encoding.scale {
+                scale_rows(cpu, &mut y, |_| scale[0]);
             }
             if let Some(bias) = linear.bias {
                 cpu.add(&mut y, &weights.vector(bias)[linear.first_row..][..linear.outputs]);
@@ -65,12 +66,4 @@ impl Executor<'_> {
             buffers[id] = y;
         }
     }
-}
-
-/// `y = x[:, order]`
-fn permute(cpu: &Cpu, x: &Activations, order: &[i64], y: &mut Activations) {
-    cpu.pool().for_rows(y.reshape(x.rows(), x.width()), x.width(), |index, y| {
-        let x = x.row(index);
-        y.iter_mut().zip(order).for_each(|(y, &source)| *y = x[source as usize]);
-    });
 }

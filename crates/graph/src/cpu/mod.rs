@@ -4,18 +4,20 @@
 //! cache, and the Python module in torch's tensors. All the arithmetic is here.
 
 mod buffers;
-mod hadamard;
+mod encoding;
 mod linear;
 mod moe;
 
 use std::borrow::Cow;
 
 use packwise_arch::blueprint::{Activation, Conv, Linear, Norm, TensorId};
+use packwise_arch::hadamard;
 use packwise_gguf::TensorType;
 use packwise_kernels::{self as kernels, Cpu, Matrix, Route};
 
 pub use self::buffers::{Activations, Buffers};
-pub use self::linear::{CHUNK_ROWS, Permutations, matmul_in_chunks};
+pub use self::encoding::{Encoding, Hadamard, InputTransform};
+pub use self::linear::{CHUNK_ROWS, matmul_in_chunks};
 use crate::{AttentionOp, BufferId, DeltaRule, Graph, KvId, KvSpec, Op, StateId, Step};
 
 pub trait Weights {
@@ -24,9 +26,7 @@ pub trait Weights {
     fn vector(&self, id: TensorId) -> Cow<'_, [f32]>;
     /// A convolution's weight as the kernel takes it; see [`conv_kernel_layout`].
     fn conv_kernel(&self, conv: Conv) -> Cow<'_, [f32]>;
-    fn permutations(&self, _id: TensorId) -> Permutations<'_> {
-        Permutations::default()
-    }
+    fn encoding(&self, id: TensorId) -> Encoding<'_>;
     /// Where a projection's rows start within each expert's matrix.
     fn first_expert_row(&self, linear: &Linear) -> usize {
         linear.first_row
@@ -55,8 +55,8 @@ pub type ExpertObserver<'a> = &'a mut dyn FnMut(TensorId, usize, &[f32]);
 pub struct Workspace {
     pub buffers: Buffers,
     routes: Vec<Route>,
-    /// Activations on their way through a permutation.
-    permuted: Activations,
+    /// Activations on their way through a matrix's [`Encoding`].
+    transformed: Activations,
     /// The weight of norms that have none.
     ones: Vec<f32>,
 }
@@ -108,8 +108,8 @@ impl Executor<'_> {
             (&Op::SoftCap(cap), &[x], _) => cpu.soft_cap(cap, &mut buffers[x]),
             (&Op::Rope { rope, head_dim }, &[x], _) => sequences.rope(cpu, rope, head_dim, &mut buffers[x]),
             (&Op::Hadamard { head_dim, .. }, &[x], _) => {
-                let task_values = 4 * buffers[x].width();
-                cpu.pool().for_chunks(&mut buffers[x], task_values, |_, x| hadamard::transform(x, head_dim));
+                let (task_values, length) = (4 * buffers[x].width(), 1 << head_dim.trailing_zeros());
+                cpu.pool().for_chunks(&mut buffers[x], task_values, |_, x| hadamard(x, length));
             }
             (&Op::WriteKv(cache), &[keys, values], _) => {
                 sequences.write_kv(cpu, cache, &buffers[keys], &buffers[values]);

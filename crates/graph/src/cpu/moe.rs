@@ -1,5 +1,7 @@
 //! Routes tokens to experts, and runs the experts.
 
+use std::borrow::Cow;
+
 use packwise_arch::blueprint::{Experts, Linear};
 use packwise_kernels::{self as kernels, Cpu, Projection, Route};
 
@@ -9,7 +11,7 @@ use crate::{BufferId, Moe};
 impl Executor<'_> {
     pub(super) fn moe(&mut self, moe: &Moe, buffers: [BufferId; 3], observer: Option<ExpertObserver>) {
         let (experts, weights) = (&moe.experts, self.weights);
-        let Workspace { buffers: all_buffers, routes, .. } = self.workspace;
+        let Workspace { buffers: all_buffers, routes, transformed, .. } = self.workspace;
         let [x, logits, y] = all_buffers.disjoint(buffers);
         let y = y.reshape(x.rows(), x.width());
 
@@ -19,10 +21,12 @@ impl Executor<'_> {
             route(experts, scales.as_deref(), logits.row(token), chosen);
         });
 
-        if observer.is_some() || moe.lora.iter().any(Option::is_some) {
+        let linears = moe.projections();
+        let encodings = linears.map(|linear| weights.encoding(linear.weight));
+        let [gate_form, up_form, down_form] = encodings.map(|encoding| encoding.input);
+        if observer.is_some() || moe.lora.iter().any(Option::is_some) || gate_form != up_form {
             return ExpertLoop { cpu: self.cpu, weights, moe, observer }.run(x, routes, y);
         }
-        let linears = moe.projections();
         let biases = linears.map(|linear| linear.bias.map(|bias| weights.vector(bias)));
         let [gate, up, down] = std::array::from_fn(|index| Projection {
             matrix: weights.matrix(linears[index].weight, linears[index].inputs),
@@ -30,7 +34,18 @@ impl Executor<'_> {
             bias: biases[index].as_deref(),
         });
         let activation = kernel_activation(experts.activation);
-        self.cpu.experts(&kernels::Experts { count: experts.count, gate, up, down, activation }, x, routes, y);
+        let mut x = &*x;
+        if !gate_form.is_identity() {
+            gate_form.apply(self.cpu, x, x.width(), transformed.reshape(x.rows(), x.width()));
+            x = transformed;
+        }
+        let before_down = down_form.hadamard.map(|hadamard| move |row: &mut [f32]| hadamard.apply(row));
+        let adjustments = kernels::ExpertAdjustments {
+            scales: encodings.map(|encoding| encoding.scale),
+            before_down: before_down.as_ref().map(|function| function as _),
+        };
+        let experts = kernels::Experts { count: experts.count, gate, up, down, activation };
+        self.cpu.adjusted_experts(&experts, &adjustments, x, routes, y);
     }
 }
 
@@ -110,7 +125,14 @@ impl ExpertLoop<'_, '_> {
         let first_row = expert * (stack.rows() / self.moe.experts.count) + self.weights.first_expert_row(linear);
         let its_rows = first_row..first_row + linear.outputs;
         let mut output = vec![0.0; rows.len() / linear.inputs * linear.outputs];
-        self.cpu.matmul(rows, &mut [(stack.slice(its_rows.clone()), &mut output)]);
+        let (encoding, mut input) = (self.weights.encoding(linear.weight), Cow::from(rows));
+        if !encoding.input.is_identity() {
+            encoding.input.apply(self.cpu, rows, linear.inputs, input.to_mut());
+        }
+        self.cpu.matmul(&input, &mut [(stack.slice(its_rows.clone()), &mut output)]);
+        if let Some(scale) = encoding.scale {
+            output.iter_mut().for_each(|value| *value *= scale[expert]);
+        }
         if let Some(bias) = linear.bias {
             self.cpu.add(&mut output, &self.weights.vector(bias)[its_rows]);
         }

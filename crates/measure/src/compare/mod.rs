@@ -8,6 +8,8 @@ mod outputs;
 mod settings;
 mod tensors;
 
+use std::collections::BTreeMap;
+
 use packwise_arch::Description;
 use packwise_engine::{Model, Options};
 use packwise_gguf::Gguf;
@@ -104,11 +106,11 @@ fn examine(
             if description.blueprint().vocabulary == reference_model.vocabulary() {
                 let mut model = Model::load(file, options)?;
                 outputs = Outputs::measure(reference_model, &mut model, corpus, progress)?;
-                if outputs.mean_kl.is_some() && differences.iter().any(|difference| difference.fault) {
-                    // Quantization makes the two differ from the first layer on. So the control is the reference with
-                    // the candidate's sound tensors: it matches the candidate bit for bit until a fault takes effect.
-                    let sound = tensors.iter().filter(|tensor| !tensor.fault);
-                    let control = reference.with_tensors(sound.filter_map(|tensor| file.tensor(&tensor.name)).cloned());
+                let is_faulty = differences.iter().any(|difference| difference.fault);
+                if outputs.mean_kl.is_some()
+                    && is_faulty
+                    && let Some(control) = control(reference, file, &tensors)
+                {
                     let mut control = Model::load(&control, options)?;
                     outputs.first_parting_layer = first_parting_layer(&mut control, &mut model, &corpus.chunks[0])?;
                 }
@@ -132,6 +134,18 @@ fn examine(
         differences,
         tensors,
     })
+}
+
+/// Quantization makes two files differ from the first layer on. So the control is the reference with the candidate's
+/// sound tensors: it matches the candidate bit for bit until a fault takes effect. That needs both to have one layout.
+fn control(reference: &Gguf, candidate: &Gguf, tensors: &[TensorError]) -> Option<Gguf> {
+    let mut sound = BTreeMap::<&str, bool>::new();
+    for tensor in tensors {
+        // A fused tensor is sound if all its parts are.
+        *sound.entry(tensor.interchangeable.as_ref()?).or_insert(true) &= !tensor.fault;
+    }
+    let names = sound.into_iter().filter_map(|(name, is_sound)| is_sound.then_some(name));
+    Some(reference.with_tensors(names.filter_map(|name| candidate.tensor(name)).cloned()))
 }
 
 fn verdict(faults: usize, outputs: &Outputs) -> String {

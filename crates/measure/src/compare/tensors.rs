@@ -1,5 +1,7 @@
 //! Each tensor's error against what its type should give, and a diagnosis where it is too large.
 
+use std::ops::Range;
+
 use packwise_arch::{Description, Link};
 use packwise_convert::floats;
 use packwise_gguf::{Gguf, Tensor, TensorType};
@@ -30,11 +32,43 @@ pub(crate) struct TensorError {
     pub error: f64,
     pub expected_error: f64,
     pub fault: bool,
+    /// The tensor's name in both files, if they store it in the same way, so that one's can stand in for the other's.
+    #[serde(skip)]
+    pub interchangeable: Option<String>,
+}
+
+/// A link's tensor, or its part of a fused one.
+struct Stored<'a> {
+    link: &'a Link,
+    tensor: Tensor,
+}
+
+impl Stored<'_> {
+    /// The weights that these rows stand for.
+    fn weights(&self, rows: Range<usize>) -> Result<Vec<f32>> {
+        let mut values = floats(&self.tensor.slice_rows(rows.clone()))?;
+        if self.link.storage.is_encoded() {
+            let expert_rows = self.link.shape[self.link.shape.len() - 2];
+            for (row, values) in rows.zip(values.chunks_exact_mut(self.tensor.row_len())) {
+                self.link.storage.decode(values, row / expert_rows);
+            }
+        }
+        Ok(values)
+    }
+
+    /// The weights of evenly spaced rows.
+    fn sample(&self) -> Result<Vec<f32>> {
+        let (mut values, rows) = (Vec::new(), self.tensor.rows());
+        for row in (0..rows).step_by(rows.div_ceil(SAMPLE_ROWS).max(1)) {
+            values.extend(self.weights(row..row + 1)?);
+        }
+        Ok(values)
+    }
 }
 
 struct Pair<'a> {
-    a: &'a Tensor,
-    b: &'a Tensor,
+    a: Stored<'a>,
+    b: Stored<'a>,
     /// The largest error that is not a fault.
     limit: f64,
 }
@@ -79,21 +113,25 @@ pub(super) fn compare(
 ) -> Result<Vec<TensorError>> {
     let (mut errors, mut faulty) = (Vec::new(), Vec::new());
     for (name, a, b) in pair_up(sides, differences) {
-        let (mut moments, step) = (Moments::default(), SLAB_VALUES.div_ceil(a.row_len()));
-        for rows in (0..a.rows()).step_by(step).map(|start| start..a.rows().min(start + step)) {
-            moments.add(&floats(&a.slice_rows(rows.clone()))?, &floats(&b.slice_rows(rows))?);
+        let (rows, step) = (a.tensor.rows(), SLAB_VALUES.div_ceil(a.tensor.row_len()));
+        let mut moments = Moments::default();
+        for rows in (0..rows).step_by(step).map(|start| start..rows.min(start + step)) {
+            moments.add(&a.weights(rows.clone())?, &b.weights(rows)?);
         }
-        let (error, expected_error) = (moments.error(), expected_error(a, b.kind())?);
+        let (error, expected_error) = (moments.error(), expected_error(&a, b.tensor.kind())?);
         let limit = (TOLERANCE * expected_error).clamp(MIN_ERROR_LIMIT, MAX_ERROR_LIMIT);
-        let (kind, reference_type, fault) = (b.kind().name(), a.kind().name(), error.is_nan() || error > limit);
+        let (kind, reference_type) = (b.tensor.kind().name(), a.tensor.kind().name());
+        let fault = error.is_nan() || error > limit;
+        let interchangeable = (a.link.storage == b.link.storage).then(|| a.link.tensor.clone());
         if fault {
             faulty.push((errors.len(), Pair { a, b, limit }, moments));
         }
-        errors.push(TensorError { name: name.to_owned(), kind, reference_type, error, expected_error, fault });
+        let name = name.to_owned();
+        errors.push(TensorError { name, kind, reference_type, error, expected_error, fault, interchangeable });
     }
     for (index, pair, moments) in &faulty {
         let TensorError { name, kind, error, expected_error, .. } = &errors[*index];
-        let cause = diagnose(pair, moments, faulty.iter().map(|(_, other, _)| other.a))?;
+        let cause = diagnose(pair, moments, faulty.iter().map(|(_, other, _)| &other.a))?;
         let detail = format!("{cause} (its error is {error:.3}, where {kind} should give {expected_error:.3})");
         differences.push(Difference::fault("tensor", name, detail));
     }
@@ -104,22 +142,24 @@ pub(super) fn compare(
 fn pair_up<'a>(
     [(a_file, a), (b_file, b)]: [(&'a Gguf, &'a Description); 2],
     differences: &mut Vec<Difference>,
-) -> Vec<(&'a str, &'a Tensor, &'a Tensor)> {
-    let find = |file: &'a Gguf, side: &Description, wanted: &Link| {
-        let twin = |link: &&Link| link.parameter == wanted.parameter && link.transform == wanted.transform;
-        let tied = (wanted.tensor == "output.weight").then_some("token_embd.weight");
-        let name = side.links().iter().find(twin).map(|link| link.tensor.as_str());
-        file.tensor(&wanted.tensor).or_else(|| file.tensor(name.or(tied)?))
+) -> Vec<(&'a str, Stored<'a>, Stored<'a>)> {
+    let find = |file: &Gguf, side: &'a Description, wanted: &Link| {
+        let named = |name: &str| side.links().iter().find(|link| link.usual_name() == name);
+        let tied = || named("token_embd.weight").filter(|_| wanted.tensor == "output.weight");
+        named(wanted.usual_name()).or_else(tied).map(|link| Stored { link, tensor: link.stored(file) })
     };
-    let only_here = b.links().iter().filter(|link| a.links().iter().all(|other| other.tensor != link.tensor));
+    let only_here =
+        b.links().iter().filter(|link| a.links().iter().all(|other| other.usual_name() != link.usual_name()));
     let mut pairs = Vec::new();
     for link in a.links().iter().chain(only_here) {
-        let name = link.tensor.as_str();
+        let name = link.usual_name();
         let both_have = [a, b].iter().all(|side| side.links().iter().any(|other| other.parameter == link.parameter));
+        let size = |stored: &Stored| (stored.tensor.row_len(), stored.tensor.rows());
         match (find(a_file, a, link), find(b_file, b, link)) {
-            (Some(a), Some(b)) if (a.row_len(), a.rows()) == (b.row_len(), b.rows()) => pairs.push((name, a, b)),
+            (Some(a), Some(b)) if size(&a) == size(&b) => pairs.push((name, a, b)),
             (Some(a), Some(b)) => {
-                let detail = format!("its shape is {:?}, and the reference's is {:?}", b.dims(), a.dims());
+                let detail =
+                    format!("its shape is {:?}, and the reference's is {:?}", b.tensor.dims(), a.tensor.dims());
                 differences.push(Difference::fault("tensor", name, detail));
             }
             _ if both_have => differences.push(Difference::note("tensor", name, "fused on one side, so not compared")),
@@ -130,23 +170,14 @@ fn pair_up<'a>(
     pairs
 }
 
-/// Evenly spaced rows.
-fn sample(tensor: &Tensor) -> Result<Vec<f32>> {
-    let mut values = Vec::new();
-    for row in (0..tensor.rows()).step_by(tensor.rows().div_ceil(SAMPLE_ROWS).max(1)) {
-        values.extend(floats(&tensor.slice_rows(row..row + 1))?);
-    }
-    Ok(values)
-}
-
 /// The error of our own quantizer on some of the reference's rows, together with the reference's own.
-fn expected_error(reference: &Tensor, kind: TensorType) -> Result<f64> {
+fn expected_error(reference: &Stored, kind: TensorType) -> Result<f64> {
     // What a good quantizer leaves of normally distributed values, for types that we cannot write or try.
     let typical = |kind: TensorType| match kind.block_values() {
         1 => 0.0,
         values => 1.7 * (-8.0 * kind.block_bytes() as f64 / values as f64).exp2(),
     };
-    let values = sample(reference)?;
+    let (values, reference) = (reference.sample()?, &reference.tensor);
     let mut packed = vec![0; values.len() / kind.block_values() * kind.block_bytes()];
     let mut restored = vec![0.0; values.len()];
     let tried =
@@ -158,7 +189,7 @@ fn expected_error(reference: &Tensor, kind: TensorType) -> Result<f64> {
     Ok(own.hypot(typical(reference.kind())))
 }
 
-fn diagnose<'a>(pair: &Pair, moments: &Moments, others: impl Iterator<Item = &'a Tensor>) -> Result<String> {
+fn diagnose<'a>(pair: &Pair, moments: &Moments, others: impl Iterator<Item = &'a Stored<'a>>) -> Result<String> {
     let (Pair { a, b, limit }, Moments { count, aa, d, dd, ad }) = (pair, moments);
     if !dd.is_finite() {
         return Ok("it holds NaN or infinity".into());
@@ -171,25 +202,25 @@ fn diagnose<'a>(pair: &Pair, moments: &Moments, others: impl Iterator<Item = &'a
     if moments.relative(dd - ad * ad / aa) <= limit * factor.abs() {
         return Ok(format!("it is scaled by {factor:.3}"));
     }
-    let ours = sample(b)?;
-    for other in others.filter(|other| other.dims() == a.dims() && other.name() != a.name()) {
-        if Moments::of(&sample(other)?, &ours).error() <= *limit {
-            return Ok(format!("it holds the values of {}: the tensors are swapped", other.name()));
+    let (ours, name) = (b.sample()?, a.link.usual_name());
+    for other in others.filter(|other| other.link.shape == a.link.shape && other.link.usual_name() != name) {
+        if Moments::of(&other.sample()?, &ours).error() <= *limit {
+            return Ok(format!("it holds the values of {}: the tensors are swapped", other.link.usual_name()));
         }
     }
     if rows_are_reordered(pair)? {
-        let is_q_or_k = ["attn_q.", "attn_k."].iter().any(|part| a.name().contains(part));
+        let is_q_or_k = ["attn_q.", "attn_k."].iter().any(|part| name.contains(part));
         let hint = if is_q_or_k { ": the Q/K RoPE permutation is missing, or was applied twice" } else { "" };
         return Ok(format!("its rows are permuted{hint}"));
     }
     Ok("its values differ from the reference's".into())
 }
 
-fn rows_are_reordered(&Pair { a, b, limit }: &Pair) -> Result<bool> {
-    let first = |tensor: &Tensor, rows: usize| floats(&tensor.slice_rows(0..tensor.rows().min(rows)));
+fn rows_are_reordered(Pair { a, b, limit }: &Pair) -> Result<bool> {
+    let (width, limit) = (a.tensor.row_len(), *limit);
+    let first = |stored: &Stored, rows: usize| stored.weights(0..stored.tensor.rows().min(rows));
     let (theirs, ours) = (first(a, REORDER_REACH)?, first(b, 8)?);
-    let find_row =
-        |row: &[f32]| theirs.chunks_exact(a.row_len()).position(|other| Moments::of(other, row).error() <= limit);
-    let positions: Option<Vec<usize>> = ours.chunks_exact(a.row_len()).map(find_row).collect();
+    let find_row = |row: &[f32]| theirs.chunks_exact(width).position(|other| Moments::of(other, row).error() <= limit);
+    let positions: Option<Vec<usize>> = ours.chunks_exact(width).map(find_row).collect();
     Ok(positions.is_some_and(|positions| !positions.iter().copied().eq(0..positions.len())))
 }

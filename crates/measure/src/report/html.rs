@@ -83,10 +83,11 @@ fn write_candidate(f: &mut fmt::Formatter<'_>, candidate: &Candidate, text: &str
     let series = vec![series("what its type should give", |t| t.expected_error), series("found", |t| t.error)];
     let plot = Plot { title: "Relative error of each tensor", x_label: "tensor", series, joined: false };
     writeln!(f, r#"</ul><div class="plots">{plot}</div><details><summary>Every tensor</summary>"#)?;
-    let rows =
-        candidate.tensors.iter().map(|TensorError { name, kind, reference_type, error, expected_error, fault }| {
+    let rows = candidate.tensors.iter().map(
+        |TensorError { name, kind, reference_type, error, expected_error, fault, .. }| {
             (*fault, [name.clone(), (*reference_type).into(), (*kind).into(), figure(*error), figure(*expected_error)])
-        });
+        },
+    );
     write_table(f, ["tensor", "reference", "type", "error", "expected"], rows)?;
     f.write_str("</details>\n")
 }

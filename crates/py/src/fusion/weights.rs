@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use packwise_arch::blueprint::{Conv, Linear, TensorId};
 use packwise_arch::{Description, Link, Order, Role, Values};
-use packwise_graph::cpu::{Permutations, Weights, conv_kernel_layout};
+use packwise_graph::cpu::{Encoding, Hadamard, InputTransform, Weights, conv_kernel_layout};
 use packwise_graph::{Graph, Op};
 use packwise_kernels::Matrix;
 use pyo3::prelude::*;
@@ -23,9 +23,30 @@ enum Weight {
     /// Every other value, from `first` on: one of two biases that are stored interleaved.
     InterleavedVector { tensor: Tensor, first: usize },
     /// The orders undo what the converter did to the matrix's columns and rows.
-    Matrix { blocks: Packed, input_order: Option<Tensor>, output_order: Option<Tensor> },
+    Matrix { blocks: Packed, input_order: Option<Tensor>, output_order: Option<Tensor>, factors: Factors },
     /// `first_row` is not 0 for an up projection that is stored with the gate.
-    Experts { blocks: Packed, first_row: usize, activation: NamedActivation },
+    Experts { blocks: Packed, first_row: usize, activation: NamedActivation, factors: Factors },
+}
+
+/// The scale and the signs of a matrix, or of a stack, that is stored with its scale apart or Hadamard-folded.
+struct Factors {
+    scale: Option<Vec<f32>>,
+    /// With the length of a block.
+    signs: Option<(Vec<f32>, usize)>,
+}
+
+/// The signs are `[blocks, block size]`.
+type FactorTensors = (Option<Tensor>, Option<Tensor>);
+
+impl Factors {
+    fn new((scale, signs): FactorTensors, matrices: usize, columns: usize) -> PyResult<Self> {
+        ensure!(scale.as_ref().is_none_or(|scale| scale.len() == matrices), "a scale does not fit its matrix");
+        let fits = |signs: &Tensor| signs.len() == columns && signs.width().is_power_of_two();
+        ensure!(signs.as_ref().is_none_or(fits), "the signs of a Hadamard transform do not fit its matrix");
+        let copy = |tensor: &Tensor| tensor.floats().map(Cow::into_owned);
+        let signs = signs.map(|signs| copy(&signs).map(|values| (values, signs.width()))).transpose()?;
+        Ok(Self { scale: scale.as_ref().map(copy).transpose()?, signs })
+    }
 }
 
 impl Weight {
@@ -44,7 +65,7 @@ impl Weight {
                 Ok(Self::Vector(tensor, link.transform.values))
             }
             [count, rows, columns] => {
-                let (blocks, activation): (Packed, _) = value.extract()?;
+                let (blocks, activation, factors): (Packed, _, _) = value.extract()?;
                 let half = match link.transform.rows {
                     Some(Order::Half { second, .. }) if blocks.shape().get(1) == Some(&(2 * rows)) => Some(second),
                     _ => None,
@@ -52,16 +73,17 @@ impl Weight {
                 let (matrix, stored_rows) = (blocks.matrix()?, if half.is_some() { 2 * rows } else { rows });
                 let fits = blocks.shape()[0] == count && matrix.rows() == count * stored_rows;
                 ensure!(fits && matrix.columns() == columns, "{}", misfit());
-                Ok(Self::Experts { first_row: if half == Some(true) { rows } else { 0 }, blocks, activation })
+                let factors = Factors::new(factors, count, columns)?;
+                Ok(Self::Experts { first_row: if half == Some(true) { rows } else { 0 }, blocks, activation, factors })
             }
             _ => {
-                let (blocks, input_order, output_order): (Packed, Option<Tensor>, Option<Tensor>) = value.extract()?;
+                let (blocks, input_order, output_order, factors): (Packed, _, _, _) = value.extract()?;
                 let (matrix, columns) = (blocks.matrix()?, link.shape[link.shape.len() - 1]);
                 let rows = link.shape.iter().product::<usize>() / columns;
                 ensure!((matrix.rows(), matrix.columns()) == (rows, columns), "{}", misfit());
                 check_order(&input_order, columns)?;
                 check_order(&output_order, rows)?;
-                Ok(Self::Matrix { blocks, input_order, output_order })
+                Ok(Self::Matrix { blocks, input_order, output_order, factors: Factors::new(factors, 1, columns)? })
             }
         }
     }
@@ -91,7 +113,7 @@ impl TorchWeights {
         match op {
             Op::Matmul(linears) => {
                 for linear in linears {
-                    let order = self.permutations(linear.weight).output;
+                    let order = self.encoding(linear.weight).output_order;
                     ensure!(
                         order.is_none_or(|order| order.len() == linear.outputs),
                         "a reordered matrix cannot be split"
@@ -149,11 +171,17 @@ impl Weights for TorchWeights {
         conv_kernel_layout(conv, &self.vector(conv.weight)).into()
     }
 
-    fn permutations(&self, id: TensorId) -> Permutations<'_> {
-        let Weight::Matrix { input_order, output_order, .. } = self.get(id) else { return Permutations::default() };
-        let [input, output] = [input_order, output_order]
-            .map(|order| order.as_ref().map(|order| order.indices().expect("it was checked")));
-        Permutations { input, output }
+    fn encoding(&self, id: TensorId) -> Encoding<'_> {
+        let (orders, factors) = match self.get(id) {
+            Weight::Matrix { input_order, output_order, factors, .. } => {
+                ([input_order.as_ref(), output_order.as_ref()], factors)
+            }
+            Weight::Experts { factors, .. } => ([None, None], factors),
+            Weight::Vector(..) | Weight::InterleavedVector { .. } => unreachable!("a vector is not multiplied by"),
+        };
+        let [order, output_order] = orders.map(|order| order.map(|order| order.indices().expect("it was checked")));
+        let hadamard = factors.signs.as_ref().map(|(signs, block_size)| Hadamard { signs, block_size: *block_size });
+        Encoding { input: InputTransform { order, hadamard }, output_order, scale: factors.scale.as_deref() }
     }
 
     fn first_expert_row(&self, linear: &Linear) -> usize {

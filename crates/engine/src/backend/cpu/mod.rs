@@ -34,7 +34,7 @@ impl CpuBackend {
     }
 
     fn get_rows(&mut self, batch: &Batch, table: TensorId, width: usize, index: RowIndex, output: BufferId) {
-        let table = self.weights.matrix(table, width);
+        let (table, storage) = (self.weights.matrix(table, width), self.weights.storage(table));
         let output = self.workspace.buffers[output].reshape(batch.tokens.len(), width);
         self.cpu.pool().for_rows(output, width, |token, output| {
             let row = match index {
@@ -43,6 +43,7 @@ impl CpuBackend {
                 RowIndex::First => 0,
             };
             table.slice(row..row + 1).dequantize(output);
+            storage.decode(output, 0);
         });
     }
 }

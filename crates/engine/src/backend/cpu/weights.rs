@@ -2,11 +2,11 @@
 
 use std::borrow::Cow;
 
-use packwise_arch::Role;
 use packwise_arch::blueprint::{Conv, TensorId};
+use packwise_arch::{Role, Storage};
 use packwise_gguf::{Tensor, TensorType};
 use packwise_graph::Op;
-use packwise_graph::cpu::{Weights, conv_kernel_layout};
+use packwise_graph::cpu::{Encoding, Hadamard, InputTransform, Weights, conv_kernel_layout};
 use packwise_kernels::{Matrix, dequantize, supports};
 
 use crate::backend::Program;
@@ -19,13 +19,16 @@ struct Weight {
     tensor: Tensor,
     /// A copy of a vector that is not aligned float32 in the file, or of a convolution's weight in the kernel's layout.
     floats: Option<Vec<f32>>,
+    storage: Storage,
+    /// The indices of the fold's order.
+    input_order: Option<Vec<i64>>,
 }
 
 impl MappedWeights {
     pub fn new(program: &Program) -> Result<Self> {
         let mut weights = Self(Vec::new());
         for link in program.description.links() {
-            let tensor = program.file.tensor(&link.tensor).expect("the description checked the file").clone();
+            let tensor = link.stored(program.file);
             if !supports(tensor.kind()) {
                 return Err(Error::TensorType { name: link.tensor.clone(), kind: tensor.kind() });
             }
@@ -35,10 +38,13 @@ impl MappedWeights {
             if let Some(floats) = &mut floats {
                 dequantize(tensor.kind(), tensor.data(), floats)?;
             }
-            weights.0.push(Weight { tensor, floats });
+            let order = link.storage.fold.as_ref().and_then(|fold| fold.order);
+            let input_order = order.map(|order| order.indices().into_iter().map(|index| index as i64).collect());
+            weights.0.push(Weight { tensor, floats, storage: link.storage.clone(), input_order });
         }
         let lora_matrices = program.description.factors().iter().cloned();
-        weights.0.extend(lora_matrices.map(|tensor| Weight { tensor, floats: None }));
+        let plain = |tensor| Weight { tensor, floats: None, storage: Storage::default(), input_order: None };
+        weights.0.extend(lora_matrices.map(plain));
 
         for step in program.steps() {
             if let Op::Conv { conv, .. } = step.op {
@@ -46,6 +52,10 @@ impl MappedWeights {
             }
         }
         Ok(weights)
+    }
+
+    pub fn storage(&self, id: TensorId) -> &Storage {
+        &self.0[id.0].storage
     }
 }
 
@@ -57,11 +67,18 @@ impl Weights for MappedWeights {
     }
 
     fn vector(&self, id: TensorId) -> Cow<'_, [f32]> {
-        let Weight { tensor, floats } = &self.0[id.0];
+        let Weight { tensor, floats, .. } = &self.0[id.0];
         floats.as_deref().unwrap_or_else(|| bytemuck::cast_slice(tensor.data())).into()
     }
 
     fn conv_kernel(&self, conv: Conv) -> Cow<'_, [f32]> {
         self.vector(conv.weight)
+    }
+
+    fn encoding(&self, id: TensorId) -> Encoding<'_> {
+        let Weight { storage, input_order, .. } = &self.0[id.0];
+        let hadamard = storage.fold.as_ref().map(|fold| Hadamard { signs: &fold.signs, block_size: fold.block_size });
+        let input = InputTransform { order: input_order.as_deref(), hadamard };
+        Encoding { input, output_order: None, scale: storage.scale.as_deref() }
     }
 }

@@ -178,11 +178,12 @@ impl Backend for GpuBackend {
                     RowIndex::First => &self.indices.zeros,
                 };
                 gpu.get_rows(weights.matrix(table), indices, batch.tokens.len(), buffers.get(y));
+                gpu.decode_rows(weights.encoding(table), buffers.get(y));
             }
             (Op::Matmul(linears), &[x], outputs) => {
                 for (linear, &y) in linears.iter().zip(outputs) {
                     let [x, y] = buffers.disjoint([x, y]);
-                    gpu.project(weights.projection(linear), x, None, y);
+                    gpu.project_encoded(weights.projection(linear), x, None, y);
                 }
             }
             (Op::Columns { columns, period }, &[x], &[y]) => {

@@ -26,10 +26,10 @@ impl MoeBuffers {
         let scales = experts.scales.map(|scales| weights.vector(scales));
         gpu.route(Router { used: experts.used, renormalize: experts.renormalize, scales }, logits, routes);
         let mut project = |gpu: &mut Gpu, linear, lora: &Option<[Linear; 2]>, x: &Activations, y: &mut Activations| {
-            gpu.project(weights.projection(linear), x, Some(routes), y);
+            gpu.project_encoded(weights.projection(linear), x, Some(routes), y);
             if let Some([a, b]) = lora {
-                gpu.project(weights.projection(a), x, Some(routes), low_rank);
-                gpu.project(weights.projection(b), low_rank, Some(routes), lora_update);
+                gpu.project_encoded(weights.projection(a), x, Some(routes), low_rank);
+                gpu.project_encoded(weights.projection(b), low_rank, Some(routes), lora_update);
                 gpu.map(Function::Add, y, Some(lora_update));
             }
         };

@@ -1,9 +1,9 @@
 //! Uploads a model's tensors to the GPU, for as many layers as fit.
 
 use packwise_arch::blueprint::{Linear, TensorId};
-use packwise_arch::{Link, Role};
+use packwise_arch::{Link, Role, Storage};
 use packwise_gguf::Tensor;
-use packwise_gpu::{self as gpu, Gpu, Matrix, Projection};
+use packwise_gpu::{self as gpu, Encoding, Gpu, Matrix, Projection};
 use packwise_graph::{Boundary, Graph, HostOp, Op};
 use packwise_kernels::dequantize;
 
@@ -16,6 +16,7 @@ const HEADROOM: usize = 1 << 30;
 pub(super) struct GpuWeights {
     names: Vec<String>,
     weights: Vec<Option<Weight>>,
+    encodings: Vec<Encoding>,
     /// If some of the model stays on the CPU, the first layer that does not. The embedding then stays too.
     pub first_layer: Option<usize>,
 }
@@ -34,6 +35,8 @@ enum Stage {
 
 /// Refuses a file with a matrix that the kernels cannot read.
 pub(super) fn check(program: &Program) -> Result<()> {
+    let mut folds = program.description.links().iter().flat_map(|link| &link.storage.fold);
+    folds.try_for_each(|fold| gpu::Fold::check(fold.block_size))?;
     tensors(program).filter(|(_, role)| *role != Role::Vector).try_for_each(|(tensor, _)| {
         Matrix::check(tensor.kind(), tensor.row_len())
             .map_err(|cause| Error::GpuTensor { name: tensor.name().to_owned(), cause })
@@ -41,10 +44,10 @@ pub(super) fn check(program: &Program) -> Result<()> {
 }
 
 /// The model's tensors and then its adapter's, in the order of their ids.
-fn tensors<'a>(program: &Program<'a>) -> impl Iterator<Item = (&'a Tensor, Role)> {
+fn tensors<'a>(program: &Program<'a>) -> impl Iterator<Item = (Tensor, Role)> + 'a {
     let Program { file, description, .. } = *program;
-    let own = |link: &Link| (file.tensor(&link.tensor).expect("the description checked the file"), link.role);
-    description.links().iter().map(own).chain(description.factors().iter().map(|factor| (factor, Role::Matrix)))
+    let own = move |link: &Link| (link.stored(file), link.role);
+    description.links().iter().map(own).chain(description.factors().iter().map(|factor| (factor.clone(), Role::Matrix)))
 }
 
 impl GpuWeights {
@@ -60,7 +63,7 @@ impl GpuWeights {
         let mut weights: Vec<Option<Weight>> = tensors.iter().map(|_| None).collect();
         let mut first_layer = None;
         for id in order {
-            match allocate(gpu, tensors[id].0, tensors[id].1) {
+            match allocate(gpu, &tensors[id].0, tensors[id].1) {
                 Ok(weight) => weights[id] = Some(weight),
                 Err(gpu::Error::OutOfMemory { used }) => {
                     let layers = 0..program.description.blueprint().layers.len();
@@ -76,10 +79,14 @@ impl GpuWeights {
         }
         drop(headroom);
         for (weight, (tensor, _)) in weights.iter().zip(tensors) {
-            weight.iter().try_for_each(|weight| fill(gpu, tensor, weight))?;
+            weight.iter().try_for_each(|weight| fill(gpu, &tensor, weight))?;
+        }
+        let mut encodings: Vec<Encoding> = weights.iter().map(|_| Encoding::default()).collect();
+        for (id, link) in program.description.links().iter().enumerate().filter(|(id, _)| weights[*id].is_some()) {
+            encodings[id] = upload_encoding(gpu, &link.storage)?;
         }
         gpu.finish()?;
-        Ok(Self { names, weights, first_layer })
+        Ok(Self { names, weights, encodings, first_layer })
     }
 
     pub fn matrix(&self, id: TensorId) -> &Matrix {
@@ -96,9 +103,16 @@ impl GpuWeights {
         }
     }
 
-    pub fn projection(&self, linear: &Linear) -> Projection<'_> {
+    pub fn encoding(&self, id: TensorId) -> &Encoding {
+        &self.encodings[id.0]
+    }
+
+    pub fn projection(&self, linear: &Linear) -> (Projection<'_>, &Encoding) {
         let (matrix, bias) = (self.matrix(linear.weight), linear.bias.map(|bias| self.vector(bias)));
-        Projection { matrix, bias, first_row: linear.first_row, outputs: linear.outputs }
+        (
+            Projection { matrix, bias, first_row: linear.first_row, outputs: linear.outputs },
+            self.encoding(linear.weight),
+        )
     }
 }
 
@@ -122,6 +136,20 @@ fn fill(gpu: &mut Gpu, tensor: &Tensor, weight: &Weight) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn upload_encoding(gpu: &mut Gpu, storage: &Storage) -> gpu::Result<Encoding> {
+    let mut encoding = Encoding::default();
+    if let Some(scale) = &storage.scale {
+        encoding.scale = Some(gpu.upload(bytemuck::cast_slice(scale))?);
+    }
+    if let Some(fold) = &storage.fold {
+        let order: Option<Vec<u32>> = fold.order.map(|order| order.indices().iter().map(|&at| at as u32).collect());
+        let order = order.map(|order| gpu.upload(bytemuck::cast_slice(&order))).transpose()?;
+        let signs = gpu.upload(bytemuck::cast_slice(&fold.signs))?;
+        encoding.fold = Some(gpu::Fold { order, signs, block_size: fold.block_size });
+    }
+    Ok(encoding)
 }
 
 /// For each tensor, the last stage that reads it.
