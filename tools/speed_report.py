@@ -72,6 +72,15 @@ def phase_table(data: list[Result], phase: str) -> Table:
     return table
 
 
+def phases_table(data: list[Result]) -> Table:
+    """Both phases against one peer."""
+    table = [["Shape", "Prefill", "Rates", "Decode", "Rates"]]
+    for model in models(data := of_shapes(data)):
+        [prefill], [decode] = (find(data, model=model, measure=phase) for phase in PHASES)
+        table.append([model, ratio(prefill), rates(prefill), ratio(decode), rates(decode)])
+    return table
+
+
 def cases_table(data: list[Result]) -> Table:
     data = [each for each in find(data, against="llama.cpp") if each["flags"] and each["measure"] in PHASES]
     rows = [[each["model"], f"`{each['flags']}`", each["measure"], ratio(each), rates(each)] for each in data]
@@ -115,6 +124,7 @@ def formats_table(data: list[Result]) -> Table:
 TABLES: dict[str, Callable[[list[Result]], Table]] = {
     "prefill": lambda data: phase_table(data, "prefill"),
     "decode": lambda data: phase_table(data, "decode"),
+    "phases": phases_table,
     "cases": cases_table,
     "memory": memory_table,
     "speculation": speculation_table,
