@@ -101,8 +101,7 @@ def test_a_killed_conversion_leaves_nothing(smollm2_checkpoint, tmp_path):
     [
         ("model.safetensors", lambda data: data[:-100], "truncated"),
         ("model.safetensors", lambda _: b"version https://git-lfs.github.com/spec/v1\n", "LFS"),
-        ("config.json", lambda data: data.decode().encode("utf-16"), "UTF-16"),
-        ("config.json", lambda data: data.decode().encode("utf-16-le"), "UTF-16"),
+        ("config.json", lambda data: data.replace(b"llama", b"llam\xe1"), "not UTF-8"),
         ("config.json", lambda data: data[:-1] + b",}", "not valid JSON"),
         ("config.json", lambda data: data.replace(b'"llama"', b'"mamba"'), "mamba"),
         ("config.json", lambda data: data[:-1] + b',"quantization_config":{"quant_method":"hqq"}}', "hqq"),
@@ -114,9 +113,11 @@ def test_a_bad_checkpoint_is_explained(checkpoint, tmp_path, file, change, cause
     assert cause in refusal("convert", checkpoint, "-o", tmp_path / "out.gguf")
 
 
-def test_json_saved_on_windows_reads_the_same(wide, checkpoint, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_saved_on_windows_reads_the_same(wide, checkpoint, tmp_path, encoding):
+    shard(checkpoint)
     for path in checkpoint.glob("*.json"):
-        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+        path.write_bytes(path.read_bytes().decode().replace("\n", "\r\n").encode(encoding))
     assert convert(checkpoint, tmp_path / "out.gguf")[0].read_bytes() == (wide / "f16.gguf").read_bytes()
 
 

@@ -13,12 +13,16 @@ import torch
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
 
-from support import families, logits, packers, packwise, refusal, wide_model
+from support import families, logits, mean_kl, packers, packwise, refusal, wide_model
 
 CASES = families.CASES | {
     # It has every rearrangement of rows and columns, experts, and matrices with a handful of outputs.
     "hybrid": dataclasses.replace(
         families.CASES["qwen35moe"], settings=families.CASES["qwen35moe"].settings | {"moe_intermediate_size": 64}
+    ),
+    "gemma4-experts": dataclasses.replace(
+        families.CASES["gemma4-experts"],
+        settings=families.CASES["gemma4-experts"].settings | {"moe_intermediate_size": 64},
     ),
     "odd-vocabulary": dataclasses.replace(families.CASES["mixtral"], base=families.DECODER | {"vocab_size": 280}),
 }
@@ -51,8 +55,17 @@ def convert(folder, kind="F32"):
     return path
 
 
+def read(path):
+    """Each tensor's type and values, with any scale beside it applied."""
+    tensors = wide_model.read(path)
+    for name in [name for name in tensors if name.endswith(".scale")]:
+        kind, values = tensors[weight := name.replace(".scale", ".weight")]
+        tensors[weight] = kind, values * tensors.pop(name)[1].reshape(*values.shape[:-2], 1, 1)
+    return tensors
+
+
 def assert_same_values(path, twin):
-    ours, expected = wide_model.read(path), wide_model.read(twin)
+    ours, expected = read(path), read(twin)
     assert ours.keys() == expected.keys()
     for name, (_, values) in expected.items():
         assert np.array_equal(ours[name][1], values), name
@@ -128,9 +141,9 @@ STACKABLE_FORMATS = {
         compressed("float-quantized", FLOAT8 | {"block_structure": [48, 40]}),
         None,
     ),
-    "compressed-nvfp4": (packers.nvfp4("compressed"), compressed("nvfp4-pack-quantized", FLOAT4), None),
+    "compressed-nvfp4": (packers.nvfp4("compressed"), compressed("nvfp4-pack-quantized", FLOAT4), "NVFP4"),
     "compressed-mxfp4": (packers.mxfp4("_packed"), compressed("mxfp4-pack-quantized", FLOAT4), "MXFP4"),
-    "modelopt-nvfp4": (packers.nvfp4("modelopt"), modelopt("NVFP4", group_size=16), None),
+    "modelopt-nvfp4": (packers.nvfp4("modelopt"), modelopt("NVFP4", group_size=16), "NVFP4"),
     "modelopt-mixed": (by_turns(PER_TENSOR, packers.mxfp4("")), modelopt("MIXED_PRECISION"), None),
     "modelopt-block": (
         packers.fp8([48, 48], stored_as=lambda scales: scales[..., :, None, :, None]),
@@ -157,13 +170,26 @@ def test_values_are_decoded_exactly(original, tmp_path, format, stacked):
     folder, twin = save(model, tmp_path / "packed", stored, config), convert(save(model, tmp_path / "dense", dense))
     assert_same_values(convert(folder), twin)
     if exact_kind:
-        ours, expected = (
-            wide_model.read(convert(folder, "Q8_0" if exact_kind == "MXFP4" else exact_kind)),
-            wide_model.read(twin),
-        )
-        for name in ["blk.0.attn_qkv.weight", "blk.0.ssm_out.weight", "blk.1.ffn_up_exps.weight"]:
+        ours, expected = read(convert(folder, "Q8_0")), read(twin)
+        for name in ["blk.0.attn_qkv.weight", "blk.1.ffn_up_exps.weight", "blk.1.ffn_down_exps.weight"]:
             assert ours[name][0] == exact_kind
             assert np.array_equal(ours[name][1], expected[name][1]), name
+
+
+def test_a_smaller_type_than_the_checkpoints_is_obeyed(original, tmp_path):
+    (packer, config, _), model = FORMATS["awq"], original("qwen3")
+    folder = save(model, tmp_path / "packed", packers.pack(model.tensors, packer, is_projection)[0], config)
+    assert read(convert(folder, "Q4_0"))["blk.0.attn_q.weight"][0] == "Q4_0"
+
+
+@pytest.mark.parametrize("case", ["hybrid", "gemma4-experts"])
+def test_nvfp4_blocks_and_their_scales_give_the_twins_logits(original, tmp_path, case):
+    (packer, config, _), model = FORMATS["modelopt-nvfp4"], original(case)
+    stored, dense = packers.pack(model.loaded, packer, lambda name: is_projection(name) or "embed_tokens" in name)
+    ours = convert(save(model, tmp_path / "packed", stored, config))
+    assert {"blk.0.ffn_up_exps.scale", "blk.0.ffn_down_exps.scale"} <= wide_model.read(ours).keys()
+    ids, twin = families.encode(model.folder, families.TEXT), convert(save(model, tmp_path / "dense", dense))
+    assert mean_kl(logits(twin, ids, "--exact"), logits(ours, ids, "--exact")) < 1e-8
 
 
 def test_fp8_as_transformers_quantizes_and_dequantizes_it(original, tmp_path):

@@ -50,7 +50,7 @@ impl Source {
         })
     }
 
-    /// Opens a folder with `config.json`, a tokenizer and safetensors weights, which may be EXL2's or MXFP4.
+    /// Opens a folder with `config.json`, a tokenizer and safetensors weights, which may be quantized.
     pub fn from_checkpoint(folder: &Path, name: &str) -> Result<Self> {
         checkpoint::open(folder, name)
     }

@@ -67,10 +67,7 @@ pub(crate) fn open(folder: &Path, name: &str) -> Result<Source> {
     for (name, values) in generated {
         weights.push(Weight::stored(from_floats(&name, &[values.len()], values)?, Some(Role::Vector)));
     }
-    for recipe in recipes {
-        let sources = recipe.sources.iter().map(|name| parameters[name].clone()).collect();
-        weights.push(parameter::weight(recipe, sources)?);
-    }
+    weights.extend(parameter::weights(recipes, &parameters)?);
     let entries = fs::read_dir(folder).map_err(|error| Error::file(folder, error))?;
     let is_input = |path: &std::path::PathBuf| path.extension().is_none_or(|suffix| suffix != "gguf");
     let files = entries.filter_map(|entry| Some(entry.ok()?.path())).filter(is_input).collect();
@@ -133,10 +130,8 @@ fn read_any_json(path: &Path) -> Result<Option<Json>> {
         Ok(about) if about.len() > MAX_JSON_BYTES => return Err(Error::file(path, "it is over the limit of 100 MiB")),
         _ => fs::read(path).map_err(|error| Error::file(path, error))?,
     };
-    let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| Error::file(path, "it is not UTF-8 text (UTF-16, perhaps); save it as UTF-8"))?;
-    let json = serde_json::from_str(text.trim_start_matches('\u{FEFF}'));
-    json.map(Some).map_err(|error| Error::file(path, format!("it is not valid JSON: {error}")))
+    let text = packwise_files::decode_text(&bytes).map_err(|error| Error::file(path, error))?;
+    serde_json::from_str(&text).map(Some).map_err(|error| Error::file(path, format!("it is not valid JSON: {error}")))
 }
 
 /// A setting's value for a message: escaped, and cut short.

@@ -1,5 +1,6 @@
 //! A checkpoint's parameters, and the GGUF weights that are made from them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use packwise_arch::{Link, Order, Recipe, Role, Transform, Values};
@@ -40,6 +41,8 @@ pub(super) enum Parameter {
     Plain(SafeTensor),
     Quantized { format: Arc<dyn Quantized>, shape: Vec<usize> },
 }
+
+pub(super) type Parameters = BTreeMap<String, Parameter>;
 
 impl Parameter {
     pub fn quantized(format: impl Quantized + 'static) -> Self {
@@ -89,25 +92,54 @@ impl Parameter {
         }
     }
 
-    /// The smallest type that holds the values exactly, once `transform` has rearranged them.
-    fn kind(&self, transform: Transform) -> Result<TensorType> {
+    /// The smallest type that holds the values exactly, as the link's tensor has them.
+    fn kind(&self, link: &Link) -> Result<TensorType> {
         match self {
             Self::Plain(tensor) => tensor.float_kind(),
-            Self::Quantized { format, .. } if format.scale(0).is_none() && keeps_blocks(transform, format.kind()) => {
-                Ok(format.kind())
+            Self::Quantized { format, .. } => {
+                let fits =
+                    keeps_blocks(link.transform, format.kind()) && (format.scale(0).is_none() || takes_scale(link));
+                Ok(if fits { format.kind() } else { TensorType::F32 })
             }
-            Self::Quantized { .. } => Ok(TensorType::F32),
         }
+    }
+
+    fn scale(&self, index: usize) -> Option<f32> {
+        if let Self::Quantized { format, .. } = self { format.scale(index) } else { None }
     }
 }
 
-pub(super) fn weight(mut recipe: Recipe, sources: Vec<Parameter>) -> Result<Weight> {
+/// The weights that the recipes make. A scale that the blocks of `NAME.weight` leave out becomes `NAME.scale`.
+pub(super) fn weights(recipes: Vec<Recipe>, parameters: &Parameters) -> Result<Vec<Weight>> {
+    let (mut weights, mut scales) = (Vec::new(), Vec::new());
+    for recipe in recipes {
+        let sources: Vec<Parameter> = recipe.sources.iter().map(|name| parameters[name].clone()).collect();
+        let weight = weight(recipe, sources.clone())?;
+        let per_source = weight.matrices() / sources.len();
+        let factors = (0..weight.matrices()).map(|index| sources[index / per_source].scale(index % per_source));
+        if let Some(factors) = factors.collect::<Option<Vec<f32>>>().filter(|_| weight.info.kind() != TensorType::F32) {
+            scales.push((weight.info.name().replace(".weight", ".scale"), factors));
+        }
+        weights.push(weight);
+    }
+    for (name, mut factors) in scales {
+        // Gemma 4 has a parameter of this name, which multiplies the same products.
+        if let Some(index) = weights.iter().position(|weight| weight.info.name() == name) {
+            let own = floats(&weights.remove(index).matrix(0)?)?;
+            factors.iter_mut().zip(own).for_each(|(factor, own)| *factor *= own);
+        }
+        weights.push(Weight::stored(from_floats(&name, &[factors.len()], factors)?, Some(Role::Vector)));
+    }
+    Ok(weights)
+}
+
+fn weight(mut recipe: Recipe, sources: Vec<Parameter>) -> Result<Weight> {
     if let [Parameter::Quantized { .. }] = sources[..] {
         recipe.link.transform.transposed = false;
     }
     let link = &recipe.link;
     let dims: Vec<usize> = link.shape.iter().rev().copied().collect();
-    let kinds = sources.iter().map(|source| source.kind(link.transform)).collect::<Result<Vec<_>>>()?;
+    let kinds = sources.iter().map(|source| source.kind(link)).collect::<Result<Vec<_>>>()?;
     let keeps_kind = matches!(link.role, Role::Matrix | Role::Table) && kinds.iter().all(|&kind| kind == kinds[0]);
     let info = TensorInfo::new(&link.tensor, if keeps_kind { kinds[0] } else { TensorType::F32 }, &dims)?;
     let (role, one) = (Some(link.role), TensorInfo::new(&link.tensor, info.kind(), &[dims[0], matrix_rows(&info)])?);
@@ -132,6 +164,11 @@ fn matrix(recipe: &Recipe, source: &Parameter, index: usize, count: usize, info:
         }
         _ => from_floats(info.name(), info.dims(), recipe.apply(source.values(index, count)?)),
     }
+}
+
+/// Whether llama.cpp reads a scale beside this tensor.
+fn takes_scale(link: &Link) -> bool {
+    link.tensor == "output.weight" || [".attn_", ".ffn_", ".ssm_"].iter().any(|part| link.tensor.contains(part))
 }
 
 /// Whether `transform` only moves whole blocks of this type.

@@ -4,8 +4,7 @@
 
 use packwise_arch::Description;
 
-use super::Parameters;
-use crate::checkpoint::parameter::{Parameter, Quantized};
+use crate::checkpoint::parameter::{Parameter, Parameters, Quantized};
 use crate::{Error, Result};
 
 /// ExLlamaV2's names for parts of GPT-2, and transformers'. They are replaced in this order.

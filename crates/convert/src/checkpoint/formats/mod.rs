@@ -21,7 +21,7 @@ use std::path::Path;
 use packwise_arch::Description;
 use serde_json::{Map, Value as Json};
 
-use super::parameter::Parameter;
+use super::parameter::{Parameter, Parameters};
 use super::shards::SafeTensor;
 use super::{is_unset, quoted, read_json};
 use crate::{Error, Result};
@@ -49,8 +49,6 @@ const ACTIVATION_SCALES: &[&str] = &[
 
 /// Endings that only the tensors of a quantized layer have.
 const TELLTALE_ENDINGS: &[&str] = &[".qweight", "_packed", "_blocks", "weight_scale", "_scale_inv"];
-
-pub(super) type Parameters = BTreeMap<String, Parameter>;
 
 /// How a format names the tensors of one parameter. Each name is a common stem and one of these endings.
 struct Layout {
