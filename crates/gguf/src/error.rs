@@ -37,6 +37,10 @@ pub enum FormatError {
     OtherFormat { what: &'static str, remedy: &'static str },
     #[error("this is not a GGUF file: it does not begin with \"GGUF\"")]
     NotGguf,
+    #[error(
+        "this is one part of a GGUF file that was cut into raw bytes; join the parts, and open the result:\n  {command}"
+    )]
+    Part { command: String },
     #[error("this is a big-endian GGUF file; get the little-endian one")]
     BigEndian,
     #[error("GGUF version {0} is not supported (versions 2 and 3 are); get a current conversion of the model")]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::header::Header;
 use crate::storage::Storage;
-use crate::{Error, FormatError, Metadata, ShardName, Tensor, Value};
+use crate::{Error, FormatError, Metadata, PartName, ShardName, Tensor, Value};
 
 pub(crate) const SHARD_INDEX: &str = "split.no";
 pub(crate) const SHARD_COUNT: &str = "split.count";
@@ -36,7 +36,7 @@ struct Shard {
 impl Shard {
     fn read(storage: Storage) -> Result<Self, Error> {
         let parse = || {
-            let header = Header::parse(storage.bytes())?;
+            let header = Header::parse(storage.bytes(), storage.bytes().len())?;
             let number = |key| header.metadata.optional::<u16>(key).map(|n| usize::from(n.unwrap_or(0)));
             let numbering = (number(SHARD_INDEX)? + 1, number(SHARD_COUNT)?.max(1));
             Ok((header, numbering))
@@ -78,7 +78,24 @@ impl Shard {
 impl Gguf {
     /// Opens a file with mmap. Any shard of a split file opens all of them.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        Self::join(Shard::read(Storage::map(path.as_ref())?)?.with_siblings()?)
+        let path = path.as_ref();
+        let shard = Shard::read(Storage::map(path)?).map_err(|error| match path.to_str().and_then(PartName::parse) {
+            Some(part) => Error::format(path)(FormatError::Part { command: part.join_command() }),
+            None => error,
+        });
+        Self::join(shard?.with_siblings()?)
+    }
+
+    /// Checks the header in the first bytes of a file, and returns a file with its metadata and no tensors, or `None`
+    /// if the header goes on past them.
+    #[doc(hidden)]
+    pub fn from_start(bytes: &[u8]) -> Result<Option<Self>, FormatError> {
+        let Header { version, metadata, .. } = match Header::parse(bytes, usize::MAX) {
+            Err(FormatError::TruncatedHeader { .. }) => return Ok(None),
+            header => header?,
+        };
+        let shards = vec![Arc::new(Storage::own(Vec::new()))];
+        Ok(Some(Self(Arc::new(Contents { version, metadata, tensors: Vec::new(), positions: HashMap::new(), shards }))))
     }
 
     /// Reads a file that is in memory. It cannot be a shard.

@@ -13,7 +13,8 @@ pub(crate) struct Header {
 }
 
 impl Header {
-    pub(crate) fn parse(bytes: &[u8]) -> Result<Self, FormatError> {
+    /// `bytes` are the start of a file of `size` bytes.
+    pub(crate) fn parse(bytes: &[u8], size: usize) -> Result<Self, FormatError> {
         if !bytes.starts_with(MAGIC) {
             return Err(sniff::diagnose(bytes));
         }
@@ -41,7 +42,7 @@ impl Header {
 
         cursor.inside = "the table of tensors".into();
         let mut tensors = (0..tensor_count).map(|_| read_tensor(&mut cursor)).collect::<Result<Vec<_>, _>>()?;
-        resolve_offsets(&mut tensors, cursor.position(), alignment(&metadata)?, bytes.len())?;
+        resolve_offsets(&mut tensors, cursor.position(), alignment(&metadata)?, size)?;
         Ok(Self { version, metadata, tensors })
     }
 }

@@ -13,6 +13,7 @@ pub mod huge_pages;
 pub mod limits;
 mod mapped_file;
 mod metadata;
+mod part_name;
 mod shard_name;
 mod sniff;
 mod staged;
@@ -26,6 +27,8 @@ pub use error::{Error, FormatError, KeyError};
 pub use file::Gguf;
 pub use mapped_file::MappedFile;
 pub use metadata::{FromValue, Metadata};
+#[doc(hidden)]
+pub use part_name::PartName;
 pub use shard_name::ShardName;
 pub use staged::StagedFile;
 pub use tensor::{Tensor, TensorInfo};

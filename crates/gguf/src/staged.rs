@@ -3,7 +3,7 @@
 //! On Linux it has no name until then (`O_TMPFILE`), so even a killed process leaves nothing behind. Elsewhere, and on
 //! file systems that cannot do that, it is a hidden file that is removed on drop.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -49,20 +49,73 @@ impl StagedFile {
 
     /// Flushes the file to disk, and puts it in the target's place.
     pub fn commit(self) -> Result<(), Error> {
+        self.seal()?.publish()
+    }
+
+    /// Commits all the files, or on failure leaves every target as it was.
+    pub(crate) fn commit_all(files: Vec<Self>) -> Result<(), Error> {
+        // Whatever needs space on the disk happens here, before any target is touched.
+        let mut sealed = files.into_iter().map(Self::seal).collect::<Result<Vec<_>, _>>()?;
+        if sealed.len() == 1 {
+            return sealed.remove(0).publish();
+        }
+        let (mut old, mut new) = (Vec::new(), Vec::new());
+        let replace = || {
+            // All the old files go first, so that not even a killed process leaves old and new shards side by side.
+            for file in &sealed {
+                old.extend(Sealed::set_aside(&file.target)?);
+            }
+            for file in sealed {
+                let target = file.target.clone();
+                file.publish()?;
+                new.push(target);
+            }
+            Ok(())
+        };
+        let outcome = replace();
+        if outcome.is_err() {
+            for target in new {
+                let _ = fs::remove_file(target);
+            }
+            for mut file in old {
+                // If it cannot go back, it stays under its hidden name.
+                file.temporary.disable_cleanup(true);
+                let _ = file.publish();
+            }
+        }
+        outcome
+    }
+
+    fn seal(self) -> Result<Sealed, Error> {
         let Self { mut file, pending, temporary, target } = self;
-        let publish = || {
+        let finish = || {
             file.write_all(&pending)?;
             file.sync_all()?;
-            let temporary = match temporary {
-                Some(path) => path,
-                None => {
-                    hidden_name_builder().make_in(folder(&target), |path| tmpfile::link(&file, path))?.into_temp_path()
-                }
-            };
-            drop(file);
-            temporary.persist(&target).map_err(|failure| failure.error)
+            temporary.map_or_else(|| hidden_name(&target, |path| tmpfile::link(&file, path)), Ok)
         };
-        publish().map_err(Error::io("write", &target))
+        let temporary = finish().map_err(Error::io("write", &target))?;
+        Ok(Sealed { temporary, target })
+    }
+}
+
+/// A complete file under a hidden name, which is removed on drop.
+struct Sealed {
+    temporary: TempPath,
+    target: PathBuf,
+}
+
+impl Sealed {
+    /// Moves the file at `target`, if there is one, to a hidden name.
+    fn set_aside(target: &Path) -> Result<Option<Self>, Error> {
+        if !target.symlink_metadata().is_ok_and(|existing| !existing.is_dir()) {
+            return Ok(None);
+        }
+        let temporary = hidden_name(target, |path| fs::rename(target, path)).map_err(Error::io("replace", target))?;
+        Ok(Some(Self { temporary, target: target.to_owned() }))
+    }
+
+    fn publish(self) -> Result<(), Error> {
+        self.temporary.persist(&self.target).map_err(|failure| Error::io("write", &self.target)(failure.error))
     }
 }
 
@@ -86,6 +139,11 @@ impl Write for StagedFile {
 
 fn folder(target: &Path) -> &Path {
     target.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// A new hidden name beside `target`, under which `make` has put a file.
+fn hidden_name(target: &Path, make: impl FnMut(&Path) -> io::Result<()>) -> io::Result<TempPath> {
+    Ok(hidden_name_builder().make_in(folder(target), make)?.into_temp_path())
 }
 
 fn hidden_name_builder() -> Builder<'static, 'static> {

@@ -101,13 +101,13 @@ impl Writer {
         Ok(())
     }
 
-    /// Puts the file in place, and returns the path of each shard.
+    /// Puts all the shards in place, or on failure none, and returns the path of each.
     pub fn finish(self) -> Result<Vec<PathBuf>, Error> {
         if self.given != self.declared {
             return Err(self.wrong_length());
         }
         let paths = self.paths().map(Path::to_owned).collect();
-        self.shards.into_iter().try_for_each(StagedFile::commit)?;
+        StagedFile::commit_all(self.shards)?;
         Ok(paths)
     }
 

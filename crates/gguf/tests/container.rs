@@ -93,6 +93,36 @@ fn an_unfinished_writer_leaves_the_old_file_and_nothing_else() {
 }
 
 #[test]
+fn a_shard_that_cannot_be_put_in_place_takes_the_others_back() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut writer = Writer::create_split(folder.path().join("m.gguf"), &metadata(), &tensors(), 1).unwrap();
+    writer.write(&data()).unwrap();
+    let paths: Vec<_> = writer.paths().map(Path::to_owned).collect();
+    fs::write(&paths[1], "old").unwrap();
+    fs::create_dir(&paths[3]).unwrap();
+    fs::write(&paths[4], "old").unwrap();
+    assert!(writer.finish().unwrap_err().to_string().contains("m-00004-of-00005.gguf"));
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 3);
+    assert_eq!([1, 4].map(|shard| fs::read(&paths[shard]).unwrap()), [b"old"; 2]);
+
+    fs::remove_dir(&paths[3]).unwrap();
+    write(&folder.path().join("m.gguf"), &metadata(), 1);
+    assert_eq!((fs::read_dir(&folder).unwrap().count(), Gguf::open(&paths[1]).unwrap().tensors().len()), (5, 5));
+}
+
+#[test]
+fn the_start_of_a_file_gives_its_metadata_once_the_header_is_whole() {
+    let bytes = sample();
+    let data_start = Gguf::from_bytes(bytes.clone()).unwrap().tensors()[0].offset();
+    for length in 1..bytes.len() {
+        match Gguf::from_start(&bytes[..length]).unwrap() {
+            Some(file) => assert!(file.metadata().iter().eq(metadata().iter()) && length > data_start - 32),
+            None => assert!(length < data_start),
+        }
+    }
+}
+
+#[test]
 fn shards_that_are_missing_renamed_or_swapped_are_named() {
     let folder = tempfile::tempdir().unwrap();
     let paths = write(&folder.path().join("m.gguf"), &metadata(), 1);
