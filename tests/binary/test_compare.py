@@ -130,6 +130,5 @@ def test_text_reads_the_same_however_it_was_saved(wide, tmp_path):
         measure(wide_model.TEXT.encode()).stdout
         == measure(wide_model.TEXT.replace("\n", "\r\n").encode("utf-8-sig")).stdout
     )
-    for encoding in ("utf-16", "utf-16-le"):
-        assert "UTF-8" in measure(wide_model.TEXT.encode(encoding), refusal)
+    assert "UTF-8" in measure(wide_model.TEXT.encode("utf-16-le"), refusal)
     assert "has 5 tokens, but a chunk needs 256" in measure(b"short", refusal)

@@ -1,46 +1,14 @@
 """Model names and downloads, against a mock Hub and the real huggingface_hub client."""
 
-import json
-import random
-import struct
-from concurrent.futures import ThreadPoolExecutor
+import re
+import subprocess
 from pathlib import Path
 
 import huggingface_hub
 import pytest
 
-from support import packwise, refusal
-from support.hub import MockHub
-
-REPO = "someone/Tiny-GGUF"
-FILES = ("README.md", "mmproj-Q4_K_M.gguf", "tiny-Q8_0.gguf", "older/tiny #2 größer.gguf", "tiny-Q4_K_M.gguf")
-
-
-def gguf_named(name):
-    """A file with one key and no tensors, padded so that a download can be cut in the middle."""
-    key, value = (struct.pack("<Q", len(text)) + text for text in (b"general.name", name.encode()))
-    return (b"GGUF" + struct.pack("<IQQ", 3, 0, 1) + key + struct.pack("<I", 8) + value).ljust(100_000, b"\1")
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    mock = MockHub()
-    mock.repositories[REPO] = {path: gguf_named(path) for path in FILES}
-    for name in ("HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE", "HF_ASSETS_CACHE", "HF_HUB_OFFLINE"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("HF_ENDPOINT", mock.endpoint)
-    monkeypatch.setenv("HF_HOME", str(tmp_path))
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    yield mock
-    mock.close()
-
-
-def opened(model, **options):
-    return json.loads(packwise("inspect", model, "--json", **options).stdout)["name"]
-
-
-def pull(model=REPO, **options):
-    return Path(packwise("pull", model, **options).stdout.strip())
+from support import refusal
+from support.hub import FILES, REPO, gguf_named, opened, pull
 
 
 @pytest.mark.parametrize(
@@ -115,63 +83,99 @@ def test_a_hub_that_is_down_is_named_and_the_cache_still_serves(hub, tmp_path):
     assert f"cannot reach {hub.endpoint}" in refusal("inspect", f"{REPO}:Q8_0")
 
 
-@pytest.mark.parametrize("saved", [False, True])
-def test_the_token_goes_to_the_hub_and_nowhere_else(hub, tmp_path, saved):
-    hub.token = "hf_mock"
-    assert "HF_TOKEN" in refusal("pull", REPO)
-    if saved:
-        (tmp_path / "token").write_bytes(b"\xef\xbb\xbfhf_mock\r\n")
-    pull(env={} if saved else {"HF_TOKEN": hub.token})
-    assert [headers["Authorization"] for server, _, _, headers in hub.requests if server == "storage"] == [None]
-
-
-@pytest.mark.parametrize(
-    ("faults", "ranges"),
-    [
-        (["cut", "cut"], [None, "bytes=50000-", "bytes=75000-"]),
-        (["cut", "no-range"], [None, "bytes=50000-"]),
-        (["stall"], [None, "bytes=50000-"]),
-        ([503], [None, None]),
-    ],
-)
-def test_a_broken_transfer_is_resumed(hub, faults, ranges):
-    hub.faults = list(faults)
-    assert pull(env={"HF_HUB_DOWNLOAD_TIMEOUT": 2 if "stall" in faults else 60}).read_bytes() == gguf_named(FILES[4])
-    assert hub.downloads() == ranges
-
-
-def test_a_file_of_several_pages_is_resumed_within_one(hub):
-    content = gguf_named(FILES[4]) + random.Random(0).randbytes(6_900_000)
-    hub.repositories[REPO][FILES[4]], hub.faults = content, ["cut"]
-    assert pull().read_bytes() == content
-    assert hub.downloads() == [None, "bytes=3500000-"]
-
-
-@pytest.mark.parametrize("spoiled", [False, True])
-def test_the_next_run_resumes(hub, tmp_path, spoiled):
-    hub.faults = ["cut", 404]
-    refusal("pull", REPO)
-    (partial,) = tmp_path.rglob("*.incomplete")
-    if spoiled:
-        partial.write_bytes(bytes(50_000))
-    assert pull().read_bytes() == gguf_named(FILES[4])
-    assert hub.downloads()[2:] == ["bytes=50000-", *[None] * spoiled]
-
-
-def test_a_damaged_download_is_discarded(hub, tmp_path):
-    hub.faults = ["corrupt"]
-    assert "hash" in refusal("pull", REPO)
-    assert not list(tmp_path.glob("hub/models*/blobs/*"))
-    assert opened(REPO) == FILES[4]
-
-
-def test_processes_share_one_download(hub):
-    with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(opened, [REPO] * 4)) == {FILES[4]}
-    assert len(hub.downloads()) == 1
-
-
 def test_a_listed_path_cannot_leave_the_snapshot(hub, tmp_path):
     hub.repositories[REPO] = {"../../../../out-Q4_K_M.gguf": gguf_named("outside")}
     assert "holds no model" in refusal("pull", REPO)
     assert not list(tmp_path.rglob("*.gguf"))
+
+
+def test_drafts_are_not_taken_for_the_model(hub, tmp_path):
+    names = [
+        "gpt-oss-120b-MXFP4.gguf",
+        *(f"{kind}-gpt-oss-120b-Q4_K_M.gguf" for kind in ("eagle3", "dflash", "dspark")),
+    ]
+    hub.repositories[REPO] = {name: gguf_named(name) for name in names}
+    for name in names:
+        (tmp_path / name).write_bytes(gguf_named(name))
+    for place in (REPO, tmp_path):
+        assert (opened(place), opened(f"{place}:{names[1]}")) == (names[0], names[1])
+
+
+@pytest.mark.parametrize("suffixes", [(".part1of2", ".part2of2"), ("-split-a", "-split-b")])
+def test_raw_parts_get_commands_that_join_them(hub, tmp_path, suffixes):
+    name, whole = "it's $(a) model.Q8_0.gguf", gguf_named("joined")
+    parts = {name + suffixes[0]: whole[:40], name + suffixes[1]: whole[40:]}
+    hub.repositories[REPO] |= parts
+    del hub.repositories[REPO]["tiny-Q8_0.gguf"]
+    *_, download, join = refusal("pull", f"{REPO}:Q8_0").splitlines()
+    assert not any("/resolve/" in path for _, _, path, _ in hub.requests)
+
+    # The shell expands the words of the first command, and the real client takes them.
+    words = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {download}"], text=True).splitlines()
+    assert words[:4] + words[5:] == ["hf", "download", REPO, "--include", "--local-dir", "."]
+    folder = tmp_path / "parts"
+    huggingface_hub.snapshot_download(REPO, allow_patterns=words[4], local_dir=folder, endpoint=hub.endpoint)
+    for part in parts:
+        assert refusal("inspect", part, cwd=folder).splitlines()[-1] == join
+    assert "join the parts" in refusal("inspect", folder)
+    subprocess.run(["sh", "-c", join], cwd=folder, check=True)
+    assert (pull(folder), (folder / name).read_bytes()) == (folder / name, whole)
+
+
+REVISIONS = ("4.0bpw", "quants/8_0", "refs/pr/7", "refs/tags/v1.0")
+
+
+@pytest.fixture
+def branches(hub):
+    hub.revisions[REPO] = {ref: {file: gguf_named(f"{ref} {file}") for file in FILES[2::2]} for ref in REVISIONS}
+
+
+@pytest.mark.usefixtures("branches")
+@pytest.mark.parametrize("first", ["packwise", "python"])
+def test_revisions_are_shared_with_python(hub, tmp_path, first):
+    commit = hub.commit(REPO, REVISIONS[0])
+    names = {ref.removeprefix("refs/tags/"): ref for ref in REVISIONS} | dict.fromkeys(
+        [commit, commit[:7]], REVISIONS[0]
+    )
+    for revision, ref in names.items():
+        options = {"revision": revision, "cache_dir": tmp_path / "hub", "endpoint": hub.endpoint}
+        if first == "packwise":
+            pull(f"{REPO}@{revision}:Q8_0")
+        theirs = huggingface_hub.hf_hub_download(REPO, FILES[2], local_files_only=first == "packwise", **options)
+        assert pull(f"{REPO}@{revision}:{FILES[2]}", env={"HF_HUB_OFFLINE": 1}) == Path(theirs)
+        assert Path(theirs).read_bytes() == gguf_named(f"{ref} {FILES[2]}")
+    assert len(hub.downloads()) == len(REVISIONS)
+    scan = huggingface_hub.scan_cache_dir(tmp_path / "hub")
+    assert ([set(repo.refs) for repo in scan.repos], scan.warnings) == ([set(names) - {commit}], [])
+
+
+@pytest.mark.usefixtures("branches")
+def test_one_revision_never_stands_in_for_another(hub):
+    offline = {"env": {"HF_HUB_OFFLINE": 1}}
+    assert opened(f"{REPO}@4.0bpw") == f"4.0bpw {FILES[4]}"
+    assert "not in the cache" in refusal("inspect", REPO, **offline)
+    pull(f"{REPO}:Q8_0")
+    for absent in (f"{REPO}:Q4_K_M", f"{REPO}@4.0bpw:Q8_0", f"{REPO}@v1.0"):
+        assert f"{absent} is not in the cache" in refusal("inspect", absent, **offline)
+    hub.requests.clear()
+    assert (opened(f"{REPO}@4.0bpw"), opened(f"{REPO}@main:Q8_0"), hub.requests) == (f"4.0bpw {FILES[4]}", FILES[2], [])
+
+
+@pytest.mark.usefixtures("branches")
+def test_a_wrong_revision_gets_the_list_of_right_ones(hub):
+    def offered(model):
+        return set(re.findall(f"^  {REPO}@(.*)$", refusal("pull", model), re.MULTILINE))
+
+    refs = huggingface_hub.HfApi(hub.endpoint).list_repo_refs(REPO)
+    assert offered(f"{REPO}@4bpw") == {ref.name for ref in refs.branches + refs.tags}
+    hub.repositories[REPO] = {"README.md": b"", "measurement.json": b"{}"}
+    assert offered(REPO) == offered(f"{REPO}:4.0bpw") == {"4.0bpw", "quants/8_0"}
+
+
+def test_each_branch_keeps_its_own_conversion(hub, wide):
+    files = {path.name: path.read_bytes() for path in (wide / "checkpoint").iterdir()}
+    hub.repositories[REPO], hub.revisions[REPO] = files, {"other": files | {"README.md": b"one"}}
+    main, old = pull(), pull(f"{REPO}@other")
+    hub.revisions[REPO]["other"]["modules.json"] = b"[]"
+    new = pull(f"{REPO}@other")
+    assert (main.exists(), old.exists(), new.exists()) == (True, False, True)

@@ -108,6 +108,6 @@ def test_bad_ids_are_refused_and_nothing_is_overwritten(shaped, tmp_path):
     assert "holds 4" in message
     packwise("logits", path, "--ids", "1,x", "-o", output, code=2)
     assert output.read_text() == "precious"
-    assert "the model itself" in refusal("logits", path, "--ids", "1", "-o", path)
+    assert "one of the inputs" in refusal("logits", path, "--ids", "1", "-o", path)
     packwise("logits", path, "--ids", json.dumps([1, 2, 3]), "-o", output)
     assert np.array_equal(np.load(output), logits(path, [1, 2, 3]))

@@ -118,12 +118,12 @@ def test_damaged_tokenizers_are_refused(model, keys, complaint, tmp_path):
     assert complaint in refusal("tokenize", path, "abc")
 
 
-def test_a_file_is_read_byte_for_byte(smollm2_q4_1, tmp_path):
+def test_a_file_is_read_unchanged_but_for_its_byte_order_mark(smollm2_q4_1, tmp_path):
     source = tmp_path / "text.txt"
     source.write_bytes("\ufeffone\r\ntwo\n".encode())
-    assert our_ids(smollm2_q4_1, "", "--file", source) == llama_cpp.tokenize(smollm2_q4_1, "\ufeffone\r\ntwo\n")
+    assert our_ids(smollm2_q4_1, "", "--file", source) == llama_cpp.tokenize(smollm2_q4_1, "one\r\ntwo\n")
     source.write_bytes("café au lait".encode("latin-1"))
-    assert "is not UTF-8 text (see byte 3)" in refusal("tokenize", smollm2_q4_1, "--file", source)
+    assert "is not UTF-8 text (see line 1)" in refusal("tokenize", smollm2_q4_1, "--file", source)
 
 
 def test_the_table_shows_each_token(smollm2_q4_1):

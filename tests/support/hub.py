@@ -1,12 +1,38 @@
 """A local stand-in for the Hub and its download servers, good enough for the real huggingface_hub client."""
 
+import contextlib
 import hashlib
 import json
+import select
+import socket
+import socketserver
+import struct
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
+from support.binary import packwise
+
 PAGE = 3
+REPO = "someone/Tiny-GGUF"
+FILES = ("README.md", "mmproj-Q4_K_M.gguf", "tiny-Q8_0.gguf", "older/tiny #2 größer.gguf", "tiny-Q4_K_M.gguf")
+"""What the `hub` fixture has in REPO."""
+
+
+def gguf_named(name):
+    """A file with one key and no tensors, padded so that a download can be cut in the middle."""
+    key, value = (struct.pack("<Q", len(text)) + text for text in (b"general.name", name.encode()))
+    return (b"GGUF" + struct.pack("<IQQ", 3, 0, 1) + key + struct.pack("<I", 8) + value).ljust(100_000, b"\1")
+
+
+def opened(model, **options):
+    return json.loads(packwise("inspect", model, "--json", **options).stdout)["name"]
+
+
+def pull(model=REPO, **options):
+    return Path(packwise("pull", model, **options).stdout.strip())
 
 
 def git_id(data):
@@ -26,10 +52,19 @@ class MockHub:
 
     def __init__(self):
         self.repositories = {}
+        """The files on each repository's main branch."""
+        self.revisions = {}
+        """For a repository, the files of each other revision. A tag is named `refs/tags/NAME`."""
+        self.stale_token = None
+        """Refused even for a public repository."""
+        self.api_faults = []
+        """What goes wrong with the next calls of the API: None, cut, a status, or a status and its headers."""
+        self.closed_until = 0
+        """The end of the last wait that was asked for. A request before then is refused again."""
         self.token = None
         """If set, requests to the Hub without it are refused."""
         self.faults = []
-        """What goes wrong with the next downloads of large files: cut, corrupt, no-range, stall, or a status."""
+        """What goes wrong with the next downloads of large files: cut, corrupt, no-range, stall, or a status as above."""
         self.requests = []
         """(server, method, path, headers) of everything asked."""
         self.closing = threading.Event()
@@ -47,8 +82,18 @@ class MockHub:
             server.shutdown()
             server.server_close()
 
-    def commit(self, repository):
-        return git_id(repr({path: git_id(data) for path, data in self.repositories[repository].items()}).encode())
+    def refs(self, repository):
+        return {"main": self.repositories[repository]} | self.revisions.get(repository, {})
+
+    def commit(self, repository, ref="main"):
+        return git_id(repr({path: git_id(data) for path, data in self.refs(repository)[ref].items()}).encode())
+
+    def resolve(self, repository, revision):
+        """The ref that a name, or a commit that may be cut short, stands for."""
+        for ref in self.refs(repository):
+            if revision == ref.removeprefix("refs/tags/") or self.commit(repository, ref).startswith(revision):
+                return ref
+        return None
 
     def downloads(self):
         """The Range header, or None, of each download of a large file."""
@@ -66,18 +111,35 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body[:sent])
+            with contextlib.suppress(ConnectionError):
+                self.wfile.write(body[:sent])
+
+    def fail(self, fault):
+        status, headers = fault if isinstance(fault, tuple) else (fault, {})
+        if headers:
+            self.hub.closed_until = time.monotonic() + 1
+        self.reply(status, headers=headers)
 
     def do_GET(self):
         url = urlsplit(self.path)
         self.hub.requests.append((self.name, self.command, unquote(url.path), self.headers))
-        owner, name, *route = unquote(url.path).removeprefix("/api/models").split("/")[1:]
+        owner, name, *route = map(unquote, url.path.removeprefix("/api/models").split("/")[1:])
         repository = f"{owner}/{name}"
+        if time.monotonic() < self.hub.closed_until:
+            return self.reply(429)
+        if url.path.startswith("/api/") and self.hub.api_faults and (fault := self.hub.api_faults.pop(0)):
+            return self.reply(200, b"[]", sent=1) if fault == "cut" else self.fail(fault)
+        if self.hub.stale_token and self.headers["Authorization"] == f"Bearer {self.hub.stale_token}":
+            return self.reply(401, headers={"X-Error-Message": "Invalid credentials in Authorization header"})
         if self.name == "hub" and self.hub.token and self.headers["Authorization"] != f"Bearer {self.hub.token}":
             return self.reply(401)
         if repository not in self.hub.repositories:
             return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
-        files, commit = self.hub.repositories[repository], self.hub.commit(repository)
+        if route == ["refs"]:
+            return self.list_refs(repository)
+        if not (ref := self.hub.resolve(repository, route[1] if route else "main")):
+            return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        files, commit = self.hub.refs(repository)[ref], self.hub.commit(repository, ref)
         match route:
             case [] | ["revision", _]:
                 self.reply(200, {"id": repository, "sha": commit, "siblings": [{"rfilename": p} for p in files]})
@@ -94,6 +156,17 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def list_refs(self, repository):
+        listed = {"branches": [], "tags": [], "converts": []}
+        for ref in self.hub.refs(repository):
+            name, is_tag = ref.removeprefix("refs/tags/"), ref.startswith("refs/tags/")
+            about = {"name": name, "ref": ref if is_tag else f"refs/heads/{ref}"}
+            if not ref.startswith("refs/pr/"):
+                listed["tags" if is_tag else "branches"].append(
+                    about | {"targetCommit": self.hub.commit(repository, ref)}
+                )
+        self.reply(200, listed)
+
     def tree(self, files, url):
         start = int(parse_qs(url.query).get("cursor", [0])[0])
         entries = [
@@ -106,8 +179,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def content(self, data, about):
         fault = self.hub.faults.pop(0) if self.name == "storage" and self.hub.faults else None
-        if isinstance(fault, int):
-            return self.reply(fault)
+        if isinstance(fault, int | tuple):
+            return self.fail(fault)
         if fault == "corrupt":
             data = data[:-1] + bytes([data[-1] ^ 1])
         status = 200
@@ -118,3 +191,41 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(status, data, about, sent=len(data) // 2 if fault in ("cut", "stall") else None)
         if fault == "stall":
             self.hub.closing.wait(60)
+
+
+class SocksProxy(socketserver.ThreadingTCPServer):
+    """A SOCKS5 proxy that wants a password and leads only to the mock's two servers, whatever host is named."""
+
+    daemon_threads = True
+
+    def __init__(self, hub):
+        super().__init__(("127.0.0.1", 0), SocksHandler)
+        self.address = f"127.0.0.1:{self.server_address[1]}"
+        self.ports = {server.server_port for server in hub.servers.values()}
+        self.connections = []
+        """(user, password, host, port) of each."""
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+
+class SocksHandler(socketserver.StreamRequestHandler):
+    def field(self):
+        return self.rfile.read(self.rfile.read(1)[0])
+
+    def handle(self):
+        # RFC 1928 and RFC 1929: the methods, the password, and then the address as a name or as IPv4.
+        self.rfile.read(1)
+        self.field()
+        self.wfile.write(b"\5\2")
+        self.rfile.read(1)
+        user, password = self.field().decode(), self.field().decode()
+        self.wfile.write(b"\1\0")
+        host = self.field().decode() if self.rfile.read(4)[3] == 3 else socket.inet_ntoa(self.rfile.read(4))
+        port = int.from_bytes(self.rfile.read(2))
+        self.server.connections.append((user, password, host, port))
+        if port not in self.server.ports:
+            return
+        with socket.create_connection(("127.0.0.1", port)) as target, contextlib.suppress(ConnectionError):
+            self.wfile.write(b"\5\0\0\1" + bytes(6))
+            other = {self.request: target, target: self.request}
+            while data := (ready := select.select(other, [], [])[0][0]).recv(1 << 16):
+                other[ready].sendall(data)

@@ -3,19 +3,21 @@
 use std::io::{self, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 
-/// The whole of a UTF-8 file, unchanged. `-` is standard input.
+/// The whole of a text file, without its byte-order mark. `-` is standard input.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
-    let (name, outcome) = if path == "-" {
-        ("standard input".to_owned(), io::stdin().read_to_end(&mut bytes))
-    } else {
-        (path.display().to_string(), std::fs::File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)))
+    let outcome = match path == "-" {
+        true => io::stdin().read_to_end(&mut bytes),
+        false => std::fs::File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)),
     };
-    outcome.with_context(|| format!("cannot read {name}"))?;
-    String::from_utf8(bytes).map_err(|error| {
-        let offset = error.utf8_error().valid_up_to();
-        anyhow!("{name} is not UTF-8 text (see byte {offset}); save it as UTF-8, or convert it with iconv")
-    })
+    let failure = || format!("cannot read {}", name(path));
+    outcome.with_context(failure)?;
+    packwise_files::decode_text(&bytes).with_context(failure)
+}
+
+/// What to call `path` in a message.
+pub(crate) fn name(path: &Path) -> String {
+    if path == "-" { "standard input".to_owned() } else { path.display().to_string() }
 }

@@ -11,6 +11,7 @@ mod exit;
 mod input;
 mod logging;
 mod measuring;
+mod output;
 mod runtime;
 mod source;
 mod speculation;

@@ -37,7 +37,7 @@ impl ChunkArgs {
 pub(crate) fn read_text(path: Option<&Path>) -> anyhow::Result<Text> {
     let Some(path) = path else { return Ok(Text::built_in()) };
     let contents = input::read_text(path)?;
-    ensure!(!contents.contains('\0'), "{} is not UTF-8 text (UTF-16, perhaps); save it as UTF-8", path.display());
+    ensure!(!contents.contains('\0'), "{} holds NUL bytes, which text does not; save it as UTF-8", input::name(path));
     Ok(Text::new(&path.file_name().unwrap_or_default().to_string_lossy(), &contents))
 }
 
@@ -48,14 +48,4 @@ pub(crate) fn with_progress<T>(work: impl FnOnce(packwise_measure::Progress) -> 
         bar.set_length(total as u64);
         bar.set_position(done as u64);
     })
-}
-
-/// Refuses an output that cannot be written or that would replace an input, before any long work is done.
-pub(crate) fn check_output<'a>(output: &Path, inputs: impl IntoIterator<Item = &'a Path>) -> anyhow::Result<()> {
-    if let Ok(target) = output.canonicalize() {
-        let is_input = inputs.into_iter().any(|input| input.canonicalize().is_ok_and(|input| input == target));
-        ensure!(!is_input, "{} is one of the inputs; write the result under another name", output.display());
-    }
-    packwise_gguf::StagedFile::create(output)?;
-    Ok(())
 }

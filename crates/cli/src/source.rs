@@ -6,39 +6,80 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use indicatif::{ProgressBar, ProgressStyle};
+use packwise_arch::Description;
 use packwise_convert::{ConversionPlan, Encoder, Mix, REVISION, Source};
 use packwise_gguf::Gguf;
 use packwise_hub::{Hub, Located};
 use packwise_kernels::ThreadPool;
+use packwise_text::Tokenizer;
 use tempfile::{NamedTempFile, TempPath};
+
+use crate::output::Output;
 
 /// What `run` uses when it is given no model.
 pub(crate) const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
+/// What a command uses of a model. A download stops as soon as a GGUF file's header shows that this is unsupported.
+#[derive(Clone, Copy)]
+pub(crate) enum Needs {
+    Container,
+    Tokenizer,
+    Weights,
+    WeightsAndTokenizer,
+}
+
+impl Needs {
+    /// A header has no tensors, and that of a later shard has no settings, so what is missing from it proves nothing.
+    fn check(self, header: &Gguf) -> Result<(), String> {
+        if matches!(self, Self::Weights | Self::WeightsAndTokenizer)
+            && let Err(error @ packwise_arch::Error::UnknownArchitecture { .. }) = Description::from_gguf(header)
+        {
+            return Err(error.to_string());
+        }
+        if matches!(self, Self::Tokenizer | Self::WeightsAndTokenizer) && header.get("tokenizer.ggml.model").is_some() {
+            Tokenizer::from_metadata(header.metadata()).map_err(|error| error.to_string())?;
+        }
+        Ok(())
+    }
+}
+
 /// Opens MODEL. If the cache lacks it, it is downloaded first, and a checkpoint is converted to Q8_0.
-pub(crate) fn open(model: &str) -> anyhow::Result<Gguf> {
-    Ok(Gguf::open(gguf_path(&hub(), model)?)?)
+pub(crate) fn open(model: &str, needs: Needs) -> anyhow::Result<Gguf> {
+    open_sparing(model, needs, None)
+}
+
+/// The same, for a command whose `output` must not replace the model.
+pub(crate) fn open_sparing(model: &str, needs: Needs, output: Option<&Output>) -> anyhow::Result<Gguf> {
+    let path = gguf_path(locate(model, needs, output)?)?;
+    output.map_or(Ok(()), |output| output.spare(&path))?;
+    Ok(Gguf::open(path)?)
 }
 
 /// Fetches the latest version of MODEL, and returns the path of the file that [`open`] would open.
 pub(crate) fn pull(model: &str) -> anyhow::Result<PathBuf> {
-    let path = gguf_path(&hub().refresh(), model)?;
+    let path = gguf_path(hub(Needs::WeightsAndTokenizer).refresh().locate(model)?)?;
     Gguf::open(&path)?;
     Ok(path)
 }
 
-/// Opens MODEL as the source of a conversion.
-pub(crate) fn open_source(model: &str) -> anyhow::Result<Source> {
-    Ok(match hub().locate(model)? {
+/// Finds MODEL, downloading it if need be, and refuses an `output` that would replace one of its files.
+pub(crate) fn locate(model: &str, needs: Needs, output: Option<&Output>) -> anyhow::Result<Located> {
+    let located = hub(needs).locate(model)?;
+    output.map_or(Ok(()), |output| output.spare(located.path()))?;
+    Ok(located)
+}
+
+/// Opens a model as the source of a conversion.
+pub(crate) fn open_source(model: &Located) -> anyhow::Result<Source> {
+    Ok(match model {
         Located::Gguf(path) => Source::from_gguf(&Gguf::open(path)?)?,
-        Located::Checkpoint(folder) => open_checkpoint(&folder)?,
+        Located::Checkpoint(folder) => open_checkpoint(folder)?,
     })
 }
 
 /// A runnable model with its weights at their original precision.
 pub(crate) struct Original {
     pub file: Gguf,
-    inputs: Vec<PathBuf>,
     /// Deletes the temporary file on drop, for systems that cannot delete a file while it is mapped.
     _scratch: Option<TempPath>,
 }
@@ -46,11 +87,10 @@ pub(crate) struct Original {
 impl Original {
     /// A checkpoint is converted losslessly to a temporary file. That goes in the cache, as /tmp may be in memory.
     pub(crate) fn of(source: &Source) -> anyhow::Result<Self> {
-        let inputs = source.files().to_vec();
         if let Some(file) = source.gguf() {
-            return Ok(Self { file: file.clone(), inputs, _scratch: None });
+            return Ok(Self { file: file.clone(), _scratch: None });
         }
-        let folder = hub().scratch_folder()?;
+        let folder = Hub::from_env().scratch_folder()?;
         let path = NamedTempFile::new_in(&folder).with_context(|| format!("cannot write in {}", folder.display()))?;
         let path = path.into_temp_path();
         let _ = fs::remove_file(&path);
@@ -58,22 +98,15 @@ impl Original {
         let file = Gguf::open(&path)?;
         // The mmap keeps the data alive, and a killed process then leaves no file behind.
         let _ = fs::remove_file(&path);
-        Ok(Self { file, inputs, _scratch: Some(path) })
-    }
-
-    pub(crate) fn inputs(&self) -> impl Iterator<Item = &Path> {
-        self.inputs.iter().map(PathBuf::as_path)
+        Ok(Self { file, _scratch: Some(path) })
     }
 }
 
-/// Opens MODEL to be measured. Unlike [`open`], it does not quantize a checkpoint.
-pub(crate) fn open_unquantized(model: &str) -> anyhow::Result<Original> {
-    match hub().locate(model)? {
-        Located::Gguf(path) => {
-            let file = Gguf::open(path)?;
-            Ok(Original { inputs: file.paths().map(Path::to_owned).collect(), file, _scratch: None })
-        }
-        Located::Checkpoint(folder) => Original::of(&open_checkpoint(&folder)?),
+/// Opens a model to be measured. Unlike [`open`], it does not quantize a checkpoint.
+pub(crate) fn open_unquantized(model: &Located) -> anyhow::Result<Original> {
+    match model {
+        Located::Gguf(path) => Ok(Original { file: Gguf::open(path)?, _scratch: None }),
+        Located::Checkpoint(folder) => Original::of(&open_checkpoint(folder)?),
     }
 }
 
@@ -97,17 +130,19 @@ pub(crate) fn default_threads() -> NonZeroUsize {
     NonZeroUsize::new(ThreadPool::default_threads()).unwrap_or(NonZeroUsize::MIN)
 }
 
-fn hub() -> Hub {
-    Hub::from_env().check_config(|folder| packwise_convert::check_config(folder).map_err(|error| error.to_string()))
+fn hub(needs: Needs) -> Hub {
+    Hub::from_env()
+        .check_config(|folder| packwise_convert::check_config(folder).map_err(|error| error.to_string()))
+        .check_header(move |header| needs.check(header))
 }
 
-/// The path of MODEL's GGUF file. A checkpoint is converted on first use, and the result is cached.
-fn gguf_path(hub: &Hub, model: &str) -> anyhow::Result<PathBuf> {
-    let folder = match hub.locate(model)? {
+/// The path of a model's GGUF file. A checkpoint is converted on first use, and the result is cached.
+fn gguf_path(model: Located) -> anyhow::Result<PathBuf> {
+    let folder = match model {
         Located::Gguf(path) => return Ok(path),
         Located::Checkpoint(folder) => folder,
     };
-    let cached = hub.cached_conversion(&folder, &format!("{} {REVISION}", Mix::Q8_0))?;
+    let cached = Hub::from_env().cached_conversion(&folder, &format!("{} {REVISION}", Mix::Q8_0))?;
     if !cached.path().exists() {
         let (name, source) = (packwise_hub::model_name(&folder), open_checkpoint(&folder)?);
         let _lock = cached.lock()?;

@@ -3,7 +3,7 @@
 use anyhow::Context;
 use packwise_engine::Speculation;
 
-use crate::source;
+use crate::source::{self, Needs};
 
 #[derive(clap::Args)]
 pub(crate) struct SpeculationArgs {
@@ -22,7 +22,7 @@ impl SpeculationArgs {
             "off" => Speculation::Off,
             "ngram" => Speculation::Ngram,
             "mtp" => Speculation::Mtp,
-            _ => Speculation::Draft(source::open(name).with_context(|| {
+            _ => Speculation::Draft(source::open(name, Needs::Weights).with_context(|| {
                 format!("--speculate takes off, ngram, mtp or a draft model, and {name:?} cannot be opened as one")
             })?),
         })

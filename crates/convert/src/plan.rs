@@ -108,10 +108,9 @@ fn most_common_type(tensors: impl Iterator<Item = (TensorType, usize)>) -> Optio
 }
 
 impl Source {
-    /// Fails if `path` is one of the source's files, by any name.
+    /// Fails if `path` is one of the source's files, by any name or link.
     fn refuse_to_overwrite(&self, path: &Path) -> Result<()> {
-        let Ok(target) = path.canonicalize() else { return Ok(()) };
-        if self.files.iter().any(|file| file.canonicalize().is_ok_and(|file| file == target)) {
+        if self.files.iter().any(|file| packwise_files::is_same_file(path, file)) {
             return Err(Error::Overwrite(path.to_owned()));
         }
         Ok(())

@@ -4,11 +4,11 @@
 //! models--OWNER--NAME/blobs/HASH               the contents
 //!                     snapshots/COMMIT/PATH    a link to a blob
 //!                     trees/COMMIT.json        every file that the commit has, fetched or not
-//!                     refs/main                the commit in use
+//!                     refs/REVISION            the commit in use for a branch, a tag or `refs/pr/1`
 //! .locks/models--OWNER--NAME/HASH.lock
 //! ```
 
-use std::fs::{self, File, TryLockError};
+use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -16,17 +16,22 @@ use packwise_gguf::StagedFile;
 
 use crate::choice::choose;
 use crate::listing::{self, Listing};
-use crate::name::Repo;
-use crate::{Error, Located, Result, note};
+use crate::name::{MAIN, Repo};
+use crate::{Error, Located, Lock, Result};
 
-pub(crate) struct RepoCache {
+pub(crate) struct RepoCache<'a> {
     folder: PathBuf,
     locks: PathBuf,
+    revision: &'a str,
 }
 
-impl RepoCache {
-    pub(crate) fn new(root: &Path, repo: Repo) -> Self {
-        Self { folder: root.join(repo.folder()), locks: root.join(".locks").join(repo.folder()) }
+impl<'a> RepoCache<'a> {
+    pub(crate) fn new(root: &Path, repo: Repo<'a>) -> Self {
+        Self {
+            folder: root.join(repo.folder()),
+            locks: root.join(".locks").join(repo.folder()),
+            revision: repo.revision,
+        }
     }
 
     pub(crate) fn snapshot(&self, commit: &str) -> PathBuf {
@@ -41,13 +46,16 @@ impl RepoCache {
         self.folder.join("trees").join(format!("{commit}.json"))
     }
 
-    pub(crate) fn lock_blob(&self, hash: &str, file: &str) -> Result<File> {
-        lock(&self.locks.join(format!("{hash}.lock")), &format!("downloading {file}"))
+    pub(crate) fn lock_blob(&self, hash: &str, file: &str) -> Result<Lock> {
+        Lock::take(&self.locks.join(format!("{hash}.lock")), &format!("downloading {file}"))
     }
 
     fn current_commit(&self) -> Option<String> {
-        let commit = fs::read_to_string(self.folder.join("refs/main")).ok()?;
-        Some(commit.trim().to_owned()).filter(|commit| listing::is_hex(commit, 40))
+        if listing::is_commit(self.revision) { Some(self.revision.to_owned()) } else { read_ref(&self.ref_path()) }
+    }
+
+    fn ref_path(&self) -> PathBuf {
+        self.folder.join("refs").join(self.revision)
     }
 
     /// The model, if the repository's full listing is cached and so are the files that `selector` picks from it.
@@ -58,12 +66,17 @@ impl RepoCache {
         choice.files().iter().all(|file| snapshot.join(file).is_file()).then(|| choice.under(&snapshot))
     }
 
-    /// The model, chosen from whatever has been downloaded: at the commit in use, or else the latest that has it.
+    /// The model, chosen from whatever has been downloaded of the commit in use, or else of an earlier main branch.
     pub(crate) fn find_downloaded(&self, selector: Option<&str>) -> Option<Located> {
-        let entries = fs::read_dir(self.folder.join("snapshots")).ok()?;
-        let mut snapshots: Vec<PathBuf> = entries.filter_map(|entry| Some(entry.ok()?.path())).collect();
-        snapshots.sort_by_cached_key(|snapshot| snapshot.metadata().and_then(|info| info.modified()).ok());
-        snapshots.extend(self.current_commit().map(|commit| self.snapshot(&commit)));
+        let current = self.snapshot(&self.current_commit()?);
+        let mut snapshots = Vec::new();
+        // A snapshot does not say which branch it came from, and another branch may hold another model.
+        if self.revision == MAIN && refs(&self.folder).len() == 1 {
+            let entries = fs::read_dir(self.folder.join("snapshots")).ok()?;
+            snapshots.extend(entries.filter_map(|entry| Some(entry.ok()?.path())));
+            snapshots.sort_by_cached_key(|snapshot| snapshot.metadata().and_then(|info| info.modified()).ok());
+        }
+        snapshots.push(current);
         let look =
             |snapshot: &PathBuf| Some(choose("", &listing::walk(snapshot).ok()?, selector).ok()?.under(snapshot));
         snapshots.iter().rev().find_map(look)
@@ -78,7 +91,7 @@ impl RepoCache {
         if self.current_commit().as_ref() == Some(&listing.commit) {
             return Ok(());
         }
-        save(&self.folder.join("refs/main"), &listing.commit)
+        save(&self.ref_path(), &listing.commit)
     }
 
     /// Links a blob into a snapshot, under the name `path`.
@@ -92,6 +105,27 @@ impl RepoCache {
         // Where links cannot be made, the snapshot holds the file itself.
         symlink(&relative, &link).or_else(|_| fs::rename(self.blob(hash), &link)).map_err(Error::io("create", &link))
     }
+}
+
+fn read_ref(path: &Path) -> Option<String> {
+    Some(fs::read_to_string(path).ok()?.trim().to_owned()).filter(|commit| listing::is_commit(commit))
+}
+
+/// Every cached ref of the repository in `folder`, with its commit, in the order of their names.
+pub(crate) fn refs(folder: &Path) -> Vec<(PathBuf, String)> {
+    let root = folder.join("refs");
+    let (mut refs, mut folders) = (Vec::new(), vec![PathBuf::new()]);
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(root.join(&folder)).into_iter().flatten().flatten() {
+            let name = folder.join(entry.file_name());
+            match entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                true => folders.push(name),
+                false => refs.extend(read_ref(&entry.path()).map(|commit| (name, commit))),
+            }
+        }
+    }
+    refs.sort();
+    refs
 }
 
 #[cfg(unix)]
@@ -113,16 +147,4 @@ fn save(path: &Path, text: &str) -> Result<()> {
     let mut file = StagedFile::create(path)?;
     file.write_all(text.as_bytes()).map_err(Error::io("write", path))?;
     Ok(file.commit()?)
-}
-
-/// Holds the lock until the file is dropped or the process ends.
-pub(crate) fn lock(path: &Path, activity: &str) -> Result<File> {
-    make_parent(path)?;
-    let file = File::options().create(true).append(true).open(path).map_err(Error::io("create", path))?;
-    // Some network file systems cannot lock. Work is then repeated, but hashes and renames still guard the result.
-    if let Err(TryLockError::WouldBlock) = file.try_lock() {
-        note(format_args!("waiting for another process that is {activity}"));
-        file.lock().map_err(Error::io("lock", path))?;
-    }
-    Ok(file)
 }

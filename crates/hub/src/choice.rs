@@ -1,8 +1,9 @@
 //! Picks the model out of the files of a folder or a repository.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
-use packwise_gguf::ShardName;
+use packwise_gguf::{PartName, ShardName};
 
 use crate::{Error, Located, Result};
 
@@ -20,9 +21,17 @@ const COMPANIONS: &[&str] = &[
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
-    "1_Pooling/config.json",
     "model.safetensors.index.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "hf_quant_config.json",
+    "quantize_config.json",
+    "quantization_config.json",
 ];
+
+/// What marks a draft model for speculative decoding in a file's name, as llama.cpp has it.
+const DRAFT_MARKS: [&str; 4] = ["mtp-", "eagle3-", "dflash-", "dspark-"];
 
 /// The files that make up one model, in the order in which to fetch them.
 #[derive(Debug, PartialEq)]
@@ -64,12 +73,21 @@ pub(crate) fn choose(place: &str, files: &[String], selector: Option<&str>) -> R
         (_, []) => return Err(Error::NoModel { place: place.into(), reason: why_no_model(files) }),
         (None, [only]) => vec![only.as_str()],
         _ if has_suffix(wanted, ".gguf") => {
-            files.iter().map(String::as_str).filter(|file| base_name(file).eq_ignore_ascii_case(wanted)).collect()
+            let is_named = |file: &&str| *file == wanted || base_name(file).eq_ignore_ascii_case(wanted);
+            let whole = files.iter().map(|file| whole_name(file));
+            whole.filter(is_named).collect::<BTreeSet<_>>().into_iter().collect()
         }
         _ => tagged(&models, wanted),
     };
     let (problem, choices) = match matches[..] {
-        [only] => return all_shards(place, files, only).map(Choice::Gguf),
+        [only] => {
+            let is_whole = files.iter().any(|file| file == only);
+            return match files.iter().find(|file| !is_whole && whole_name(file) == only) {
+                // The caller refuses a part, and says how to join it to the others.
+                Some(part) => Ok(Choice::Gguf(vec![part.clone()])),
+                None => all_shards(place, files, only).map(Choice::Gguf),
+            };
+        }
         [] => (format!("has no {wanted}"), models.clone()),
         _ => (format!("has more than one {wanted}"), matches.into_iter().map(str::to_owned).collect()),
     };
@@ -80,15 +98,38 @@ fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-/// Each GGUF model by its first shard. Vision projectors (mmproj), MTP heads and imatrix files are not models.
+/// The name of the file that `file` is a raw part of, or else its own.
+fn whole_name(file: &str) -> &str {
+    PartName::parse(file).map_or(file, |part| part.whole())
+}
+
+/// Whether a GGUF file is a vision projector (mmproj), a draft model or an importance matrix.
+fn is_sidecar(file: &str) -> bool {
+    let name = base_name(file).to_ascii_lowercase();
+    // A model that was quantized with an importance matrix may say so after its type.
+    let has_type = (1..=8).any(|bits| name.contains(&format!("q{bits}_")));
+    name.contains("mmproj")
+        || DRAFT_MARKS.iter().any(|mark| name.starts_with(mark))
+        || name.starts_with("imatrix")
+        || (name.ends_with("imatrix.gguf") && !has_type)
+}
+
+/// Whether a draft's mark is inside the name. `MTP` in capitals is how whole models say that they keep that block.
+fn may_be_draft(file: &str) -> bool {
+    let name = base_name(file).replace("MTP", "").to_ascii_lowercase();
+    DRAFT_MARKS.iter().any(|mark| name.contains(mark))
+}
+
+/// Each GGUF model by its first shard.
 fn gguf_models(files: &[String]) -> Vec<String> {
-    let is_model = |file: &&String| {
-        let name = base_name(file).to_ascii_lowercase();
-        let is_imatrix = name.starts_with("imatrix") || name.ends_with(".imatrix.gguf");
-        name.ends_with(".gguf") && !(name.contains("mmproj") || name.starts_with("mtp-") || is_imatrix)
-    };
-    let first_shard = |file: &String| ShardName::parse(file).map_or_else(|| file.clone(), |name| name.sibling(1));
-    let mut models: Vec<String> = files.iter().filter(is_model).map(first_shard).collect();
+    let candidates =
+        files.iter().map(|file| whole_name(file)).filter(|file| has_suffix(file, ".gguf") && !is_sidecar(file));
+    let first_shard = |file: &str| ShardName::parse(file).map_or_else(|| file.to_owned(), |name| name.sibling(1));
+    let mut models: Vec<String> = candidates.map(first_shard).collect();
+    // If every file has such a mark, it is part of the model's own name.
+    if !models.iter().all(|model| may_be_draft(model)) {
+        models.retain(|model| !may_be_draft(model));
+    }
     models.sort();
     models.dedup();
     models
@@ -120,7 +161,7 @@ fn all_shards(place: &str, files: &[String], file: &str) -> Result<Vec<String>> 
 }
 
 /// The configuration, then the other small files, then the weights.
-pub(crate) fn checkpoint(files: &[String]) -> Option<Vec<String>> {
+fn checkpoint(files: &[String]) -> Option<Vec<String>> {
     let present = |name: &&str| files.iter().any(|file| file == name);
     let mut weights: Vec<&str> =
         files.iter().map(String::as_str).filter(|file| file.ends_with(".safetensors") && !file.contains('/')).collect();
@@ -128,14 +169,23 @@ pub(crate) fn checkpoint(files: &[String]) -> Option<Vec<String>> {
     if weights.iter().any(|file| file.starts_with("model")) {
         weights.retain(|file| file.starts_with("model"));
     }
-    let small = [CONFIG].iter().chain(COMPANIONS).copied().filter(present);
+    let modules = files.iter().map(String::as_str).filter(|file| is_module_config(file));
+    let small = [CONFIG].iter().chain(COMPANIONS).copied().filter(present).chain(modules);
     (present(&CONFIG) && !weights.is_empty()).then(|| small.chain(weights).map(str::to_owned).collect())
+}
+
+/// sentence-transformers saves each module in a numbered folder, such as `1_Pooling`.
+fn is_module_config(file: &str) -> bool {
+    let Some((folder, CONFIG)) = file.split_once('/') else { return false };
+    folder.split_once('_').is_some_and(|(number, _)| number.parse::<u8>().is_ok())
 }
 
 fn why_no_model(files: &[String]) -> &'static str {
     let any = |suffix| files.iter().any(|file| has_suffix(file, suffix));
     if checkpoint(files).is_some() {
         "it is a safetensors checkpoint with no GGUF files; leave out the part after the colon, or use `packwise convert`"
+    } else if any(".gguf") {
+        "its GGUF files are draft models, vision projectors (mmproj) or importance matrices, which need a main model"
     } else if any("adapter_config.json") {
         "it is a LoRA adapter, which needs a base model"
     } else if any(".safetensors") {
@@ -166,6 +216,41 @@ mod tests {
         assert_eq!(chosen(files, Some("Q4_K_XL")), "m-UD-Q4_K_XL.gguf");
         assert_eq!(chosen(files, Some("UD-Q4_K_M")), "m-UD-Q4_K_M.gguf");
         assert_eq!(chosen(files, Some("mmproj-F16.gguf")), "mmproj-F16.gguf");
+    }
+
+    #[test]
+    fn drafts_and_other_sidecars_are_not_models() {
+        for sidecar in [
+            "eagle3-m-Q4_K_M",
+            "DFlash-m-Q4_K_M",
+            "x/dspark-m-F16",
+            "MTP-m-Q8_0",
+            "m-mtp-Q4_K_M",
+            "m-EAGLE3-Q8_0",
+            "m-imatrix",
+        ] {
+            assert_eq!(chosen(&format!("{sidecar}.gguf m-MXFP4.gguf"), None), "m-MXFP4.gguf", "{sidecar}");
+        }
+        assert!(chosen("eagle3-m-Q8_0.gguf m-MXFP4.gguf", Some("Q8_0")).contains("has no Q8_0"));
+        assert!(chosen("eagle3-m-Q8_0.gguf", None).contains("draft models"));
+        assert_eq!(chosen("eagle3-m.gguf m.gguf", Some("eagle3-m.gguf")), "eagle3-m.gguf");
+    }
+
+    #[test]
+    fn models_with_such_words_in_their_names_are_still_found() {
+        for model in ["m-MTP-Q4_K_M.gguf", "m-imatrix-Q4_K_M.gguf", "m-Q4_K_M-imatrix.gguf"] {
+            assert_eq!(chosen(&format!("{model} m-F16.gguf"), None), model);
+        }
+        assert_eq!(chosen("m-mtp-Q4_K_M.gguf m-mtp-Q8_0.gguf mtp-m-Q4_K_M.gguf", None), "m-mtp-Q4_K_M.gguf");
+    }
+
+    #[test]
+    fn raw_parts_count_as_one_model_unless_they_have_been_joined() {
+        let parts = "m.Q8_0.gguf.part1of2 m.Q8_0.gguf.part2of2";
+        for selector in [None, Some("Q8_0"), Some("m.Q8_0.gguf")] {
+            assert_eq!(chosen(parts, selector), "m.Q8_0.gguf.part1of2");
+            assert_eq!(chosen(&format!("{parts} m.Q8_0.gguf"), selector), "m.Q8_0.gguf");
+        }
     }
 
     #[test]

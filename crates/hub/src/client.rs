@@ -3,6 +3,7 @@
 //! Redirects are followed here and not by the HTTP library, so that one rule decides where the token goes: to the
 //! endpoint's own scheme, host and port, and nowhere else.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
@@ -11,10 +12,11 @@ use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use crate::listing::{Listing, is_hex};
-use crate::name::Repo;
+use crate::listing::{Listing, is_commit};
+use crate::name::{Repo, is_revision};
+use crate::retry::{Backoff, requested_wait};
 use crate::settings::Settings;
-use crate::{Error, Result};
+use crate::{Error, Result, note};
 
 const MAX_REDIRECTS: usize = 10;
 const MAX_PAGES: usize = 1000;
@@ -24,6 +26,8 @@ pub(crate) struct Client<'a> {
     agent: Agent,
     endpoint: &'a str,
     token: Option<String>,
+    /// Set once the Hub has refused the token and then answered without it.
+    token_is_stale: Cell<bool>,
     pub(crate) repo: Repo<'a>,
 }
 
@@ -39,27 +43,37 @@ impl<'a> Client<'a> {
             .accept_encoding("identity")
             .http_status_as_error(false)
             .max_redirects(0)
+            .proxy(settings.proxy()?)
             .timeout_resolve(timeout)
             .timeout_connect(timeout)
             .timeout_per_read(timeout);
-        Ok(Self { agent: config.build().into(), endpoint: &settings.endpoint, token: settings.token()?, repo })
+        Ok(Self {
+            agent: config.build().into(),
+            endpoint: &settings.endpoint,
+            token: settings.token()?,
+            token_is_stale: Cell::new(false),
+            repo,
+        })
     }
 
-    /// The files on the main branch.
-    pub(crate) fn list(&self) -> Result<Listing> {
-        let api = format!("{}/api/models/{}", self.endpoint, self.repo);
-        let info = match self.json(&format!("{api}/revision/main")) {
+    /// The files of the revision. Without `retry`, the first failure is final.
+    pub(crate) fn list(&self, retry: bool) -> Result<Listing> {
+        let (api, revision) = (self.api(), self.repo.revision);
+        let info = match self.json(&format!("{api}/revision/{}", escape(revision).replace('/', "%2F")), retry) {
             Err(Error::Status { status: 404, .. }) => {
-                return Err(Error::NoSuchRepo { repo: self.repo.to_string(), endpoint: self.endpoint.into() });
+                let no_repo = || Error::NoSuchRepo { repo: self.repo.to_string(), endpoint: self.endpoint.into() };
+                let problem = format!("has no branch, tag or commit {revision}");
+                return Err(self.other_revisions(&["branches", "tags"], problem).unwrap_or_else(no_repo));
             }
             outcome => outcome?.0,
         };
-        let commit = info["sha"].as_str().filter(|commit| is_hex(commit, 40));
-        let commit = commit.ok_or_else(|| protocol(&api, "it names no commit"))?;
+        let is_wanted = |commit: &&str| is_commit(commit) && (!is_commit(revision) || *commit == revision);
+        let commit = info["sha"].as_str().filter(is_wanted);
+        let commit = commit.ok_or_else(|| protocol(&api, "it names no commit, or the wrong one"))?;
         let mut listing = Listing { commit: commit.to_owned(), files: BTreeMap::new() };
         let mut url = format!("{api}/tree/{commit}?recursive=true&expand=false");
         for _ in 0..MAX_PAGES {
-            let (page, next) = self.json(&url)?;
+            let (page, next) = self.json(&url, retry)?;
             listing.add_page(&page).ok_or_else(|| protocol(&url, "it is not a list of files"))?;
             let Some(next) = next else { return Ok(listing) };
             url = join(&url, &next);
@@ -67,9 +81,24 @@ impl<'a> Client<'a> {
         Err(protocol(&api, "its list of files has no end"))
     }
 
+    /// An error that offers the repository's other refs of these kinds, if it has any and the Hub lists them.
+    pub(crate) fn other_revisions(&self, kinds: &[&str], problem: String) -> Option<Error> {
+        let (refs, _) = self.json_once(&format!("{}/refs", self.api())).ok()?;
+        let names =
+            kinds.iter().filter_map(|kind| refs[kind].as_array()).flatten().filter_map(|item| item["name"].as_str());
+        let mut choices: Vec<String> =
+            names.filter(|name| is_revision(name) && *name != self.repo.revision).map(str::to_owned).collect();
+        choices.sort();
+        (!choices.is_empty()).then(|| Error::ChooseRevision { repo: self.repo.id.into(), problem, choices })
+    }
+
+    fn api(&self) -> String {
+        format!("{}/api/models/{}", self.endpoint, self.repo.id)
+    }
+
     /// A file from byte `start` on. The server may send the whole file instead, with status 200.
     pub(crate) fn file(&self, commit: &str, path: &str, start: u64) -> Result<Response<Body>> {
-        self.get(&format!("{}/{}/resolve/{commit}/{}", self.endpoint, self.repo, escape(path)), start)
+        self.get(&format!("{}/{}/resolve/{commit}/{}", self.endpoint, self.repo.id, escape(path)), start)
     }
 
     pub(crate) fn denied(&self, status: u16) -> Error {
@@ -78,7 +107,17 @@ impl<'a> Client<'a> {
     }
 
     /// The document, and the address of its next page.
-    fn json(&self, url: &str) -> Result<(Value, Option<String>)> {
+    fn json(&self, url: &str, retry: bool) -> Result<(Value, Option<String>)> {
+        let mut backoff = Backoff::default();
+        loop {
+            match self.json_once(url) {
+                Err(error) if retry => backoff.wait(error)?,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn json_once(&self, url: &str) -> Result<(Value, Option<String>)> {
         let mut response = self.get(url, 0)?;
         let next = header(&response, "link").and_then(next_page);
         let bytes = response.body_mut().with_config().limit(MAX_JSON_BYTES).read_to_vec();
@@ -86,7 +125,19 @@ impl<'a> Client<'a> {
         Ok((serde_json::from_slice(&bytes).map_err(|_| protocol(url, "it is not JSON"))?, next))
     }
 
-    fn get(&self, first: &str, start: u64) -> Result<Response<Body>> {
+    /// The Hub refuses an expired or revoked token even for a public repository, so that is then tried without it.
+    fn get(&self, url: &str, start: u64) -> Result<Response<Body>> {
+        let token = self.token.as_deref().filter(|_| !self.token_is_stale.get());
+        match self.follow(url, start, token) {
+            Err(Error::Denied { status: 401, .. }) if token.is_some() => self.follow(url, start, None).inspect(|_| {
+                self.token_is_stale.set(true);
+                note(format_args!("{} refuses HF_TOKEN or the saved token; going on without it", self.endpoint));
+            }),
+            outcome => outcome,
+        }
+    }
+
+    fn follow(&self, first: &str, start: u64, token: Option<&str>) -> Result<Response<Body>> {
         let mut url = first.to_owned();
         for _ in 0..=MAX_REDIRECTS {
             let at_endpoint = origin(&url) == origin(self.endpoint);
@@ -94,7 +145,7 @@ impl<'a> Client<'a> {
                 return Err(protocol(first, "it leads from HTTPS to plain HTTP"));
             }
             let mut request = self.agent.get(&url);
-            if let Some(token) = self.token.as_ref().filter(|_| at_endpoint) {
+            if let Some(token) = token.filter(|_| at_endpoint) {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
             if start > 0 {
@@ -105,7 +156,11 @@ impl<'a> Client<'a> {
                 (200 | 206, _) => return Ok(response),
                 (301..=303 | 307 | 308, Some(location)) => url = join(&url, location),
                 (status @ (401 | 403), _) if at_endpoint => return Err(self.denied(status)),
-                (status, _) => return Err(Error::Status { url: without_query(&url), status }),
+                (status, _) => {
+                    let retry_after =
+                        requested_wait(status, header(&response, "ratelimit"), header(&response, "retry-after"));
+                    return Err(Error::Status { url: without_query(&url), status, retry_after });
+                }
             }
         }
         Err(protocol(first, "it redirects without end"))

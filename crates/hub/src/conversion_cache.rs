@@ -4,14 +4,15 @@
 //! modification time of every source file, so a changed source is converted again, and the stale conversion is then
 //! removed.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
 use aws_lc_rs::digest::{SHA256, digest};
 
 use crate::download::hex;
-use crate::{Error, Result, cache, listing};
+use crate::name::MAIN;
+use crate::{Error, Lock, Result, cache, listing};
 
 /// The cache entry for a GGUF file converted from a checkpoint.
 #[derive(Debug)]
@@ -25,10 +26,8 @@ impl CachedConversion {
     pub(crate) fn new(assets: &Path, source: &Path, recipe: &str) -> Result<Self> {
         let source = source.canonicalize().map_err(Error::io("open", source))?;
         let mut state = recipe.to_owned();
-        // This covers every file that could matter, since converting again is better than a stale model. GGUF files are
-        // left out, because people write their conversions beside the source.
-        for file in listing::walk(&source)?.iter().filter(|file| could_matter(file)) {
-            let path = source.join(file);
+        for file in relevant_files(&source)? {
+            let path = source.join(&file);
             let info = path.metadata().map_err(Error::io("read", &path))?;
             let changed = info.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
             state += &format!("\n{file} {} {changed:?}", info.len());
@@ -45,8 +44,8 @@ impl CachedConversion {
     }
 
     /// Keeps other processes from making the file too, until the result is dropped.
-    pub fn lock(&self) -> Result<File> {
-        cache::lock(&self.folder.join("lock"), &format!("converting {}", self.name))
+    pub fn lock(&self) -> Result<Lock> {
+        Lock::take(&self.folder.join("lock"), &format!("converting {}", self.name))
     }
 
     /// Removes the conversions of earlier states of the source. A process that has one open is not disturbed.
@@ -63,18 +62,29 @@ pub fn model_name(folder: &Path) -> String {
     identify(&folder.canonicalize().unwrap_or_else(|_| folder.to_owned())).1
 }
 
-fn could_matter(file: &str) -> bool {
-    [".safetensors", ".json", ".jinja", ".model"].iter().any(|suffix| file.ends_with(suffix))
+/// Every file that reading the checkpoint or adapter in `folder` may depend on, relative to it.
+///
+/// GGUF files are left out, because people write their conversions beside the source.
+pub fn relevant_files(folder: &Path) -> Result<Vec<String>> {
+    let could_matter =
+        |file: &String| [".safetensors", ".json", ".jinja", ".model"].iter().any(|end| file.ends_with(end));
+    Ok(listing::walk(folder)?.into_iter().filter(could_matter).collect())
 }
 
-/// The folder that stands for a source, and its name. All the snapshots of a repository are one source.
-fn identify(source: &Path) -> (&Path, String) {
+/// The path that stands for a source, and its name. All the snapshots of one branch of a repository are one source.
+fn identify(source: &Path) -> (PathBuf, String) {
     let name = |folder: &Path| folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
     let repo = source.parent().filter(|parent| parent.ends_with("snapshots")).and_then(Path::parent);
-    match repo.filter(|repo| name(repo).starts_with("models--")) {
-        Some(repo) => (repo, name(repo).rsplit("--").next().unwrap_or_default().to_owned()),
-        None => (source, name(source).chars().take(50).collect()),
-    }
+    let Some(repo) = repo.filter(|repo| name(repo).starts_with("models--")) else {
+        return (source.to_owned(), name(source).chars().take(50).collect());
+    };
+    let refs = cache::refs(repo).into_iter().filter(|(_, commit)| source.ends_with(commit));
+    let identity = match refs.map(|(branch, _)| branch).min_by_key(|branch| branch != Path::new(MAIN)) {
+        Some(branch) if branch == Path::new(MAIN) => repo.to_owned(),
+        Some(branch) => repo.join("refs").join(branch),
+        None => source.to_owned(),
+    };
+    (identity, name(repo).rsplit("--").next().unwrap_or_default().to_owned())
 }
 
 fn fingerprint(bytes: &[u8]) -> String {

@@ -3,8 +3,6 @@
 use std::fs::{self, File};
 use std::io::{Read, Seek, Write};
 use std::path::{Path, PathBuf};
-use std::thread;
-use std::time::Duration;
 
 use aws_lc_rs::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
@@ -13,15 +11,24 @@ use packwise_gguf::huge_pages;
 use crate::cache::{RepoCache, make_parent};
 use crate::client::{Client, header};
 use crate::listing::Listing;
+use crate::retry::Backoff;
 use crate::{Error, Result, note};
 
-/// The delays after consecutive attempts that bring no new bytes.
-const BACKOFF: [Duration; 3] = [Duration::from_millis(200), Duration::from_millis(800), Duration::from_secs(3)];
 /// Smaller files are downloaded with no message or progress bar.
 const ANNOUNCED_BYTES: u64 = 10_000_000;
 const BUFFER_BYTES: usize = 256 << 10;
 
-pub(crate) fn fetch(client: &Client, cache: &RepoCache, listing: &Listing, path: &str, progress: bool) -> Result<()> {
+/// Looks at as much of a file as has come. It returns whether that was enough to accept it, or else refuses the file.
+pub(crate) type StartCheck<'a> = &'a dyn Fn(&Path) -> Result<bool>;
+
+pub(crate) fn fetch(
+    client: &Client,
+    cache: &RepoCache,
+    listing: &Listing,
+    path: &str,
+    progress: bool,
+    check: Option<StartCheck>,
+) -> Result<()> {
     let (commit, entry) = (&listing.commit, &listing.files[path]);
     let is_complete = |file: &Path| file.metadata().is_ok_and(|info| info.len() == entry.size);
     let in_snapshot = cache.snapshot(commit).join(path);
@@ -41,7 +48,9 @@ pub(crate) fn fetch(client: &Client, cache: &RepoCache, listing: &Listing, path:
         }
         let bar = if announced && progress { progress_bar(entry.size) } else { ProgressBar::hidden() };
         let mut partial = Partial::open(blob.with_extension("incomplete"), hash, entry.size)?;
-        Transfer { client, commit, path, bar }.complete(&mut partial)?;
+        // Bytes from an earlier run are not judged before their hash is known, since they may be damaged.
+        let check = check.filter(|_| partial.have == 0);
+        Transfer { client, commit, path, bar, check, checked_bytes: 0 }.complete(&mut partial)?;
         partial.publish(&blob)?;
     }
     cache.link(hash, commit, path)
@@ -117,10 +126,13 @@ struct Transfer<'a> {
     commit: &'a str,
     path: &'a str,
     bar: ProgressBar,
+    /// `None` once it has accepted the file.
+    check: Option<StartCheck<'a>>,
+    checked_bytes: u64,
 }
 
 impl Transfer<'_> {
-    fn complete(&self, partial: &mut Partial) -> Result<()> {
+    fn complete(&mut self, partial: &mut Partial) -> Result<()> {
         let resumed = partial.have > 0;
         self.receive_with_retries(partial)?;
         let found = partial.hash();
@@ -136,22 +148,22 @@ impl Transfer<'_> {
         Err(Error::Hash { file: self.path.into(), expected: partial.expected.into(), found })
     }
 
-    fn receive_with_retries(&self, partial: &mut Partial) -> Result<()> {
-        let (mut furthest, mut waits) = (partial.have, BACKOFF.iter());
+    fn receive_with_retries(&mut self, partial: &mut Partial) -> Result<()> {
+        let (mut furthest, mut backoff) = (partial.have, Backoff::default());
         while partial.have < partial.size {
             match self.receive(partial) {
                 Err(error) if error.is_transient() && partial.have > furthest => {
-                    (furthest, waits) = (partial.have, BACKOFF.iter());
+                    (furthest, backoff) = (partial.have, Backoff::default());
                 }
-                Err(error) if error.is_transient() => thread::sleep(*waits.next().ok_or(error)?),
-                outcome => outcome?,
+                Err(error) => backoff.wait(error)?,
+                Ok(()) => {}
             }
         }
         Ok(())
     }
 
     /// One request, read to the file's stated size and no further.
-    fn receive(&self, partial: &mut Partial) -> Result<()> {
+    fn receive(&mut self, partial: &mut Partial) -> Result<()> {
         let response = self.client.file(self.commit, self.path, partial.have)?;
         let continues = format!("bytes {}-", partial.have);
         if !header(&response, "content-range").is_some_and(|range| range.starts_with(&continues)) {
@@ -168,10 +180,27 @@ impl Transfer<'_> {
             buffer.clear();
             let cause = match outcome {
                 Ok(0) => "the server closed the connection".to_owned(),
-                Ok(_) => continue,
+                Ok(_) => {
+                    self.check_start(partial)?;
+                    continue;
+                }
                 Err(cause) => cause.to_string(),
             };
             return Err(Error::Interrupted { file: self.path.into(), have: partial.have, size: partial.size, cause });
+        }
+        Ok(())
+    }
+
+    /// Runs the check whenever the file has doubled in size, and discards a file that it refuses.
+    fn check_start(&mut self, partial: &Partial) -> Result<()> {
+        let is_due = partial.have >= 2 * self.checked_bytes && partial.have < partial.size;
+        let Some(check) = self.check.filter(|_| is_due) else { return Ok(()) };
+        self.checked_bytes = partial.have;
+        let is_accepted = check(&partial.path).inspect_err(|_| {
+            let _ = fs::remove_file(&partial.path);
+        })?;
+        if is_accepted {
+            self.check = None;
         }
         Ok(())
     }

@@ -2,17 +2,31 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::retry::MAX_WAIT;
+
+const RATE_LIMIT_ADVICE: &str = " (too many requests); try again later, or set HF_TOKEN for a higher limit";
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     #[error(
-        "no such file or folder: {0} (a model is a GGUF file, a folder, owner/repo, owner/repo:Q4_K_M or \
-         owner/repo:file.gguf)"
+        "no such file or folder: {0} (a model is a GGUF file, a folder, owner/repo, owner/repo:Q4_K_M, \
+         owner/repo:file.gguf or owner/repo@branch)"
     )]
     NoSuchPath(String),
     #[error("{0} is a URL; name the model as owner/repo or owner/repo:file.gguf, or download the file first")]
     Url(String),
+    #[error("{0:?} is not the name of a branch, tag or commit; write owner/repo@branch or owner/repo@branch:Q4_K_M")]
+    BadRevision(String),
+    #[error("{repo} {problem}; choose one of:{}", choices.iter().map(|c| format!("\n  {repo}@{c}")).collect::<String>())]
+    ChooseRevision { repo: String, problem: String, choices: Vec<String> },
+    #[error(
+        "{repo} has {file} only as parts that were cut into raw bytes; download and join them, and open the result:\n  \
+         {download}\n  {join}"
+    )]
+    Parts { repo: String, file: String, download: String, join: String },
     #[error("{place} holds no model: {reason}")]
     NoModel { place: String, reason: &'static str },
     #[error("{place} {problem}; choose one of:{}", choices.iter().map(|c| format!("\n  {place}:{c}")).collect::<String>())]
@@ -36,8 +50,13 @@ pub enum Error {
     Denied { repo: String, endpoint: String, status: u16, with_token: bool },
     #[error("cannot reach {url}: {cause}; check the network, HF_ENDPOINT and any proxy")]
     Unreachable { url: String, cause: String },
-    #[error("{url} answered HTTP {status}")]
-    Status { url: String, status: u16 },
+    #[error("{url} answered HTTP {status}{}", if *status == 429 { RATE_LIMIT_ADVICE } else { "" })]
+    Status { url: String, status: u16, retry_after: Option<Duration> },
+    #[error(
+        "{cause}. It asks for a wait of {seconds} s, and packwise waits at most {} s in all",
+        MAX_WAIT.as_secs()
+    )]
+    LongWait { cause: Box<Error>, seconds: u64 },
     #[error("{url} did not answer as the Hub does ({problem}); check HF_ENDPOINT and any proxy")]
     Protocol { url: String, problem: &'static str },
     #[error("the download of {file} stopped at byte {have} of {size} ({cause}); run the command again to resume")]
@@ -46,6 +65,11 @@ pub enum Error {
     Hash { file: String, expected: String, found: String },
     #[error("{name} is not usable: {problem}")]
     Setting { name: &'static str, problem: &'static str },
+    #[error(
+        "cannot lock {}: {cause}; put the cache on a file system with working locks, by setting HF_HOME",
+        path.display()
+    )]
+    Lock { path: PathBuf, cause: io::Error },
     #[error("cannot {action} {}: {cause}", path.display())]
     Io { action: &'static str, path: PathBuf, cause: io::Error },
     #[error(transparent)]
@@ -67,6 +91,10 @@ impl Error {
 
     /// Whether the Hub gave no usable answer about the model, so that a cached copy should be used.
     pub(crate) fn allows_cached_fallback(&self) -> bool {
-        self.is_transient() || matches!(self, Self::Denied { .. } | Self::NoSuchRepo { .. } | Self::Protocol { .. })
+        self.is_transient()
+            || matches!(
+                self,
+                Self::LongWait { .. } | Self::Denied { .. } | Self::NoSuchRepo { .. } | Self::Protocol { .. }
+            )
     }
 }

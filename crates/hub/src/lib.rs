@@ -1,7 +1,8 @@
 //! Turns model names into local files.
 //!
-//! A name is a file, a folder, `owner/repo`, `owner/repo:Q4_K_M` or `owner/repo:file.gguf`. Downloads go into the
-//! cache that Python's `huggingface_hub` uses, in its layout and under its locks, so neither fetches a file twice.
+//! A name is a file, a folder, `owner/repo`, `owner/repo:Q4_K_M` or `owner/repo:file.gguf`, with an optional
+//! `@revision` before the colon. Downloads go into the cache that Python's `huggingface_hub` uses, in its layout and
+//! under its locks, so neither fetches a file twice.
 
 #![forbid(unsafe_code)]
 
@@ -12,7 +13,9 @@ mod conversion_cache;
 mod download;
 mod error;
 mod listing;
+mod lock;
 mod name;
+mod retry;
 mod settings;
 
 use std::io::{self, Write};
@@ -21,9 +24,12 @@ use std::path::{Path, PathBuf};
 use cache::RepoCache;
 use choice::{Choice, choose};
 use client::Client;
-pub use conversion_cache::{CachedConversion, model_name};
+pub use conversion_cache::{CachedConversion, model_name, relevant_files};
+use download::StartCheck;
 pub use error::Error;
-use name::{Name, Repo};
+pub use lock::Lock;
+use name::{MAIN, Name, Repo};
+use packwise_gguf::{Gguf, MappedFile, PartName};
 use settings::Settings;
 
 type Result<T> = std::result::Result<T, Error>;
@@ -37,19 +43,33 @@ pub enum Located {
     Checkpoint(PathBuf),
 }
 
+impl Located {
+    pub fn path(&self) -> &Path {
+        let (Self::Gguf(path) | Self::Checkpoint(path)) = self;
+        path
+    }
+}
+
 type ConfigCheck = fn(&Path) -> std::result::Result<(), String>;
+type HeaderCheck = Box<dyn Fn(&Gguf) -> std::result::Result<(), String>>;
 
 /// Finds models, and downloads them if need be. Progress goes to stderr.
 pub struct Hub {
     settings: Settings,
     refresh: bool,
     check_config: ConfigCheck,
+    check_header: HeaderCheck,
 }
 
 impl Hub {
     /// Reads the `HF_*` variables.
     pub fn from_env() -> Self {
-        Self { settings: Settings::from_env(), refresh: false, check_config: |_| Ok(()) }
+        Self {
+            settings: Settings::from_env(),
+            refresh: false,
+            check_config: |_| Ok(()),
+            check_header: Box::new(|_| Ok(())),
+        }
     }
 
     /// Asks the Hub for a newer version even when the cache has the model.
@@ -57,10 +77,16 @@ impl Hub {
         Self { refresh: true, ..self }
     }
 
-    /// Calls `check` on a checkpoint's folder once its `config.json` has arrived, so that it can refuse the model
-    /// before the weights are downloaded.
+    /// Calls `check` on a checkpoint's folder once everything but the weights has arrived, so that it can refuse the
+    /// model before they are downloaded.
     pub fn check_config(self, check: ConfigCheck) -> Self {
         Self { check_config: check, ..self }
+    }
+
+    /// Calls `check` as soon as the header of a GGUF file or shard has arrived, so that it can refuse the model before
+    /// the rest is downloaded. The file that it gets has the metadata and no tensors.
+    pub fn check_header(self, check: impl Fn(&Gguf) -> std::result::Result<(), String> + 'static) -> Self {
+        Self { check_header: Box::new(check), ..self }
     }
 
     pub fn locate(&self, model: &str) -> Result<Located> {
@@ -92,34 +118,71 @@ impl Hub {
         {
             return Ok(located);
         }
+        let downloaded = cache.find_downloaded(selector).filter(|_| self.settings.offline || !self.refresh);
         let error = match self.settings.offline {
             true => Error::Offline { model: repo.with(selector) },
-            false => match self.fetch(&cache, repo, selector) {
-                Err(error) if !self.refresh && error.allows_cached_fallback() => error,
+            // With a copy to fall back on, the listing is not worth waiting for.
+            false => match self.fetch(&cache, repo, selector, downloaded.is_none()) {
+                Err(error) if error.allows_cached_fallback() => error,
                 outcome => return outcome,
             },
         };
-        let located = cache.find_downloaded(selector).ok_or(error)?;
-        let (Located::Gguf(path) | Located::Checkpoint(path)) = &located;
-        note(format_args!("without the Hub, using what the cache has of {repo}: {}", path.display()));
+        let located = downloaded.ok_or(error)?;
+        note(format_args!("without the Hub, using what the cache has of {repo}: {}", located.path().display()));
         Ok(located)
     }
 
-    fn fetch(&self, cache: &RepoCache, repo: Repo, selector: Option<&str>) -> Result<Located> {
+    fn fetch(&self, cache: &RepoCache, repo: Repo, selector: Option<&str>, retry_listing: bool) -> Result<Located> {
         let client = Client::new(&self.settings, repo)?;
-        let listing = client.list()?;
-        let choice = choose(&repo.to_string(), &listing.paths(), selector)?;
+        let listing = client.list(retry_listing)?;
+        let choice = choose(&repo.to_string(), &listing.paths(), selector).map_err(|error| match error {
+            // EXL2 repositories keep each size on a branch of its own.
+            Error::NoModel { reason, .. } if repo.revision == MAIN => {
+                let problem = format!("holds no model on its main branch ({reason}), but has other branches");
+                client.other_revisions(&["branches"], problem).unwrap_or(error)
+            }
+            _ => error,
+        })?;
         let snapshot = cache.snapshot(&listing.commit);
-        for path in choice.files() {
-            download::fetch(&client, cache, &listing, path, self.settings.progress)?;
-            if matches!(choice, Choice::Checkpoint(_)) && path == choice::CONFIG {
+        let fetch = |path: &str, check: Option<StartCheck>| {
+            download::fetch(&client, cache, &listing, path, self.settings.progress, check)
+        };
+        match &choice {
+            Choice::Gguf(shards) => {
+                if let Some(part) = PartName::parse(&shards[0]) {
+                    return Err(parts_error(repo, &listing.commit, part));
+                }
+                for shard in shards {
+                    let check = |start: &Path| self.check_start(start, &repo.with(Some(shard)));
+                    fetch(shard, Some(&check))?;
+                    // A first shard may hold nothing but the metadata.
+                    check(&snapshot.join(shard))?;
+                }
+            }
+            Choice::Checkpoint(files) => {
+                let (weights, small): (Vec<_>, Vec<_>) = files.iter().partition(|file| file.ends_with(".safetensors"));
+                small.into_iter().try_for_each(|file| fetch(file, None))?;
                 (self.check_config)(&snapshot).map_err(|reason| Error::Refused { repo: repo.to_string(), reason })?;
+                weights.into_iter().try_for_each(|file| fetch(file, None))?;
             }
         }
         // Last, so that an interrupted update leaves the earlier version in use.
         cache.make_current(&listing)?;
         Ok(choice.under(&snapshot))
     }
+
+    /// Judges a GGUF file by its start, and returns whether that held the whole header.
+    fn check_start(&self, start: &Path, name: &str) -> Result<bool> {
+        let refused = |reason: String| Error::Refused { repo: name.into(), reason };
+        let header = Gguf::from_start(MappedFile::open(start)?.bytes()).map_err(|error| refused(error.to_string()))?;
+        header.map_or(Ok(false), |header| (self.check_header)(&header).map(|()| true).map_err(refused))
+    }
+}
+
+fn parts_error(repo: Repo, commit: &str, part: PartName) -> Error {
+    let revision = if repo.revision == MAIN { String::new() } else { format!(" --revision {commit}") };
+    let download = format!("hf download {}{revision} --include {} --local-dir .", repo.id, part.quoted_glob());
+    Error::Parts { repo: repo.to_string(), file: part.whole().into(), download, join: part.join_command() }
 }
 
 /// Writes a line to stderr. A closed stderr is not an error.

@@ -33,11 +33,16 @@ impl Entry {
     }
 }
 
-pub(crate) fn is_hex(text: &str, digits: usize) -> bool {
+fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
-fn is_plain_path(path: &str) -> bool {
+/// A full commit hash: SHA-1, or SHA-256.
+pub(crate) fn is_commit(text: &str) -> bool {
+    is_hex(text, 40) || is_hex(text, 64)
+}
+
+pub(crate) fn is_plain_path(path: &str) -> bool {
     path.split('/').all(|part| !matches!(part, "" | "." | "..") && !part.contains(['\\', ':']))
         && !path.contains(char::is_control)
 }

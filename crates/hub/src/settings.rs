@@ -4,6 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs};
 
+use packwise_files::decode_text;
+use ureq::{Proxy, ProxyProtocol};
+
 use crate::{Error, Result};
 
 pub(crate) struct Settings {
@@ -47,15 +50,46 @@ impl Settings {
         if flag("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
             return Ok(None);
         }
+        let problem = "it must be one word of ASCII";
+        let unusable = || Error::Setting { name: "HF_TOKEN or the saved token", problem };
         let saved = || fs::read(path("HF_TOKEN_PATH").or_else(|| self.in_home("token").ok())?).ok();
-        let token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN"));
-        let token = token.or_else(|| Some(String::from_utf8_lossy(&saved()?).into_owned())).unwrap_or_default();
+        let token = match text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")) {
+            Some(token) => token,
+            None => decode_text(&saved().unwrap_or_default()).map_err(|_| unusable())?,
+        };
         let token = token.trim_start_matches('\u{feff}').trim();
         if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
-            let problem = "it must be one word of ASCII, and a token file must be saved as UTF-8";
-            return Err(Error::Setting { name: "HF_TOKEN or the saved token", problem });
+            return Err(unusable());
         }
         Ok((!token.is_empty()).then(|| token.to_owned()))
+    }
+
+    /// ureq's own choice would put `ALL_PROXY` first, and would connect directly if it could not parse the value.
+    pub(crate) fn proxy(&self) -> Result<Option<Proxy>> {
+        let names = match self.endpoint.starts_with("https:") {
+            true => ["HTTPS_PROXY", "ALL_PROXY", "HTTP_PROXY"],
+            false => ["HTTP_PROXY", "ALL_PROXY", "HTTPS_PROXY"],
+        };
+        let in_either_case = |name: &str| text(&name.to_ascii_lowercase()).or_else(|| text(name));
+        let Some((name, url)) = names.into_iter().find_map(|name| Some((name, in_either_case(name)?))) else {
+            return Ok(None);
+        };
+        let problem =
+            "it must be a URL that begins with http://, https://, socks5://, socks5h://, socks4:// or socks4a://";
+        let unusable = |_| Error::Setting { name, problem };
+        let given = Proxy::new(&url).map_err(unusable)?;
+        // As in huggingface_hub, a SOCKS5 proxy resolves names: a network that needs one may have no usable DNS.
+        let resolves_here = given.protocol() == ProxyProtocol::Socks4;
+        let mut proxy =
+            Proxy::builder(given.protocol()).host(given.host()).port(given.port()).resolve_target(resolves_here);
+        if let Some(user) = given.username() {
+            proxy = proxy.username(user);
+        }
+        if let Some(password) = given.password() {
+            proxy = proxy.password(password);
+        }
+        let direct = in_either_case("NO_PROXY").unwrap_or_default();
+        direct.split(',').fold(proxy, |proxy, host| proxy.no_proxy(host.trim())).build().map(Some).map_err(unusable)
     }
 }
 

@@ -68,7 +68,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let [prompt, tokens, depth, runs, batch, width] =
         [args.prompt, args.tokens, args.depth, args.runs, args.batch, args.width].map(|n| n as usize);
     let steps = tokens.div_ceil(width);
-    let path = source::open(&args.model)?.path().to_owned();
+    let path = source::open(&args.model, source::Needs::Weights)?.path().to_owned();
 
     // The time to the first token counts opening the file, but not downloading or converting it.
     let start = Instant::now();

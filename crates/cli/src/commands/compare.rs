@@ -1,16 +1,15 @@
 //! `packwise compare`: whether a file is a sound version of a model, and what it loses.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::Context;
-use packwise_gguf::StagedFile;
 use packwise_measure::{Corpus, Subject, compare};
 
 use crate::exit::Exit;
-use crate::measuring::{ChunkArgs, check_output, read_text, with_progress};
+use crate::measuring::{ChunkArgs, read_text, with_progress};
+use crate::output::Output;
 use crate::runtime::RuntimeArgs;
-use crate::source::{self, Original};
+use crate::source::{self, Needs, Original};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -21,7 +20,7 @@ pub(crate) struct Args {
     #[arg(required = true, value_name = "CANDIDATE")]
     candidates: Vec<String>,
 
-    /// The text to run them on, in UTF-8; - is standard input [default: a short built-in text]
+    /// The text to run them on; - is standard input [default: a short built-in text]
     #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
 
@@ -41,15 +40,13 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
+    let page =
+        args.html.as_ref().map(|path| Output::new(path, args.file.iter().chain(&args.runtime.lora))).transpose()?;
     let text = read_text(args.file.as_deref())?;
     let names = || [&args.reference].into_iter().chain(&args.candidates);
-    let originals = names().map(|name| source::open_unquantized(name)).collect::<anyhow::Result<Vec<_>>>()?;
-    if let Some(page) = &args.html {
-        check_output(
-            page,
-            originals.iter().flat_map(Original::inputs).chain(args.file.as_deref()).chain(args.runtime.lora.as_deref()),
-        )?;
-    }
+    let located = names().map(|name| source::locate(name, Needs::WeightsAndTokenizer, page.as_ref()));
+    let located = located.collect::<anyhow::Result<Vec<_>>>()?;
+    let originals = located.iter().map(source::open_unquantized).collect::<anyhow::Result<Vec<_>>>()?;
     let subject = |(name, original): (&String, &Original)| Subject { name: name.clone(), file: original.file.clone() };
     let subjects: Vec<Subject> = names().zip(&originals).map(subject).collect();
 
@@ -59,16 +56,10 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let options = args.runtime.options_for(&reference.file, Some(length))?;
     let comparison = with_progress(|progress| compare(reference, candidates, (&text, &corpus), &options, progress))?;
 
-    if let Some(page) = &args.html {
-        save(page, &comparison.to_html())?;
+    if let Some(page) = &page {
+        page.write(&comparison.to_html())?;
     }
     let report = if args.json { format!("{}\n", comparison.to_json()) } else { comparison.to_string() };
     let written = io::stdout().write_all(report.as_bytes()).and_then(|()| io::stdout().flush());
     if comparison.found_a_fault() { Err(Exit(3).into()) } else { Ok(written?) }
-}
-
-fn save(path: &Path, page: &str) -> anyhow::Result<()> {
-    let mut file = StagedFile::create(path)?;
-    file.write_all(page.as_bytes()).with_context(|| format!("cannot write {}", path.display()))?;
-    Ok(file.commit()?)
 }

@@ -12,12 +12,13 @@ use packwise_gguf::TensorInfo;
 use packwise_measure::{Budget, Corpus, Sensitivities, calibrate};
 use packwise_size::parse_size;
 
-use crate::measuring::{check_output, read_text, with_progress};
-use crate::source::{self, Original};
+use crate::measuring::{read_text, with_progress};
+use crate::output::Output;
+use crate::source::{self, Needs, Original};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// A checkpoint (a folder or owner/repo with safetensors or EXL2 weights), or a GGUF model
+    /// A checkpoint (a folder or owner/repo[@branch] with safetensors weights), or a GGUF model
     source: String,
 
     /// The file to write
@@ -37,7 +38,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SIZE", value_parser = parse_size, group = "budget", conflicts_with = "mix")]
     size: Option<u64>,
 
-    /// The text that --bpw and --size measure on, in UTF-8 [default: a short built-in text]
+    /// The text that --bpw and --size measure on [default: a short built-in text]
     #[arg(short, long, value_name = "FILE", requires = "budget")]
     file: Option<PathBuf>,
 
@@ -58,14 +59,24 @@ pub(crate) struct Args {
 const CALIBRATION_CHUNK: usize = 256;
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    let source = source::open_source(&args.source)?;
-    let others = [&args.imatrix, &args.file].into_iter().flatten();
-    check_output(&args.output, source.files().iter().chain(others).map(PathBuf::as_path))?;
+    let budget = args.bpw.map(Budget::BitsPerWeight).or(args.size.map(Budget::Bytes));
+    let others = || args.imatrix.iter().chain(&args.file).map(PathBuf::as_path);
+    let output = Output::new(&args.output, args.imatrix.iter().chain(&args.file))?;
+    let needs = if budget.is_some() { Needs::WeightsAndTokenizer } else { Needs::Weights };
+    let located = source::locate(&args.source, needs, Some(&output))?;
+    if args.split_max_size.is_some() {
+        // A plan checks its own shards against the source, but with a budget there is none until all has been measured.
+        others()
+            .chain(budget.is_some().then(|| located.path()))
+            .try_for_each(|input| output.spare_from_shards(input))?;
+    }
+    let source = source::open_source(&located)?;
+    source.files().iter().try_for_each(|file| output.spare(file))?;
     let imatrix = args.imatrix.as_deref().map(|path| Imatrix::read(path, &source)).transpose()?;
     if let Some(format) = source.quantization() {
         tracing::info!("note: the source is already quantized ({format}), and the result can be no better than it is");
     }
-    match args.bpw.map(Budget::BitsPerWeight).or(args.size.map(Budget::Bytes)) {
+    match budget {
         Some(budget) => convert_to_budget(&args, &source, imatrix, budget),
         None => write(&args, ConversionPlan::new(&source, args.encoder(imatrix.as_ref()), args.mix)?),
     }

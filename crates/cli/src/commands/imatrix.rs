@@ -5,16 +5,17 @@ use std::path::PathBuf;
 
 use packwise_measure::{Corpus, calibrate};
 
-use crate::measuring::{ChunkArgs, check_output, read_text, with_progress};
+use crate::measuring::{ChunkArgs, read_text, with_progress};
+use crate::output::Output;
 use crate::runtime::RuntimeArgs;
-use crate::source;
+use crate::source::{self, Needs};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// A GGUF model, or a checkpoint, which runs at its own precision
     model: String,
 
-    /// The text, in UTF-8; - is standard input
+    /// The text; - is standard input
     #[arg(short, long, value_name = "FILE")]
     file: PathBuf,
 
@@ -30,14 +31,14 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
+    let output = Output::new(&args.output, [&args.file].into_iter().chain(&args.runtime.lora))?;
     let text = read_text(Some(&args.file))?;
-    let original = source::open_unquantized(&args.model)?;
-    check_output(&args.output, original.inputs().chain([&*args.file]).chain(args.runtime.lora.as_deref()))?;
+    let original = source::open_unquantized(&source::locate(&args.model, Needs::WeightsAndTokenizer, Some(&output))?)?;
     let length = args.chunks.length(&original.file, 512)?;
     let corpus = args.chunks.limit(Corpus::whole_chunks(&original.file, &text, length)?);
     let mut model = args.runtime.load(&original.file, Some(length))?;
     let imatrix = with_progress(|progress| calibrate(&mut model, &corpus, progress))?;
-    imatrix.write(&args.output)?;
+    imatrix.write(output.path())?;
 
     tracing::info!("measured on {} tokens", corpus.tokens());
     if let unreached @ 1.. = imatrix.unreached() {

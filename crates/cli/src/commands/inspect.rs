@@ -7,7 +7,7 @@ use indicatif::{DecimalBytes, HumanCount};
 use packwise_gguf::{Gguf, TensorType, Value};
 use serde_json::json;
 
-use crate::source;
+use crate::source::{self, Needs};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -20,7 +20,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    let file = source::open(&args.model)?;
+    let file = source::open(&args.model, Needs::Container)?;
     let mut out = BufWriter::new(io::stdout().lock());
     if args.json {
         writeln!(out, "{}", as_json(&file))?;

@@ -7,10 +7,10 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use packwise_arch::Description;
 use packwise_engine::{Feed, Model, Want};
-use packwise_gguf::StagedFile;
 
+use crate::output::Output;
 use crate::runtime::RuntimeArgs;
-use crate::source;
+use crate::source::{self, Needs};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -47,16 +47,13 @@ fn token_id(text: &str) -> Result<u32, std::num::ParseIntError> {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    let file = source::open(&args.model)?;
-    let target = args.output.canonicalize().ok();
-    let is_input = target.is_some()
-        && file.paths().chain(args.runtime.lora.as_deref()).any(|path| path.canonicalize().ok() == target);
-    ensure!(!is_input, "{} is the model itself; choose another name for the output", args.output.display());
+    let target = Output::new(&args.output, &args.runtime.lora)?;
+    let file = source::open_sparing(&args.model, Needs::Weights, Some(&target))?;
 
     // LongRoPE depends on the context. One that just fits gives the logits that transformers gives.
     let fitting = Description::from_gguf(&file).ok().map(|model| model.blueprint().context.min(args.ids.len()));
     let mut model = args.runtime.load(&file, args.ctx.map(NonZeroUsize::get).or(fitting))?;
-    let mut output = BufWriter::new(StagedFile::create(&args.output)?);
+    let mut output = BufWriter::new(target.stage()?);
     let written = if args.embedding {
         let embedding = model.embed(&[&args.ids])?.concat();
         write_header(&mut output, 1, embedding.len()).and_then(|()| write_row(&mut output, &embedding))
@@ -65,7 +62,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         write_logits(&mut model, &args, &mut output)?
     };
     let staged = written.and_then(|()| output.into_inner().map_err(io::IntoInnerError::into_error));
-    Ok(staged.with_context(|| format!("cannot write {}", args.output.display()))?.commit()?)
+    Ok(staged.with_context(|| target.failure())?.commit()?)
 }
 
 fn write_logits(model: &mut Model, args: &Args, output: &mut impl Write) -> anyhow::Result<io::Result<()>> {

@@ -7,14 +7,14 @@ use packwise_measure::{Corpus, Perplexity, perplexity};
 
 use crate::measuring::{ChunkArgs, read_text, with_progress};
 use crate::runtime::RuntimeArgs;
-use crate::source;
+use crate::source::{self, Needs};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// A GGUF model, or a checkpoint, which runs at its own precision
     model: String,
 
-    /// The text, in UTF-8; - is standard input
+    /// The text; - is standard input
     #[arg(short, long, value_name = "FILE")]
     file: PathBuf,
 
@@ -31,7 +31,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let text = read_text(Some(&args.file))?;
-    let original = source::open_unquantized(&args.model)?;
+    let original = source::open_unquantized(&source::locate(&args.model, Needs::WeightsAndTokenizer, None)?)?;
     let length = args.chunks.length(&original.file, 512)?;
     let corpus = args.chunks.limit(Corpus::whole_chunks(&original.file, &text, length)?);
     let mut model = args.runtime.load(&original.file, Some(length))?;

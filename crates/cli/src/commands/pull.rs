@@ -6,7 +6,7 @@ use crate::source;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// owner/repo, owner/repo:Q4_K_M or owner/repo:file.gguf
+    /// owner/repo, owner/repo:Q4_K_M or owner/repo:file.gguf. For a branch, tag or commit, write owner/repo@REVISION
     model: String,
 }
 

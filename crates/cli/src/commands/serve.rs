@@ -9,9 +9,10 @@ use packwise_gguf::ShardName;
 use packwise_server::{Config, ModelSpec};
 use packwise_size::parse_size;
 
+use crate::exit;
 use crate::runtime::RuntimeArgs;
+use crate::source::{self, Needs};
 use crate::speculation::SpeculationArgs;
-use crate::{exit, source};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -82,7 +83,11 @@ pub(crate) fn run(args: Args) -> Result<()> {
             return Err(exit::usage(format!("{model} is named twice")));
         }
         let is_ambiguous = names.iter().filter(|&&other| other == name).count() > 1;
-        specs.push(ModelSpec::new(if is_ambiguous { model } else { name }, model, source::open(model)?));
+        specs.push(ModelSpec::new(
+            if is_ambiguous { model } else { name },
+            model,
+            source::open(model, Needs::WeightsAndTokenizer)?,
+        ));
     }
 
     let mut config = Config::default();

@@ -4,11 +4,13 @@ use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use packwise_gguf::{Gguf, StagedFile};
+use packwise_gguf::Gguf;
 use packwise_text::{ChatTemplate, Conversation, Prompt, Tokenizer};
 use serde_json::Value;
 
-use crate::{exit, input, source};
+use crate::output::Output;
+use crate::source::{self, Needs};
+use crate::{exit, input};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -44,13 +46,11 @@ pub(crate) fn run(args: Args) -> Result<()> {
     if args.text.is_none() && args.file.is_none() && args.export.is_none() && io::stdin().is_terminal() {
         return Err(exit::usage("give the text as an argument, with --file, or through a pipe"));
     }
-    let file = source::open(&args.model)?;
+    let export = args.export.as_ref().map(|path| Output::new(path, [])).transpose()?;
+    let file = source::open_sparing(&args.model, Needs::Tokenizer, export.as_ref())?;
     let tokenizer = load_tokenizer(&file)?;
-    if let Some(path) = args.export {
-        let mut staged = StagedFile::create(&path)?;
-        let json = tokenizer.to_tokenizer_json();
-        staged.write_all(json.as_bytes()).with_context(|| format!("cannot write {}", path.display()))?;
-        return Ok(staged.commit()?);
+    if let Some(export) = export {
+        return export.write(&tokenizer.to_tokenizer_json());
     }
     let text = args.text.map_or_else(|| input::read_text(&args.file.unwrap_or("-".into())), Ok)?;
     let (text, ids) = if args.chat {

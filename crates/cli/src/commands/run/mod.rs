@@ -17,8 +17,9 @@ use packwise_text::{ChatInput, ChatTemplate, Message, Role};
 
 use super::tokenize::load_tokenizer;
 use crate::runtime::RuntimeArgs;
+use crate::source::{self, Needs};
 use crate::speculation::SpeculationArgs;
-use crate::{exit, input, source};
+use crate::{exit, input};
 use session::Session;
 
 /// The size of a chat's prefix cache: enough for a recurrent model's state after the question and after the answer.
@@ -131,7 +132,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         both => both,
     };
     let prompt = with_piped_input(prompt)?;
-    let file = source::open(model.unwrap_or(source::DEFAULT_MODEL))?;
+    let file = source::open(model.unwrap_or(source::DEFAULT_MODEL), Needs::WeightsAndTokenizer)?;
     let context = args.ctx.map(NonZeroUsize::get);
     let model = args.runtime.load(&file, context)?;
     if !model.has_logits() {
@@ -185,7 +186,7 @@ fn with_piped_input(prompt: Option<&str>) -> Result<Option<String>> {
     });
     let piped = input::read_text(Path::new("-"))?;
     drop(done);
-    match (prompt, piped.trim_start_matches('\u{FEFF}')) {
+    match (prompt, piped.as_str()) {
         (None, "") => {
             Err(exit::usage("there is no prompt: give one as an argument or through a pipe, or chat in a terminal"))
         }
