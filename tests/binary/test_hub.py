@@ -38,6 +38,7 @@ def test_unknown_names_are_explained(hub):
     assert "no such file" in refusal("pull", "models/mistyped.gguf")
     assert not hub.requests
     assert "neither a local path nor a repository" in refusal("pull", "someone/absent")
+    assert "no revision v1 of someone/absent" in refusal("pull", "someone/absent@v1")
 
 
 def test_python_finds_what_we_fetched(hub, tmp_path):

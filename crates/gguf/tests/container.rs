@@ -112,11 +112,11 @@ fn a_shard_that_cannot_be_put_in_place_takes_the_others_back() {
 
 #[test]
 fn the_start_of_a_file_gives_its_metadata_once_the_header_is_whole() {
-    let bytes = sample();
+    let (bytes, written) = (sample(), metadata());
     let data_start = Gguf::from_bytes(bytes.clone()).unwrap().tensors()[0].offset();
     for length in 1..bytes.len() {
         match Gguf::from_start(&bytes[..length]).unwrap() {
-            Some(file) => assert!(file.metadata().iter().eq(metadata().iter()) && length > data_start - 32),
+            Some(file) => assert!(file.metadata().iter().eq(written.iter()) && length > data_start - 32),
             None => assert!(length < data_start),
         }
     }

@@ -13,7 +13,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use crate::listing::{Listing, is_commit};
-use crate::name::{Repo, is_revision};
+use crate::name::{MAIN, Repo, is_revision};
 use crate::retry::{Backoff, requested_wait};
 use crate::settings::Settings;
 use crate::{Error, Result, note};
@@ -61,9 +61,12 @@ impl<'a> Client<'a> {
         let (api, revision) = (self.api(), self.repo.revision);
         let info = match self.json(&format!("{api}/revision/{}", escape(revision).replace('/', "%2F")), retry) {
             Err(Error::Status { status: 404, .. }) => {
-                let no_repo = || Error::NoSuchRepo { repo: self.repo.to_string(), endpoint: self.endpoint.into() };
+                let (repo, endpoint) = (self.repo.id.into(), self.endpoint.into());
                 let problem = format!("has no branch, tag or commit {revision}");
-                return Err(self.other_revisions(&["branches", "tags"], problem).unwrap_or_else(no_repo));
+                return Err(self.other_revisions(&["branches", "tags"], problem).unwrap_or(match revision {
+                    MAIN => Error::NoSuchRepo { repo, endpoint },
+                    _ => Error::NoSuchRevision { repo, revision: revision.into(), endpoint },
+                }));
             }
             outcome => outcome?.0,
         };

@@ -39,6 +39,8 @@ pub enum Error {
     Offline { model: String },
     #[error("{repo} is neither a local path nor a repository at {endpoint}; if it is private, set HF_TOKEN")]
     NoSuchRepo { repo: String, endpoint: String },
+    #[error("{endpoint} has no revision {revision} of {repo}; check both names, and if it is private, set HF_TOKEN")]
+    NoSuchRevision { repo: String, revision: String, endpoint: String },
     #[error(
         "{endpoint} refuses access to {repo} (HTTP {status}): it is gated or private, or does not exist. {}",
         if *with_token {
@@ -94,7 +96,11 @@ impl Error {
         self.is_transient()
             || matches!(
                 self,
-                Self::LongWait { .. } | Self::Denied { .. } | Self::NoSuchRepo { .. } | Self::Protocol { .. }
+                Self::LongWait { .. }
+                    | Self::Denied { .. }
+                    | Self::NoSuchRepo { .. }
+                    | Self::NoSuchRevision { .. }
+                    | Self::Protocol { .. }
             )
     }
 }
