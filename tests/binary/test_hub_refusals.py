@@ -38,8 +38,9 @@ def test_a_gguf_file_is_refused_by_its_header(hub, wide, tmp_path, keys, type_id
 def test_a_small_first_shard_decides_for_the_others(hub, wide, tmp_path):
     rewrite(wide / "f16.gguf", tmp_path / "m.gguf", RWKV, split_max_tensors=50, small_first_shard=True)
     hub.repositories[REPO] = {path.name: path.read_bytes() for path in tmp_path.glob("*.gguf")}
-    assert "rwkv7" in refusal("pull", REPO)
+    assert "rwkv7" in refusal("run", REPO, "Hello")
     assert len(hub.downloads()) == 1
+    packwise("pull", REPO)
 
 
 def test_a_command_refuses_only_what_it_needs(hub, wide, tmp_path):

@@ -55,9 +55,10 @@ pub(crate) fn open_sparing(model: &str, needs: Needs, output: Option<&Output>) -
     Ok(Gguf::open(path)?)
 }
 
-/// Fetches the latest version of MODEL, and returns the path of the file that [`open`] would open.
+/// Fetches the latest version of MODEL, and returns the path of the file that [`open`] would open. A GGUF file may be
+/// of any architecture, since transformers loads more of them than the binary does.
 pub(crate) fn pull(model: &str) -> anyhow::Result<PathBuf> {
-    let path = gguf_path(hub(Needs::WeightsAndTokenizer).refresh().locate(model)?)?;
+    let path = gguf_path(hub(Needs::Container).refresh().locate(model)?)?;
     Gguf::open(&path)?;
     Ok(path)
 }
