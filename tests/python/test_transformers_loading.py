@@ -118,7 +118,8 @@ def test_every_shard_is_downloaded(awkward, tmp_path, monkeypatch):
             model = AutoModelForCausalLM.from_pretrained("someone/Split-GGUF", revision=commit, **options)
             assert model.name_or_path == "someone/Split-GGUF/Q4/split-00002-of-00003.gguf"
             del options["gguf_file"]
-            assert is_packed(AutoModelForCausalLM.from_pretrained(model.name_or_path, revision=commit, **options))
+            again = AutoModelForCausalLM.from_pretrained(model.name_or_path, revision=commit, **options)
+            assert door.packed_names(again) == door.packed_names(model) != set()
     finally:
         hub.close()
     np.testing.assert_array_equal(door.run(model, IDS), door.run(door.load(folder / "clean-llama.gguf"), IDS))

@@ -78,7 +78,7 @@ impl Mix {
         let kind = |weight: &Weight| match parse_layer_tensor(weight.info.name()) {
             _ if self.base.block_values() == 1 => self.base,
             // These weights were trained in this type, so no other holds them as well.
-            _ if weight.info.kind() == MXFP4 => MXFP4,
+            _ if matches!(weight.info.kind(), MXFP4 | NVFP4) => weight.info.kind(),
             _ if self.base == Q8_0 => Q8_0,
             _ if weight.info.name() == head => Q6_K,
             Some((layer, part)) if is_attn_v(part) => {
@@ -89,8 +89,14 @@ impl Mix {
             Some((layer, part)) if part.starts_with("ffn_down") => self.for_ffn_down(&context, layer),
             _ => self.base,
         };
-        let kind =
-            |weight: &Weight| weight.fixed_kind().unwrap_or_else(|| fallback_type(kind(weight), weight.info.row_len()));
+        // A quantized checkpoint's integers are not rounded again into a type that is no smaller.
+        let keeps_integers = source.gguf.is_none() && source.quantization.is_some() && self.base.block_values() > 1;
+        let kind = |weight: &Weight| {
+            let (own, row_len) = (weight.info.kind(), weight.info.row_len());
+            let chosen = weight.fixed_kind().unwrap_or_else(|| fallback_type(kind(weight), row_len));
+            let is_no_larger = own.block_values() > 1 && own.row_bytes(row_len) <= chosen.row_bytes(row_len);
+            if keeps_integers && is_no_larger { own } else { chosen }
+        };
         source.weights.iter().map(kind).collect()
     }
 

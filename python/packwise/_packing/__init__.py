@@ -130,6 +130,13 @@ def fuse_if_known(model: Any, choose_attention: bool) -> None:
         _fusion.fuse(model)
 
 
+def _outermost_pretrained(module: nn.Module) -> list[Any]:
+    """The transformers models in a wrapper such as a SentenceTransformer, or the model itself."""
+    if hf.is_pretrained(module):
+        return [module]
+    return [found for child in module.children() for found in _outermost_pretrained(child)]
+
+
 def checked_model(model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"this takes a torch.nn.Module, not {type(model).__name__}; of a pipeline, pass its .model")
@@ -145,6 +152,7 @@ def pack(model: nn.Module, kind: str, exact: bool, skip: str | Iterable[str], we
         if id(weight := model.get_parameter(name)) not in made:
             made[id(weight)] = PackedMatrix((quantize_parameter(model, name, weight, its_kind),), (its_kind,))
     replace_modules(model, {name: made[id(model.get_parameter(name))] for name in plan.kinds}, exact, weights)
-    if plan.kinds and hf.is_pretrained(model):
-        fuse_if_known(model, choose_attention=hf.uses_default_attention(model.config))
+    for inner in _outermost_pretrained(model):
+        if any(replace.packed_modules(inner)):
+            fuse_if_known(inner, choose_attention=hf.uses_default_attention(inner.config))
     return report_on(model, plan, plan.kinds, before)
