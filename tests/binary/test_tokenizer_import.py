@@ -4,36 +4,15 @@ import json
 import shutil
 
 import gguf
-import numpy as np
 import pytest
-import safetensors.numpy
 import sentencepiece
 import tokenizers
 from tokenizers import Regex, normalizers, pre_tokenizers, processors
 
 from support import llama_cpp, models, packwise, refusal, vocabularies
-from support.vocabularies import awkward_text, our_ids
+from support.vocabularies import add_weights, awkward_text, convert, our_ids
 
 LLAMA3 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-
-
-def add_weights(folder, rows, **files):
-    """The least that makes a checkpoint of a folder, and any further JSON files."""
-    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": rows, "hidden_size": 8}
-    config |= {"intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "tie_word_embeddings": True}
-    for name, content in {"config": config | {"max_position_embeddings": 64, "rms_norm_eps": 1e-6}, **files}.items():
-        (folder / f"{name}.json").write_text(json.dumps(content))
-    matrices = [*(f"self_attn.{x}_proj" for x in "qkvo"), *(f"mlp.{x}_proj" for x in ("gate", "up", "down"))]
-    shapes = {"embed_tokens": (rows, 8), "norm": 8} | {f"layers.0.{name}": (8, 8) for name in matrices}
-    shapes |= {"layers.0.input_layernorm": 8, "layers.0.post_attention_layernorm": 8}
-    weights = {f"model.{name}.weight": np.ones(shape, np.float32) for name, shape in shapes.items()}
-    safetensors.numpy.save_file(weights, folder / "model.safetensors")
-
-
-def convert(folder, rows, **files):
-    add_weights(folder, rows, **files)
-    packwise("convert", folder, "-o", folder / "out.gguf", "--type", "F32")
-    return folder / "out.gguf"
 
 
 def byte_level(pattern, **options):
@@ -82,6 +61,27 @@ def test_a_pretokenizer_is_recognised_by_its_structure(pattern, whole_words, nam
     assert (keys["pre"], keys["chat_template"]) == (name, "new {{ eos_token }}")
     assert (keys["eos_token_id"], keys["eos_token_ids"]) == (bos + 2, [bos + 2, bos + 1, bos + 3])
     assert keys["token_type"][-2:] == [gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "name"),
+    [
+        (r" ?[^(\s|[.,!?…。，、।۔،])]+", "bloom"),
+        (
+            r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+",
+            "bailingmoe",
+        ),
+    ],
+    ids=["nested class", "possessive"],
+)
+def test_other_spellings_of_a_pattern_and_nfc(pattern, name, tmp_path):
+    original = byte_level(pattern)
+    original.normalizer = normalizers.NFC()
+    original.save(str(tmp_path / "tokenizer.json"))
+    model = convert(tmp_path, original.get_vocab_size())
+    assert our_ids(model, awkward_text()) == original.encode(awkward_text()).ids
+    fields = gguf.GGUFReader(model).fields
+    assert [fields[f"tokenizer.ggml.{key}"].contents() for key in ("pre", "normalizer.nfc")] == [name, True]
 
 
 def test_sentencepiece_from_either_file(tmp_path):

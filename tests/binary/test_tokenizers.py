@@ -1,24 +1,27 @@
 """Token ids against llama-tokenize, and the exported tokenizer.json against the binary."""
 
 import json
+import re
 import subprocess
 
 import pytest
 import tokenizers
 from gguf import TokenType
+from tokenizers import normalizers
 
 from support import BINARY, llama_cpp, models, packwise, refusal, vocabularies
-from support.vocabularies import ASCII_LINES, awkward_text, our_ids
+from support.vocabularies import ASCII_LINES, awkward_text, convert, exported, our_ids
 
 SPECIALS = ["<|begin|>", "<|im_end|>", "<think>"]
+PREPEND = "tokenizer.ggml.metaspace.prepend_scheme"
 # llama.cpp only approximates these patterns: its classes of case are right for ASCII alone, and its symbols lack "~".
 # There we follow the models' own patterns, as `tokenizers` runs them from the export.
-APPROXIMATED = ["tekken", "gpt-4o", "llama4", "kanana2", "minimax-m2", "deepseek-v3", "hunyuan-dense", "deepseek-coder"]
-
-
-def exported(model, folder):
-    packwise("tokenize", model, "--export", folder / "tokenizer.json")
-    return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+APPROXIMATED = {"tekken", "gpt-4o", "llama4", "kanana2", "minimax-m2", "deepseek-v3", "hunyuan-dense", "joyai-llm"}
+APPROXIMATED |= {"deepseek-coder", "deepseek-llm", "afmoe", "superbpe"}
+# For these it does not tell upper from lower case at all, or groups the digits within a word too.
+CASELESS = {"kimi-k2", "youtu", "tiny_aya"}
+# The llama.cpp of the tests lacks these, or has had their rules corrected since.
+NEWER = set()
 
 
 def assert_agreement(model, text, folder, text_for_llama=None):
@@ -30,12 +33,51 @@ def test_every_pretokenizer_that_we_claim(tmp_path, subtests):
     message = refusal("tokenize", vocabularies.write_bpe(tmp_path / "v.gguf", "next-years"), "Hello")
     assert '"next-years" is not supported' in message
     names = message.split("these are: ")[1].strip().split(", ")
-    assert {"llama-bpe", "qwen2", "qwen35", "smollm", "gpt-2", "lfm2", *APPROXIMATED} < set(names)
+    assert {"llama-bpe", "qwen2", "qwen35", "smollm", "gpt-2", "lfm2", *APPROXIMATED, *CASELESS, *NEWER} < set(names)
+    text, ascii_only = awkward_text(specials=SPECIALS), awkward_text(ASCII_LINES, SPECIALS).replace("~", "")
+    caseless = re.sub(r"(?<=\d)(?=[a-z_])", " ", ascii_only.lower())
+    texts_for_llama = dict.fromkeys(APPROXIMATED, ascii_only) | dict.fromkeys(CASELESS, caseless)
+    checked = set()
     for name in names:
         with subtests.test(name):
             model = vocabularies.write_bpe(tmp_path / "v.gguf", name)
-            ascii_only = awkward_text(ASCII_LINES, SPECIALS).replace("~", "") if name in APPROXIMATED else None
-            assert_agreement(model, awkward_text(specials=SPECIALS), tmp_path, ascii_only)
+            ids = our_ids(model, text)
+            if name in texts_for_llama:
+                assert our_ids(model, texts_for_llama[name]) == llama_cpp.tokenize(model, texts_for_llama[name])
+            elif name not in NEWER:
+                assert ids == llama_cpp.tokenize(model, text)
+            if tuple(ids) not in checked:
+                checked.add(tuple(ids))
+                export = exported(model, tmp_path)
+                assert export.encode(text).ids == ids
+                assert our_ids(convert(tmp_path, export.get_vocab_size()), text) == ids
+    assert len(checked) >= 39
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gemma4"])
+@pytest.mark.parametrize(("key", "step"), [("nfc", normalizers.NFC), ("lowercase", normalizers.Lowercase)])
+def test_normalizers(name, key, step, tmp_path):
+    plain = vocabularies.write_bpe(tmp_path / "plain.gguf", name)
+    model = vocabularies.write_bpe(tmp_path / "v.gguf", name, extra={f"tokenizer.ggml.normalizer.{key}": True})
+    text = awkward_text() + "\u1100\u1161\u11a8 \u212b"
+    ids = our_ids(model, text)
+    assert ids == exported(model, tmp_path).encode(text).ids
+    assert our_ids(plain, step().normalize_str(text)) == ids != our_ids(plain, text)
+
+
+def test_a_metaspace_before_the_start_of_the_text_only(tmp_path):
+    plain = vocabularies.write_bpe(tmp_path / "plain.gguf", "domyn-small")
+    model = vocabularies.write_bpe(tmp_path / "v.gguf", "domyn-small", extra={PREPEND: "first"})
+    export = exported(model, tmp_path)
+    again = convert(tmp_path, export.get_vocab_size())
+    for text, prefix in [("two<think>words", " "), (" two", ""), ("<think>two", ""), ("\ntwo", " "), ("", "")]:
+        assert our_ids(model, text) == our_ids(plain, prefix + text) == export.encode(text).ids == our_ids(again, text)
+
+
+def test_a_mask_takes_the_spaces_before_it(tmp_path):
+    model = vocabularies.write_bpe(tmp_path / "v.gguf", "jina-v2-code", user_defined=["<mask>"])
+    assert_agreement(model, "one  <mask> two", tmp_path)
+    assert our_ids(model, "one  <mask>") == our_ids(model, "one<mask>")
 
 
 def test_a_published_vocabulary(smollm2_q4_1, smollm2_checkpoint, tmp_path):
@@ -96,8 +138,9 @@ def test_megabytes_without_a_word_break(smollm2_q4_1, tmp_path):
         assert exported(model, tmp_path).decode(our_ids(model, text)) == text
 
 
-def test_a_file_that_names_no_pretokenizer_gets_a_warning(tmp_path):
-    model = vocabularies.write_bpe(tmp_path / "v.gguf", None)
+@pytest.mark.parametrize("name", [None, "default"])
+def test_a_file_that_names_no_pretokenizer_gets_a_warning(name, tmp_path):
+    model = vocabularies.write_bpe(tmp_path / "v.gguf", name)
     done = packwise("tokenize", model, ASCII_LINES[3], "--json")
     assert "does not name its pre-tokenizer" in done.stderr
     assert json.loads(done.stdout) == llama_cpp.tokenize(model, ASCII_LINES[3])
@@ -111,6 +154,10 @@ def test_a_file_that_names_no_pretokenizer_gets_a_warning(tmp_path):
         ("gpt2", {"tokenizer_pre": "qwen2"}, "tokenizer.ggml.merges"),
         ("llama", {"bos_token_id": 3}, "bos_token_id is 3, but the vocabulary has 3"),
         ("llama", {"token_scores": [0.0]}, "scores has 1 items"),
+        ("llama", {"extra": {"tokenizer.ggml.suppress_tokens": ["a"]}}, "suppress_tokens"),
+        ("llama", {"extra": {"tokenizer.ggml.normalizer.strip_accents": True}}, "strip_accents is supported for bert"),
+        ("gemma4", {"extra": {PREPEND: "always"}}, 'prepend_scheme = "always" is not supported'),
+        ("gpt2", {"extra": {PREPEND: "first"}}, 'prepend_scheme = "first" is not supported'),
     ],
 )
 def test_damaged_tokenizers_are_refused(model, keys, complaint, tmp_path):

@@ -6,10 +6,12 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use packwise_gguf::Metadata;
+use packwise_gguf::{Metadata, Value};
 
-/// How many of the latest tokens the repetition penalty applies to. Prompt tokens count.
-const REPEAT_LAST_N: usize = 64;
+/// The steps of sampling in their order, by llama.cpp's names.
+const STEPS: [&str; 5] = ["penalties", "temperature", "top_k", "top_p", "min_p"];
+/// Steps of llama.cpp that do nothing until another setting turns them on.
+const IDLE_STEPS: [&str; 4] = ["dry", "top_n_sigma", "typ_p", "xtc"];
 /// Candidates less than e^-30 times as likely as the best are dropped: a million of them add up to only 1e-7.
 const MIN_LOG_WEIGHT: f32 = -30.0;
 
@@ -25,8 +27,10 @@ pub struct Sampling {
     pub top_p: f32,
     /// Drops tokens whose probability is below this fraction of the highest.
     pub min_p: f32,
-    /// Divides the logit of each of the last 64 tokens, or multiplies it if it is negative.
+    /// Divides the logit of each recent token, or multiplies it if it is negative.
     pub repetition_penalty: f32,
+    /// How many of the latest tokens the repetition penalty applies to. Prompt tokens count.
+    pub repeat_last_n: usize,
     /// Subtracted from a token's logit for each time that it was generated.
     pub frequency_penalty: f32,
     /// Subtracted from the logit of each token that was generated.
@@ -45,6 +49,7 @@ impl Default for Sampling {
             top_p: 0.95,
             min_p: 0.05,
             repetition_penalty: 1.0,
+            repeat_last_n: 64,
             frequency_penalty: 0.0,
             presence_penalty: 0.0,
             bias: Vec::new(),
@@ -54,19 +59,46 @@ impl Default for Sampling {
 }
 
 impl Sampling {
-    /// The defaults, overridden by the file's `general.sampling.*` keys if those are all in range.
+    /// The defaults, overridden by the file's `general.sampling.*` keys. A key that is out of range or asks for a
+    /// method that is not implemented is left out, and named in a warning through `tracing`.
     pub fn recommended(metadata: &Metadata) -> Self {
-        let setting = |name: &str| metadata.get(&format!("general.sampling.{name}"))?.as_float().map(|x| x as f32);
-        let default = Self::default();
-        let recommended = Self {
-            temperature: setting("temp").unwrap_or(default.temperature),
-            top_k: setting("top_k").map_or(default.top_k, |count| count as usize),
-            top_p: setting("top_p").unwrap_or(default.top_p),
-            min_p: setting("min_p").unwrap_or(default.min_p),
-            repetition_penalty: setting("penalty_repeat").unwrap_or(default.repetition_penalty),
-            ..Self::default()
-        };
-        if recommended.validate().is_ok() { recommended } else { default }
+        let mut sampling = Self::default();
+        for (key, value) in metadata.iter() {
+            let Some(name) = key.strip_prefix("general.sampling.") else { continue };
+            match sampling.with_setting(name, value) {
+                Ok(changed) => sampling = changed,
+                Err(problem) => tracing::warn!(
+                    "the file's {} = {value} is not applied: {problem}; to make up for it, set the temperature, top-k, \
+                     top-p, min-p or the penalties yourself",
+                    key.escape_debug()
+                ),
+            }
+        }
+        sampling
+    }
+
+    /// These parameters with one of a file's settings, or why that cannot be applied.
+    fn with_setting(&self, name: &str, value: &Value) -> Result<Self, String> {
+        let text = if let Value::String(text) = value { text.as_str() } else { "" };
+        let number = value.as_float().or_else(|| text.parse().ok()).filter(|number| !number.is_nan());
+        let number = number.ok_or("it is not a number");
+        let mut changed = self.clone();
+        match name {
+            "temp" => changed.temperature = number? as f32,
+            // llama.cpp's -1 becomes 0, which keeps all tokens too.
+            "top_k" => changed.top_k = number? as usize,
+            "top_p" => changed.top_p = number? as f32,
+            "min_p" => changed.min_p = number? as f32,
+            "penalty_repeat" => changed.repetition_penalty = number? as f32,
+            "penalty_last_n" => changed.repeat_last_n = if number? < 0.0 { usize::MAX } else { number? as usize },
+            "sequence" if text.split(';').filter(|step| !IDLE_STEPS.contains(step)).eq(STEPS) => {}
+            "sequence" => return Err(format!("the order of the steps is always {}", STEPS.join(";"))),
+            // These do nothing without `xtc_probability` or `mirostat`.
+            "xtc_threshold" | "mirostat_tau" | "mirostat_eta" => {}
+            _ if number == Ok(0.0) => {}
+            _ => return Err("packwise does not implement it".into()),
+        }
+        changed.check().map(|()| changed)
     }
 
     /// [`validate`](Self::validate), with the error as text.
@@ -124,7 +156,7 @@ impl Sampler {
     pub fn new(settings: Sampling, prompt: &[u32]) -> Self {
         Self {
             rng: settings.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
-            recent: prompt[prompt.len().saturating_sub(REPEAT_LAST_N)..].iter().copied().collect(),
+            recent: prompt[prompt.len().saturating_sub(settings.repeat_last_n)..].iter().copied().collect(),
             generated_counts: HashMap::new(),
             penalized: Vec::new(),
             candidates: Vec::new(),
@@ -140,10 +172,10 @@ impl Sampler {
         likeliest(logits, if top_k == 0 { logits.len() } else { top_k }, &mut self.candidates);
         self.penalized = penalized;
         let token = self.draw()?;
-        if self.recent.len() == REPEAT_LAST_N {
+        self.recent.push_back(token);
+        if self.recent.len() > self.settings.repeat_last_n {
             self.recent.pop_front();
         }
-        self.recent.push_back(token);
         *self.generated_counts.entry(token).or_default() += 1;
         Some(token)
     }
@@ -322,6 +354,25 @@ mod tests {
         assert_eq!(error.parameter(), "logit_bias");
         let settings = Sampling { top_p: 7.0, ..unfiltered() };
         assert_eq!(settings.check(), Err("top_p must be from 0 to 1, not 7".into()));
+    }
+
+    #[test]
+    fn a_files_defaults_are_taken_one_by_one() {
+        let mut metadata = Metadata::new();
+        metadata.set("general.sampling.temp", 0.0_f32);
+        metadata.set("general.sampling.top_p", 7.0_f32);
+        metadata.set("general.sampling.min_p", "0.25");
+        metadata.set("general.sampling.top_k", -1);
+        metadata.set("general.sampling.penalty_repeat", 2.0_f32);
+        metadata.set("general.sampling.mirostat", 2);
+        let Sampling { temperature, top_p, min_p, top_k, .. } = Sampling::recommended(&metadata);
+        assert_eq!((temperature, top_p, min_p, top_k), (0.0, Sampling::default().top_p, 0.25, 0));
+
+        for (last_n, expected) in [(0, [0, 0, 0, 0]), (1, [1, 0, 1, 0]), (2, [1, 2, 0, 1]), (-1, [1, 2, 0, 0])] {
+            metadata.set("general.sampling.penalty_last_n", last_n);
+            let mut sampler = Sampler::new(Sampling::recommended(&metadata), &[0]);
+            assert_eq!([(); 4].map(|()| sampler.sample(&[5.0, 4.0, 3.0]).unwrap()), expected, "{last_n}");
+        }
     }
 
     #[test]

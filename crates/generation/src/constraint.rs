@@ -11,6 +11,8 @@ use packwise_text::{Reply, Tokenizer};
 pub enum GrammarError {
     #[error("this model has no token that ends a reply")]
     NoEndToken,
+    #[error("every token that could come next is banned, by tokenizer.ggml.suppress_tokens or ignore_eos")]
+    Banned,
     /// llguidance's own message.
     #[error("{0}")]
     Llguidance(String),

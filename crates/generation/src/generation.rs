@@ -6,7 +6,7 @@ use std::time::Instant;
 use packwise_engine::{Client, Job, Outcome, Sampler, log_probabilities};
 use packwise_text::{Part, Reply, Tokenizer};
 
-use crate::constraint::Constraint;
+use crate::constraint::{Constraint, GrammarError};
 use crate::input::{GenerationInput, GenerationParams};
 use crate::output::{FinishReason, Finished, GenerationError, Logprob, Sink, TokenUsage};
 
@@ -38,10 +38,13 @@ impl<S: Sink> Generation<S> {
         context: usize,
         sink: S,
     ) -> Job<Self> {
+        let mut sampling = params.sampling;
+        // No finite bias can undo this one.
+        sampling.bias.extend(tokenizer.suppressed_ids().iter().map(|&id| (id, f32::NEG_INFINITY)));
         let generation = Self {
             sink,
             tokenizer,
-            sampler: Sampler::new(params.sampling, &input.prompt),
+            sampler: Sampler::new(sampling, &input.prompt),
             constraint: input.constraint,
             reply: input.reply,
             max_tokens: params.max_tokens.min(context.saturating_sub(input.prompt.len())),
@@ -80,7 +83,14 @@ impl<S: Sink> Generation<S> {
             return self.sampler.sample(logits).ok_or(GenerationError::NoFiniteLogit);
         };
         let masked = constraint.mask(logits).map_err(GenerationError::Grammar)?;
-        let token = self.sampler.sample(&masked).ok_or(GenerationError::NoFiniteLogit)?;
+        let Some(token) = self.sampler.sample(&masked) else {
+            let is_banned = masked.iter().any(|logit| logit.is_finite());
+            return Err(if is_banned {
+                GenerationError::Grammar(GrammarError::Banned)
+            } else {
+                GenerationError::NoFiniteLogit
+            });
+        };
         constraint.accept(token).map_err(GenerationError::Grammar)?;
         Ok(token)
     }

@@ -70,6 +70,11 @@ impl Export {
         self.0.amend_vocabulary(&added).map_err(refusal)
     }
 
+    /// Writes the settings of a generation config, and returns a warning if some are left out.
+    fn amend_generation(&mut self, config: &str) -> PyResult<Option<String>> {
+        packwise_text::amend_generation(&mut self.0.metadata, &json(config)?).map_err(refusal)
+    }
+
     /// Sets a key of the metadata, or with `None` removes it.
     fn set(&mut self, key: &str, value: Option<Setting>) {
         let value = match value {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use packwise_arch::Description;
 use packwise_gguf::{Gguf, ShardName, Value};
-use packwise_text::Tokenizer;
+use packwise_text::{ChatTemplate, Tokenizer};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
@@ -90,11 +90,20 @@ impl File {
     fn end_ids(&self) -> PyResult<Vec<u32>> {
         Ok(self.tokenizer()?.end_ids().to_vec())
     }
+
+    /// A list of integers from the metadata.
+    fn integers(&self, key: &str) -> PyResult<Option<Vec<i64>>> {
+        self.0.metadata().optional(key).map_err(refusal)
+    }
+
+    fn chat_template(&self) -> PyResult<Option<&str>> {
+        ChatTemplate::source(self.0.metadata()).map_err(refusal)
+    }
 }
 
 impl File {
     fn tokenizer(&self) -> PyResult<Tokenizer> {
-        Tokenizer::from_metadata(self.0.metadata()).map_err(refusal)
+        Tokenizer::from_gguf(&self.0).map_err(refusal)
     }
 }
 

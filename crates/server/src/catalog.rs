@@ -73,7 +73,10 @@ impl LoadedModel {
         if scheduler.context() == 0 {
             return Err(LoadFailure::CacheTooSmall);
         }
-        let tokenizer = Tokenizer::from_metadata(file.metadata())?;
+        let tokenizer = Tokenizer::from_gguf(file)?;
+        if let Some(warning) = tokenizer.warning() {
+            tracing::warn!("{warning}");
+        }
         let loaded = Self {
             id: entry.id,
             name: name.clone(),

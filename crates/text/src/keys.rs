@@ -1,5 +1,7 @@
 //! The metadata keys that describe a tokenizer.
 
+pub const ARCHITECTURE: &str = "general.architecture";
+pub const NAME: &str = "general.name";
 pub const MODEL: &str = "tokenizer.ggml.model";
 pub const PRETOKENIZER: &str = "tokenizer.ggml.pre";
 pub const TOKENS: &str = "tokenizer.ggml.tokens";
@@ -16,10 +18,17 @@ pub const UNKNOWN: &str = "tokenizer.ggml.unknown_token_id";
 /// The format misspells it.
 pub const SEPARATOR: &str = "tokenizer.ggml.seperator_token_id";
 pub const PADDING: &str = "tokenizer.ggml.padding_token_id";
+pub const CLS: &str = "tokenizer.ggml.cls_token_id";
 pub const MASK: &str = "tokenizer.ggml.mask_token_id";
+pub const FIM_PADDING: &str = "tokenizer.ggml.fim_pad_token_id";
+pub const FIM_REPOSITORY: &str = "tokenizer.ggml.fim_rep_token_id";
+pub const FIM_SEPARATOR: &str = "tokenizer.ggml.fim_sep_token_id";
+pub const SUPPRESSED_IDS: &str = "tokenizer.ggml.suppress_tokens";
 pub const ADD_BOS: &str = "tokenizer.ggml.add_bos_token";
 pub const ADD_EOS: &str = "tokenizer.ggml.add_eos_token";
 pub const SPACE_PREFIX: &str = "tokenizer.ggml.add_space_prefix";
+pub const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
+pub const NFC: &str = "tokenizer.ggml.normalizer.nfc";
 pub const LOWERCASE: &str = "tokenizer.ggml.normalizer.lowercase";
 pub const STRIP_ACCENTS: &str = "tokenizer.ggml.normalizer.strip_accents";
 pub const TEMPLATE: &str = "tokenizer.chat_template";

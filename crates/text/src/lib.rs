@@ -20,7 +20,7 @@ mod tool_calls;
 pub use chat::{ChatTemplate, Prompt};
 pub use conversation::{Conversation, MessageError};
 pub use error::Error;
-pub use import::{AddedToken, amend_vocabulary, import_tokenizer};
+pub use import::{AddedToken, amend_generation, amend_vocabulary, import_tokenizer};
 pub use message::{ChatInput, Message, Part, Role, ToolCall};
 pub use reply::Reply;
 pub use tokenizer::Tokenizer;

@@ -96,6 +96,7 @@ def save(model: Any, tokenizer: Any, path: str | os.PathLike[str], adapter: bool
         tokenizer_metadata.import_tokenizer(export, model, tokenizer)
     else:
         tokenizer_metadata.changes(base, tokenizer).apply(export, base)
+    tokenizer_metadata.amend_generation(export, model, base)
     if tensors.is_head_untied(refs, _links(export)):
         export.untie()
     changed = tensors.ChangedTensors(refs, _links(export), base)

@@ -1,4 +1,4 @@
-"""A tokenizer as GGUF metadata: all of it, or what differs from the file that the model was loaded from."""
+"""A tokenizer and a generation config as GGUF metadata: all of them, or what differs from the model's file."""
 
 import json
 import tempfile
@@ -13,6 +13,8 @@ from packwise._loading import tokenization
 _TEMPLATE = "tokenizer.chat_template"
 _PADDING = "tokenizer.ggml.padding_token_id"
 _IDS = {"bos": "tokenizer.ggml.bos_token_id", "eos": "tokenizer.ggml.eos_token_id", "pad": _PADDING}
+_END_IDS = ("eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id", "stop_token_id", "stop_token_ids")
+_SHARING_A_KEY = ({"do_sample", "temperature"}, {"suppress_tokens", "bad_words_ids"})
 
 
 def import_tokenizer(export: Any, model: Any, tokenizer: Any) -> None:
@@ -20,11 +22,26 @@ def import_tokenizer(export: Any, model: Any, tokenizer: Any) -> None:
         raise ValueError("this model has no GGUF file to take a tokenizer from; pass its tokenizer")
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
-        # These two list the tokens that end a turn.
+        # Both list tokens that end a turn, and the second has the sampling defaults.
         Path(folder, "config.json").write_text(model.config.to_json_string(), "utf-8")
         if generation := getattr(model, "generation_config", None):
             Path(folder, "generation_config.json").write_text(generation.to_json_string(), "utf-8")
         export.import_tokenizer(folder)
+
+
+def amend_generation(export: Any, model: Any, base: GgufFile | None) -> None:
+    """Writes the generation settings that differ from the file's, and warns of those that GGUF cannot hold."""
+    if not (generation := getattr(model, "generation_config", None)):
+        return
+    settings = json.loads(generation.to_json_string())
+    # Without a file, `import_tokenizer` has joined these ends to those of the tokenizer and the config.
+    loaded = tokenization.generation_settings(base, warn=False) if base else {n: settings.get(n) for n in _END_IDS}
+    changed = {name for name, value in settings.items() if value != loaded.get(name)}
+    for group in _SHARING_A_KEY:
+        if changed & group:
+            changed |= group
+    if warning := export.amend_generation(json.dumps({name: settings.get(name) for name in changed})):
+        warnings.warn(warning, stacklevel=4)
 
 
 @dataclass

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use crate::conversation::Conversation;
 use crate::message::{ChatInput, Role};
 use crate::reasoning::ReasoningTags;
-use crate::tokenizer::{Tokenizer, unescape};
+use crate::tokenizer::{Tokenizer, ollama, unescape};
 use crate::tool_calls::{self, ToolCallFormat};
 use crate::{Error, jinja, keys};
 use roles::RoleSupport;
@@ -38,7 +38,7 @@ pub struct ChatTemplate {
 impl ChatTemplate {
     /// The file's template, or `None` if it has none, as with models that were not trained to chat.
     pub fn from_metadata(metadata: &Metadata, tokenizer: &Tokenizer) -> Result<Option<Self>, Error> {
-        let Some(source) = metadata.optional::<&str>(keys::TEMPLATE)? else { return Ok(None) };
+        let Some(source) = Self::source(metadata)? else { return Ok(None) };
         let for_tools = metadata.optional::<&str>(&format!("{}.{TOOL_USE}", keys::TEMPLATE))?.unwrap_or(source);
         let mut environment = jinja::environment();
         for (name, source) in [(DEFAULT, source), (TOOL_USE, for_tools)] {
@@ -53,6 +53,11 @@ impl ChatTemplate {
         let tool_call_format = tool_calls::detect(for_tools);
         let reasoning_tags = tool_call_format.reasoning_tags(for_tools);
         Ok(Some(Self { environment, tool_call_format, reasoning_tags, role_support }))
+    }
+
+    /// The Jinja source of the file's default template.
+    pub fn source(metadata: &Metadata) -> Result<Option<&str>, Error> {
+        Ok(metadata.optional(keys::TEMPLATE)?.or_else(|| ollama::chat_template(metadata)))
     }
 
     /// [`apply`](Self::apply), for messages in JSON.

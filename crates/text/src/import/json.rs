@@ -2,25 +2,42 @@
 
 use std::collections::HashMap;
 
-use packwise_gguf::Strings;
+use packwise_gguf::{Metadata, Strings};
 use serde_json::Value;
 
 use super::{Token, Vocabulary};
 use crate::keys;
 use crate::tokenizer::TokenType;
 use crate::tokenizer::byte_encoding::{METASPACE, parse_byte_fallback};
-use crate::tokenizer::pretokenizers::{self, Pretokenizer};
+use crate::tokenizer::export::bpe_steps;
+use crate::tokenizer::patterns;
+use crate::tokenizer::pretokenizers::{self, Alphabet, Bos, Pretokenizer};
+
+/// Parts of patterns as checkpoints may write them, and as `patterns` does. Each pair matches the same text.
+const SPELLINGS: &[(&str, &str)] = &[
+    ("\r", r"\r"),
+    ("\n", r"\n"),
+    ("(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])", "(?i:'s|'t|'re|'ve|'m|'ll|'d)"),
+    (r"[^\r\n\p{L}\p{N}]?+\p{L}", r"[^\r\n\p{L}\p{N}]?\p{L}"),
+    (r"[^\s\p{L}\p{N}]++[\r\n]*", r"[^\s\p{L}\p{N}]+[\r\n]*"),
+    (r"[^(\s|[.,!?…。，、।۔،])]", r"[^(\s|.,!?…。，、।۔،)]"),
+    (r"[^\n]+|[\n]+", patterns::LINES),
+];
 
 pub(super) fn read(tokenizer_json: &Value, is_gemma4: bool) -> Result<Vocabulary, String> {
     let model = &tokenizer_json["model"];
     // Old files leave the type out.
     let implied = if model["merges"].is_array() { "BPE" } else { "WordPiece" };
     let mut vocabulary = Vocabulary::default();
-    match model["type"].as_str().unwrap_or(implied) {
-        "WordPiece" => wordpiece(tokenizer_json, &mut vocabulary)?,
-        "BPE" if model["byte_fallback"] == true => byte_fallback(tokenizer_json, is_gemma4, &mut vocabulary)?,
-        "BPE" => byte_level(tokenizer_json, &mut vocabulary)?,
-        other => return Err(format!("{other} tokenizers are not supported; BPE and WordPiece are")),
+    match (model["type"].as_str().unwrap_or(implied), recognise_export(tokenizer_json, is_gemma4)) {
+        ("WordPiece", _) => wordpiece(tokenizer_json, &mut vocabulary)?,
+        ("BPE", Some((pretokenizer, settings))) => {
+            vocabulary.metadata = settings;
+            bpe(model, pretokenizer, &mut vocabulary)?;
+        }
+        ("BPE", None) if model["byte_fallback"] == true => byte_fallback(tokenizer_json, is_gemma4, &mut vocabulary)?,
+        ("BPE", None) => byte_level(tokenizer_json, &mut vocabulary)?,
+        (other, _) => return Err(format!("{other} tokenizers are not supported; BPE and WordPiece are")),
     }
     Ok(vocabulary)
 }
@@ -62,6 +79,16 @@ fn steps<'a>(stage: &'a Value, list: &str) -> Vec<&'a Value> {
     }
 }
 
+/// Whether the normalizer begins with NFC, which has a key of its own.
+pub(super) fn has_nfc(tokenizer_json: &Value) -> bool {
+    steps(&tokenizer_json["normalizer"], "normalizers").first().is_some_and(|step| step["type"] == "NFC")
+}
+
+/// The normalizer's steps after any NFC.
+fn normalizers(tokenizer_json: &Value) -> Vec<&Value> {
+    steps(&tokenizer_json["normalizer"], "normalizers").split_off(has_nfc(tokenizer_json).into())
+}
+
 fn unsupported(stage: &str, step: &Value) -> String {
     format!("GGUF has no way to describe its {stage}, {step}")
 }
@@ -75,6 +102,11 @@ fn insert_tokens(model: &Value, vocabulary: &mut Vocabulary, token: impl Fn(&str
 
 fn normal(text: &str) -> Token {
     Token { text: text.to_owned(), token_type: TokenType::Normal, score: 0.0 }
+}
+
+fn normal_or_byte(text: &str) -> Token {
+    let token_type = if parse_byte_fallback(text).is_some() { TokenType::Byte } else { TokenType::Normal };
+    Token { token_type, ..normal(text) }
 }
 
 /// Older files write a merge as "left right", newer ones as a pair.
@@ -96,55 +128,93 @@ fn joined(merges: &[(&str, &str)]) -> Strings {
 }
 
 fn byte_level(tokenizer_json: &Value, vocabulary: &mut Vocabulary) -> Result<(), String> {
-    // Qwen normalizes to NFC. No GGUF runtime does, and nearly all text is NFC already.
-    if let Some(step) = steps(&tokenizer_json["normalizer"], "normalizers").iter().find(|step| step["type"] != "NFC") {
+    if let Some(step) = normalizers(tokenizer_json).first() {
         return Err(unsupported("normalizer", step));
     }
     let model = &tokenizer_json["model"];
-    let ignore_merges = model["ignore_merges"] == true;
-    let pretokenizer = recognise(&tokenizer_json["pre_tokenizer"], ignore_merges)
+    let pretokenizer = recognise(&tokenizer_json["pre_tokenizer"], model["ignore_merges"] == true)
         .ok_or_else(|| unsupported("pre-tokenizer", &tokenizer_json["pre_tokenizer"]))?;
-    vocabulary.metadata.set(keys::MODEL, "gpt2");
-    vocabulary.metadata.set(keys::PRETOKENIZER, pretokenizer.names[0]);
+    bpe(model, pretokenizer, vocabulary)
+}
+
+fn bpe(model: &Value, pretokenizer: &Pretokenizer, vocabulary: &mut Vocabulary) -> Result<(), String> {
+    let (name, ignore_merges) = (pretokenizer.names[0], model["ignore_merges"] == true);
+    vocabulary.metadata.set(keys::MODEL, if matches!(name, "gemma4" | "whitespace") { name } else { "gpt2" });
+    vocabulary.metadata.set(keys::PRETOKENIZER, name);
     if pretokenizer.ignore_merges != ignore_merges {
         vocabulary.metadata.set(keys::IGNORE_MERGES, ignore_merges);
     }
     vocabulary.metadata.set(keys::MERGES, joined(&merges(model)?));
-    insert_tokens(model, vocabulary, normal)
+    insert_tokens(model, vocabulary, if pretokenizer.alphabet == Alphabet::Bytes { normal } else { normal_or_byte })
 }
 
-/// Finds the named pre-tokenizer that splits by the same patterns in the same order.
+/// Finds the named pre-tokenizer that splits bytes by the same patterns in the same order.
 fn recognise(stage: &Value, ignore_merges: bool) -> Option<&'static Pretokenizer> {
-    let (mut patterns, mut is_byte_level) = (Vec::new(), false);
+    let (mut found, mut is_byte_level) = (Vec::new(), false);
     for step in steps(stage, "pretokenizers") {
         let behavior = (step["behavior"].as_str(), step["invert"] == true);
-        patterns.extend(match (step["type"].as_str()?, behavior) {
+        found.extend(match (step["type"].as_str()?, behavior) {
             ("ByteLevel", _) if step["add_prefix_space"] != true => {
                 is_byte_level = true;
-                (step["use_regex"] != false).then_some(pretokenizers::GPT2)
+                (step["use_regex"] != false).then_some(patterns::GPT2)
             }
-            ("Digits", _) if step["individual_digits"] == true => Some(pretokenizers::DIGIT),
-            ("Digits", _) => Some(pretokenizers::DIGITS),
-            ("Punctuation", (Some("Contiguous"), _)) => Some(pretokenizers::PUNCTUATION),
+            ("Digits", _) if step["individual_digits"] == true => Some(patterns::DIGIT),
+            ("Digits", _) => Some(patterns::DIGITS),
+            ("Punctuation", (Some("Contiguous"), _)) => Some(patterns::PUNCTUATION),
+            ("Punctuation", (Some("Isolated"), _)) => Some(patterns::PUNCTUATION_MARK),
             ("Split", (Some("Isolated"), _) | (Some("Removed"), true)) => Some(step["pattern"]["Regex"].as_str()?),
             _ => return None,
         });
     }
-    let respell = |pattern: &&str| {
-        let contractions =
-            ("(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])", "(?i:'s|'t|'re|'ve|'m|'ll|'d)");
-        pattern.replace('\r', r"\r").replace('\n', r"\n").replace(contractions.0, contractions.1)
+    let respell = |pattern: &str| SPELLINGS.iter().fold(pattern.to_owned(), |text, (from, to)| text.replace(from, to));
+    let mut found: Vec<String> = found.into_iter().map(respell).collect();
+    // DeepSeek LLM has no token of several digits, so it does not matter whether its last step parts them.
+    if let [first @ .., last] = &mut found[..]
+        && pretokenizers::DEEPSEEK_LLM.split_last().is_some_and(|(_, known)| *known == *first)
+        && last == patterns::DIGIT
+    {
+        *last = patterns::DIGITS.into();
+    }
+    let is_plain = |known: &&Pretokenizer| known.alphabet == Alphabet::Bytes && known.replacements.is_empty();
+    let mut alike = pretokenizers::ALL.iter().filter(is_plain).filter(|known| is_byte_level && known.patterns == found);
+    // Other names that differ only in `ignore_merges` are too new for most runtimes.
+    let first = alike.next()?;
+    Some(if first.ignore_merges && !ignore_merges { alike.next().unwrap_or(first) } else { first })
+}
+
+/// Recognises the steps that `Tokenizer::to_tokenizer_json` writes for the pre-tokenizers that do more than split
+/// bytes, and gives the further keys that they need.
+fn recognise_export(tokenizer_json: &Value, is_gemma4: bool) -> Option<(&'static Pretokenizer, Metadata)> {
+    let mut normalizers = normalizers(tokenizer_json);
+    let lowercase = normalizers.first().is_some_and(|step| step["type"] == "Lowercase");
+    let found = [normalizers.split_off(lowercase.into()), steps(&tokenizer_json["pre_tokenizer"], "pretokenizers")];
+    let prefixes_text = found[1].first().is_some_and(|step| step["type"] == "Metaspace");
+    let matches = |known: &&Pretokenizer| {
+        let takes_case =
+            if known.alphabet == Alphabet::Characters { lowercase || !known.lowercase } else { !lowercase };
+        takes_case
+            && (known.alphabet != Alphabet::Bytes || !known.replacements.is_empty())
+            && bpe_steps(known, prefixes_text)
+                .iter()
+                .zip(&found)
+                .all(|(ours, found)| ours.iter().eq(found.iter().copied()))
     };
-    let patterns: Vec<String> = patterns.iter().map(respell).collect();
-    let alike = pretokenizers::ALL.iter().filter(|known| is_byte_level && known.patterns == patterns);
-    alike.min_by_key(|known| known.ignore_merges != ignore_merges)
+    let known =
+        pretokenizers::ALL.iter().filter(matches).min_by_key(|known| (known.bos == Bos::Always) != is_gemma4)?;
+    let mut settings = Metadata::new();
+    if lowercase {
+        settings.set(keys::LOWERCASE, true);
+    }
+    if prefixes_text {
+        settings.set(keys::PREPEND_SCHEME, "first");
+    }
+    Some((known, settings))
 }
 
 /// BPE over characters with byte fallback: SentencePiece as `tokenizers` writes it.
 fn byte_fallback(tokenizer_json: &Value, is_gemma4: bool, vocabulary: &mut Vocabulary) -> Result<(), String> {
     let mut space_prefix = false;
-    let (normalizer, pre_tokenizer) = (&tokenizer_json["normalizer"], &tokenizer_json["pre_tokenizer"]);
-    for step in [steps(normalizer, "normalizers"), steps(pre_tokenizer, "pretokenizers")].concat() {
+    for step in [normalizers(tokenizer_json), steps(&tokenizer_json["pre_tokenizer"], "pretokenizers")].concat() {
         match step["type"].as_str() {
             Some("Prepend") if step["prepend"] == METASPACE => space_prefix = true,
             Some("Metaspace") => space_prefix = step["prepend_scheme"] != "never" && step["add_prefix_space"] != false,
@@ -167,14 +237,16 @@ fn byte_fallback(tokenizer_json: &Value, is_gemma4: bool, vocabulary: &mut Vocab
     let earliest: HashMap<String, usize> =
         merges.iter().enumerate().rev().map(|(rank, &(left, right))| ([left, right].concat(), rank)).collect();
     insert_tokens(model, vocabulary, |text| Token {
-        text: text.to_owned(),
-        token_type: if parse_byte_fallback(text).is_some() { TokenType::Byte } else { TokenType::Normal },
         score: -(*earliest.get(text).unwrap_or(&merges.len()) as f32),
+        ..normal_or_byte(text)
     })
 }
 
 fn wordpiece(tokenizer_json: &Value, vocabulary: &mut Vocabulary) -> Result<(), String> {
-    let (normalizer, model) = (&tokenizer_json["normalizer"], &tokenizer_json["model"]);
+    let model = &tokenizer_json["model"];
+    let [normalizer] = normalizers(tokenizer_json)[..] else {
+        return Err(unsupported("normalizer", &tokenizer_json["normalizer"]));
+    };
     let cleans = normalizer["clean_text"] != false && normalizer["handle_chinese_chars"] != false;
     if normalizer["type"] != "BertNormalizer" || !cleans {
         return Err(unsupported("normalizer", normalizer));

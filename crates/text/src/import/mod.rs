@@ -1,6 +1,7 @@
 //! A checkpoint's tokenizer files as GGUF metadata.
 
 mod amend;
+mod generation;
 mod json;
 mod sentencepiece;
 
@@ -10,6 +11,7 @@ use packwise_gguf::{Metadata, Strings};
 use serde_json::Value;
 
 pub use self::amend::{AddedToken, amend_vocabulary};
+pub use self::generation::amend_generation;
 use crate::tokenizer::TokenType;
 use crate::{Error, Tokenizer, keys};
 
@@ -52,7 +54,8 @@ impl Vocabulary {
 }
 
 /// The `tokenizer.*` keys for the checkpoint in `folder`, from its `tokenizer.json` or `tokenizer.model` and the
-/// configuration and chat template files beside them.
+/// configuration and chat template files beside them, and the `general.sampling.*` keys from its
+/// `generation_config.json`.
 ///
 /// `rows` is the height of the model's embedding matrix, which the vocabulary is padded to match.
 pub fn import_tokenizer(folder: &Path, rows: usize) -> Result<Metadata, Error> {
@@ -69,6 +72,7 @@ pub fn import_tokenizer(folder: &Path, rows: usize) -> Result<Metadata, Error> {
     add_tokens(&mut vocabulary, &tokenizer_json, &config, &files.json("added_tokens.json")?).map_err(folder_error)?;
     pad_vocabulary(&mut vocabulary, rows).map_err(folder_error)?;
     let special_ids = special_ids(&vocabulary, &config);
+    let mut ends = end_ids(&vocabulary, &config);
 
     let mut metadata = vocabulary.metadata;
     let padding = |id| Token { text: format!("[PAD{id}]"), token_type: TokenType::Unused, score: PADDING_SCORE };
@@ -79,6 +83,12 @@ pub fn import_tokenizer(folder: &Path, rows: usize) -> Result<Metadata, Error> {
         metadata.set(keys::SCORES, tokens.iter().map(|token| token.score).collect::<Vec<_>>());
     }
     metadata.extend(special_ids);
+    ends.extend(generation::stop_ids(&metadata, &config.generation).into_iter().flatten());
+    generation::write_ends(&mut metadata, ends)?;
+    let settings = generation::write_settings(&mut metadata, &config.generation);
+    if let Some(warning) = settings.map_err(|problem| files.error("generation_config.json", problem))? {
+        tracing::warn!("{warning}");
+    }
     metadata.extend(templates(&files, &config.tokenizer)?);
     // Load it once, so that a bad tokenizer fails the conversion and not the first run.
     Tokenizer::from_metadata(&metadata).map_err(|error| folder_error(error.to_string()))?;
@@ -116,6 +126,16 @@ impl CheckpointFiles<'_> {
     }
 }
 
+/// The items of a list. Any other value but null is a list of one.
+fn items(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().filter(|item| !item.is_null())
+}
+
+/// A token is named by its text, or by an object that holds it.
+fn token_text(entry: &Value) -> Option<&str> {
+    entry.as_str().or(entry["content"].as_str())
+}
+
 struct CheckpointConfig {
     tokenizer: Value,
     token_map: Value,
@@ -127,15 +147,13 @@ impl CheckpointConfig {
     /// The text of a special token, by its role, such as "bos".
     fn token(&self, role: &str) -> Option<&str> {
         let entries = [&self.tokenizer, &self.token_map].map(|file| &file[format!("{role}_token")]);
-        entries.into_iter().find_map(|entry| entry.as_str().or(entry["content"].as_str()))
+        entries.into_iter().flat_map(items).find_map(token_text)
     }
 
-    /// The ids for a role, from `generation_config.json`, `config.json` and its `text_config`. Each may hold a list.
-    fn ids(&self, role: &str) -> Vec<u64> {
+    /// The ids under a name, from `generation_config.json`, `config.json` and its `text_config`. Each may hold a list.
+    fn ids(&self, name: &str) -> Vec<u64> {
         let files = [&self.generation, &self.model, &self.model["text_config"]];
-        let entries = files.map(|file| &file[format!("{role}_token_id")]);
-        let lists = entries.map(|entry| entry.as_array().map_or(std::slice::from_ref(entry), Vec::as_slice));
-        lists.into_iter().flatten().filter_map(Value::as_u64).collect()
+        files.into_iter().flat_map(|file| items(&file[name])).filter_map(Value::as_u64).collect()
     }
 }
 
@@ -157,6 +175,9 @@ fn read_vocabulary(
     };
     vocabulary.bos_and_eos =
         json::bos_and_eos(tokenizer_json).map_err(|problem| files.error("tokenizer.json", problem))?;
+    if json::has_nfc(tokenizer_json) {
+        vocabulary.metadata.set(keys::NFC, true);
+    }
     if vocabulary.has_scores && config.tokenizer["add_prefix_space"] == false {
         vocabulary.metadata.set(keys::SPACE_PREFIX, false);
     }
@@ -214,32 +235,23 @@ fn pad_vocabulary(vocabulary: &mut Vocabulary, rows: usize) -> Result<(), String
 }
 
 fn special_ids(vocabulary: &Vocabulary, config: &CheckpointConfig) -> Metadata {
-    let in_range = |role| config.ids(role).into_iter().filter(|&id| id < vocabulary.tokens.len() as u64);
+    let in_range =
+        |role| config.ids(&format!("{role}_token_id")).into_iter().filter(|&id| id < vocabulary.tokens.len() as u64);
     let by_role = |role| config.token(role).and_then(|text| vocabulary.find(text));
     let id = |role| by_role(role).or_else(|| in_range(role).next().map(|id| id as u32));
     let [first, last] = vocabulary.bos_and_eos.clone().unwrap_or_default().map(|text| vocabulary.find(&text?));
     let (bos, eos) = (first.or(id("bos")), last.or(id("eos")));
 
-    let mut ends: Vec<u32> = eos.into_iter().collect();
-    for end in id("eos").into_iter().chain(in_range("eos").map(|id| id as u32)) {
-        if !ends.contains(&end) {
-            ends.push(end);
-        }
-    }
     let is_wordpiece = vocabulary.metadata.require(keys::MODEL) == Ok("bert");
     let ids = [
         (keys::BOS, bos),
         (keys::EOS, eos),
-        (keys::EOT, ends.get(1).copied()),
         (keys::UNKNOWN, id("unk")),
         (keys::SEPARATOR, id("sep").or(last.filter(|_| is_wordpiece))),
         (keys::PADDING, id("pad")),
         (keys::MASK, id("mask")),
     ];
     let mut metadata: Metadata = ids.into_iter().filter_map(|(key, id)| Some((key, id?.into()))).collect();
-    if ends.len() > 2 {
-        metadata.set(keys::EOS_IDS, ends.iter().map(|&id| id as i32).collect::<Vec<_>>());
-    }
     let adds = |role: &str, added: Option<u32>, default: bool| match vocabulary.bos_and_eos {
         Some(_) => added.is_some(),
         None => config.tokenizer[format!("add_{role}_token")].as_bool().unwrap_or(default),
@@ -247,6 +259,16 @@ fn special_ids(vocabulary: &Vocabulary, config: &CheckpointConfig) -> Metadata {
     metadata.set(keys::ADD_BOS, adds("bos", first, vocabulary.has_scores));
     metadata.set(keys::ADD_EOS, adds("eos", last, false));
     metadata
+}
+
+/// Every token that one of the configuration files says ends generation, with any repeats.
+fn end_ids(vocabulary: &Vocabulary, config: &CheckpointConfig) -> Vec<u32> {
+    let extra_tokens = ["extra_special_tokens", "model_specific_special_tokens"].map(|name| &config.tokenizer[name]);
+    let files = [&config.tokenizer, &config.token_map, &config.generation].into_iter().chain(extra_tokens);
+    let named = files.flat_map(|file| ["eos_token", "eot_token", "eom_token"].map(|name| &file[name])).flat_map(items);
+    let by_text = named.filter_map(|entry| vocabulary.find(token_text(entry)?));
+    let by_id = generation::END_IDS.iter().flat_map(|name| config.ids(name));
+    by_text.chain(by_id.filter_map(|id| id.try_into().ok())).collect()
 }
 
 /// The default chat template and any named ones. As in transformers, `.jinja` files win over configuration.

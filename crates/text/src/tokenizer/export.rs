@@ -4,13 +4,15 @@ use std::cmp::Reverse;
 
 use serde_json::{Map, Value, json};
 
+use super::bpe::Bpe;
 use super::byte_encoding::METASPACE;
+use super::pretokenizers::{Alphabet, Pretokenizer};
 use super::wordpiece::{MAX_WORD_CHARS, WordPiece};
-use super::{Algorithm, Bpe, Tokenizer};
+use super::{Algorithm, Tokenizer};
 
 /// The four parts that differ between algorithms.
 struct Pipeline {
-    normalizer: Value,
+    normalizers: Vec<Value>,
     pre_tokenizer: Value,
     model: Value,
     decoder: Value,
@@ -35,7 +37,13 @@ impl Tokenizer {
         });
         let mut whole = json!({"version": "1.0", "truncation": null, "padding": null});
         whole["added_tokens"] = added_tokens.collect();
-        whole["normalizer"] = pipeline.normalizer;
+        let common = [(self.normalizer.nfc, "NFC"), (self.normalizer.lowercase, "Lowercase")];
+        let common = common.into_iter().filter(|&(is_on, _)| is_on).map(|(_, step)| json!({"type": step}));
+        let mut normalizers: Vec<Value> = common.chain(pipeline.normalizers).collect();
+        whole["normalizer"] = match normalizers.len() {
+            0 | 1 => normalizers.pop().into(),
+            _ => json!({"type": "Sequence", "normalizers": normalizers}),
+        };
         whole["pre_tokenizer"] = pipeline.pre_tokenizer;
         whole["post_processor"] = self.post_processor();
         whole["decoder"] = pipeline.decoder;
@@ -48,28 +56,32 @@ impl Tokenizer {
         let merges = bpe.merges.iter().filter(|&(rank, merge)| bpe.merges.find(merge) == Some(rank));
         let merges = merges.filter_map(|(_, merge)| merge.split_once(' '));
         let merges = merges.filter(|&(left, right)| known(left) && known(right) && known(&[left, right].concat()));
-        let split =
-            |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-        let mut steps: Vec<Value> = bpe.patterns.iter().map(split).collect();
-        let mut pipeline = self.byte_fallback_pipeline(merges.collect(), false);
-        if bpe.byte_level {
-            let bytes =
-                json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
-            steps.push(bytes.clone());
-            (pipeline.normalizer, pipeline.decoder) = (Value::Null, bytes);
-            pipeline.model["byte_fallback"] = false.into();
-            pipeline.model["unk_token"] = Value::Null;
-            pipeline.model["ignore_merges"] = bpe.ignore_merges.into();
-        }
+        let is_prefixed = bpe.prefixes_text || bpe.pretokenizer.prefixes_lines;
+        let mut pipeline = self.byte_fallback_pipeline(merges.collect(), is_prefixed);
+        let [normalizers, steps] = bpe_steps(bpe.pretokenizer, bpe.prefixes_text);
+        pipeline.normalizers = normalizers;
         pipeline.pre_tokenizer = json!({"type": "Sequence", "pretokenizers": steps});
+        pipeline.model["ignore_merges"] = bpe.ignore_merges.into();
+        match bpe.pretokenizer.alphabet {
+            Alphabet::Bytes => {
+                pipeline.decoder = byte_level();
+                pipeline.model["byte_fallback"] = false.into();
+                pipeline.model["unk_token"] = Value::Null;
+            }
+            Alphabet::Characters => {
+                pipeline.decoder =
+                    json!({"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]});
+            }
+            Alphabet::Metaspace => {}
+        }
         pipeline
     }
 
     /// BPE over characters, with metaspace and byte fallback.
     fn byte_fallback_pipeline(&self, merges: Vec<(&str, &str)>, space_prefix: bool) -> Pipeline {
-        let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
-        let mut normalizers = vec![replace(" ", METASPACE)];
-        let mut decoders = vec![replace(METASPACE, " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
+        let mut normalizers = vec![replace("String", " ", METASPACE)];
+        let mut decoders =
+            vec![replace("String", METASPACE, " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
         if space_prefix {
             normalizers.insert(0, json!({"type": "Prepend", "prepend": METASPACE}));
             decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
@@ -79,7 +91,7 @@ impl Tokenizer {
         model["vocab"] = self.vocabulary(|_, token| token.to_owned());
         model["merges"] = merges.into_iter().map(|(left, right)| json!([left, right])).collect();
         Pipeline {
-            normalizer: json!({"type": "Sequence", "normalizers": normalizers}),
+            normalizers,
             pre_tokenizer: Value::Null,
             model,
             decoder: json!({"type": "Sequence", "decoders": decoders}),
@@ -111,10 +123,10 @@ impl Tokenizer {
         });
         model["vocab"] = self.vocabulary(respell);
         Pipeline {
-            normalizer: json!({
+            normalizers: vec![json!({
                 "type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true,
                 "lowercase": wordpiece.lowercase, "strip_accents": wordpiece.strip_accents,
-            }),
+            })],
             pre_tokenizer: json!({"type": "BertPreTokenizer"}),
             model,
             decoder: json!({"type": "WordPiece", "prefix": "##", "cleanup": true}),
@@ -143,4 +155,41 @@ impl Tokenizer {
                 .concat();
         json!({"type": "TemplateProcessing", "single": template("A", self.added_bos, 0), "pair": pair, "special_tokens": tokens})
     }
+}
+
+/// The steps of the normalizer, less NFC and lower-casing, and those of the pre-tokenizer.
+pub(crate) fn bpe_steps(pretokenizer: &Pretokenizer, prefixes_text: bool) -> [Vec<Value>; 2] {
+    let replacements = pretokenizer.replacements.iter();
+    let mut normalizers: Vec<Value> = replacements.map(|(pattern, to)| replace("Regex", pattern, to)).collect();
+    if pretokenizer.alphabet == Alphabet::Metaspace {
+        normalizers.push(replace("String", " ", METASPACE));
+    }
+    if pretokenizer.prefixes_lines {
+        normalizers.extend([
+            json!({"type": "Prepend", "prepend": METASPACE}),
+            replace("Regex", r"\A▁(?=[▁\n])", ""),
+            replace("Regex", r"\n(?=[^▁\n])", "\n▁"),
+        ]);
+    }
+    let mut steps = Vec::new();
+    if prefixes_text {
+        steps.push(json!({"type": "Metaspace", "replacement": METASPACE, "prepend_scheme": "first", "split": false}));
+    }
+    let (behavior, invert) = if pretokenizer.drops_whitespace { ("Removed", true) } else { ("Isolated", false) };
+    let split =
+        |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": invert});
+    steps.extend(pretokenizer.patterns.iter().map(split));
+    if pretokenizer.alphabet == Alphabet::Bytes {
+        steps.push(byte_level());
+    }
+    [normalizers, steps]
+}
+
+/// `kind` says whether the pattern is a `String` or a `Regex`.
+fn replace(kind: &str, pattern: &str, content: &str) -> Value {
+    json!({"type": "Replace", "pattern": {kind: pattern}, "content": content})
+}
+
+fn byte_level() -> Value {
+    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false})
 }

@@ -2,87 +2,100 @@
 //! because published files rely on it.
 
 use aho_corasick::{AhoCorasick, MatchKind};
-use packwise_gguf::{Metadata, Strings};
+use packwise_gguf::{Gguf, Metadata, Strings};
 
-use super::pretokenizers::{self, Pretokenizer};
-use super::splitter::RegexSplitter;
+use super::bpe::Bpe;
+use super::pretokenizers::{self, Alphabet, Bos, Pretokenizer};
 use super::string_index::StringIndex;
 use super::wordpiece::WordPiece;
-use super::{Algorithm, Bpe, SpecialToken, TokenType, Tokenizer};
+use super::{Algorithm, Normalizer, SpecialToken, TokenType, Tokenizer, end_tokens, ollama};
 use crate::{Error, keys};
-
-/// End-of-generation tokens in any vocabulary that has them. Many files name only one as EOS, or type them as normal.
-const EOG_TOKENS: &[&str] = &[
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|eot|>",
-    "<|end|>",
-    "<|return|>",
-    "<|call|>",
-    "<end_of_turn>",
-    "<end_of_utterance>",
-    "<turn|>",
-    "<|tool_response>",
-    "<｜end▁of▁sentence｜>",
-];
-
-/// These end generation only if they are control tokens. In Gemma's and Qwen's vocabularies, `</s>` is a piece of HTML.
-const EOG_CONTROL_TOKENS: &[&str] =
-    &["</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"];
 
 const NO_PRETOKENIZER: &str = "this file does not name its pre-tokenizer (tokenizer.ggml.pre), so a generic one is \
                                used and answers may be worse; convert the model again to fix that";
 
 impl Tokenizer {
+    /// A file's tokenizer, without any tokens that the model has no embeddings for.
+    pub fn from_gguf(file: &Gguf) -> Result<Self, Error> {
+        let rows = file.tensor("token_embd.weight").and_then(|table| table.dims().get(1).copied());
+        Self::load(file.metadata(), rows.unwrap_or(usize::MAX))
+    }
+
     /// The tokenizer that a file's metadata describes.
     pub fn from_metadata(metadata: &Metadata) -> Result<Self, Error> {
-        let model = metadata.optional::<&str>(keys::MODEL)?.unwrap_or("none");
-        if matches!(model, "none" | "no_vocab") {
-            return Err(tokenizer_error("this file has no tokenizer, so it can take token ids but not text"));
-        }
-        let tokens = StringIndex::new(metadata.require::<&Strings>(keys::TOKENS)?.clone());
-        let id = |key: &str, default: Option<u32>| token_id(metadata, key, default, tokens.len());
+        Self::load(metadata, usize::MAX)
+    }
+
+    fn load(metadata: &Metadata, rows: usize) -> Result<Self, Error> {
+        let model = match metadata.optional::<&str>(keys::MODEL)?.unwrap_or("none") {
+            "none" | "no_vocab" => {
+                return Err(tokenizer_error("this file has no tokenizer, so it can take token ids but not text"));
+            }
+            "llama" if ollama::is_mislabelled_gemma4(metadata) => "gemma4",
+            model => model,
+        };
+        let listed: &Strings = metadata.require(keys::TOKENS)?;
+        let tokens =
+            StringIndex::new(if listed.len() > rows { listed.iter().take(rows).collect() } else { listed.clone() });
+        let token_types = per_token(metadata, keys::TOKEN_TYPES, TokenType::Normal as i64, tokens.len())?;
+        let mut token_types: Vec<TokenType> = token_types.into_iter().map(TokenType::from_number).collect();
+        let id = |key: &str, default: Option<u32>| {
+            token_id(metadata, key, default, listed.len()).map(|id| id.filter(|&id| (id as usize) < rows))
+        };
         let flag = |key: &str, default: bool| metadata.optional(key).map(|flag| flag.unwrap_or(default));
 
         let (mut warning, mut unknown) = (None, id(keys::UNKNOWN, None)?);
         let (mut bos, mut eos) = (id(keys::BOS, None)?, id(keys::EOS, None)?);
         let (mut add_bos, mut add_eos) = (flag(keys::ADD_BOS, true)?, flag(keys::ADD_EOS, false)?);
+        let mut normalizer = Normalizer { nfc: flag(keys::NFC, false)?, lowercase: flag(keys::LOWERCASE, false)? };
         let algorithm = match model {
-            "gpt2" => {
-                let name = metadata.optional::<&str>(keys::PRETOKENIZER)?.filter(|name| !name.is_empty());
-                warning = name.is_none().then_some(NO_PRETOKENIZER);
-                let pretokenizer = pretokenizer_named(name.unwrap_or("default"))?;
-                add_bos = flag(keys::ADD_BOS, pretokenizer.adds_bos)?;
-                bpe(metadata, pretokenizer, true)?
-            }
-            "gemma4" => {
-                add_bos = true; // Early files say otherwise by mistake.
-                bpe(metadata, &pretokenizers::LINES, false)?
+            "gpt2" | "gemma4" | "whitespace" => {
+                let name = if model == "gpt2" { metadata.optional(keys::PRETOKENIZER)? } else { Some(model) };
+                let implied = ollama::implied_pretokenizer(metadata, &tokens);
+                let pretokenizer = match (name.filter(|name| !matches!(*name, "" | "default")), implied) {
+                    (Some(name), _) => pretokenizer_named(name)?,
+                    (None, Some(implied)) => implied,
+                    (None, None) => {
+                        warning = Some(NO_PRETOKENIZER);
+                        pretokenizer_named("default")?
+                    }
+                };
+                if pretokenizer.alphabet == Alphabet::Bytes {
+                    ollama::check_byte_level(&tokens, &token_types)?;
+                }
+                // Ollama gives Phi-4 and OLMo 2 the name of Llama 3's pre-tokenizer, but they take no BOS.
+                let by_default =
+                    pretokenizer.bos == Bos::OnByDefault && implied.is_none_or(|it| it.bos == Bos::OnByDefault);
+                add_bos = pretokenizer.bos == Bos::Always || flag(keys::ADD_BOS, by_default && bos.is_some())?;
+                normalizer.lowercase |= pretokenizer.lowercase;
+                Algorithm::Bpe(bpe(metadata, pretokenizer)?)
             }
             "llama" => {
                 (unknown, bos, eos) = (id(keys::UNKNOWN, Some(0))?, id(keys::BOS, Some(1))?, id(keys::EOS, Some(2))?);
                 let scores = per_token(metadata, keys::SCORES, 0.0, tokens.len())?;
                 let ranks = scores.into_iter().map(rank_of_score).collect();
-                Algorithm::SentencePiece { ranks, space_prefix: flag(keys::SPACE_PREFIX, true)? }
+                Algorithm::SentencePiece { ranks, space_prefix: flag(keys::SPACE_PREFIX, !ollama::is_gemma(metadata))? }
             }
             "bert" => {
                 let named = |token| tokens.find(token);
-                (bos, eos) = (id(keys::BOS, named("[CLS]"))?, id(keys::SEPARATOR, named("[SEP]"))?);
+                (bos, eos) = (id(keys::BOS, id(keys::CLS, named("[CLS]"))?)?, id(keys::SEPARATOR, named("[SEP]"))?);
                 (add_bos, add_eos) = (true, true);
                 unknown = id(keys::UNKNOWN, named("[UNK]"))?;
                 let unknown =
                     unknown.ok_or_else(|| tokenizer_error(format!("the key {} is missing", keys::UNKNOWN)))?;
+                // WordPiece changes the case itself, after it has stripped the accents.
                 let lowercase = flag(keys::LOWERCASE, true)?;
+                normalizer.lowercase = false;
                 Algorithm::WordPiece(WordPiece::new(lowercase, flag(keys::STRIP_ACCENTS, lowercase)?, unknown))
             }
             _ => {
-                let known = "gpt2, llama, gemma4 and bert";
+                let known = "gpt2, llama, gemma4, whitespace and bert";
                 return Err(tokenizer_error(format!("the tokenizer {model:?} is not supported; {known} are")));
             }
         };
+        if model != "bert" && flag(keys::STRIP_ACCENTS, false)? {
+            return Err(tokenizer_error(format!("{} is supported for bert, and not for {model}", keys::STRIP_ACCENTS)));
+        }
         let added = |wanted: bool, token: Option<u32>, key: &str| match (wanted, token) {
             (true, None) => {
                 Err(tokenizer_error(format!("the tokenizer adds a token to every text, but {key} is missing")))
@@ -91,14 +104,13 @@ impl Tokenizer {
         };
         let (added_bos, added_eos) = (added(add_bos, bos, keys::BOS)?, added(add_eos, eos, keys::EOS)?);
 
-        let token_types = per_token(metadata, keys::TOKEN_TYPES, TokenType::Normal as i64, tokens.len())?;
-        let mut token_types: Vec<TokenType> = token_types.into_iter().map(TokenType::from_number).collect();
-        for id in EOG_TOKENS.iter().filter_map(|token| tokens.find(token)) {
-            token_types[id as usize] = TokenType::Control;
+        if algorithm.alphabet() != Alphabet::Bytes {
+            ollama::retype(metadata, model, &tokens, &mut token_types);
         }
-        let declared_ends = [eos, id(keys::EOT, None)?, id(keys::EOM, None)?].into_iter().flatten();
-        let declared_ends = declared_ends.chain(metadata.optional::<Vec<u32>>(keys::EOS_IDS)?.unwrap_or_default());
-        let end_ids = end_ids(declared_ends, &tokens, &token_types);
+        end_tokens::retype(&tokens, &mut token_types);
+        let declared_ends = [eos, id(keys::EOT, None)?, id(keys::EOM, None)?];
+        let end_ids = end_tokens::ids(metadata, &declared_ends, &tokens, &token_types)?;
+        let suppressed_ids = metadata.optional::<Vec<i64>>(keys::SUPPRESSED_IDS)?.unwrap_or_default();
 
         let specials = specials(metadata, &tokens, &token_types)?;
         let special_matcher = (AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest))
@@ -107,6 +119,7 @@ impl Tokenizer {
         Ok(Self {
             tokens,
             token_types,
+            normalizer,
             algorithm,
             specials,
             special_matcher,
@@ -116,6 +129,7 @@ impl Tokenizer {
             added_bos,
             added_eos,
             end_ids,
+            suppressed_ids: suppressed_ids.into_iter().filter_map(|id| id.try_into().ok()).collect(),
             warning,
         })
     }
@@ -150,20 +164,25 @@ where
 }
 
 fn pretokenizer_named(name: &str) -> Result<&'static Pretokenizer, Error> {
-    pretokenizers::ALL.iter().find(|pretokenizer| pretokenizer.names.contains(&name)).ok_or_else(|| {
+    pretokenizers::named(name).ok_or_else(|| {
         let known: Vec<_> = pretokenizers::ALL.iter().flat_map(|pretokenizer| pretokenizer.names).copied().collect();
         tokenizer_error(format!("the pre-tokenizer {name:?} is not supported; these are: {}", known.join(", ")))
     })
 }
 
-fn bpe(metadata: &Metadata, pretokenizer: &Pretokenizer, byte_level: bool) -> Result<Algorithm, Error> {
-    Ok(Algorithm::Bpe(Bpe {
-        merges: StringIndex::new(metadata.require::<&Strings>(keys::MERGES)?.clone()),
-        patterns: pretokenizer.patterns,
-        splitter: RegexSplitter::new(pretokenizer.patterns),
-        byte_level,
-        ignore_merges: metadata.optional(keys::IGNORE_MERGES)?.unwrap_or(pretokenizer.ignore_merges),
-    }))
+fn bpe(metadata: &Metadata, pretokenizer: &'static Pretokenizer) -> Result<Bpe, Error> {
+    let prefixes_text = match metadata.optional::<&str>(keys::PREPEND_SCHEME)? {
+        None | Some("never") => false,
+        Some("first" | "always") if pretokenizer.prefixes_lines => false,
+        Some("first") if pretokenizer.alphabet == Alphabet::Metaspace => true,
+        Some(scheme) => {
+            let (key, name) = (keys::PREPEND_SCHEME, pretokenizer.names[0]);
+            return Err(tokenizer_error(format!("{key} = {scheme:?} is not supported with the pre-tokenizer {name}")));
+        }
+    };
+    let merges = StringIndex::new(metadata.require::<&Strings>(keys::MERGES)?.clone());
+    let ignore_merges = metadata.optional(keys::IGNORE_MERGES)?.unwrap_or(pretokenizer.ignore_merges);
+    Ok(Bpe::new(merges, pretokenizer, ignore_merges, prefixes_text))
 }
 
 /// Maps scores to integers in reverse order, so that the highest score has the lowest rank.
@@ -172,29 +191,20 @@ fn rank_of_score(score: f32) -> u32 {
     if bits >> 31 == 1 { bits } else { !bits & 0x7FFF_FFFF }
 }
 
-fn end_ids(declared: impl Iterator<Item = u32>, tokens: &StringIndex, token_types: &[TokenType]) -> Vec<u32> {
-    let by_name = EOG_TOKENS.iter().chain(EOG_CONTROL_TOKENS).filter_map(|token| tokens.find(token));
-    let by_name = by_name.filter(|&id| token_types[id as usize] == TokenType::Control);
-    // gpt-oss ends each of a turn's several messages with <|end|>, and the turn with <|return|> or <|call|>.
-    let harmony_end = tokens.find("<|return|>").and(tokens.find("<|end|>"));
-    let mut ids = Vec::new();
-    for id in declared.chain(by_name) {
-        if (id as usize) < tokens.len() && Some(id) != harmony_end && !ids.contains(&id) {
-            ids.push(id);
-        }
-    }
-    ids
-}
-
 fn specials(metadata: &Metadata, tokens: &StringIndex, token_types: &[TokenType]) -> Result<Vec<SpecialToken>, Error> {
-    let lstrip_ids: Vec<u32> = metadata.optional(keys::LSTRIP_IDS)?.unwrap_or_default();
+    let lstrip_ids: Option<Vec<u32>> = metadata.optional(keys::LSTRIP_IDS)?;
     let rstrip_ids: Option<Vec<u32>> = metadata.optional(keys::RSTRIP_IDS)?;
-    // Phi-3's special tokens have `rstrip`. Other converters do not record that, so the model's name has to tell.
-    let name = metadata.optional::<&str>("general.name")?.unwrap_or_default().to_lowercase();
+    // Phi-3's special tokens have `rstrip`, and some encoders' masks `lstrip`. Other converters do not record that, so
+    // the name of the model or of its pre-tokenizer has to tell.
+    let name = metadata.optional::<&str>(keys::NAME)?.unwrap_or_default().to_lowercase();
     let is_phi3 = name.contains("phi-3") || name.contains("phi3");
+    let stripping_mask = match metadata.optional::<&str>(keys::PRETOKENIZER)? {
+        Some("jina-v2-de" | "jina-v2-es" | "jina-v2-code" | "mmbert") => Some("<mask>"),
+        _ => name.contains("modern-bert").then_some("[MASK]"),
+    };
     let special = |(id, token): (u32, &str)| SpecialToken {
         id,
-        lstrip: lstrip_ids.contains(&id),
+        lstrip: lstrip_ids.as_ref().map_or(stripping_mask == Some(token), |ids| ids.contains(&id)),
         rstrip: match &rstrip_ids {
             Some(ids) => ids.contains(&id),
             None => is_phi3 && !matches!(token, "<unk>" | "<s>" | "<|endoftext|>"),

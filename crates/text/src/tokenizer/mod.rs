@@ -1,21 +1,29 @@
 //! Text to token ids and back, with the vocabulary that a GGUF file carries.
 
+mod bpe;
 pub(crate) mod byte_encoding;
 mod detokenizer;
-mod export;
+pub(crate) mod end_tokens;
+pub(crate) mod export;
 mod load;
 mod merge;
+pub(crate) mod ollama;
+pub(crate) mod patterns;
 pub(crate) mod pretokenizers;
 mod splitter;
 mod string_index;
 mod wordpiece;
 
-use aho_corasick::AhoCorasick;
+use std::borrow::Cow;
 
+use aho_corasick::AhoCorasick;
+use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
+
+use bpe::Bpe;
 use byte_encoding::METASPACE;
 pub(crate) use detokenizer::Detokenizer;
 use merge::Merger;
-use splitter::RegexSplitter;
+use pretokenizers::Alphabet;
 use string_index::StringIndex;
 use wordpiece::WordPiece;
 
@@ -43,7 +51,6 @@ impl TokenType {
 }
 
 enum Algorithm {
-    /// Byte-pair encoding: within each word, pairs are merged in the order of the merge list.
     Bpe(Bpe),
     /// The pair that forms the token with the highest score, which is the lowest rank, is merged first.
     SentencePiece {
@@ -53,14 +60,28 @@ enum Algorithm {
     WordPiece(WordPiece),
 }
 
-struct Bpe {
-    merges: StringIndex,
-    patterns: &'static [&'static str],
-    splitter: RegexSplitter,
-    /// Merges start from bytes, as in GPT-2. Otherwise they start from characters with byte fallback, as in Gemma 4.
-    byte_level: bool,
-    /// A word that is in the vocabulary becomes that token without merging.
-    ignore_merges: bool,
+impl Algorithm {
+    fn alphabet(&self) -> Alphabet {
+        match self {
+            Self::Bpe(bpe) => bpe.pretokenizer.alphabet,
+            Self::SentencePiece { .. } | Self::WordPiece(_) => Alphabet::Metaspace,
+        }
+    }
+}
+
+/// What is done to the text between special tokens before any algorithm sees it.
+#[derive(Clone, Copy)]
+struct Normalizer {
+    nfc: bool,
+    lowercase: bool,
+}
+
+impl Normalizer {
+    fn apply(self, text: &str) -> Cow<'_, str> {
+        let composes = self.nfc && is_nfc_quick(text.chars()) != IsNormalized::Yes;
+        let text = if composes { Cow::Owned(text.nfc().collect()) } else { Cow::Borrowed(text) };
+        if self.lowercase { text.chars().flat_map(char::to_lowercase).collect() } else { text }
+    }
 }
 
 struct SpecialToken {
@@ -78,6 +99,7 @@ const ESCAPE: &str = "\u{FDD0}\u{FDD1}";
 pub struct Tokenizer {
     tokens: StringIndex,
     token_types: Vec<TokenType>,
+    normalizer: Normalizer,
     algorithm: Algorithm,
     specials: Vec<SpecialToken>,
     special_matcher: AhoCorasick,
@@ -88,6 +110,7 @@ pub struct Tokenizer {
     added_bos: Option<u32>,
     added_eos: Option<u32>,
     end_ids: Vec<u32>,
+    suppressed_ids: Vec<u32>,
     warning: Option<&'static str>,
 }
 
@@ -99,7 +122,7 @@ impl Tokenizer {
 
     /// As [`encode`](Self::encode), without adding BOS or EOS: transformers' `add_special_tokens=False`.
     pub fn encode_bare(&self, text: &str) -> Vec<u32> {
-        self.encode_with(text, |fragment, merger, ids| self.encode_fragment(fragment, merger, ids))
+        self.encode_with(text, |fragment| fragment.into())
     }
 
     /// As [`encode`](Self::encode), but control tokens in the text are encoded as ordinary text.
@@ -134,33 +157,35 @@ impl Tokenizer {
     }
 
     fn encode_escaped(&self, text: &str) -> Vec<u32> {
-        self.encode_with(text, |fragment, merger, ids| self.encode_fragment(&unescape(fragment), merger, ids))
+        self.encode_with(text, |fragment| unescape(fragment).into())
     }
 
-    fn encode_with(&self, text: &str, encode_fragment: impl Fn(&str, &mut Merger, &mut Vec<u32>)) -> Vec<u32> {
+    /// `prepare` is applied to the text between special tokens.
+    fn encode_with(&self, text: &str, prepare: fn(&str) -> Cow<'_, str>) -> Vec<u32> {
         let (mut ids, mut merger, mut done) = (Vec::new(), Merger::default(), 0);
         let is_space = |character: char| character.is_ascii() && character.is_whitespace();
         for found in self.special_matcher.find_iter(text) {
             let special = &self.specials[found.pattern()];
             let before = &text[done.min(found.start())..found.start()];
             let before = if special.lstrip { before.trim_end_matches(is_space) } else { before };
-            encode_fragment(before, &mut merger, &mut ids);
+            self.encode_fragment(&prepare(before), done == 0, &mut merger, &mut ids);
             ids.push(special.id);
             let after = &text[found.end()..];
             let after = if special.rstrip { after.trim_start_matches(is_space) } else { after };
             done = text.len() - after.len();
         }
-        encode_fragment(&text[done..], &mut merger, &mut ids);
+        self.encode_fragment(&prepare(&text[done..]), done == 0, &mut merger, &mut ids);
         ids
     }
 
-    /// Encodes text that holds no special token.
-    fn encode_fragment(&self, text: &str, merger: &mut Merger, ids: &mut Vec<u32>) {
+    /// Encodes text that holds no special token. `is_first` says that none precedes it.
+    fn encode_fragment(&self, text: &str, is_first: bool, merger: &mut Merger, ids: &mut Vec<u32>) {
         if text.is_empty() {
             return;
         }
+        let text = &*self.normalizer.apply(text);
         match &self.algorithm {
-            Algorithm::Bpe(bpe) => self.encode_bpe(bpe, text, merger, ids),
+            Algorithm::Bpe(bpe) => bpe.encode(self, text, is_first, merger, ids),
             Algorithm::SentencePiece { ranks, space_prefix } => {
                 let marked = [if *space_prefix { METASPACE } else { "" }, &text.replace(' ', METASPACE)].concat();
                 let rank = |pair: &str, _| self.tokens.find(pair).map(|id| ranks[id as usize]);
@@ -168,35 +193,6 @@ impl Tokenizer {
             }
             Algorithm::WordPiece(wordpiece) => wordpiece.encode(&self.tokens, text, ids),
         }
-    }
-
-    fn encode_bpe(&self, bpe: &Bpe, text: &str, merger: &mut Merger, ids: &mut Vec<u32>) {
-        let (mut encoded, mut merge) = (String::new(), String::new());
-        bpe.splitter.split(text, &mut |word| {
-            encoded.clear();
-            if bpe.byte_level {
-                encoded.extend(word.bytes().map(byte_encoding::byte_to_char));
-            } else {
-                encoded += &word.replace(' ', METASPACE);
-            }
-            let whole = bpe.ignore_merges || (!bpe.byte_level && word.starts_with('\n'));
-            if whole && let Some(id) = self.tokens.find(&encoded) {
-                return ids.push(id);
-            }
-            let rank = |pair: &str, middle: usize| {
-                merge.clear();
-                merge.extend([&pair[..middle], " ", &pair[middle..]]);
-                bpe.merges.find(&merge)
-            };
-            merger.merge(&encoded, rank, |piece| match self.tokens.find(piece) {
-                Some(id) => ids.push(id),
-                // Some vocabularies lack a few control bytes. Their own tokenizers drop those too.
-                None if bpe.byte_level => {
-                    ids.extend(piece.chars().filter_map(|byte| self.tokens.find(byte.encode_utf8(&mut [0; 4]))));
-                }
-                None => self.push_piece_or_bytes(piece, ids),
-            });
-        });
     }
 
     fn push_piece_or_bytes(&self, piece: &str, ids: &mut Vec<u32>) {
@@ -221,11 +217,13 @@ impl Tokenizer {
             TokenType::Byte => {
                 byte_encoding::parse_byte_fallback(token).map_or_else(|| token.into(), |byte| vec![byte])
             }
-            TokenType::Normal if self.is_byte_level() => {
+            TokenType::Normal if self.algorithm.alphabet() == Alphabet::Bytes => {
                 token.chars().map(byte_encoding::char_to_byte).collect::<Option<_>>().unwrap_or_else(|| token.into())
             }
-            TokenType::Normal => token.replace(METASPACE, " ").into(),
-            TokenType::Unknown | TokenType::Control | TokenType::UserDefined => token.into(),
+            TokenType::Normal if self.algorithm.alphabet() == Alphabet::Metaspace => {
+                token.replace(METASPACE, " ").into()
+            }
+            TokenType::Normal | TokenType::Unknown | TokenType::Control | TokenType::UserDefined => token.into(),
         }
     }
 
@@ -234,16 +232,15 @@ impl Tokenizer {
         let mut detokenizer = Detokenizer::default();
         let mut text: String = ids.iter().map(|&id| detokenizer.push(self, id)).collect();
         text += &detokenizer.finish();
-        let prefixed =
-            matches!(self.algorithm, Algorithm::SentencePiece { space_prefix: true, .. } | Algorithm::WordPiece(_));
+        let prefixed = match &self.algorithm {
+            Algorithm::Bpe(bpe) => bpe.prefixes_text || bpe.pretokenizer.prefixes_lines,
+            Algorithm::SentencePiece { space_prefix, .. } => *space_prefix,
+            Algorithm::WordPiece(_) => true,
+        };
         if prefixed && text.starts_with(' ') {
             text.remove(0);
         }
         text
-    }
-
-    fn is_byte_level(&self) -> bool {
-        matches!(self.algorithm, Algorithm::Bpe(Bpe { byte_level: true, .. }))
     }
 
     /// The number of tokens.
@@ -279,6 +276,11 @@ impl Tokenizer {
     /// The end-of-generation (EOG) tokens: EOS first, then any others that end the model's turn.
     pub fn end_ids(&self) -> &[u32] {
         &self.end_ids
+    }
+
+    /// The tokens that must never be sampled.
+    pub fn suppressed_ids(&self) -> &[u32] {
+        &self.suppressed_ids
     }
 
     /// A warning about the file's tokenizer, to show to the user.
