@@ -1,6 +1,5 @@
 """A checkpoint's tokenizer, converted, gives the ids that the original gives."""
 
-import json
 import shutil
 
 import gguf

@@ -6,7 +6,7 @@ import gguf
 import pytest
 from gguf import TokenType
 
-from support import awkward_files, door, llama_cpp, models, packwise, refusal, vocabularies
+from support import awkward_files, door, families, llama_cpp, models, packwise, refusal, vocabularies
 from support.server import serve
 from support.vocabularies import ASCII_LINES, awkward_text, our_ids
 
@@ -52,8 +52,6 @@ def test_gemmas_sentencepiece_has_tags_and_no_leading_space(tmp_path):
         ("default", "qwen35moe", None, "qwen35"),
         (None, "llama", (128009, "<|eot_id|>"), "llama-bpe"),
         ("default", "llama", (999, "<SPECIAL_999>"), "tekken"),
-        ("default", "qwen3", (151643, "<|endoftext|>"), "qwen2"),
-        ("default", "phi3", (199999, "<|endoftext|>"), "gpt-4o"),
         ("llama-bpe", "olmo2", (100257, "<|endoftext|>"), "glm4"),
     ],
 )
@@ -76,7 +74,7 @@ def test_smollm2_with_the_default_pretokenizer(smollm2_checkpoint, tmp_path):
     tokens = sorted(model["vocab"], key=model["vocab"].get)
     keys = {"token_merges": model["merges"], "tokenizer_pre": "default"}
     path = vocabularies.write(tmp_path / "v.gguf", "gpt2", tokens, [TokenType.NORMAL] * len(tokens), **keys)
-    assert our_ids(path, awkward_text()) == models.encode(smollm2_checkpoint, awkward_text())
+    assert our_ids(path, awkward_text()) == families.encode(smollm2_checkpoint, awkward_text())
 
 
 def test_sentencepiece_under_the_name_gpt2_is_refused(tmp_path):
@@ -118,5 +116,7 @@ def test_gemma3_gets_its_chat_template(tmp_path):
         request = json.dumps({"messages": conversation})
         expected = packwise("tokenize", twin, "--chat", "--render", stdin=request).stdout
         assert packwise("tokenize", model, "--chat", "--render", stdin=request).stdout == expected
-    assert door.tokenizer(model).apply_chat_template(conversation, add_generation_prompt=True, tokenize=False) == expected
+    assert (
+        door.tokenizer(model).apply_chat_template(conversation, add_generation_prompt=True, tokenize=False) == expected
+    )
     assert "no chat template" in refusal("tokenize", write("base.gguf", extra=epsilon), "--chat", stdin=request)

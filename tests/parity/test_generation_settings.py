@@ -183,7 +183,8 @@ def test_end_ids_however_they_are_spelled(files, tmp_path):
 
 def test_save_gguf_writes_the_generation_config(tmp_path):
     settings = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "suppress_tokens": [5]}
-    packwise(*checkpoint(tmp_path, generation_config=settings | {"eos_token_id": [259, 260, 261, 262]}))
+    settings["eos_token_id"] = [259, 260, 261, 262]
+    packwise(*checkpoint(tmp_path, generation_config=settings, config={"eos_token_id": 256}))
     base, saved = tmp_path / "out.gguf", tmp_path / "saved.gguf"
     tokenizer, original = door.tokenizer(base), transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     model = door.load(base)

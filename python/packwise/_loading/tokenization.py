@@ -101,5 +101,7 @@ def _sampling(file: GgufFile) -> tuple[dict[str, Any], list[str]]:
         settings["do_sample"] = False
     elif settings.keys() - {"repetition_penalty"}:
         settings["do_sample"] = True
-    described = [f"the file's {_SAMPLING}{key} = {values[key]!r} is not applied: {why}" for key, why in problems.items()]
+    described = [
+        f"the file's {_SAMPLING}{key} = {values[key]!r} is not applied: {why}" for key, why in problems.items()
+    ]
     return settings, described

@@ -97,8 +97,9 @@ pub(super) fn ids(
     let mut found: Vec<u32> = declared.iter().flatten().copied().collect();
     found.extend(metadata.optional::<Vec<i64>>(keys::EOS_IDS)?.into_iter().flatten().filter_map(in_range));
     found.extend(ENDS.iter().chain(ENDS_IF_SPECIAL).filter_map(special));
-    // In Gemma's and Qwen's vocabularies, `</s>` is a piece of HTML, and Gemma's is user-defined.
-    found.extend(tokens.find("</s>").filter(|&id| token_types[id as usize] == TokenType::Control));
+    // `</s>` is a piece of HTML where it is normal, as in Qwen, and beside Gemma's `<eos>`, where it is user-defined.
+    let is_end = |&id: &u32| token_types[id as usize] == TokenType::Control || tokens.find("<eos>").is_none();
+    found.extend(special(&"</s>").filter(is_end));
     for (key, names) in FIM_ENDS {
         found.extend(metadata.optional::<i64>(key)?.and_then(in_range).or_else(|| names.iter().find_map(special)));
     }
