@@ -100,6 +100,12 @@ fn insert_tokens(model: &Value, vocabulary: &mut Vocabulary, token: impl Fn(&str
     Ok(())
 }
 
+fn set_unknown(model: &Value, vocabulary: &mut Vocabulary) {
+    if let Some(unknown) = model["unk_token"].as_str().and_then(|token| model["vocab"][token].as_u64()) {
+        vocabulary.metadata.set(keys::UNKNOWN, unknown as u32);
+    }
+}
+
 fn normal(text: &str) -> Token {
     Token { text: text.to_owned(), token_type: TokenType::Normal, score: 0.0 }
 }
@@ -145,7 +151,11 @@ fn bpe(model: &Value, pretokenizer: &Pretokenizer, vocabulary: &mut Vocabulary) 
         vocabulary.metadata.set(keys::IGNORE_MERGES, ignore_merges);
     }
     vocabulary.metadata.set(keys::MERGES, joined(&merges(model)?));
-    insert_tokens(model, vocabulary, if pretokenizer.alphabet == Alphabet::Bytes { normal } else { normal_or_byte })
+    if pretokenizer.alphabet == Alphabet::Bytes {
+        return insert_tokens(model, vocabulary, normal);
+    }
+    set_unknown(model, vocabulary);
+    insert_tokens(model, vocabulary, normal_or_byte)
 }
 
 /// Finds the named pre-tokenizer that splits bytes by the same patterns in the same order.
@@ -258,9 +268,7 @@ fn wordpiece(tokenizer_json: &Value, vocabulary: &mut Vocabulary) -> Result<(), 
     vocabulary.metadata.set(keys::MODEL, "bert");
     vocabulary.metadata.set(keys::LOWERCASE, lowercase);
     vocabulary.metadata.set(keys::STRIP_ACCENTS, normalizer["strip_accents"].as_bool().unwrap_or(lowercase));
-    if let Some(unknown) = model["unk_token"].as_str().and_then(|token| model["vocab"][token].as_u64()) {
-        vocabulary.metadata.set(keys::UNKNOWN, unknown as u32);
-    }
+    set_unknown(model, vocabulary);
     // GGUF marks the pieces that start a word, where BERT marks the others.
     let continuing = model["continuing_subword_prefix"].as_str().unwrap_or("##");
     insert_tokens(model, vocabulary, |text| match text.strip_prefix(continuing).filter(|rest| !rest.is_empty()) {
