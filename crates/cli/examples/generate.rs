@@ -15,7 +15,7 @@ fn main() -> anyhow::Result<()> {
 
     let file = Gguf::open(path)?;
     let mut model = Model::load(&file, &Options::default())?;
-    let tokenizer = Tokenizer::from_metadata(file.metadata())?;
+    let tokenizer = Tokenizer::from_gguf(&file)?;
     let template = ChatTemplate::from_metadata(file.metadata(), &tokenizer)?.context("this is not a chat model")?;
 
     let mut chat = ChatInput::default();
@@ -24,6 +24,7 @@ fn main() -> anyhow::Result<()> {
 
     let mut greedy = Sampling::default();
     greedy.temperature = 0.0;
+    greedy.bias = tokenizer.suppressed_ids().iter().map(|&id| (id, f32::NEG_INFINITY)).collect();
     let (mut sampler, mut sequence, mut answer) = (Sampler::new(greedy, &input_ids), model.sequence(), Vec::new());
     while answer.len() < MAX_TOKENS {
         let logits = model.forward(&mut [Feed::last(&mut sequence, &input_ids)])?;

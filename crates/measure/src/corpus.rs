@@ -45,7 +45,7 @@ impl Corpus {
     }
 
     fn cut(file: &Gguf, text: &Text, length: usize, shortest: usize) -> Result<Self> {
-        let tokenizer = Tokenizer::from_metadata(file.metadata())?;
+        let tokenizer = Tokenizer::from_gguf(file)?;
         let tokens = tokenizer.encode_plain(&text.body);
         let added_bos = tokenizer.bos().filter(|bos| tokenizer.encode("").first() == Some(bos));
         let with_bos = |chunk: &[u32]| [&[added_bos.unwrap_or(chunk[0])], &chunk[1..]].concat();

@@ -79,7 +79,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
 
 /// The file's tokenizer. Logs its warning, if it has one.
 pub(crate) fn load_tokenizer(file: &Gguf) -> Result<Tokenizer> {
-    let tokenizer = Tokenizer::from_metadata(file.metadata())?;
+    let tokenizer = Tokenizer::from_gguf(file)?;
     if let Some(warning) = tokenizer.warning() {
         tracing::warn!("{warning}");
     }

@@ -115,8 +115,7 @@ impl CheckpointFiles<'_> {
 
     fn text(&self, name: &str) -> Result<Option<String>, Error> {
         let Some(bytes) = self.bytes(name)? else { return Ok(None) };
-        let text = String::from_utf8(bytes).map_err(|_| self.error(name, "it is not UTF-8 text"))?;
-        Ok(Some(text.strip_prefix('\u{FEFF}').map(str::to_owned).unwrap_or(text)))
+        packwise_files::decode_text(&bytes).map(Some).map_err(|error| self.error(name, error))
     }
 
     /// An absent file reads as null, in which every lookup finds null.
