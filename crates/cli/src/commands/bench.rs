@@ -68,7 +68,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let [prompt, tokens, depth, runs, batch, width] =
         [args.prompt, args.tokens, args.depth, args.runs, args.batch, args.width].map(|n| n as usize);
     let steps = tokens.div_ceil(width);
-    let path = source::open(&args.model)?.path().to_owned();
+    let path = source::open(&args.model, source::Needs::Weights)?.path().to_owned();
 
     // The time to the first token counts opening the file, but not downloading or converting it.
     let start = Instant::now();
@@ -170,7 +170,9 @@ fn weights_per_step<'a>(file: &'a Gguf, description: &Description, batch: usize)
     let (mut bytes, mut always_read) = (0.0, Vec::new());
     for (index, link) in description.links().iter().enumerate() {
         let is_head = blueprint.head.is_some_and(|head| head.weight.0 == index);
-        let Some(tensor) = file.tensor(&link.tensor).filter(|_| link.role != Role::Table || is_head) else { continue };
+        // A fused tensor counts once, with its first part.
+        let is_counted = (link.role != Role::Table || is_head) && link.storage.first_row.unwrap_or(0) == 0;
+        let Some(tensor) = file.tensor(&link.tensor).filter(|_| is_counted) else { continue };
         if link.shape.len() == 3 {
             bytes += share * tensor.byte_len() as f64;
         } else {
