@@ -12,7 +12,7 @@ from accelerate.utils import extract_model_from_parallel
 
 from packwise import _compat, _native
 from packwise._gguf import GgufFile
-from packwise._loading.weights import TensorLink
+from packwise._loading.links import TensorLink
 from packwise._saving import lora, parameters, tensors, tokenizer_metadata
 
 __getattr__ = _compat.stored_names(__name__)
@@ -96,6 +96,7 @@ def save(model: Any, tokenizer: Any, path: str | os.PathLike[str], adapter: bool
         tokenizer_metadata.import_tokenizer(export, model, tokenizer)
     else:
         tokenizer_metadata.changes(base, tokenizer).apply(export, base)
+    tokenizer_metadata.amend_generation(export, model, base)
     if tensors.is_head_untied(refs, _links(export)):
         export.untie()
     changed = tensors.ChangedTensors(refs, _links(export), base)
