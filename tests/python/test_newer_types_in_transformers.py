@@ -6,6 +6,7 @@ import torch
 
 import packwise
 from support import door, logits, mean_kl, newer_types, shaped_model
+from support.awkward_files import F32, rewrite
 from support.devices import running_as
 from support.newer_types import Type
 
@@ -40,6 +41,27 @@ def test_a_file_stays_packed_and_runs_as_its_dense_twin(file):
     assert "lm_head" in door.packed_names(packed)
     assert mean_kl(door.run(dense, IDS), door.run(packed, IDS)) < 1e-8
     assert mean_kl(door.run(dense, IDS), logits(file, IDS, "--exact")) < 1e-8
+
+
+def test_f8_with_a_scale_beside_each_matrix_and_expert_runs_as_its_twin(tmp_path):
+    """Published FP8 files fill the type's range, and their scales bring the values back."""
+    source, scaled, twin = (tmp_path / f"{name}.gguf" for name in ("source", "scaled", "twin"))
+    shaped_model.write("tiny-qwen35moe", str(source), "F32", 0)
+    values = {}
+
+    def to_f8(tensors):
+        for name in [name for name in tensors if name.endswith(("attn_qkv.weight", "attn_q.weight", "_exps.weight"))]:
+            scale = np.abs(tensors[name][0]).max((-2, -1), keepdims=True) / 448
+            codes = newer_types.quantize(tensors[name][0] / scale, Type.F8_E4M3)
+            values[name] = newer_types.dequantize(codes, Type.F8_E4M3) * scale, F32
+            tensors[name], tensors[name.removesuffix("weight") + "scale"] = (codes, Type.F8_E4M3), (scale.ravel(), F32)
+
+    with newer_types.known_to_gguf():
+        rewrite(source, scaled, edit=to_f8)
+    rewrite(source, twin, edit=lambda tensors: tensors.update(values))
+    expected = logits(twin, IDS, "--exact")
+    assert mean_kl(expected, logits(scaled, IDS, "--exact")) < 1e-8
+    assert mean_kl(expected, door.run(door.load(scaled, exact=True), IDS)) < 1e-8
 
 
 def test_on_mps_a_type_that_the_library_lacks_falls_back(file):
