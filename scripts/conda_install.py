@@ -4,6 +4,7 @@ conda_install.py FOLDER PACKAGE...
 """
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -17,3 +18,5 @@ async def install(folder: Path, packages: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(install(Path(sys.argv[1]), sys.argv[2:]))
+    # rattler's threads are still running, and sometimes crash the interpreter's shutdown.
+    os._exit(0)
