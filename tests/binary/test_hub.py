@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
-from support import refusal
+from support import packwise, refusal
 from support.hub import FILES, REPO, gguf_named, opened, pull
 
 
@@ -180,3 +180,10 @@ def test_each_branch_keeps_its_own_conversion(hub, wide):
     hub.revisions[REPO]["other"]["modules.json"] = b"[]"
     new = pull(f"{REPO}@other")
     assert (main.exists(), old.exists(), new.exists()) == (True, False, True)
+
+
+def test_converting_a_repository_warns_once(hub, wide, tmp_path):
+    files = {path.name: path.read_bytes() for path in (wide / "checkpoint").iterdir()}
+    hub.repositories[REPO] = files | {"generation_config.json": b'{"no_repeat_ngram_size": 3}'}
+    result = packwise("convert", REPO, "-o", tmp_path / "model.gguf")
+    assert result.stderr.count("left out: no_repeat_ngram_size") == 1

@@ -13,6 +13,7 @@ use packwise_hub::{Hub, Located};
 use packwise_kernels::ThreadPool;
 use packwise_text::Tokenizer;
 use tempfile::{NamedTempFile, TempPath};
+use tracing::subscriber::NoSubscriber;
 
 use crate::output::Output;
 
@@ -132,9 +133,13 @@ pub(crate) fn default_threads() -> NonZeroUsize {
 }
 
 fn hub(needs: Needs) -> Hub {
-    Hub::from_env()
-        .check_config(|folder| packwise_convert::check_config(folder).map_err(|error| error.to_string()))
-        .check_header(move |header| needs.check(header))
+    Hub::from_env().check_config(check_config).check_header(move |header| needs.check(header))
+}
+
+/// Logs nothing, since the conversion that follows gives the same warnings.
+fn check_config(folder: &Path) -> Result<(), String> {
+    let checked = tracing::subscriber::with_default(NoSubscriber::new(), || packwise_convert::check_config(folder));
+    checked.map_err(|error| error.to_string())
 }
 
 /// The path of a model's GGUF file. A checkpoint is converted on first use, and the result is cached.
