@@ -111,7 +111,7 @@ def transformers_table(data: list[Result]) -> Table:
 
 
 def formats_table(data: list[Result]) -> Table:
-    columns = [(phase, peer) for phase in PHASES for peer in PEERS]
+    columns = [(phase, peer) for phase in PHASES for peer in PEERS if find(data, against=peer)]
     table = [["Format", *(f"{phase.title()} over {peer}" for phase, peer in columns)]]
     for model in models([result for result in data if result["model"].startswith(FORMATS_MODEL)]):
         cells = [find(data, model=model, measure=phase, against=peer) for phase, peer in columns]
