@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from support import BINARY, llama_cpp, packers, packwise, refusal, wide_model
-from support.hub import MockHub
+from support.hub import MockHub, files_in
 
 
 @pytest.fixture
@@ -213,7 +213,7 @@ def hub(tmp_path):
 
 def test_a_repository_is_refused_before_its_weights_are_fetched(checkpoint, hub):
     shard(checkpoint)
-    files = {path.name: path.read_bytes() for path in checkpoint.iterdir()}
+    files = files_in(checkpoint)
     for number, (cause, change) in enumerate(REFUSED_EARLY.items()):
         hub.repositories[f"a/b{number}"] = change(files)
         assert cause in refusal("pull", f"a/b{number}", env=hub.env)
@@ -225,7 +225,7 @@ def test_a_repository_is_converted(checkpoint, hub):
     stored, _ = packers.pack(dense, packers.gptq(4, 128, bias=True), lambda name: ".1.mlp" in name)
     wide_model.save(checkpoint, stored, quantization_config={"quant_method": "gptq", "bits": 4})
     shard(checkpoint)
-    hub.repositories = {"a/Known": {path.name: path.read_bytes() for path in checkpoint.iterdir()}}
+    hub.repositories = {"a/Known": files_in(checkpoint)}
     assert "from GPTQ to Q8_0" in packwise("pull", "a/Known", env=hub.env).stderr
     report = json.loads(packwise("inspect", "a/Known", "--json", env=hub.env).stdout)
     assert report["name"] == "Known"

@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 
 from support import packwise, refusal
-from support.hub import FILES, REPO, gguf_named, opened, pull
+from support.hub import FILES, REPO, files_in, gguf_named, opened, pull
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ def test_a_wrong_revision_gets_the_list_of_right_ones(hub):
 
 
 def test_each_branch_keeps_its_own_conversion(hub, wide):
-    files = {path.name: path.read_bytes() for path in (wide / "checkpoint").iterdir()}
+    files = files_in(wide / "checkpoint")
     hub.repositories[REPO], hub.revisions[REPO] = files, {"other": files | {"README.md": b"one"}}
     main, old = pull(), pull(f"{REPO}@other")
     hub.revisions[REPO]["other"]["modules.json"] = b"[]"
@@ -183,7 +183,7 @@ def test_each_branch_keeps_its_own_conversion(hub, wide):
 
 
 def test_converting_a_repository_warns_once(hub, wide, tmp_path):
-    files = {path.name: path.read_bytes() for path in (wide / "checkpoint").iterdir()}
+    files = files_in(wide / "checkpoint")
     hub.repositories[REPO] = files | {"generation_config.json": b'{"no_repeat_ngram_size": 3}'}
     result = packwise("convert", REPO, "-o", tmp_path / "model.gguf")
     assert result.stderr.count("left out: no_repeat_ngram_size") == 1

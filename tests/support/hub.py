@@ -27,6 +27,11 @@ def gguf_named(name):
     return (b"GGUF" + struct.pack("<IQQ", 3, 0, 1) + key + struct.pack("<I", 8) + value).ljust(100_000, b"\1")
 
 
+def files_in(folder):
+    """A folder's files, as the contents of a repository."""
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
 def opened(model, **options):
     return json.loads(packwise("inspect", model, "--json", **options).stdout)["name"]
 
