@@ -1,3 +1,5 @@
+# huggingface_hub reads the environment once, on first use. That must happen before `hub` points it at a mock.
+import huggingface_hub.constants  # noqa: F401
 import pytest
 
 from support.hub import FILES, REPO, MockHub, gguf_named
