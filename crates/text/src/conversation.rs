@@ -52,7 +52,12 @@ impl Conversation {
             parse_message(message).map_err(|error| Error::Conversation(format!("messages[{index}] {error}")))
         };
         let messages = self.messages.iter().enumerate().map(parse).collect::<Result<_, _>>()?;
-        Ok(ChatInput { messages, tools: self.tools.clone(), variables: self.variables.clone() })
+        Ok(ChatInput {
+            messages,
+            tools: self.tools.clone(),
+            variables: self.variables.clone(),
+            continue_final_message: false,
+        })
     }
 }
 
@@ -68,8 +73,6 @@ pub enum MessageError {
     PartType(Value),
     #[error("has a tool call without a function name")]
     UnnamedCall,
-    #[error("has a call to {0} whose arguments are not a JSON object")]
-    Arguments(String),
 }
 
 impl Message {
@@ -94,16 +97,17 @@ impl Message {
 
 impl ToolCall {
     /// A call from its id and an object with `name` and `arguments`. The arguments may be an object or its JSON text.
+    /// Any others, as of a call that was cut off, are kept as text under the key `invalid_arguments`.
     pub fn from_json(id: &Value, function: &Value) -> Result<Self, MessageError> {
         let name = function["name"].as_str().ok_or(MessageError::UnnamedCall)?;
         let arguments = match &function["arguments"] {
             Value::Null => json!({}),
             Value::String(text) if text.trim().is_empty() => json!({}),
-            Value::String(text) => serde_json::from_str(text).unwrap_or_default(),
+            Value::String(text) => serde_json::from_str(text).unwrap_or_else(|_| text.as_str().into()),
             parsed => parsed.clone(),
         };
-        let call = Self::new(name, arguments).ok_or_else(|| MessageError::Arguments(name.to_owned()))?;
-        Ok(Self { id: id.as_str().unwrap_or_default().to_owned(), ..call })
+        let arguments = if arguments.is_object() { arguments } else { json!({"invalid_arguments": arguments}) };
+        Ok(Self { name: name.to_owned(), arguments, id: id.as_str().unwrap_or_default().to_owned() })
     }
 }
 

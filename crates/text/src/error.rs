@@ -14,4 +14,7 @@ pub enum Error {
     Template(String),
     #[error("{0}")]
     Conversation(String),
+    /// The count is an estimate, made from the start of the text.
+    #[error("the text has about {tokens} tokens, which is too many")]
+    TooLong { tokens: usize },
 }

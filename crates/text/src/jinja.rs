@@ -1,9 +1,10 @@
 //! Jinja as transformers sets it up. A model learned its prompts from Python's rendering, down to the spaces in
 //! JSON and the quotes in a printed list, so this module closes the gaps between that and minijinja.
 
-use std::fmt::Write;
+use std::fmt::{self, Write};
+use std::sync::Arc;
 
-use minijinja::value::{Kwargs, Value, ValueKind};
+use minijinja::value::{Kwargs, Object, ObjectRepr, Value, ValueKind};
 use minijinja::{Environment, Error, ErrorKind};
 
 /// Instructions that one rendering may run: about a second's worth. A real template takes hundreds per message.
@@ -27,6 +28,40 @@ pub(crate) fn environment() -> Environment<'static> {
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
     environment.add_function("strftime_now", strftime_now);
     environment
+}
+
+/// A JSON value for a template. Integers keep their digits, where serde_json has kept them.
+pub(crate) fn from_json(value: &serde_json::Value) -> Value {
+    use serde_json::Value as Json;
+    match value {
+        Json::Null => Value::from(()),
+        Json::Bool(flag) => Value::from(*flag),
+        Json::String(text) => Value::from(text.as_str()),
+        Json::Array(items) => items.iter().map(from_json).collect(),
+        Json::Object(members) => members.iter().map(|(key, member)| (key.as_str(), from_json(member))).collect(),
+        Json::Number(number) => {
+            match (number.as_i64(), number.as_i128(), number.as_f64().filter(|_| number.is_f64())) {
+                (Some(integer), ..) => Value::from(integer),
+                (_, Some(integer), _) => Value::from(integer),
+                (.., Some(float)) => Value::from(float),
+                _ => Value::from_object(LongNumber(number.to_string())),
+            }
+        }
+    }
+}
+
+/// A number that minijinja has no type for. It can only be printed.
+#[derive(Debug)]
+struct LongNumber(String);
+
+impl Object for LongNumber {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Plain
+    }
+
+    fn render(self: &Arc<Self>, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
 }
 
 /// transformers has a `generation` block, which marks text for training and prints it unchanged.
@@ -87,7 +122,7 @@ fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<
 
 /// A value as `json.dumps` prints it by default.
 pub(crate) fn dumps(value: &serde_json::Value) -> String {
-    PythonPrinter::JSON.print(&Value::from_serialize(value)).unwrap_or_else(|_| value.to_string())
+    PythonPrinter::JSON.print(&from_json(value)).unwrap_or_else(|_| value.to_string())
 }
 
 /// JSON or Python's `repr`, which differ only in their scalars.

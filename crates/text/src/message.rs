@@ -11,6 +11,8 @@ pub struct ChatInput {
     pub tools: Vec<Value>,
     /// Further variables for the template, such as `enable_thinking`.
     pub variables: Map<String, Value>,
+    /// Leave the last message open, so that the reply continues it.
+    pub continue_final_message: bool,
 }
 
 impl ChatInput {
@@ -110,11 +112,6 @@ pub enum Part {
     Reasoning(String),
     Content(String),
     Call(ToolCall),
-}
-
-/// A `Part::Content` or `Part::Reasoning`, unless the text is empty.
-pub(crate) fn text_part(kind: fn(String) -> Part, text: &str) -> Option<Part> {
-    (!text.is_empty()).then(|| kind(text.to_owned()))
 }
 
 pub(crate) fn append_paragraph(text: &mut String, paragraph: &str) {

@@ -6,26 +6,34 @@ pub(crate) struct StopStrings {
     strings: Vec<String>,
     /// Text that may turn out to begin a stop string.
     pending: String,
+    /// The index of the string that has appeared.
+    matched: Option<usize>,
 }
 
 impl StopStrings {
     /// Empty strings are ignored.
     pub fn new(strings: &[String]) -> Self {
-        Self { strings: strings.iter().filter(|string| !string.is_empty()).cloned().collect(), pending: String::new() }
+        Self { strings: strings.iter().filter(|string| !string.is_empty()).cloned().collect(), ..Self::default() }
     }
 
     /// The text that is now safe to show, and whether a stop string follows it.
     pub fn push(&mut self, text: &str) -> (String, bool) {
         self.pending += text;
         // The string that ends first wins, so that the outcome does not depend on how the text was split.
-        let found =
-            self.strings.iter().filter_map(|string| self.pending.find(string).map(|at| (at + string.len(), at)));
-        if let Some((_, start)) = found.min() {
+        let find =
+            |(index, string): (usize, &String)| self.pending.find(string).map(|at| (at + string.len(), at, index));
+        if let Some((_, start, index)) = self.strings.iter().enumerate().filter_map(find).min() {
+            self.matched = Some(index);
             self.pending.truncate(start);
             return (self.finish(), true);
         }
         let safe = self.strings.iter().map(|string| partial_match_start(&self.pending, string)).min();
         (self.pending.drain(..safe.unwrap_or(self.pending.len())).collect(), false)
+    }
+
+    /// The string that has appeared.
+    pub fn matched(&self) -> Option<&str> {
+        Some(&self.strings[self.matched?])
     }
 
     /// What was held back when the stream ended.
@@ -35,10 +43,33 @@ impl StopStrings {
 }
 
 /// The start of the longest suffix of `text` that is a prefix of `pattern`, or the length of `text` if there is none.
-pub(crate) fn partial_match_start(text: &str, pattern: &str) -> usize {
+fn partial_match_start(text: &str, pattern: &str) -> usize {
     let mut starts =
         (text.len().saturating_sub(pattern.len())..text.len()).filter(|&start| text.is_char_boundary(start));
     starts.find(|&start| pattern.starts_with(&text[start..])).unwrap_or(text.len())
+}
+
+/// The result of [`find_first`].
+pub(crate) struct Found {
+    /// The length of the text that is certain to come before any tag.
+    pub offset: usize,
+    /// The index of the tag that starts there, if a whole one does.
+    pub tag: Option<usize>,
+}
+
+/// Looks for tags in text that goes on, unless `is_last` is set. Its time depends only on the text before the result.
+pub(crate) fn find_first(text: &str, tags: &[&str], is_last: bool) -> Found {
+    for (offset, byte) in text.bytes().enumerate() {
+        for (index, tag) in tags.iter().enumerate().filter(|(_, tag)| tag.as_bytes().first() == Some(&byte)) {
+            if text[offset..].starts_with(tag) {
+                return Found { offset, tag: Some(index) };
+            }
+            if !is_last && tag.starts_with(&text[offset..]) {
+                return Found { offset, tag: None };
+            }
+        }
+    }
+    Found { offset: text.len(), tag: None }
 }
 
 #[cfg(test)]

@@ -1,21 +1,27 @@
 //! Conversations to prompts, through the Jinja chat template in the model's file.
 
 mod roles;
+mod tools;
+
+use std::collections::BTreeMap;
 
 use minijinja::Environment;
 use packwise_gguf::Metadata;
 use serde_json::{Map, Value, json};
 
 use crate::conversation::Conversation;
-use crate::message::{ChatInput, Role};
+use crate::message::{ChatInput, Message, Role};
 use crate::reasoning::ReasoningTags;
+use crate::reply::Section;
 use crate::tokenizer::{Tokenizer, ollama, unescape};
-use crate::tool_calls::{self, ToolCallFormat};
 use crate::{Error, jinja, keys};
 use roles::RoleSupport;
+use tools::ToolSupport;
 
 const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
+/// Marks the end of a message that is to be continued. Both are Unicode noncharacters.
+const OPEN_END: &str = "\u{FDD2}\u{FDD3}";
 
 /// A rendered conversation.
 #[non_exhaustive]
@@ -25,12 +31,14 @@ pub struct Prompt {
     /// Lengths of `ids` at which a later prompt is likely to diverge, so that recurrent state is worth saving there:
     /// the ends of the first message, the last user message and the last two messages.
     pub boundaries: Vec<usize>,
+    /// What the reply goes on with, if the last message was left open.
+    pub(crate) continues: Option<Section>,
 }
 
 /// A model's chat template.
 pub struct ChatTemplate {
     environment: Environment<'static>,
-    pub(crate) tool_call_format: &'static dyn ToolCallFormat,
+    pub(crate) tools: ToolSupport,
     pub(crate) reasoning_tags: ReasoningTags,
     role_support: RoleSupport,
 }
@@ -50,9 +58,10 @@ impl ChatTemplate {
             environment.add_global(name, id.and_then(|id| tokenizer.token(id)).unwrap_or_default());
         }
         let role_support = RoleSupport::probe(|roles| renders_every_message(&environment, roles));
-        let tool_call_format = tool_calls::detect(for_tools);
-        let reasoning_tags = tool_call_format.reasoning_tags(for_tools);
-        Ok(Some(Self { environment, tool_call_format, reasoning_tags, role_support }))
+        let tools =
+            ToolSupport::probe(for_tools, |messages, tools| render(&environment, messages, tools, &Map::new()).ok());
+        let reasoning_tags = tools.format.reasoning_tags(for_tools);
+        Ok(Some(Self { environment, tools, reasoning_tags, role_support }))
     }
 
     /// The Jinja source of the file's default template.
@@ -67,11 +76,23 @@ impl ChatTemplate {
 
     /// The prompt that asks the model for the next message.
     pub fn apply(&self, tokenizer: &Tokenizer, input: &ChatInput) -> Result<Prompt, Error> {
+        self.apply_within(tokenizer, input, usize::MAX)
+    }
+
+    /// As [`apply`](Self::apply), but it gives up early, with [`Error::TooLong`], on a prompt that is far longer than
+    /// `limit` tokens.
+    pub fn apply_within(&self, tokenizer: &Tokenizer, input: &ChatInput, limit: usize) -> Result<Prompt, Error> {
         if input.messages.is_empty() {
             return Err(Error::Conversation("messages is empty".into()));
         }
-        let (messages, tools) = self.adapt(tokenizer, input);
-        let text = self.render(&messages, &tools, &input.variables)?;
+        // Templates may drop a part of what the assistant wrote, but show the other messages whole.
+        let shown = input.messages.iter().filter(|message| message.role != Role::Assistant);
+        tokenizer.check_length(&shown.map(|message| message.content.trim()).collect::<String>(), limit)?;
+
+        let (messages, tools) = self.adapt(tokenizer, input)?;
+        let mut text = self.render(&messages, &tools, &input.variables)?;
+        let continues = input.continue_final_message.then(|| self.leave_open(&mut text, input)).transpose()?;
+        tokenizer.check_length(&text, limit)?;
         let ids = tokenizer.encode_conversation(&text);
 
         let ends = message_ends(tokenizer, &ids);
@@ -83,19 +104,39 @@ impl ChatTemplate {
         {
             boundaries.extend(message_ends(tokenizer, &tokenizer.encode_conversation(&prefix)).last());
         }
-        Ok(Prompt { text: unescape(&text), ids, boundaries })
+        Ok(Prompt { text: unescape(&text), ids, boundaries, continues })
+    }
+
+    /// Cuts the rendered text off at the end of its last message.
+    fn leave_open(&self, text: &mut String, input: &ChatInput) -> Result<Section, Error> {
+        let dropped =
+            || Error::Conversation("the chat template drops the last message, so it cannot be continued".into());
+        text.truncate(text.rfind(OPEN_END).ok_or_else(dropped)?);
+        let ReasoningTags { open, close, .. } = self.reasoning_tags;
+        let is_reasoning =
+            |last: &Message| has_only_reasoning(last) || last.content.rfind(open) > last.content.rfind(close);
+        Ok(if input.messages.last().is_some_and(is_reasoning) { Section::Reasoning } else { Section::Content })
     }
 
     /// The values of the template's `messages` and `tools`.
-    fn adapt(&self, tokenizer: &Tokenizer, input: &ChatInput) -> (Vec<Value>, Vec<Value>) {
+    fn adapt(&self, tokenizer: &Tokenizer, input: &ChatInput) -> Result<(Vec<Value>, Vec<Value>), Error> {
         let (mut messages, mut tools) = (input.messages.clone(), input.tools.clone());
         // Text from a user or a tool must not be able to end its message and begin another.
         for message in messages.iter_mut().filter(|message| matches!(message.role, Role::User | Role::Tool)) {
             message.content = tokenizer.escape_control_tokens(&message.content);
         }
-        self.tool_call_format.adapt_input(&mut messages, &mut tools);
+        if let Some(last) = messages.last_mut().filter(|_| input.continue_final_message) {
+            if !last.tool_calls.is_empty() {
+                return Err(Error::Conversation(
+                    "a message with tool calls cannot be continued; add their results".into(),
+                ));
+            }
+            let open_text = if has_only_reasoning(last) { &mut last.reasoning } else { &mut last.content };
+            *open_text += OPEN_END;
+        }
+        self.tools.adapt(&mut messages, &mut tools);
         let messages = self.role_support.adapt(messages).into_iter();
-        (messages.map(|message| self.tool_call_format.template_message(message)).collect(), tools)
+        Ok((messages.map(|message| self.tools.template_message(message)).collect(), tools))
     }
 
     fn render(&self, messages: &[Value], tools: &[Value], variables: &Map<String, Value>) -> Result<String, Error> {
@@ -112,6 +153,10 @@ impl ChatTemplate {
     }
 }
 
+fn has_only_reasoning(message: &Message) -> bool {
+    message.content.is_empty() && !message.reasoning.is_empty()
+}
+
 /// For each message, the number of ids up to its end.
 fn message_ends(tokenizer: &Tokenizer, ids: &[u32]) -> Vec<usize> {
     let harmony_end = tokenizer.special_id("<|end|>");
@@ -125,14 +170,17 @@ fn render(
     tools: &[Value],
     extra_variables: &Map<String, Value>,
 ) -> Result<String, Error> {
-    let mut variables = json!({"add_generation_prompt": true, "documents": null});
-    for (name, value) in extra_variables {
-        variables[name] = value.clone();
+    let list = |items: &[Value]| items.iter().map(jinja::from_json).collect::<minijinja::Value>();
+    let tool_list = if tools.is_empty() { ().into() } else { list(tools) };
+    let mut variables = BTreeMap::from([("add_generation_prompt", true.into()), ("documents", ().into())]);
+    if !tools.is_empty() {
+        // SmolLM3's template knows the tools by this name.
+        variables.insert("xml_tools", tool_list.clone());
     }
-    variables["messages"] = messages.into();
-    variables["tools"] = if tools.is_empty() { Value::Null } else { tools.into() };
+    variables.extend(extra_variables.iter().map(|(name, value)| (name.as_str(), jinja::from_json(value))));
+    variables.extend([("messages", list(messages)), ("tools", tool_list)]);
     let template = environment.get_template(if tools.is_empty() { DEFAULT } else { TOOL_USE });
-    template.and_then(|template| template.render(&variables)).map_err(template_error)
+    template.and_then(|template| template.render(minijinja::Value::from_iter(variables))).map_err(template_error)
 }
 
 fn renders_every_message(environment: &Environment, roles: &[&str]) -> bool {

@@ -1,20 +1,23 @@
-//! Lark grammars that constrain a reply to a JSON schema or to tool calls, in the format that the parser reads.
+//! Lark grammars that constrain a whole reply, in the format that the parser reads.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::parser::Parser;
-use crate::lark;
+use super::parser::{Parser, Section};
+use crate::lark::{self, literal};
 use crate::reasoning::ReasoningTags;
-use crate::scanner::Section;
 
 /// Content that is JSON of this schema, or tool calls if there are tools.
 pub(super) fn json(parser: Option<&Parser>, schema: &Value) -> String {
-    let Some(parser) = parser else { return lark::json_rule("start", "", schema, "") };
-    let start = start_rule(parser);
-    let content = lark::json_rule("content", parser.format.content_prefix(), schema, "");
+    content(parser, &lark::json_rule("content", schema))
+}
+
+/// Content that fits the rule `content`, which `rules` defines, or tool calls if there are tools.
+pub(super) fn content(parser: Option<&Parser>, rules: &str) -> String {
+    let Some(parser) = parser else { return format!("start: content\n{rules}") };
+    let (start, prefix) = (start_rule(parser), literal(parser.format.content_prefix()));
     match call_rules(parser, None, true) {
-        Some(calls) => format!("{start}answer: content | calls\n{content}{calls}"),
-        None => format!("{start}answer: content\n{content}"),
+        Some(calls) => format!("{start}answer: {prefix} content | calls\n{rules}{calls}"),
+        None => format!("{start}answer: {prefix} content\n{rules}"),
     }
 }
 
@@ -23,33 +26,35 @@ pub(super) fn calls(parser: &Parser, only: Option<&str>, parallel: bool) -> Opti
     Some(format!("{}answer: calls\n{}", start_rule(parser), call_rules(parser, only, parallel)?))
 }
 
+/// Any text that does not begin a call of one of these tools.
+pub(super) fn no_calls(parser: &Parser, tools: &[Value]) -> String {
+    let syntax = parser.format.syntax();
+    let mut banned: Vec<String> = parser.format.triggers().into_iter().map(literal).collect();
+    if !parser.format.triggers().contains(&syntax.open.trim()) {
+        let start = |tool: &Value| {
+            [syntax.open, &syntax.header(tool["function"]["name"].as_str().unwrap_or_default())].concat()
+        };
+        banned.extend(tools.iter().map(|tool| literal(start(tool).trim())));
+    }
+    format!("start: TEXT\nTEXT: /(?s:.*)/ & ~(/(?s:.*)/ ({}) /(?s:.*)/)\n", banned.join(" | "))
+}
+
 /// Defines `start`: any reasoning, and then `answer`.
 fn start_rule(parser: &Parser) -> String {
-    let ReasoningTags { open, close, separator, is_expected } = parser.scanner.reasoning_tags;
-    let reasoning = if parser.scanner.section() == Section::Reasoning {
-        format!("reasoning {separator}")
-    } else if is_expected {
-        format!("({} reasoning {separator})?", lark::literal(open))
-    } else {
-        String::new()
+    let ReasoningTags { open, close, separator, is_expected } = parser.tags;
+    let separator = lark::with_optional_breaks(separator);
+    let reasoning = match parser.section() {
+        Section::Reasoning => format!("reasoning {separator}"),
+        Section::Start if is_expected => format!("({} reasoning {separator})?", literal(open)),
+        Section::Start | Section::Content => String::new(),
     };
     format!("start: {reasoning} answer\n{}", lark::text_rule("reasoning", close))
 }
 
 /// Defines `calls`, and a rule for each tool that may be called.
 fn call_rules(parser: &Parser, only: Option<&str>, parallel: bool) -> Option<String> {
-    let functions = parser.scanner.tools.iter().map(|tool| &tool["function"]);
-    let (mut names, mut rules) = (Vec::new(), String::new());
-    for function in functions.filter(|function| only.is_none_or(|name| function["name"] == name)) {
-        let mut schema = json!({"type": "object"});
-        for (key, value) in function["parameters"].as_object().into_iter().flatten() {
-            schema[key] = value.clone();
-        }
-        let rule = format!("call{}", names.len());
-        rules += &parser.format.call_rule(&rule, function["name"].as_str().unwrap_or_default(), &schema);
-        names.push(rule);
-    }
-    let repeats = parallel && only.is_none() && parser.format.allows_parallel_calls();
-    let more = if repeats { r#"("\n" call)*"# } else { "" };
-    (!names.is_empty()).then(|| format!("calls: call {more}\ncall: {}\n{rules}", names.join(" | ")))
+    let is_wanted = |tool: &&Value| only.is_none_or(|name| tool["function"]["name"] == name);
+    let tools: Vec<&Value> = parser.tools.iter().filter(is_wanted).collect();
+    let parallel = parallel && only.is_none();
+    (!tools.is_empty()).then(|| parser.format.syntax().calls_rule(&tools, parallel, parser.format.prompt_opens_block()))
 }

@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::*;
 use crate::message::ToolCall;
-use crate::tool_calls;
+use crate::tool_calls::FORMATS;
 
 // Just enough of a chat template for each format to be recognised.
 const HERMES: &str = "tools <tool_call>";
@@ -21,14 +21,16 @@ fn tools() -> Vec<Value> {
 }
 
 fn parser(template: &str, prompt: &str, tools: &[Value]) -> Parser {
-    let format = tool_calls::detect(template);
+    let format = *FORMATS.iter().find(|format| format.recognises(template)).unwrap();
     Parser::new(format, format.reasoning_tags(template), prompt, tools)
 }
 
 fn parse(mut parser: Parser, pieces: &[&[u8]]) -> Vec<Part> {
     let mut detokenizer = Detokenizer::default();
-    let mut parts: Vec<Part> = pieces.iter().flat_map(|piece| parser.push(&detokenizer.push_bytes(piece))).collect();
-    parts.extend(parser.finish());
+    let mut deltas: Vec<_> =
+        pieces.iter().flat_map(|piece| parser.push(&detokenizer.push_bytes(piece), false)).collect();
+    deltas.extend(parser.push("", true));
+    let mut parts: Vec<Part> = deltas.into_iter().filter_map(Delta::into_part).collect();
     parts.dedup_by(|later, earlier| match (earlier, later) {
         (Part::Content(text), Part::Content(more)) | (Part::Reasoning(text), Part::Reasoning(more)) => {
             *text += more;

@@ -22,6 +22,15 @@ impl Detokenizer {
         if self.shows(tokenizer, id) { self.push_bytes(&tokenizer.bytes(id)) } else { String::new() }
     }
 
+    pub fn kept_control_ids(&self) -> &[u32] {
+        &self.kept_control_ids
+    }
+
+    /// The bytes of a character that has begun.
+    pub fn pending(&self) -> &[u8] {
+        &self.pending
+    }
+
     pub fn shows(&self, tokenizer: &Tokenizer, id: u32) -> bool {
         !tokenizer.is_control(id) || self.kept_control_ids.contains(&id)
     }

@@ -19,6 +19,7 @@ use std::borrow::Cow;
 use aho_corasick::AhoCorasick;
 use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 
+use crate::Error;
 use bpe::Bpe;
 use byte_encoding::METASPACE;
 pub(crate) use detokenizer::Detokenizer;
@@ -95,6 +96,11 @@ struct SpecialToken {
 /// Inserted into the text of a control token so that it no longer matches. Both are Unicode noncharacters.
 const ESCAPE: &str = "\u{FDD0}\u{FDD1}";
 
+/// The size of the pieces in which [`Tokenizer::check_length`] counts.
+const LENGTH_CHECK_BYTES: usize = 1 << 16;
+/// Cutting a text in two adds no more tokens than this.
+const MAX_TOKENS_FROM_A_CUT: usize = 128;
+
 /// A model's tokenizer.
 pub struct Tokenizer {
     tokens: StringIndex,
@@ -132,6 +138,27 @@ impl Tokenizer {
             .chain(self.encode_escaped(&self.escape_control_tokens(text)))
             .chain(self.added_eos)
             .collect()
+    }
+
+    /// Fails if a long text is certain to have more than `limit` tokens, in a time that depends on the limit and not
+    /// on the text. A text that passes may still have more.
+    pub fn check_length(&self, text: &str, limit: usize) -> Result<(), Error> {
+        let (mut done, mut tokens, mut cuts) = (0, 0, 0);
+        while text.len() > limit && text.len() - done > LENGTH_CHECK_BYTES {
+            let end = text.floor_char_boundary(done + LENGTH_CHECK_BYTES);
+            tokens += self.encode_escaped(&text[done..end]).len();
+            (done, cuts) = (end, cuts + 1);
+            if tokens.saturating_sub(cuts * MAX_TOKENS_FROM_A_CUT) > limit {
+                return Err(Error::TooLong { tokens: (tokens as f64 * text.len() as f64 / done as f64) as usize });
+            }
+        }
+        Ok(())
+    }
+
+    /// The control tokens that occur in a text.
+    pub(crate) fn control_ids_in(&self, text: &str) -> Vec<u32> {
+        let ids = self.special_matcher.find_iter(text).map(|found| self.specials[found.pattern()].id);
+        ids.filter(|&id| self.is_control(id)).collect()
     }
 
     /// The ids of a rendered conversation, which begin with one BOS whether or not the template wrote it.

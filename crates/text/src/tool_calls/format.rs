@@ -4,66 +4,80 @@ use std::panic::RefUnwindSafe;
 
 use serde_json::Value;
 
-use crate::message::{Message, Part, Role};
+use super::syntax::Syntax;
+use crate::message::Message;
 use crate::reasoning::ReasoningTags;
-use crate::scanner::{Scanner, Section};
 
-/// The way in which a family of models writes tool calls.
+/// What the start of a message shows it to be. The numbers are byte offsets into it.
+pub(crate) enum Opening {
+    /// Reasoning that starts here.
+    Reasoning(usize),
+    /// Content that starts here.
+    Content(usize),
+    /// A call starts at `call`. If it is malformed, the text from `content` on is content.
+    Call { call: usize, content: usize },
+}
+
+/// The way in which a family of models writes tool calls. For most, their [`Syntax`] says it all.
 pub(crate) trait ToolCallFormat: Sync + RefUnwindSafe {
-    /// Whether the source of a chat template shows that its model uses this format.
-    fn recognises(&self, template: &str) -> bool;
+    fn syntax(&self) -> &Syntax;
+
+    /// Whether the source of a chat template suggests this format.
+    fn recognises(&self, template: &str) -> bool {
+        self.syntax().marks.iter().all(|mark| template.contains(mark))
+    }
 
     fn reasoning_tags(&self, template: &str) -> ReasoningTags {
         ReasoningTags::detect(template)
     }
 
-    /// Rewrites whatever this format's templates cannot render.
-    fn adapt_input(&self, _messages: &mut Vec<Message>, _tools: &mut Vec<Value>) {}
+    /// Rewrites a tool in whatever way this format's templates need.
+    fn adapt_tool(&self, _tool: &mut Value) {}
 
     /// A message as this format's templates read it.
     fn template_message(&self, message: Message) -> Value {
         message.into_template_json("reasoning_content")
     }
 
-    /// The special tokens whose text `parse` needs to see. Other control tokens are dropped from a reply.
-    fn special_tokens(&self, has_tools: bool) -> &'static [&'static str];
+    /// Text with the special tokens that the parser needs to see. Other control tokens are dropped from a reply.
+    fn visible_text(&self, _has_tools: bool) -> String {
+        self.syntax().fixed_text()
+    }
 
-    /// Emits what it can of the scanner's current section. Returns the next section, or `None` to wait for more text.
-    fn parse(&self, scanner: &mut Scanner) -> Option<Section>;
+    /// Reads the start of a message, from its first character that is not whitespace. `None` waits for more text.
+    fn opening(&self, text: &str, tags: &ReasoningTags, _has_tools: bool) -> Option<Opening> {
+        tags.opening(text)
+    }
 
-    /// The parts in the text that is still pending when the reply ends. With `None` it is passed on as text, so that
-    /// a malformed call is never dropped.
-    fn parse_end(&self, scanner: &Scanner) -> Option<Vec<Part>>;
+    /// Whether a message that the reply's end has cut off before its [`opening`](Self::opening) is content.
+    fn shows_unopened(&self, _text: &str) -> bool {
+        true
+    }
 
-    /// Defines the Lark rule `rule`: one call of the function `name`, with arguments that fit `schema`. The names of
-    /// any other rules that it defines start with `rule` and an underscore.
-    fn call_rule(&self, rule: &str, name: &str, schema: &Value) -> String;
+    /// The tags that open a block of calls in the midst of text.
+    fn triggers(&self) -> Vec<&'static str> {
+        let Syntax { open, other_open, .. } = *self.syntax();
+        [Some(open.trim()), other_open].into_iter().flatten().filter(|tag| !tag.is_empty()).collect()
+    }
 
-    /// Whether a grammar may allow several calls in a reply, separated by line breaks.
-    fn allows_parallel_calls(&self) -> bool;
+    /// The tag that ends a message, if a reply may have several.
+    fn message_end(&self) -> Option<&'static str> {
+        None
+    }
 
     /// The text that comes before an answer's content.
     fn content_prefix(&self) -> &'static str {
         ""
     }
+
+    /// Whether the prompt ends with the syntax's `open`, so that the reply's first block lacks it.
+    fn prompt_opens_block(&self) -> bool {
+        false
+    }
 }
 
-/// For templates that take one call in a message: gives each call a message of its own, followed by its result.
-pub(super) fn split_parallel_calls(messages: &mut Vec<Message>) {
-    let mut rest = std::mem::take(messages).into_iter().peekable();
-    while let Some(mut message) = rest.next() {
-        if message.tool_calls.len() < 2 {
-            messages.push(message);
-            continue;
-        }
-        let mut results: Vec<Message> = std::iter::from_fn(|| rest.next_if(|next| next.role == Role::Tool)).collect();
-        for call in std::mem::take(&mut message.tool_calls) {
-            let result = results.iter().position(|result| !call.id.is_empty() && result.tool_call_id == call.id);
-            // The first call keeps the message's text.
-            let text = std::mem::replace(&mut message, Message::new(Role::Assistant, ""));
-            messages.push(Message { role: Role::Assistant, tool_calls: vec![call], ..text });
-            messages.extend(result.map(|index| results.remove(index)));
-        }
-        messages.extend(results);
+impl ToolCallFormat for Syntax {
+    fn syntax(&self) -> &Syntax {
+        self
     }
 }

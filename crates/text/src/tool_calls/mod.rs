@@ -1,21 +1,18 @@
-//! Tool-call formats. To add one, implement [`ToolCallFormat`] in a file of its own and list it in `FORMATS`.
+//! Tool-call formats.
+//!
+//! A format's [`Syntax`] is described once, and the parser, the grammar and the writer all follow it. To add a format,
+//! describe it in `formats` and list it in [`FORMATS`].
 
+mod arguments;
 mod format;
-mod generic;
-mod harmony;
-mod hermes;
-mod json;
-mod llama3;
-mod tagged;
-mod xml;
+mod formats;
+mod pattern;
+mod reader;
+mod schema;
+mod syntax;
 
-pub(crate) use format::ToolCallFormat;
-
-/// The first that recognises a template is used. `Generic` recognises all.
-const FORMATS: [&dyn ToolCallFormat; 5] =
-    [&harmony::Harmony, &xml::Xml, &hermes::Hermes, &llama3::Llama3, &generic::Generic];
-
-/// The format of the model that has this chat template.
-pub(crate) fn detect(template: &str) -> &'static dyn ToolCallFormat {
-    FORMATS.into_iter().find(|format| format.recognises(template)).expect("the last format recognises any template")
-}
+pub(crate) use format::{Opening, ToolCallFormat};
+pub(crate) use formats::{FORMATS, TAUGHT};
+pub(crate) use pattern::{Input, MAX_LOOKAHEAD, Stop};
+pub(crate) use reader::{CallReader, ReadCall};
+pub(crate) use schema::parameters;
