@@ -13,10 +13,13 @@ pub struct Conversation {
     pub tools: Vec<Value>,
     /// Further variables for the template, such as `enable_thinking`.
     pub variables: Map<String, Value>,
+    /// As [`ChatInput::continue_final_message`].
+    pub continue_final_message: bool,
 }
 
 impl Conversation {
-    /// Reads `messages`, `tools`, `reasoning_effort` and `chat_template_kwargs` from a chat completion request.
+    /// Reads `messages`, `tools`, `reasoning_effort`, `chat_template_kwargs` and `continue_final_message` from a chat
+    /// completion request.
     pub fn from_request(request: &Value) -> Result<Self, Error> {
         let invalid = |message: &str| Error::Conversation(message.into());
         let mut conversation = Self::default();
@@ -38,6 +41,11 @@ impl Conversation {
             Value::Object(variables) => conversation.variables.extend(variables.clone()),
             _ => return Err(invalid("chat_template_kwargs must be an object")),
         }
+        match request["continue_final_message"] {
+            Value::Null => {}
+            Value::Bool(flag) => conversation.continue_final_message = flag,
+            _ => return Err(invalid("continue_final_message must be true or false")),
+        }
         Ok(conversation)
     }
 
@@ -56,7 +64,7 @@ impl Conversation {
             messages,
             tools: self.tools.clone(),
             variables: self.variables.clone(),
-            continue_final_message: false,
+            continue_final_message: self.continue_final_message,
         })
     }
 }

@@ -24,7 +24,7 @@ pub(crate) fn environment() -> Environment<'static> {
     environment.add_filter("length", length);
     environment.add_test("iterable", is_collection);
     environment.add_test("sequence", is_collection);
-    environment.add_test("number", |value: &Value| matches!(value.kind(), ValueKind::Number | ValueKind::Bool));
+    environment.add_test("number", is_number);
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
     environment.add_function("strftime_now", strftime_now);
     environment
@@ -85,6 +85,10 @@ fn invalid(message: impl Into<String>) -> Error {
 fn is_collection(value: &Value) -> bool {
     use ValueKind::{Iterable, Map, Seq, String, Undefined};
     matches!(value.kind(), Seq | Map | String | Iterable | Undefined)
+}
+
+fn is_number(value: &Value) -> bool {
+    matches!(value.kind(), ValueKind::Number | ValueKind::Bool) || value.downcast_object_ref::<LongNumber>().is_some()
 }
 
 fn length(value: &Value) -> Result<usize, Error> {

@@ -4,19 +4,21 @@
 
 use serde_json::{Value, json};
 
-/// The terminals that the rules for a call's arguments may use.
-pub(crate) const COMMON_TERMINALS: &str = r#"SPACE: /[ \t\n]{1,16}/
-COMMA: "," SPACE?
-OPEN_BRACE: "{" SPACE?
-CLOSE_BRACE: SPACE? "}"
+/// Optional whitespace.
+pub(crate) const SPACE: &str = r"/[ \t\n]{1,16}/?";
+
+/// The terminals that the rules for a call's arguments may use. In a `LOOSE_STRING`, a quote before a word is part of
+/// the string, since some templates do not escape it.
+pub(crate) const COMMON_TERMINALS: &str = r#"COMMA: /,[ \t\n]{0,16}/
 NUMBER: /-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/
 BOOLEAN: "true" | "false" | "True" | "False"
 NULL: "null" | "None"
 PYTHON_STRING: /"([^"\\]|\\.)*"/ | /'([^'\\]|\\.)*'/
+LOOSE_STRING: /"([^"\\]|\\.|" ?[a-zA-Z0-9])*"/ | /'([^'\\]|\\.|' ?[a-zA-Z0-9])*'/
 "#;
 
-/// The bits in the parameter of one of llguidance's rules.
-const PARAMETER_BITS: usize = 64;
+/// The most members that may come in any order: the bits in the parameter of one of llguidance's rules.
+pub(crate) const MAX_UNORDERED_MEMBERS: usize = 64;
 
 /// What to do about a keyword of JSON Schema that llguidance cannot enforce.
 #[derive(Clone, Copy, PartialEq)]
@@ -37,6 +39,15 @@ pub(crate) fn with_optional_breaks(text: &str) -> String {
     text.split('\n').map(literal).collect::<Vec<_>>().join(r#" "\n"? "#)
 }
 
+/// An expression for this text, with any whitespace or none around each of its lines.
+///
+/// llguidance's lexer is greedy and does not backtrack. So whitespace is a lexeme of its own: as the start of one tag, it
+/// would rule out every other tag.
+pub(crate) fn spaced(text: &str) -> String {
+    let lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
+    lines.fold(SPACE.to_owned(), |expression, line| format!("{expression} {} {SPACE}", literal(line)))
+}
+
 /// Defines the rule `name`: any text, up to and including the first `end`.
 pub(crate) fn text_rule(name: &str, end: &str) -> String {
     format!("{name}[lazy]: /(?s:.*)/ {}\n", literal(end))
@@ -44,21 +55,22 @@ pub(crate) fn text_rule(name: &str, end: &str) -> String {
 
 /// Defines the rule `name`: JSON that fits `schema`, with a space after each comma and colon.
 pub(crate) fn json_rule(name: &str, schema: &Value) -> String {
-    format!("{name}: {}\n", json_expression(schema, [", ", ": "], Strictness::Strict))
+    json_rule_with(name, schema, json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "}))
 }
 
-/// Defines the rule `name`: JSON that fits `schema`, with or without spaces, as the model likes.
+/// Defines the rule `name`: JSON that fits `schema`, on one line or indented, as the model likes.
 pub(crate) fn argument_json_rule(name: &str, schema: &Value, strictness: Strictness) -> String {
-    format!("{name}: {}\n", json_expression(schema, [", ?", ": ?"], strictness))
+    let options = json!({"whitespace_pattern": r"[ \t\n]{1,32}", "lenient": strictness == Strictness::Lenient});
+    json_rule_with(name, schema, options)
 }
 
-fn json_expression(schema: &Value, [comma, colon]: [&str; 2], strictness: Strictness) -> String {
+fn json_rule_with(name: &str, schema: &Value, mut options: Value) -> String {
     let mut schema = if schema.is_object() { schema.clone() } else { json!({}) };
-    schema["x-guidance"] = json!({
-        "whitespace_flexible": false, "item_separator": comma, "key_separator": colon, "coerce_one_of": true,
-        "lenient": strictness == Strictness::Lenient,
-    });
-    format!("%json {schema}")
+    options["coerce_one_of"] = true.into();
+    // Or else a model that begins to write \u00e9 is forced into a control character.
+    options["json_allow_general_unicode_escapes"] = true.into();
+    schema["x-guidance"] = options;
+    format!("{name}: %json {schema}\n")
 }
 
 /// A key and its value.
@@ -68,14 +80,14 @@ pub(crate) struct Member {
 }
 
 /// Defines the rule `name`: the required members and any of the others, each once, with `separator` between them.
-/// They may come in any order if there are at most 64.
+/// They may come in any order if there are at most [`MAX_UNORDERED_MEMBERS`].
 pub(crate) fn members_rule(name: &str, mut members: Vec<Member>, separator: &str) -> String {
     let (count, required) = (members.len(), members.iter().filter(|member| member.is_required).count());
     let optional = if required == 0 { "?" } else { "" };
     if count == 0 {
         return format!("{name}: \"\"\n");
     }
-    if count > PARAMETER_BITS {
+    if count > MAX_UNORDERED_MEMBERS {
         return format!("{name}: {name}_from0{optional}\n{}", ordered_members(name, &members, separator));
     }
     // The parameter has a bit for each member that has been written. The required ones have the lowest.

@@ -21,5 +21,8 @@ pub use conversation::{Conversation, MessageError};
 pub use error::Error;
 pub use import::{AddedToken, amend_generation, amend_vocabulary, import_tokenizer};
 pub use message::{ChatInput, Message, Part, Role, ToolCall};
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub use reply::properties::check as fuzz_reply;
 pub use reply::{BegunCall, Delta, Reply};
 pub use tokenizer::Tokenizer;

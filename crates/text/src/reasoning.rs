@@ -3,7 +3,7 @@
 use crate::tool_calls::Opening;
 
 /// The text by which a chat template is known to use other tags than `<think>`, and those tags.
-const OTHER_TAGS: [(&str, &str, &str); 7] = [
+const OTHER_TAGS: [(&str, &str, &str); 10] = [
     ("<channel|>", "<|channel>thought", "<channel|>"),
     ("[/THINK]", "[THINK]", "[/THINK]"),
     ("</seed:think>", "<seed:think>", "</seed:think>"),
@@ -11,6 +11,9 @@ const OTHER_TAGS: [(&str, &str, &str); 7] = [
     ("</think{}>", "<think:opensource>", "</think:opensource>"),
     ("<|END_THINKING|>", "<|START_THINKING|>", "<|END_THINKING|>"),
     ("<|inner_suffix|>", "<|inner_prefix|>", "<|inner_suffix|>"),
+    ("<ifm|think>", "<ifm|think>", "</ifm|think>"),
+    ("<|end_of_msg|>", "<|open|>think<|sep|>", "<|close|>think<|sep|><|open|>response<|sep|>"),
+    ("[BEGIN FINAL RESPONSE]", "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
 ];
 
 #[derive(Clone, Copy, Debug)]

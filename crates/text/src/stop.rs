@@ -22,7 +22,8 @@ impl StopStrings {
         // The string that ends first wins, so that the outcome does not depend on how the text was split.
         let find =
             |(index, string): (usize, &String)| self.pending.find(string).map(|at| (at + string.len(), at, index));
-        if let Some((_, start, index)) = self.strings.iter().enumerate().filter_map(find).min() {
+        let short_enough = self.strings.iter().enumerate().filter(|(_, string)| string.len() <= self.pending.len());
+        if let Some((_, start, index)) = short_enough.filter_map(find).min() {
             self.matched = Some(index);
             self.pending.truncate(start);
             return (self.finish(), true);

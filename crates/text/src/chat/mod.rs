@@ -23,6 +23,9 @@ const TOOL_USE: &str = "tool_use";
 /// Marks the end of a message that is to be continued. Both are Unicode noncharacters.
 const OPEN_END: &str = "\u{FDD2}\u{FDD3}";
 
+/// The most messages and calls in a conversation. Many templates take a time that grows with the square of their number.
+const MAX_MESSAGES: usize = 10_000;
+
 /// A rendered conversation.
 #[non_exhaustive]
 pub struct Prompt {
@@ -84,6 +87,11 @@ impl ChatTemplate {
     pub fn apply_within(&self, tokenizer: &Tokenizer, input: &ChatInput, limit: usize) -> Result<Prompt, Error> {
         if input.messages.is_empty() {
             return Err(Error::Conversation("messages is empty".into()));
+        }
+        let count: usize = input.messages.iter().map(|message| 1 + message.tool_calls.len()).sum();
+        if count > MAX_MESSAGES {
+            let limit = format!("at most {MAX_MESSAGES} are allowed, so drop or summarize the oldest");
+            return Err(Error::Conversation(format!("the conversation has {count} messages and tool calls; {limit}")));
         }
         // Templates may drop a part of what the assistant wrote, but show the other messages whole.
         let shown = input.messages.iter().filter(|message| message.role != Role::Assistant);

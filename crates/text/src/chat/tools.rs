@@ -186,15 +186,17 @@ fn split_parallel_calls(messages: &mut Vec<Message>) {
             messages.push(message);
             continue;
         }
-        let mut results: VecDeque<Message> =
-            std::iter::from_fn(|| rest.next_if(|next| next.role == Role::Tool)).collect();
+        let mut results: Vec<_> =
+            std::iter::from_fn(|| rest.next_if(|next| next.role == Role::Tool)).map(Some).collect();
+        let ids = results.iter().flatten().map(|result| result.tool_call_id.clone());
+        let positions: HashMap<String, usize> = ids.zip(0..).collect();
         for call in std::mem::take(&mut message.tool_calls) {
-            let result = results.iter().position(|result| result.tool_call_id == call.id);
+            let result = positions.get(&call.id).and_then(|&position| results[position].take());
             // The first call keeps the message's text.
             let text = std::mem::replace(&mut message, Message::new(Role::Assistant, ""));
             messages.push(Message { role: Role::Assistant, tool_calls: vec![call], ..text });
-            messages.extend(result.and_then(|index| results.remove(index)));
+            messages.extend(result);
         }
-        messages.extend(results);
+        messages.extend(results.into_iter().flatten());
     }
 }

@@ -4,6 +4,8 @@
 mod delta;
 mod grammar;
 mod parser;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod properties;
 #[cfg(test)]
 mod tests;
 
@@ -167,7 +169,7 @@ impl Reply {
     /// keeps it from beginning one, or `None` if there are no tools.
     pub fn forbid_calls(&mut self) -> Option<String> {
         let parser = self.parser.as_mut().filter(|parser| !parser.tools.is_empty())?;
-        let grammar = grammar::no_calls(parser, &parser.tools);
+        let grammar = grammar::no_calls(parser);
         parser.drop_tools();
         Some(grammar)
     }

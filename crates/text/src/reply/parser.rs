@@ -30,6 +30,8 @@ pub(crate) struct Parser {
     pub tags: ReasoningTags,
     /// The tools that the model may call.
     pub tools: Arc<[Value]>,
+    /// What the model has to write to begin its first message, in the formats whose prompts may leave that to it.
+    pub message_start: &'static str,
     section: Section,
     /// The whole reply so far. The offsets below are into it.
     text: String,
@@ -56,11 +58,13 @@ pub(crate) struct Parser {
 impl Parser {
     /// A parser for the reply to `prompt`, which may already have opened the reasoning.
     pub fn new(format: &'static dyn ToolCallFormat, tags: ReasoningTags, prompt: &str, tools: &[Value]) -> Self {
+        let (prompt, message_start) = (prompt.trim_end(), tags.separator.trim());
         Self {
             format,
             tags,
             tools: tools.into(),
-            section: if prompt.trim_end().ends_with(tags.open) { Section::Reasoning } else { Section::Start },
+            message_start: if prompt.ends_with(message_start) { "" } else { message_start },
+            section: if prompt.ends_with(tags.open) { Section::Reasoning } else { Section::Start },
             text: String::new(),
             emitted: 0,
             searched: 0,
@@ -132,7 +136,7 @@ impl Parser {
 
     fn read_text(&mut self, is_last: bool) -> bool {
         let end_tag =
-            if self.section == Section::Reasoning { Some(self.tags.close) } else { self.format.message_end() };
+            if self.section == Section::Reasoning { Some(self.tags.close) } else { self.format.syntax().message_end };
         let mut tags: Vec<&str> = end_tag.into_iter().chain(self.triggers.iter().copied()).collect();
         let first_call_start = tags.len();
         tags.extend(self.call_starts.iter().map(String::as_str));
@@ -151,7 +155,7 @@ impl Parser {
             None => return false,
             Some(0) if end_tag.is_some() => {
                 self.emit_to(self.emitted + self.text[self.emitted..start].trim_end().len());
-                let next = if self.format.message_end().is_some() { Section::Start } else { Section::Content };
+                let next = if self.format.syntax().message_end.is_some() { Section::Start } else { Section::Content };
                 self.begin_section(next, start + tag_length);
             }
             Some(index) if index < first_call_start => {

@@ -56,13 +56,7 @@ pub(crate) trait ToolCallFormat: Sync + RefUnwindSafe {
 
     /// The tags that open a block of calls in the midst of text.
     fn triggers(&self) -> Vec<&'static str> {
-        let Syntax { open, other_open, .. } = *self.syntax();
-        [Some(open.trim()), other_open].into_iter().flatten().filter(|tag| !tag.is_empty()).collect()
-    }
-
-    /// The tag that ends a message, if a reply may have several.
-    fn message_end(&self) -> Option<&'static str> {
-        None
+        self.syntax().open_tags().filter(|tag| !tag.is_empty()).collect()
     }
 
     /// The text that comes before an answer's content.

@@ -15,4 +15,4 @@ pub(crate) use format::{Opening, ToolCallFormat};
 pub(crate) use formats::{FORMATS, TAUGHT};
 pub(crate) use pattern::{Input, MAX_LOOKAHEAD, Stop};
 pub(crate) use reader::{CallReader, ReadCall};
-pub(crate) use schema::parameters;
+pub(crate) use schema::{parameters, tool_name};

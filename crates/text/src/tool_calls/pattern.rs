@@ -1,5 +1,7 @@
 //! The fixed text around a call's name and arguments, and a cursor that matches it in a reply that is still arriving.
 
+use crate::lark::{SPACE, literal};
+
 /// The most bytes that one pattern may span, whitespace included. It keeps parsing time linear.
 pub(crate) const MAX_LOOKAHEAD: usize = 1024;
 
@@ -9,18 +11,35 @@ pub(crate) enum Piece {
     Text(&'static str),
     /// The name of a function or a parameter.
     Name,
-    /// Any text on one line up to the next piece, such as a call's id. It is written as the text given.
-    Any(&'static str),
+    /// Any text on one line up to the next piece. It is written as `example`, and grammars hold it to `regex`.
+    Any { example: &'static str, regex: &'static str },
 }
 
 pub(crate) type Pattern = &'static [Piece];
 
+/// A call's id or number.
+pub(super) const fn id(example: &'static str) -> Piece {
+    Piece::Any { example, regex: "[a-zA-Z0-9_-]{1,40}" }
+}
+
 pub(super) fn write(pattern: &[Piece], name: &str) -> String {
     let text = |piece: &Piece| match *piece {
-        Piece::Text(text) | Piece::Any(text) => text,
+        Piece::Text(text) | Piece::Any { example: text, .. } => text,
         Piece::Name => name,
     };
     pattern.iter().map(text).collect()
+}
+
+/// The pattern as the body of a terminal in a grammar. Any whitespace may stand for a line break.
+pub(super) fn terminal(pattern: &[Piece], name: &str) -> String {
+    let expression = |piece: &Piece| match *piece {
+        Piece::Text(text) => {
+            text.split('\n').map(|line| literal(line.trim())).collect::<Vec<_>>().join(&format!(" {SPACE} "))
+        }
+        Piece::Name => literal(name),
+        Piece::Any { regex, .. } => format!("/{regex}/"),
+    };
+    pattern.iter().map(expression).collect::<Vec<_>>().join(" ")
 }
 
 /// The text that a pattern starts with, without whitespace around it.
@@ -104,7 +123,7 @@ impl<'a> Input<'a> {
             match piece {
                 Piece::Text(text) => window.take_text(text)?,
                 Piece::Name => captures.name = window.take_name(following)?,
-                Piece::Any(_) => captures.any = window.take_any(following)?,
+                Piece::Any { .. } => captures.any = window.take_any(following)?,
             }
         }
         self.position = window.position;

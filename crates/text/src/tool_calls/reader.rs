@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::arguments::{ArgumentsReader, CallContext, JsonReader};
-use super::pattern::{Input, Stop};
+use super::pattern::{Input, Piece, Stop};
 use super::schema;
 use super::syntax::{CallForm, Syntax};
 use crate::lark::{self, Strictness};
@@ -42,25 +42,26 @@ impl CallReader {
         Self { start, furthest: start, form: 0, position: start, state: State::Header, json: String::new() }
     }
 
-    /// Reads on. Once it succeeds, `input` is at the end of the call. With `keeps_form`, no further form is tried.
+    /// Reads on. Once it succeeds, `input` is at the end of the call. `is_trusted` says that a grammar
+    /// constrains it, so that no further form is tried.
     pub fn read(
         &mut self,
         input: &mut Input,
         syntax: &Syntax,
         tools: &[Value],
-        keeps_form: bool,
+        is_trusted: bool,
     ) -> Result<ReadCall, Stop> {
         loop {
             input.position = self.position;
             let result = match syntax.forms.get(self.form) {
-                Some(form) => self.read_form(input, syntax, form, tools),
+                Some(form) => self.read_form(input, syntax, form, tools, is_trusted),
                 None if syntax.reads_objects && self.form == syntax.forms.len() => self.read_object(input, syntax),
                 None => return Err(Stop::Malformed),
             };
             self.position = input.position;
             self.furthest = self.furthest.max(input.position);
             match result {
-                Err(Stop::Malformed) if !keeps_form => {
+                Err(Stop::Malformed) if !is_trusted => {
                     *self = Self { furthest: self.furthest, form: self.form + 1, ..Self::new(self.start) };
                 }
                 result => return result,
@@ -94,6 +95,7 @@ impl CallReader {
         syntax: &Syntax,
         form: &CallForm,
         tools: &[Value],
+        is_trusted: bool,
     ) -> Result<ReadCall, Stop> {
         if let State::Header = self.state {
             let mut after = *input;
@@ -102,15 +104,22 @@ impl CallReader {
                 return Err(Stop::Malformed);
             }
             *input = after;
-            let tool = tools.iter().position(|tool| schema::name(tool) == name);
+            let tool = tools.iter().position(|tool| schema::tool_name(tool) == name);
             self.state = State::Arguments { name, tool, start: input.position, reader: form.arguments.reader() };
         }
-        let State::Arguments { name, tool, reader, .. } = &mut self.state else { return Err(Stop::Malformed) };
+        let State::Arguments { name, tool, start, reader } = &mut self.state else { return Err(Stop::Malformed) };
         let schema = tool.map_or(&Value::Null, |index| &tools[index]["function"]["parameters"]);
         reader.read(input, &mut self.json, &CallContext { syntax, form, schema })?;
-        if !input.accept(form.footer)? {
+        let mut after = *input;
+        after.accept_pattern(form.optional)?;
+        let has_footer = after.accept(form.footer)?;
+        // A word between two tags, as in "between <tool_call> and </tool_call>".
+        let is_prose = tool.is_none() && matches!(form.header, [Piece::Name]) && self.json == "{}";
+        if !has_footer || is_prose || (!is_trusted && syntax.swallows_call(&input.text[*start..input.position], tools))
+        {
             return Err(Stop::Malformed);
         }
+        *input = after;
         let call = serde_json::from_str(&self.json).ok().and_then(|arguments| ToolCall::new(name, arguments));
         Ok(ReadCall { call: call.ok_or(Stop::Malformed)?, json: std::mem::take(&mut self.json) })
     }

@@ -2,9 +2,10 @@
 
 use serde_json::Value;
 
-use super::arguments::Arguments;
+use super::arguments::{Arguments, Notation};
 use super::pattern::{self, Pattern, Piece};
-use crate::lark::{self, Strictness, literal};
+use super::schema;
+use crate::lark::{self, SPACE, Strictness, literal, spaced};
 use crate::message::ToolCall;
 
 /// A block of calls is `open`, `lead`, the calls with `separator` between them, and `close`. Models may leave out all
@@ -25,6 +26,8 @@ pub(crate) struct Syntax {
     pub close: &'static str,
     /// What comes between two blocks. `None` if a reply has only one.
     pub between_blocks: Option<&'static str>,
+    /// The tag that ends a message, if a reply may have several or the tag is not a token that ends generation.
+    pub message_end: Option<&'static str>,
     /// The id of the conversation's call with this index and name, if the model knows ids of one shape only.
     pub call_id: Option<fn(usize, &str) -> String>,
 }
@@ -34,20 +37,23 @@ pub(crate) struct Syntax {
 pub(crate) struct CallForm {
     pub(super) header: Pattern,
     pub(super) arguments: Arguments,
+    /// What the model may add before the footer.
+    pub(super) optional: Pattern,
     pub(super) footer: &'static str,
 }
 
 impl Syntax {
     /// All its fixed text, in which to look for special tokens.
     pub fn fixed_text(&self) -> String {
-        let block = [self.open, self.other_open.unwrap_or_default(), self.lead, self.close].map(str::to_owned);
+        let optional = [self.other_open, self.between_blocks, self.message_end].map(Option::unwrap_or_default);
+        let block = [self.open, self.lead, self.close].into_iter().chain(optional).map(str::to_owned);
         let of_form = |form: &CallForm| pattern::write(form.header, " ") + &form.arguments.fixed_text() + form.footer;
-        block.into_iter().chain(self.forms.iter().map(of_form)).collect::<Vec<_>>().join(" ")
+        block.chain(self.forms.iter().map(of_form)).collect::<Vec<_>>().join(" ")
     }
 
     /// The calls as the model would write them.
     pub fn write(&self, calls: &[ToolCall]) -> String {
-        let CallForm { header, arguments, footer } = self.forms[0];
+        let CallForm { header, arguments, footer, .. } = self.forms[0];
         let write_call =
             |call: &ToolCall| pattern::write(header, &call.name) + &arguments.write(&call.arguments) + footer;
         let Self { open, lead, close, .. } = self;
@@ -58,9 +64,27 @@ impl Syntax {
         format!("{open}{lead}{}{close}", calls.iter().map(write_call).collect::<Vec<_>>().join(&between))
     }
 
-    /// The text before the arguments of a call, within its block.
-    pub fn header(&self, name: &str) -> String {
-        pattern::write(self.forms[0].header, name)
+    /// The tags that open a block.
+    pub fn open_tags(&self) -> impl Iterator<Item = &'static str> + use<> {
+        [Some(self.open.trim()), self.other_open].into_iter().flatten()
+    }
+
+    /// The text of a call within its block, up to the end of the name.
+    pub fn up_to_name(&self, name: &str) -> String {
+        let header = self.forms[0].header;
+        let pieces = header.iter().position(|piece| matches!(piece, Piece::Name)).map_or(0, |index| index + 1);
+        pattern::write(&header[..pieces], name)
+    }
+
+    /// Whether the text of a call's arguments holds the start of a call to one of `tools`. Where strings are not
+    /// escaped, that is how a value looks whose end the model has left out.
+    pub(super) fn swallows_call(&self, arguments: &str, tools: &[Value]) -> bool {
+        let before = self.separator.map_or_else(|| [self.open, self.lead].concat(), str::to_owned);
+        tools.iter().map(schema::tool_name).any(|name| match self.forms[0].arguments {
+            Arguments::Json | Arguments::Literal(Notation::Gemma) => false,
+            Arguments::Literal(Notation::Python) => arguments.contains(&format!("){before}{name}(")),
+            Arguments::Tagged(_) => arguments.contains(&format!("{before}{}", self.up_to_name(name))),
+        })
     }
 
     /// The texts at which a call within a block may start.
@@ -68,7 +92,7 @@ impl Syntax {
         let mut starts = Vec::new();
         for form in self.forms {
             match form.header {
-                [Piece::Name, ..] => starts.extend(tools.iter().map(|tool| super::schema::name(tool).to_owned())),
+                [Piece::Name, ..] => starts.extend(tools.iter().map(|tool| schema::tool_name(tool).to_owned())),
                 header => starts.push(pattern::first_text(header).to_owned()),
             }
         }
@@ -81,21 +105,29 @@ impl Syntax {
     pub fn calls_rule(&self, tools: &[&Value], parallel: bool, is_opened: bool) -> String {
         let (mut names, mut rules) = (Vec::new(), String::new());
         for (index, tool) in tools.iter().enumerate() {
-            let (rule, header) = (format!("call{index}"), literal(&self.header(super::schema::name(tool))));
-            rules += &format!("{rule}: {header} {rule}_rest\n");
+            let (rule, header) =
+                (format!("call{index}"), pattern::terminal(self.forms[0].header, schema::tool_name(tool)));
+            rules += &format!("{rule}: HEADER{index} {SPACE} {rule}_rest\nHEADER{index}: {header}\n");
             rules += &self.forms[0].rest_rule(&format!("{rule}_rest"), tool, Strictness::Strict);
             names.push(rule);
         }
-        let further = |between: Option<&str>, item: &str| match between.filter(|_| parallel) {
-            Some(between) => format!("({} {item})*", literal(between)),
-            None => String::new(),
+        let further =
+            |item: Option<String>| item.filter(|_| parallel).map_or_else(String::new, |item| format!("({item})*"));
+        let tags: Vec<String> = self.open_tags().filter(|tag| !tag.is_empty()).map(literal).collect();
+        let open = match (tags.is_empty(), self.open.is_empty()) {
+            (true, _) => String::new(),
+            (false, true) => format!("({})?", tags.join(" | ")),
+            (false, false) => format!("({})", tags.join(" | ")),
         };
-        let [open, lead, close] = [self.open, self.lead, self.close].map(literal);
+        let close = spaced(self.close);
+        let between_blocks = self.between_blocks.filter(|_| self.separator.is_none()).map(spaced);
         format!(
-            "calls: {} block {}\nblock: {lead} call {} {close}\ncall: {}\n{rules}{}",
+            "calls: {SPACE} {} block {} ({close})? {}\nblock: {} call {}\ncall: {}\n{rules}{}",
             if is_opened { "" } else { &open },
-            further(self.between_blocks.filter(|_| self.separator.is_none()), &format!("{open} block")),
-            further(self.separator, "call"),
+            further(between_blocks.map(|between| format!("{close} {between} {open} block"))),
+            self.message_end.map_or_else(String::new, |end| format!("{}?", literal(end))),
+            spaced(self.lead),
+            further(self.separator.map(|separator| format!("{} call", spaced(separator)))),
             names.join(" | "),
             lark::COMMON_TERMINALS,
         )
@@ -105,6 +137,6 @@ impl Syntax {
 impl CallForm {
     /// Defines `rule`: what follows the header in a call of `tool`.
     pub(super) fn rest_rule(&self, rule: &str, tool: &Value, strictness: Strictness) -> String {
-        self.arguments.rule(rule, &super::schema::parameters(tool), self.footer, strictness)
+        self.arguments.rule(rule, &schema::parameters(tool), self, strictness)
     }
 }

@@ -3,7 +3,7 @@
 use super::{Parser, Section};
 use crate::reply::delta::Delta;
 use crate::stop::find_first;
-use crate::tool_calls::{CallReader, Input, MAX_LOOKAHEAD, ReadCall, Stop};
+use crate::tool_calls::{CallReader, Input, MAX_LOOKAHEAD, ReadCall, Stop, tool_name};
 
 /// After this many long calls were malformed, the text of further ones is not searched for calls again.
 const MAX_RESCANS: usize = 16;
@@ -52,8 +52,7 @@ impl Parser {
         call.is_trusted = true;
         if streams && call.streamed.is_none() {
             call.streamed = Some(0);
-            let name = self.tools[tool]["function"]["name"].as_str().unwrap_or_default();
-            self.deltas.push(Delta::CallName(name.to_owned()));
+            self.deltas.push(Delta::CallName(tool_name(&self.tools[tool]).to_owned()));
             self.deltas.extend(call.new_arguments());
         }
         std::mem::take(&mut self.deltas)

@@ -2,9 +2,10 @@
 
 use serde_json::Value;
 
-use crate::lark::{self, Member, Strictness, literal, with_optional_breaks};
-use crate::tool_calls::pattern::{Input, Stop};
+use crate::lark::{self, MAX_UNORDERED_MEMBERS, Member, SPACE, Strictness, literal, spaced};
+use crate::tool_calls::pattern::{self, Input, Stop};
 use crate::tool_calls::schema;
+use crate::tool_calls::syntax::CallForm;
 
 /// Copies an object without its whitespace, and finds its end. Whether it is valid is decided then.
 #[derive(Clone, Default)]
@@ -61,18 +62,24 @@ impl JsonReader {
 
 /// llguidance takes an object's keys only in the schema's order, so that a model which writes them in another would
 /// lose optional ones. The top level is therefore spelled out here, where its schema is plain enough.
-pub(super) fn rule(rule: &str, root: &Value, footer: &str, strictness: Strictness) -> String {
-    let footer = with_optional_breaks(footer);
-    if !schema::is_plain(root) {
-        let object = lark::argument_json_rule(&format!("{rule}_object"), root, strictness);
-        return format!("{rule}: {rule}_object {footer}\n{object}");
+pub(super) fn rule(rule: &str, root: &Value, form: &CallForm, strictness: Strictness) -> String {
+    let (mut rules, mut footer) = (String::new(), spaced(form.footer));
+    if !form.optional.is_empty() {
+        let optional = format!("{}_OPTIONAL", rule.to_uppercase());
+        rules += &format!("{optional}: {}\n", pattern::terminal(form.optional, ""));
+        footer = format!("{optional}? {footer}");
     }
-    let (mut members, mut rules) = (Vec::new(), String::new());
-    for (index, property) in schema::properties(root).into_iter().enumerate() {
-        let (value, key) = (format!("{rule}_{index}"), literal(&format!("{}:", literal(property.key))));
+    let properties = schema::properties(root);
+    if !schema::is_plain(root) || properties.len() > MAX_UNORDERED_MEMBERS || !schema::can_split(root) {
+        rules += &lark::argument_json_rule(&format!("{rule}_object"), root, strictness);
+        return format!("{rule}: {rule}_object {footer}\n{rules}");
+    }
+    let mut members = Vec::new();
+    for (index, property) in properties.into_iter().enumerate() {
+        let (value, key) = (format!("{rule}_{index}"), literal(&format!("{}:", Value::from(property.key))));
         rules += &lark::argument_json_rule(&value, &schema::standalone(property.schema, root), strictness);
-        members.push(Member { expression: format!(r#"{key} " "? {value}"#), is_required: property.is_required });
+        members.push(Member { expression: format!("{key} {SPACE} {value}"), is_required: property.is_required });
     }
     rules += &lark::members_rule(&format!("{rule}_members"), members, "COMMA");
-    format!("{rule}: OPEN_BRACE {rule}_members CLOSE_BRACE {footer}\n{rules}")
+    format!("{rule}: \"{{\" {SPACE} {rule}_members {SPACE} \"}}\" {footer}\n{rules}")
 }

@@ -55,8 +55,8 @@ pub(in crate::tool_calls) struct LiteralReader {
 }
 
 impl LiteralReader {
-    pub(super) fn for_arguments() -> Self {
-        Self { is_arguments: true, ..Self::default() }
+    pub(super) fn new(notation: Notation) -> Self {
+        Self { is_arguments: notation == Notation::Python, ..Self::default() }
     }
 
     /// The value of a text that is one list or dictionary.
@@ -161,7 +161,6 @@ impl LiteralReader {
         }
         after.position += next.len_utf8();
         match next {
-            ':' | '}' => Ok(true),
             ')' if after.rest().is_empty() && !after.is_last => Err(Stop::Incomplete),
             ')' => Ok(after.rest().chars().next().is_none_or(|next| next.is_whitespace() || "],<".contains(next))),
             ',' if after.accept(")")? => Ok(true),

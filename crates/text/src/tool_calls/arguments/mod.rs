@@ -2,9 +2,9 @@
 
 mod json;
 mod literal;
-mod literal_grammar;
 mod tagged;
 mod tagged_values;
+mod value_grammar;
 
 use serde_json::Value;
 
@@ -14,6 +14,7 @@ pub(super) use self::literal::Notation;
 use self::tagged::TaggedReader;
 pub(super) use self::tagged::Tags;
 pub(super) use self::tagged_values::Values;
+use self::value_grammar::ValueGrammar;
 use super::pattern::{self, Input, Stop};
 use super::schema;
 use super::syntax::{CallForm, Syntax};
@@ -57,7 +58,7 @@ impl Arguments {
     pub fn reader(self) -> ArgumentsReader {
         match self {
             Self::Json => ArgumentsReader::Json(JsonReader::default()),
-            Self::Literal(_) => ArgumentsReader::Literal(LiteralReader::for_arguments()),
+            Self::Literal(notation) => ArgumentsReader::Literal(LiteralReader::new(notation)),
             Self::Tagged(tags) => ArgumentsReader::Tagged(TaggedReader::new(tags)),
         }
     }
@@ -75,13 +76,15 @@ impl Arguments {
         matches!(self, Self::Json) || schema::is_closed(schema)
     }
 
-    /// Defines `rule`: arguments that fit `schema`, and then `footer`. The names of any other rules and terminals that
-    /// it defines start with `rule` and an underscore.
-    pub fn rule(self, rule: &str, schema: &Value, footer: &str, strictness: Strictness) -> String {
+    /// Defines `rule`: arguments that fit `schema`, and then the rest of `form`. The names of any other rules and
+    /// terminals that it defines start with `rule` and an underscore.
+    pub fn rule(self, rule: &str, schema: &Value, form: &CallForm, strictness: Strictness) -> String {
         match self {
-            Self::Json => json::rule(rule, schema, footer, strictness),
-            Self::Literal(notation) => literal_grammar::rule(notation, rule, schema, footer, strictness),
-            Self::Tagged(tags) => tags.rule(rule, schema, footer, strictness),
+            Self::Json => json::rule(rule, schema, form, strictness),
+            Self::Literal(notation) => {
+                ValueGrammar::new(notation, rule, schema, strictness).arguments_rule(form.footer)
+            }
+            Self::Tagged(tags) => tags.rule(rule, schema, form.footer, strictness),
         }
     }
 }

@@ -4,12 +4,14 @@
 
 use serde_json::Value;
 
+use super::literal::Notation;
 use super::tagged_values::Values;
+use super::value_grammar::ValueGrammar;
 use super::{CallContext, push_escaped};
-use crate::lark::{self, Member, Strictness, literal, with_optional_breaks};
+use crate::lark::{self, Member, SPACE, Strictness, literal, with_optional_breaks};
 use crate::stop::{Found, find_first};
 use crate::tool_calls::pattern::{self, Input, Pattern, Piece, Stop};
-use crate::tool_calls::schema::{self, allowed_types};
+use crate::tool_calls::schema::{self, TYPES, allowed_types, type_of};
 
 /// The tags before and after a value. A line break that they have next to the value is not part of it.
 #[derive(Clone, Copy)]
@@ -25,56 +27,84 @@ impl Tags {
         pattern::first_text(self.key).chars().next().unwrap_or('<')
     }
 
-    /// In DSML, the tag says whether the value is a string.
-    fn key_tag(self, key: &str, is_string: bool) -> String {
-        let flag = Piece::Any(if is_string { "true" } else { "false" });
-        let pieces = self.key.iter().map(|&piece| if matches!(piece, Piece::Any(_)) { flag } else { piece });
+    /// The opening tag for a value of this JSON type.
+    fn key_tag(self, key: &str, kind: &'static str) -> String {
+        let flag = Piece::Text(self.values.flag(kind).unwrap_or_default());
+        let pieces = self.key.iter().map(|&piece| if matches!(piece, Piece::Any { .. }) { flag } else { piece });
         pattern::write(&pieces.collect::<Vec<_>>(), key)
     }
 
     pub(super) fn write(self, arguments: &Value) -> String {
         let write = |(key, value): (&String, &Value)| {
-            self.key_tag(key, value.is_string()) + &self.values.write(value) + &pattern::write(self.end, key)
+            self.key_tag(key, type_of(value)) + &self.values.write(value) + &pattern::write(self.end, key)
         };
         arguments.as_object().into_iter().flatten().map(write).collect()
     }
 
-    /// A string ends at a closing tag that is followed by the first character of another tag, so that character is
-    /// part of what comes before each tag.
+    /// A string ends at a closing tag that is followed by the first character of another tag. So in the grammar that
+    /// character is not part of a tag, but of what comes before it.
     pub(super) fn rule(self, rule: &str, root: &Value, footer: &str, strictness: Strictness) -> String {
-        let first = self.first_character();
-        let rest_of = |tag: &str| with_optional_breaks(tag.trim_start().strip_prefix(first).unwrap_or(tag));
-        let next_tag = format!("SPACE? {}", literal(first.encode_utf8(&mut [0; 4])));
+        let mut values = ValueGrammar::new(Notation::Python, rule, root, strictness);
+        // Each property gets a copy of the `enum` that it refers to, if there is room.
+        let definitions = if schema::can_split(root) { root } else { &Value::Null };
         let (mut members, mut rules) = (Vec::new(), String::new());
         for (index, property) in schema::properties(root).into_iter().enumerate() {
-            let (value, types) = (format!("{rule}_{index}"), allowed_types(property.schema, root));
-            let (end, end_tag) = (format!("{}_END", value.to_uppercase()), pattern::write(self.end, property.key));
-            rules += &format!("{end}: {} {next_tag}\n", with_optional_breaks(end_tag.trim_end()));
-
-            let (mut choices, key) = (Vec::new(), |is_string| rest_of(&self.key_tag(property.key, is_string)));
-            let is_text = types.is_empty() || types.contains(&"string") || self.values == Values::Nested;
-            if let Some(texts) = string_choices(property.schema, root) {
-                let texts: Vec<_> = texts.into_iter().map(|text| format!("{} {end}", literal(text))).collect();
-                rules += &format!("{}: {}\n", value.to_uppercase(), texts.join(" | "));
-                choices.push(format!("{} {}", key(true), value.to_uppercase()));
-            } else if is_text {
-                rules += &format!("{value}_text[lazy]: /(?s:.*)/ {end}\n");
-                choices.push(format!("{} {value}_text", key(true)));
-            }
-            if !is_text || (self.values == Values::Flagged && !is_only_string(&types)) {
-                rules += &lark::argument_json_rule(&value, &schema::standalone(property.schema, root), strictness);
-                choices.push(format!("{} {value} {end}", key(false)));
-            }
-            members
-                .push(Member { expression: format!("({})", choices.join(" | ")), is_required: property.is_required });
+            let name = format!("{rule}_{index}");
+            let (types, texts) = (allowed_types(property.schema, root), string_choices(property.schema, definitions));
+            rules += &self.member_rule(&name, property.key, &types, texts, || values.value(property.schema));
+            members.push(Member { expression: name, is_required: property.is_required });
         }
         rules += &lark::members_rule(&format!("{rule}_members"), members, "");
-        format!("{rule}: {next_tag} {rule}_members {}\n{rules}", rest_of(footer))
+        rules += &values.into_rules();
+        format!("{rule}: {} {rule}_members {}\n{rules}", self.tag_start(), self.tag_rest(footer))
+    }
+
+    fn tag_start(self) -> String {
+        format!("{SPACE} {}", literal(&self.first_character().to_string()))
+    }
+
+    fn tag_rest(self, tag: &str) -> String {
+        with_optional_breaks(tag.strip_prefix(self.first_character()).unwrap_or(tag))
+    }
+
+    /// Defines `rule`: one argument with its tags, and the start of the next tag. `texts` are the only strings allowed,
+    /// and `value` gives the expression for a value that is not bare text.
+    fn member_rule(
+        self,
+        rule: &str,
+        key: &str,
+        types: &[&'static str],
+        texts: Option<Vec<&str>>,
+        value: impl FnOnce() -> String,
+    ) -> String {
+        let terminal = rule.to_uppercase();
+        let end_tag = with_optional_breaks(pattern::write(self.end, key).trim_end());
+        let mut rules = format!("{terminal}_END: {end_tag} {}\n", self.tag_start());
+        let opening = |kind| self.tag_rest(&self.key_tag(key, kind));
+
+        let mut choices = Vec::new();
+        let is_text = types.is_empty() || types.contains(&"string") || self.values == Values::Nested;
+        if let Some(texts) = texts {
+            let texts: Vec<_> = texts.into_iter().map(|text| format!("{} {terminal}_END", literal(text))).collect();
+            rules += &format!("{terminal}: {}\n", texts.join(" | "));
+            choices.push(format!("{} {terminal}", opening("string")));
+        } else if is_text {
+            rules += &format!("{rule}_text[lazy]: /(?s:.*)/ {terminal}_END\n");
+            choices.push(format!("{} {rule}_text", opening("string")));
+        }
+        // Where no flag tells them apart, text stands for a value of any other type as well.
+        if !is_text || (self.values.flag("string").is_some() && !is_only_string(types)) {
+            let kinds = if types.is_empty() { &TYPES[..] } else { types };
+            let mut tags: Vec<_> = kinds.iter().filter(|&&kind| kind != "string").map(|kind| opening(kind)).collect();
+            tags.dedup();
+            choices.push(format!("({}) {} {terminal}_END", tags.join(" | "), value()));
+        }
+        format!("{rule}: {}\n{rules}", choices.join(" | "))
     }
 }
 
 fn is_only_string(types: &[&str]) -> bool {
-    !types.is_empty() && types.iter().all(|kind| *kind == "string")
+    types == ["string"]
 }
 
 /// The values of an `enum` or `const`, if they are all strings.
@@ -130,15 +160,15 @@ impl TaggedReader {
             after.position += usize::from(after.rest().chars().next().ok_or(after.shortage())? == '\n');
         }
         *input = after;
-        let is_string = match self.tags.values {
-            Values::Flagged => captures.any != "false",
-            Values::Bare => is_only_string(&allowed_types(&call.schema["properties"][captures.name], call.schema)),
-            Values::Cdata | Values::Nested => false,
-        };
+        let says_string = self.tags.values.flag("string").map(|flag| flag == captures.any);
+        let is_string = says_string.unwrap_or_else(|| {
+            let types = allowed_types(&call.schema["properties"][captures.name], call.schema);
+            self.tags.values == Values::Bare && is_only_string(&types)
+        });
         *json += &format!("{}{}:", if self.count == 0 { '{' } else { ',' }, Value::from(captures.name));
         json.extend(is_string.then_some('"'));
         self.count += 1;
-        let is_json = captures.any == "false";
+        let is_json = says_string == Some(false);
         self.value = Some(OpenValue { key: captures.name.to_owned(), is_string, is_json, start: input.position });
         Ok(())
     }

@@ -14,8 +14,10 @@ const MAX_NESTING: usize = 32;
 pub(in crate::tool_calls) enum Values {
     /// Any other value than a string is JSON.
     Bare,
-    /// The same, and the opening tag says which it is.
+    /// The same, and the opening tag says `true` for a string and `false` for JSON, as in DeepSeek's DSML.
     Flagged,
+    /// The same, and the opening tag names the type, as in Kimi K3.
+    Typed,
     /// A string may be in a CDATA section.
     Cdata,
     /// Objects and arrays are further tags, as in MiniMax M3. An array's are named `item`.
@@ -23,6 +25,15 @@ pub(in crate::tool_calls) enum Values {
 }
 
 impl Values {
+    /// What the opening tag says of a value of this JSON type.
+    pub(super) fn flag(self, kind: &'static str) -> Option<&'static str> {
+        match self {
+            Self::Flagged => Some(if kind == "string" { "true" } else { "false" }),
+            Self::Typed => Some(if kind == "integer" { "number" } else { kind }),
+            Self::Bare | Self::Cdata | Self::Nested => None,
+        }
+    }
+
     pub(super) fn write(self, value: &Value) -> String {
         let tagged = |key: &str, value| format!("{NESTED_PREFIX}<{key}>{}{NESTED_PREFIX}</{key}>", self.write(value));
         match (value, self) {

@@ -1,8 +1,8 @@
 //! The formats in which a tag opens a block of calls, anywhere in the reply.
 
 use crate::tool_calls::arguments::{Arguments, Notation, Tags, Values};
-use crate::tool_calls::pattern::Pattern;
-use crate::tool_calls::pattern::Piece::{Any, Name, Text};
+use crate::tool_calls::pattern::Piece::{Name, Text};
+use crate::tool_calls::pattern::{Pattern, id};
 use crate::tool_calls::syntax::{CallForm, Syntax};
 
 /// A block for each call, with a line break between two.
@@ -16,15 +16,20 @@ pub(super) const DEFAULTS: Syntax = Syntax {
     separator: None,
     close: "",
     between_blocks: Some("\n"),
+    message_end: None,
     call_id: None,
 };
 
 pub(super) const fn json(header: Pattern, footer: &'static str) -> CallForm {
-    CallForm { header, arguments: Arguments::Json, footer }
+    CallForm { header, arguments: Arguments::Json, optional: &[], footer }
 }
 
 pub(super) const fn tagged(header: Pattern, tags: Tags, footer: &'static str) -> CallForm {
-    CallForm { header, arguments: Arguments::Tagged(tags), footer }
+    CallForm { header, arguments: Arguments::Tagged(tags), optional: &[], footer }
+}
+
+const fn literal(header: Pattern, notation: Notation) -> CallForm {
+    CallForm { header, arguments: Arguments::Literal(notation), optional: &[], footer: "" }
 }
 
 pub(super) const fn bare_values(key: Pattern, end: Pattern) -> Tags {
@@ -34,6 +39,9 @@ pub(super) const fn bare_values(key: Pattern, end: Pattern) -> Tags {
 // Calls as JSON objects.
 
 pub(super) const JSON_OBJECT: CallForm = json(&[Text(r#"{"name": ""#), Name, Text(r#"", "arguments": "#)], "}");
+
+const JSON_OBJECT_WITH_ID: CallForm =
+    CallForm { optional: &[Text(r#", "id": ""#), id("call00000"), Text("\"")], ..JSON_OBJECT };
 
 const ONE_OBJECT: Syntax = Syntax { forms: &[JSON_OBJECT], reads_objects: true, between_blocks: None, ..DEFAULTS };
 const OBJECT_LIST: Syntax = Syntax { lead: "[", separator: Some(", "), close: "]", ..ONE_OBJECT };
@@ -56,8 +64,22 @@ pub(super) const GRANITE3: Syntax = Syntax {
     ..OBJECT_LIST
 };
 
-pub(super) const APRIEL: Syntax =
-    Syntax { marks: &["<tool_calls>["], open: "<tool_calls>", close: "]</tool_calls>", ..OBJECT_LIST };
+pub(super) const APRIEL: Syntax = Syntax {
+    marks: &["<tool_calls>["],
+    open: "<tool_calls>",
+    forms: &[JSON_OBJECT_WITH_ID],
+    close: "]</tool_calls>",
+    ..OBJECT_LIST
+};
+
+pub(super) const MINIMAX_M1: Syntax = Syntax {
+    marks: &["<tool_calls>", "<beginning_of_sentence>"],
+    open: "<tool_calls>",
+    lead: "\n",
+    separator: Some("\n"),
+    close: "\n</tool_calls>",
+    ..ONE_OBJECT
+};
 
 pub(super) const NEMOTRON2: Syntax =
     Syntax { marks: &["<TOOLCALL>"], open: "<TOOLCALL>", close: "]</TOOLCALL>", ..OBJECT_LIST };
@@ -78,7 +100,7 @@ pub(super) const COMMAND_A: Syntax = Syntax {
     open: "<|START_ACTION|>",
     lead: "[\n    ",
     forms: &[json(
-        &[Text(r#"{"tool_call_id": ""#), Any("0"), Text(r#"", "tool_name": ""#), Name, Text(r#"", "parameters": "#)],
+        &[Text(r#"{"tool_call_id": ""#), id("0"), Text(r#"", "tool_name": ""#), Name, Text(r#"", "parameters": "#)],
         "}",
     )],
     separator: Some(",\n    "),
@@ -99,7 +121,7 @@ pub(super) const COMMAND_R: Syntax = Syntax {
 // A name, and then JSON.
 
 const MISTRAL_CALL: CallForm = json(&[Name, Text("[ARGS]")], "");
-const MISTRAL_CALL_WITH_ID: CallForm = json(&[Name, Text("[CALL_ID]"), Any("call00000"), Text("[ARGS]")], "");
+const MISTRAL_CALL_WITH_ID: CallForm = json(&[Name, Text("[CALL_ID]"), id("call00000"), Text("[ARGS]")], "");
 
 /// Mistral's templates take only ids of nine letters and digits.
 fn mistral_id(index: usize, _name: &str) -> String {
@@ -118,8 +140,13 @@ pub(super) const MISTRAL: Syntax = Syntax {
 pub(super) const MISTRAL_WITH_IDS: Syntax =
     Syntax { marks: &["[TOOL_CALLS]", "[CALL_ID]"], forms: &[MISTRAL_CALL_WITH_ID, MISTRAL_CALL], ..MISTRAL };
 
-pub(super) const MISTRAL_NEMO: Syntax =
-    Syntax { marks: &["[TOOL_CALLS]"], open: "[TOOL_CALLS]", call_id: Some(mistral_id), ..OBJECT_LIST };
+pub(super) const MISTRAL_NEMO: Syntax = Syntax {
+    marks: &["[TOOL_CALLS]"],
+    open: "[TOOL_CALLS]",
+    forms: &[JSON_OBJECT_WITH_ID],
+    call_id: Some(mistral_id),
+    ..OBJECT_LIST
+};
 
 const DEEPSEEK_V3_CALL: CallForm =
     json(&[Text("<｜tool▁call▁begin｜>function<｜tool▁sep｜>"), Name, Text("\n```json\n")], "\n```<｜tool▁call▁end｜>");
@@ -147,7 +174,7 @@ pub(super) const KIMI: Syntax = Syntax {
     marks: &["<|tool_calls_section_begin|>"],
     open: "<|tool_calls_section_begin|>",
     forms: &[json(
-        &[Text("<|tool_call_begin|>functions."), Name, Text(":"), Any("0"), Text("<|tool_call_argument_begin|>")],
+        &[Text("<|tool_call_begin|>functions."), Name, Text(":"), id("0"), Text("<|tool_call_argument_begin|>")],
         "<|tool_call_end|>",
     )],
     separator: Some(""),
@@ -176,7 +203,7 @@ pub(super) const FUNCTIONARY3_1: Syntax = Syntax {
 
 // Python's notation, and Gemma's.
 
-const PYTHON_CALL: CallForm = CallForm { header: &[Name], arguments: Arguments::Literal(Notation::Python), footer: "" };
+const PYTHON_CALL: CallForm = literal(&[Name], Notation::Python);
 
 pub(super) const LFM2: Syntax = Syntax {
     marks: &["<|tool_call_start|>"],
@@ -201,7 +228,7 @@ pub(super) const OLMO3: Syntax = Syntax {
 pub(super) const GEMMA4: Syntax = Syntax {
     marks: &["<|tool_call>", "<tool_call|>"],
     open: "<|tool_call>",
-    forms: &[CallForm { header: &[Text("call:"), Name], arguments: Arguments::Literal(Notation::Gemma), footer: "" }],
+    forms: &[literal(&[Text("call:"), Name], Notation::Gemma)],
     close: "<tool_call|>",
     between_blocks: Some(""),
     ..DEFAULTS
@@ -261,6 +288,39 @@ pub(super) const HUNYUAN3: Syntax = Syntax {
     ..DEFAULTS
 };
 
+pub(super) const K2_HORIZON: Syntax = Syntax {
+    marks: &["<ifm|tool_calls>"],
+    open: "<ifm|tool_calls>",
+    forms: &[tagged(
+        &[Text("<ifm|tool_call>"), Name],
+        bare_values(
+            &[Text("<ifm|arg_key>"), Name, Text("</ifm|arg_key>\n<ifm|arg_value>")],
+            &[Text("</ifm|arg_value>\n")],
+        ),
+        "</ifm|tool_call>",
+    )],
+    close: "\n</ifm|tool_calls>",
+    ..HUNYUAN3
+};
+
+pub(super) const KIMI_K3: Syntax = Syntax {
+    marks: &["<|open|>", "<|end_of_msg|>"],
+    open: "<|close|>response<|sep|><|open|>tools<|sep|>",
+    forms: &[tagged(
+        &[Text("<|open|>call tool=\""), Name, Text("\" index=\""), id("1"), Text("\"<|sep|>")],
+        Tags {
+            key: &[Text("<|open|>argument key=\""), Name, Text("\" type=\""), id("string"), Text("\"<|sep|>")],
+            end: &[Text("<|close|>argument<|sep|>")],
+            values: Values::Typed,
+        },
+        "<|close|>call<|sep|>",
+    )],
+    separator: Some(""),
+    close: "<|close|>tools<|sep|><|close|>message<|sep|>",
+    message_end: Some("<|close|>response<|sep|><|close|>message<|sep|>"),
+    ..DEFAULTS
+};
+
 pub(super) const MINIMAX_M2: Syntax = Syntax {
     marks: &["<minimax:tool_call>"],
     open: "<minimax:tool_call>",
@@ -316,7 +376,7 @@ macro_rules! dsml {
                         Text(concat!("<｜DSML｜", $space, "parameter name=\"")),
                         Name,
                         Text("\" string=\""),
-                        Any("true"),
+                        id("true"),
                         Text("\">"),
                     ],
                     end: &[Text(concat!("</｜DSML｜", $space, "parameter>\n"))],

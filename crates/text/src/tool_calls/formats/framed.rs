@@ -7,12 +7,13 @@ use crate::message::{Message, append_paragraph};
 use crate::reasoning::ReasoningTags;
 use crate::stop::find_first;
 use crate::tool_calls::format::{Opening, ToolCallFormat};
-use crate::tool_calls::pattern::Piece::{Any, Name, Text};
+use crate::tool_calls::pattern::Piece::{self, Any, Name, Text};
+use crate::tool_calls::pattern::id;
 use crate::tool_calls::syntax::Syntax;
 
 pub(super) struct Framed {
     syntax: Syntax,
-    /// Its `close` ends every message, and its `separator` begins the next.
+    /// Its `separator` begins a message.
     reasoning: ReasoningTags,
     content_prefix: &'static str,
     /// The tags with which a header may end.
@@ -23,13 +24,18 @@ pub(super) struct Framed {
     reasoning_key: &'static str,
 }
 
+const HARMONY_ATTRIBUTES: Piece =
+    Any { example: " <|constrain|>json", regex: r"(<\|channel\|>commentary)? ?(<\|constrain\|> ?)?(json)?" };
+
 /// gpt-oss: `<|channel|>commentary to=functions.f <|constrain|>json<|message|>{..}`
 pub(super) const HARMONY: Framed = Framed {
     syntax: Syntax {
         marks: &["<|channel|>", "<|message|>", "<|call|>"],
         open: "<|channel|>commentary to=functions.",
-        forms: &[json(&[Name, Any(" <|constrain|>json"), Text("<|message|>")], "")],
-        between_blocks: None,
+        other_open: Some("to=functions."),
+        forms: &[json(&[Name, HARMONY_ATTRIBUTES, Text("<|message|>")], "")],
+        between_blocks: Some("<|end|><|start|>assistant"),
+        message_end: Some("<|end|>"),
         ..DEFAULTS
     },
     reasoning: message_tags("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant"),
@@ -46,14 +52,14 @@ pub(super) const HARMONY: Framed = Framed {
 pub(super) const MUSE: Framed = Framed {
     syntax: Syntax {
         marks: &["<atem:invoke", "<|message|>"],
-        open: " to=",
         forms: &[tagged(
-            &[Name, Text("<|message|><atem:function_calls>\n<atem:invoke name=\""), Name, Text("\">\n")],
+            &[Text("to="), Name, Text("<|message|><atem:function_calls>\n<atem:invoke name=\""), Name, Text("\">\n")],
             bare_values(&[Text("<atem:parameter name=\""), Name, Text("\">")], &[Text("</atem:parameter>\n")]),
             "</atem:invoke>",
         )],
         close: "\n</atem:function_calls>",
-        between_blocks: Some("<|eom|><|start|>assistant"),
+        between_blocks: Some("<|eom|><|start|>assistant "),
+        message_end: Some("<|eom|>"),
         ..DEFAULTS
     },
     reasoning: message_tags(" to=self<|message|>", "<|eom|>", "<|start|>assistant"),
@@ -62,7 +68,7 @@ pub(super) const MUSE: Framed = Framed {
     read_header: |header| match header.split_once("to=") {
         Some((_, "self<|message|>")) => Opening::Reasoning(header.len()),
         Some((_, "user<|message|>" | "commentary<|message|>")) | None => Opening::Content(header.len()),
-        Some((_, address)) => call_at(header, address),
+        Some((before, _)) => call_at(header, &header[before.len()..]),
     },
     reasoning_key: "reasoning_content",
 };
@@ -72,6 +78,7 @@ pub(super) const INKLING: Framed = Framed {
         marks: &["<|content_invoke_tool_json|>"],
         forms: &[json(&[Name, Text(r#"<|content_invoke_tool_json|>{"name":""#), Name, Text(r#"","args":"#)], "}")],
         between_blocks: Some("<|end_message|><|message_model|>"),
+        message_end: Some("<|end_message|>"),
         ..DEFAULTS
     },
     reasoning: message_tags("<|content_thinking|>", "<|end_message|>", "<|message_model|>"),
@@ -90,10 +97,11 @@ pub(super) const SOLAR: Framed = Framed {
         marks: &["<|tool_call:begin|>"],
         open: "<|tool_calls|>",
         forms: &[json(
-            &[Text("<|tool_call:begin|>"), Any("0"), Text("<|tool_call:name|>"), Name, Text("<|tool_call:args|>")],
+            &[Text("<|tool_call:begin|>"), id("0"), Text("<|tool_call:name|>"), Name, Text("<|tool_call:args|>")],
             "<|tool_call:end|>",
         )],
         separator: Some(""),
+        message_end: Some("<|end|>"),
         ..DEFAULTS
     },
     reasoning: message_tags("<|think|>", "<|end|>", "<|begin|>assistant"),
@@ -141,7 +149,7 @@ impl ToolCallFormat for Framed {
     }
 
     fn visible_text(&self, _has_tools: bool) -> String {
-        [&self.syntax.fixed_text(), self.reasoning.separator, self.content_prefix].concat()
+        [&self.syntax.fixed_text(), self.reasoning.separator, self.content_prefix].join(" ")
     }
 
     fn opening(&self, text: &str, _tags: &ReasoningTags, _has_tools: bool) -> Option<Opening> {
@@ -156,10 +164,6 @@ impl ToolCallFormat for Framed {
 
     fn triggers(&self) -> Vec<&'static str> {
         Vec::new()
-    }
-
-    fn message_end(&self) -> Option<&'static str> {
-        Some(self.reasoning.close)
     }
 
     fn content_prefix(&self) -> &'static str {

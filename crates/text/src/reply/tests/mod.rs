@@ -1,24 +1,16 @@
+mod grammars;
+
 use serde_json::json;
 
+use super::properties::{self, merge, stream, tools};
 use super::*;
-use crate::message::ToolCall;
-use crate::tool_calls::FORMATS;
+use crate::tool_calls::{FORMATS, ToolCallFormat};
 
 // Just enough of a chat template for each format to be recognised.
 const HERMES: &str = "tools <tool_call>";
 const XML: &str = "<tool_call><function=<parameter=";
 const LLAMA3: &str = "<|start_header_id|>ipython";
 const HARMONY: &str = "<|channel|><|message|><|call|>";
-
-fn tools() -> Vec<Value> {
-    let properties = json!({
-        "code": {"type": "string"}, "count": {"type": "integer"}, "flag": {"type": "boolean"},
-        "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "zip": {"$ref": "#/$defs/zip"},
-        "list": {"type": "array"}, "loop": {"$ref": "#/properties/loop"},
-    });
-    let parameters = json!({"properties": properties, "$defs": {"zip": {"enum": ["10115"]}}});
-    vec![json!({"function": {"name": "f", "parameters": parameters}})]
-}
 
 fn parser(template: &str, prompt: &str, tools: &[Value]) -> Parser {
     let format = *FORMATS.iter().find(|format| format.recognises(template)).unwrap();
@@ -30,15 +22,7 @@ fn parse(mut parser: Parser, pieces: &[&[u8]]) -> Vec<Part> {
     let mut deltas: Vec<_> =
         pieces.iter().flat_map(|piece| parser.push(&detokenizer.push_bytes(piece), false)).collect();
     deltas.extend(parser.push("", true));
-    let mut parts: Vec<Part> = deltas.into_iter().filter_map(Delta::into_part).collect();
-    parts.dedup_by(|later, earlier| match (earlier, later) {
-        (Part::Content(text), Part::Content(more)) | (Part::Reasoning(text), Part::Reasoning(more)) => {
-            *text += more;
-            true
-        }
-        _ => false,
-    });
-    parts
+    merge(deltas)
 }
 
 /// Whole, cut in two at every byte, and a byte at a time.
@@ -60,7 +44,7 @@ fn reasoning(text: &str) -> Part {
 }
 
 fn call(arguments: Value) -> Part {
-    Part::Call(ToolCall::new("f", arguments).unwrap())
+    Part::Call(properties::call(arguments))
 }
 
 #[test]
@@ -146,16 +130,101 @@ fn harmony() {
     check(harmony(), &format!("{thought}<|channel|>fin"), &[reasoning("é")]);
 }
 
+fn parser_of(format: &'static dyn ToolCallFormat, tools: &[Value]) -> Parser {
+    Parser::new(format, format.reasoning_tags(""), "", tools)
+}
+
+/// A reply that makes these calls.
+fn written(format: &dyn ToolCallFormat, arguments: &[Value]) -> String {
+    let text = format.syntax().write(&arguments.iter().cloned().map(properties::call).collect::<Vec<_>>());
+    text[if format.prompt_opens_block() { format.syntax().open.len() } else { 0 }..].to_owned()
+}
+
 #[test]
-fn any_jumble_of_tags_parses_the_same_streamed_and_whole() {
-    let mut pieces = vec!["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "\n", " ", "é", "<"];
-    pieces.extend(["{\"name\": \"f\", \"parameters\": {}}", "<function=f>", "</function>", "to=f ", "analysis"]);
-    pieces.extend(["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]);
+fn every_format_reads_what_it_writes() {
+    let long: Value = serde_json::from_str("-1234567890123456789012345678901234567890123").unwrap();
+    let arguments = json!({"code": " a\\n\n\t\"é', <b> {", "count": long, "flag": false, "list": [0.5, {"k": "v"}]});
+    for &format in FORMATS {
+        let reply = written(format, std::slice::from_ref(&arguments));
+        assert!(reply.contains("-1234567890123456789012345678901234567890123"));
+        check(parser_of(format, &tools()), &reply, &[call(arguments.clone())]);
+    }
+}
+
+#[test]
+fn a_bad_call_or_a_tag_in_prose_does_not_swallow_the_next_call() {
+    for &format in FORMATS.iter().filter(|format| !format.triggers().is_empty()) {
+        let syntax = format.syntax();
+        let [bad, good] = [json!({"code": "bad", "count": 1}), json!({"code": "good"})].map(properties::call);
+        let (bad, good) = (syntax.write(&[bad]), syntax.write(&[good]));
+        let good = if syntax.open.is_empty() { [format.triggers()[0], &good].concat() } else { good };
+        let prose = format!("Put it between {} and {} tags.\n", syntax.open, syntax.close);
+        let cut_off = bad.char_indices().map(|(end, _)| format!("{}\n", &bad[..end]));
+        for before in cut_off.chain([prose]) {
+            let reply = format!("{}{before}{good}", format.content_prefix());
+            let parts = merge(stream(parser_of(format, &tools()), &reply, 3, false));
+            assert_eq!(parts.last(), Some(&call(json!({"code": "good"}))), "{reply:?}");
+            let is_made_up = |part: &Part| matches!(part, Part::Call(call) if call.name != "f");
+            assert!(!parts.iter().any(is_made_up), "{reply:?} {parts:?}");
+        }
+    }
+}
+
+#[test]
+fn a_bad_call_in_a_list_does_not_swallow_the_next() {
+    for &format in FORMATS.iter().filter(|format| format.syntax().separator.is_some()) {
+        let reply = written(format, &[json!({"code": "bad"}), json!({"code": "good"})]);
+        // Leave out what ends the first call's string.
+        let end = reply.find("bad").unwrap() + 3;
+        let reply = [&reply[..end], &reply[reply.ceil_char_boundary(end + 1)..]].concat();
+        let parts = merge(stream(parser_of(format, &tools()), &reply, 3, false));
+        assert!(parts.contains(&call(json!({"code": "good"}))), "{reply:?} {parts:?}");
+    }
+}
+
+#[test]
+fn only_a_call_that_ends_an_unclosed_thought_is_a_call() {
+    let one = "<tool_call>{\"name\": \"f\", \"arguments\": {}}</tool_call>";
+    let thinking = || parser(HERMES, "<think>", &tools());
+    check(thinking(), &format!("a\n{one}\n{one}\n"), &[reasoning("a"), call(json!({})), call(json!({}))]);
+    check(thinking(), &format!("a {one} b"), &[reasoning(&format!("a {one} b"))]);
+    check(thinking(), &format!("a {one}</think>b"), &[reasoning(&format!("a {one}")), content("b")]);
+}
+
+#[test]
+fn a_trusted_call_streams_its_arguments() {
+    let code = "word ".repeat(40);
+    for &format in FORMATS {
+        let deltas = stream(parser_of(format, &tools()), &written(format, &[json!({"code": code})]), 5, true);
+        let pieces = deltas.iter().filter(|delta| matches!(delta, Delta::CallArguments(_))).count();
+        // These two must see the whole value before they know how it is encoded.
+        let is_buffered = ["]<]minimax[>[", "<param name="].iter().any(|mark| format.syntax().marks.contains(mark));
+        assert!(pieces > 30 || is_buffered, "{deltas:?}");
+        assert_eq!(merge(deltas), [call(json!({"code": code}))]);
+    }
+}
+
+/// Quadratic parsing would take hours over these.
+#[test]
+fn long_replies_are_parsed() {
+    let (spaces, code) = (" ".repeat(100_000), "a<\"' ".repeat(20_000));
+    for &format in FORMATS {
+        let parse = |reply: &str| merge(stream(parser_of(format, &tools()), reply, 4, false));
+        let text = format!("a{spaces}b");
+        assert_eq!(parse(&format!("{spaces}{}{text}", format.content_prefix())), [content(&text)]);
+        let reply = written(format, &[json!({"code": code})]);
+        assert_eq!(parse(&format!("{reply}{spaces}")), [call(json!({"code": code}))]);
+        let unfinished = &reply[..reply.find("a<").unwrap()];
+        assert!(!parse(&unfinished.repeat(1000)).is_empty());
+    }
+}
+
+#[test]
+fn random_replies_have_the_properties_that_the_fuzzer_checks() {
     let mut rng = fastrand::Rng::with_seed(4);
-    for template in [HERMES, XML, LLAMA3, HARMONY].repeat(1000) {
-        let reply: String = (0..rng.usize(..12)).map(|_| pieces[rng.usize(..pieces.len())]).collect();
-        let parser = parser(template, ["", "<think>"][rng.usize(..2)], &tools());
-        let streamed = parse(parser.clone(), &reply.as_bytes().chunks(rng.usize(1..6)).collect::<Vec<_>>());
-        assert_eq!(streamed, parse(parser, &[reply.as_bytes()]), "{template:?} {reply:?}");
+    for _ in 0..20_000 {
+        let mut bytes = vec![rng.u8(..), rng.u8(..), rng.u8(..)];
+        bytes.extend((0..rng.usize(..14)).map(|_| if rng.u8(..4) == 0 { rng.u8(..) } else { rng.u8(128..) }));
+        properties::check(&bytes);
     }
 }
