@@ -41,9 +41,10 @@ pub(super) fn no_calls(parser: &Parser) -> String {
     // A call that no trigger announces is known by its tool's name.
     for open in syntax.open_tags().filter(|open| !triggers.contains(open)) {
         banned
-            .extend(parser.tools.iter().map(|tool| literal(&format!("{open}{}", syntax.up_to_name(tool_name(tool))))));
+            .extend(parser.tools.iter().map(|tool| literal(&format!("{open}{}", syntax.call_start(tool_name(tool))))));
     }
-    format!("start: TEXT\nTEXT: /(?s:.*)/ & ~(/(?s:.*)/ ({}) /(?s:.*)/)\n", banned.join(" | "))
+    let prefix = if parser.format.prompt_opens_block() { content_prefix(parser) } else { String::new() };
+    format!("start: {prefix} TEXT\nTEXT: /(?s:.*)/ & ~(/(?s:.*)/ ({}) /(?s:.*)/)\n", banned.join(" | "))
 }
 
 /// Defines `start`: any reasoning, and then `answer`.

@@ -44,7 +44,7 @@ pub(crate) struct Parser {
     /// The tags that begin calls.
     triggers: Vec<&'static str>,
     /// After a malformed call in a list, the texts at which the next call may start.
-    call_starts: Vec<String>,
+    recovery_points: Vec<String>,
     block: Option<Block>,
     /// Calls within reasoning. They count only if the reply ends with them.
     thought_calls: Vec<ReadCall>,
@@ -70,7 +70,7 @@ impl Parser {
             searched: 0,
             has_text: false,
             triggers: if tools.is_empty() { Vec::new() } else { format.triggers() },
-            call_starts: Vec::new(),
+            recovery_points: Vec::new(),
             block: None,
             thought_calls: Vec::new(),
             close_searched: 0,
@@ -138,8 +138,8 @@ impl Parser {
         let end_tag =
             if self.section == Section::Reasoning { Some(self.tags.close) } else { self.format.syntax().message_end };
         let mut tags: Vec<&str> = end_tag.into_iter().chain(self.triggers.iter().copied()).collect();
-        let first_call_start = tags.len();
-        tags.extend(self.call_starts.iter().map(String::as_str));
+        let first_recovery_point = tags.len();
+        tags.extend(self.recovery_points.iter().map(String::as_str));
         if tags.is_empty() {
             self.emit_to(self.text.len());
             return false;
@@ -158,7 +158,7 @@ impl Parser {
                 let next = if self.format.syntax().message_end.is_some() { Section::Start } else { Section::Content };
                 self.begin_section(next, start + tag_length);
             }
-            Some(index) if index < first_call_start => {
+            Some(index) if index < first_recovery_point => {
                 self.block = Some(Block::new(start + tag_length, start + tag_length));
             }
             Some(_) => self.block = Some(Block::new(start, self.text.ceil_char_boundary(start + 1))),
@@ -176,7 +176,7 @@ impl Parser {
     fn begin_section(&mut self, section: Section, start: usize) {
         self.section = section;
         self.has_text = false;
-        self.call_starts.clear();
+        self.recovery_points.clear();
         self.skip_to(start);
     }
 

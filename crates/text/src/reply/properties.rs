@@ -63,7 +63,7 @@ fn fragments(format: &dyn ToolCallFormat) -> Vec<String> {
     let (syntax, tags) = (format.syntax(), format.reasoning_tags(""));
     let arguments = [json!({"code": "a \"b\"", "list": [1, {"k": null}]}), json!({"count": 2}), json!({})];
     let calls = syntax.write(&arguments.map(call));
-    let mut fragments = vec![syntax.write(&[call(json!({"code": MARK}))]), " ".repeat(600), syntax.up_to_name("f")];
+    let mut fragments = vec![syntax.write(&[call(json!({"code": MARK}))]), " ".repeat(600), syntax.call_start("f")];
     let fixed = [MARK, tags.open, tags.close, tags.separator, format.content_prefix(), syntax.open, syntax.close];
     fragments.extend(fixed.into_iter().chain(syntax.message_end).chain(syntax.other_open).map(str::to_owned));
     for part in calls.split_inclusive(['>', ']', ':', '(', ',', '\n']) {

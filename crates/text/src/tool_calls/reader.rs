@@ -22,6 +22,8 @@ pub(crate) struct CallReader {
     pub start: usize,
     /// How far any form got.
     pub furthest: usize,
+    /// Whether any form found the name of a tool that was offered.
+    pub names_tool: bool,
     /// The index of the form that is being tried. After the last comes a JSON object.
     form: usize,
     position: usize,
@@ -39,7 +41,7 @@ enum State {
 
 impl CallReader {
     pub fn new(start: usize) -> Self {
-        Self { start, furthest: start, form: 0, position: start, state: State::Header, json: String::new() }
+        Self { start, furthest: start, names_tool: false, form: 0, position: start, state: State::Header, json: String::new() }
     }
 
     /// Reads on. Once it succeeds, `input` is at the end of the call. `is_trusted` says that a grammar
@@ -62,7 +64,8 @@ impl CallReader {
             self.furthest = self.furthest.max(input.position);
             match result {
                 Err(Stop::Malformed) if !is_trusted => {
-                    *self = Self { furthest: self.furthest, form: self.form + 1, ..Self::new(self.start) };
+                    (self.form, self.position, self.state) = (self.form + 1, self.start, State::Header);
+                    self.json.clear();
                 }
                 result => return result,
             }
@@ -105,6 +108,7 @@ impl CallReader {
             }
             *input = after;
             let tool = tools.iter().position(|tool| schema::tool_name(tool) == name);
+            self.names_tool |= tool.is_some();
             self.state = State::Arguments { name, tool, start: input.position, reader: form.arguments.reader() };
         }
         let State::Arguments { name, tool, start, reader } = &mut self.state else { return Err(Stop::Malformed) };

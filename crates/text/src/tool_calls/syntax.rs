@@ -69,26 +69,29 @@ impl Syntax {
         [Some(self.open.trim()), self.other_open].into_iter().flatten()
     }
 
-    /// The text of a call within its block, up to the end of the name.
-    pub fn up_to_name(&self, name: &str) -> String {
-        let header = self.forms[0].header;
-        let pieces = header.iter().position(|piece| matches!(piece, Piece::Name)).map_or(0, |index| index + 1);
-        pattern::write(&header[..pieces], name)
+    /// The text with which every call of this tool starts, within its block.
+    pub fn call_start(&self, name: &str) -> String {
+        let fixed = self.forms[0].header.split(|piece| matches!(piece, Piece::Any { .. })).next().unwrap_or_default();
+        pattern::write(fixed, name).trim_end().to_owned()
     }
 
     /// Whether the text of a call's arguments holds the start of a call to one of `tools`. Where strings are not
     /// escaped, that is how a value looks whose end the model has left out.
     pub(super) fn swallows_call(&self, arguments: &str, tools: &[Value]) -> bool {
-        let before = self.separator.map_or_else(|| [self.open, self.lead].concat(), str::to_owned);
-        tools.iter().map(schema::tool_name).any(|name| match self.forms[0].arguments {
-            Arguments::Json | Arguments::Literal(Notation::Gemma) => false,
-            Arguments::Literal(Notation::Python) => arguments.contains(&format!("){before}{name}(")),
-            Arguments::Tagged(_) => arguments.contains(&format!("{before}{}", self.up_to_name(name))),
+        let (closing, opening) = match self.forms[0].arguments {
+            Arguments::Json | Arguments::Literal(Notation::Gemma) => return false,
+            Arguments::Literal(Notation::Python) => (")", "("),
+            Arguments::Tagged(_) => ("", ""),
+        };
+        let new_block = [self.open, self.lead].concat();
+        let same_block = self.separator.map(|separator| [closing, separator].concat());
+        tools.iter().map(|tool| self.call_start(schema::tool_name(tool)) + opening).any(|start| {
+            same_block.iter().chain([&new_block]).any(|before| arguments.contains(&format!("{before}{start}")))
         })
     }
 
-    /// The texts at which a call within a block may start.
-    pub fn call_starts(&self, tools: &[Value]) -> Vec<String> {
+    /// The texts at which to look for the next call in a block, after a malformed one.
+    pub fn recovery_points(&self, tools: &[Value]) -> Vec<String> {
         let mut starts = Vec::new();
         for form in self.forms {
             match form.header {

@@ -136,7 +136,7 @@ impl Parser {
     }
 
     fn reject_call(&mut self, block: &Block, mut call: OpenCall) {
-        let CallReader { start, furthest, .. } = call.reader;
+        let CallReader { start, furthest, names_tool, .. } = call.reader;
         if call.streamed.is_some() {
             self.deltas.extend(call.new_arguments());
             return self.skip_to(furthest);
@@ -148,10 +148,10 @@ impl Parser {
             self.emit_to(resume);
         }
         let syntax = self.format.syntax();
-        let was_call = block.has_calls || furthest > start;
-        let is_list = syntax.separator.is_some() && !syntax.open.is_empty();
-        if was_call && is_list && self.section == Section::Content && self.call_starts.is_empty() {
-            self.call_starts = syntax.call_starts(&self.tools);
+        // With no tag before it, the text may have been an answer in JSON.
+        let was_call = block.has_calls || if syntax.open.is_empty() { names_tool } else { furthest > start };
+        if was_call && syntax.separator.is_some() && self.section == Section::Content && self.recovery_points.is_empty() {
+            self.recovery_points = syntax.recovery_points(&self.tools);
         }
     }
 }

@@ -131,7 +131,8 @@ fn harmony() {
 }
 
 fn parser_of(format: &'static dyn ToolCallFormat, tools: &[Value]) -> Parser {
-    Parser::new(format, format.reasoning_tags(""), "", tools)
+    let tags = format.reasoning_tags("");
+    Parser::new(format, tags, tags.separator, tools)
 }
 
 /// A reply that makes these calls.
