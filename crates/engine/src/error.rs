@@ -11,6 +11,8 @@ pub enum Error {
     Architecture(#[from] packwise_arch::Error),
     #[error(transparent)]
     Kernels(#[from] packwise_kernels::Error),
+    #[error(transparent)]
+    File(#[from] packwise_gguf::Error),
     #[cfg(feature = "gpu")]
     #[error(transparent)]
     Gpu(#[from] packwise_gpu::Error),
@@ -50,6 +52,10 @@ pub enum Error {
     DraftVocabulary,
     #[error("cannot run the draft model: {0}")]
     Draft(Box<Error>),
+    #[error("cannot keep a disk cache in {}: {cause}", folder.display())]
+    DiskCache { folder: std::path::PathBuf, cause: std::io::Error },
+    #[error("a KV cache on the GPU cannot be saved to disk; use --device cpu, or leave out --disk-cache")]
+    DiskCacheOnGpu,
     #[error("this sequence belongs to another model")]
     ForeignSequence,
     #[error("a sequence of {length} tokens no longer holds what it needs to go back to {target}")]

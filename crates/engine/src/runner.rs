@@ -28,16 +28,24 @@ pub(crate) struct GraphRunner<'a, 'o> {
 
 impl GraphRunner<'_, '_> {
     /// Runs the model up to its final norm. The graph's output is left with the batch's output rows only.
-    pub fn run_model(&mut self) {
+    ///
+    /// If `should_pause` says so after a step, this returns the step to go on from. Until then the back end must run
+    /// nothing else.
+    pub fn run_model(&mut self, first_step: usize, should_pause: &dyn Fn() -> bool) -> Option<usize> {
         let (graph, batch) = (self.graph, self.batch);
         let needs_all_rows = self.observer.is_some() || self.hidden_states.is_some();
-        self.backend.begin(batch);
-        for step in &graph.steps {
+        if first_step == 0 {
+            self.backend.begin(batch);
+        }
+        for (index, step) in graph.steps.iter().enumerate().skip(first_step) {
             match step.op {
                 Op::Host(HostOp::Boundary(Boundary::RowsIndependent)) if needs_all_rows => {}
-                Op::Host(HostOp::Boundary(Boundary::RowsIndependent)) if batch.output_rows.is_empty() => return,
+                Op::Host(HostOp::Boundary(Boundary::RowsIndependent)) if batch.output_rows.is_empty() => return None,
                 Op::Host(op) => self.run_host_step(op, step),
                 _ => self.run_step(graph, step),
+            }
+            if should_pause() {
+                return Some(index + 1);
             }
         }
         if let Some(states) = &mut self.hidden_states {
@@ -46,6 +54,7 @@ impl GraphRunner<'_, '_> {
         if needs_all_rows {
             self.backend.keep_output_rows(batch, graph.output);
         }
+        None
     }
 
     /// Runs the head on some of the rows that [`Self::run_model`] left.

@@ -7,12 +7,24 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use packwise_text::{Reply, Tokenizer};
 
+use crate::gbnf::GbnfError;
+use crate::schema_limits::SchemaLimit;
+
+/// llguidance's compiler recurses over properties and references. Only the part that it uses takes memory.
+const COMPILER_STACK_BYTES: usize = 32 << 20;
+/// Each takes a kilobyte or two.
+const MAX_LEXER_STATES: usize = 40_000;
+
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum GrammarError {
     #[error("this model has no token that ends a reply")]
     NoEndToken,
     #[error("every token that could come next is banned, by tokenizer.ggml.suppress_tokens or ignore_eos")]
     Banned,
+    #[error(transparent)]
+    Schema(#[from] SchemaLimit),
+    #[error(transparent)]
+    Gbnf(#[from] GbnfError),
     /// llguidance's own message.
     #[error("{0}")]
     Llguidance(String),
@@ -21,7 +33,7 @@ pub enum GrammarError {
 impl GrammarError {
     /// Keeps only the first line. The rest quotes the grammar, which the user has never seen.
     fn llguidance(error: impl ToString) -> Self {
-        Self::Llguidance(error.to_string().lines().next().unwrap_or_default().to_owned())
+        Self::Llguidance(error.to_string().lines().next().unwrap_or_default().chars().take(400).collect())
     }
 }
 
@@ -45,16 +57,30 @@ impl GrammarCompiler {
         let trie = TokTrie::from(&TokRxInfo::new(tokens.len() as u32, eos), &tokens).with_eos_tokens(&end_ids);
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&environment).map_err(GrammarError::llguidance)?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let limits = factory.quiet().limits_mut();
+        limits.verbose_errors = false;
+        limits.max_lexer_states = MAX_LEXER_STATES;
         Ok(Self(factory))
     }
 
+    /// Any schema in the grammar must have passed [`check_schema`](crate::check_schema).
     pub fn compile(&self, lark: String) -> Result<Constraint, GrammarError> {
-        let matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
-        match matcher.get_error() {
-            Some(error) => Err(GrammarError::llguidance(error)),
-            None => Ok(Constraint(matcher)),
-        }
+        self.compile_after(lark, &[])
+    }
+
+    /// As [`compile`](Self::compile), for a text that has begun with `written`.
+    pub(crate) fn compile_after(&self, lark: String, written: &[u8]) -> Result<Constraint, GrammarError> {
+        let compile = || {
+            let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
+            matcher.consume_tokens(&self.0.tok_env().tok_trie().greedy_tokenize(written))?;
+            // Some grammars fail only when they are first used.
+            matcher.compute_mask_or_eos().map(|_| Constraint(matcher))
+        };
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile);
+            let compiled = thread.map_err(GrammarError::llguidance)?.join();
+            compiled.map_err(|_| GrammarError::llguidance("its compiler failed"))?.map_err(GrammarError::llguidance)
+        })
     }
 }
 

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use packwise_engine::{Client, Job, Outcome, Sampler, log_probabilities};
-use packwise_text::{Part, Reply, Tokenizer};
+use packwise_text::{Delta, Reply, Tokenizer};
 
-use crate::constraint::{Constraint, GrammarError};
+use crate::constraint::GrammarError;
+use crate::guide::Guide;
 use crate::input::{GenerationInput, GenerationParams};
 use crate::output::{FinishReason, Finished, GenerationError, Logprob, Sink, TokenUsage};
 
@@ -15,7 +16,7 @@ pub struct Generation<S> {
     sink: S,
     tokenizer: Arc<Tokenizer>,
     sampler: Sampler,
-    constraint: Option<Constraint>,
+    guide: Guide,
     reply: Reply,
     max_tokens: usize,
     logprobs: Option<usize>,
@@ -45,7 +46,7 @@ impl<S: Sink> Generation<S> {
             sink,
             tokenizer,
             sampler: Sampler::new(sampling, &input.prompt),
-            constraint: input.constraint,
+            guide: Guide::new(input.guidance, params.streams_calls, params.thinking_budget),
             reply: input.reply,
             max_tokens: params.max_tokens.min(context.saturating_sub(input.prompt.len())),
             logprobs: params.logprobs,
@@ -66,7 +67,7 @@ impl<S: Sink> Generation<S> {
     pub fn finish((job, scheduled): Outcome<Self>) -> Finished<S> {
         let (cached, drafts) = (job.cached_tokens(), job.draft_stats());
         let mut generation = job.client;
-        let held_back = generation.reply.finish();
+        let held_back = generation.reply.finish_deltas();
         generation.output(held_back, None);
         let result = match (scheduled, generation.result) {
             (Err(error), _) => Err(GenerationError::Prompt(error)),
@@ -75,15 +76,19 @@ impl<S: Sink> Generation<S> {
             (Ok(()), None) => Ok(FinishReason::Cancelled),
         };
         let usage = TokenUsage { cached, drafted: drafts.checked, accepted: drafts.accepted, ..generation.usage };
-        Finished { sink: generation.sink, result, usage, first_token_at: generation.first_token_at }
+        let stop_string = generation.reply.stop_string().map(str::to_owned);
+        Finished { sink: generation.sink, result, usage, stop_string, first_token_at: generation.first_token_at }
     }
 
     fn sample(&mut self, logits: &[f32]) -> Result<u32, GenerationError> {
-        let Some(constraint) = &mut self.constraint else {
-            return self.sampler.sample(logits).ok_or(GenerationError::NoFiniteLogit);
+        check_logits(logits)?;
+        let forced = self.guide.forced_token(&self.reply, &self.tokenizer);
+        let Some(constraint) = self.guide.constraint() else {
+            return forced.or_else(|| self.sampler.sample(logits)).ok_or(GenerationError::NoFiniteLogit);
         };
         let masked = constraint.mask(logits).map_err(GenerationError::Grammar)?;
-        let Some(token) = self.sampler.sample(&masked) else {
+        let forced = forced.filter(|&token| masked.get(token as usize).is_some_and(|logit| logit.is_finite()));
+        let Some(token) = forced.or_else(|| self.sampler.sample(&masked)) else {
             let is_banned = masked.iter().any(|logit| logit.is_finite());
             return Err(if is_banned {
                 GenerationError::Grammar(GrammarError::Banned)
@@ -103,28 +108,44 @@ impl<S: Sink> Generation<S> {
     /// Detokenizes, parses and outputs the token last sampled, and checks whether it stops the reply.
     fn process_sampled(&mut self) {
         let Some((token, logprob)) = self.sampled.take() else { return };
-        let parts = self.reply.push(&self.tokenizer, token);
-        if parts.iter().any(|part| matches!(part, Part::Reasoning(_))) {
+        let mut deltas = self.reply.push_deltas(&self.tokenizer, token);
+        deltas.extend(self.guide.follow(&mut self.reply));
+        if deltas.iter().any(|delta| matches!(delta, Delta::Reasoning(_))) {
             self.usage.reasoning = self.usage.generated;
         }
-        self.output(parts, logprob);
-        if self.reply.has_ended()
-            || self.constraint.as_ref().is_some_and(Constraint::is_complete)
-            || (self.has_called_tool && !self.parallel_tool_calls)
-        {
+        self.output(deltas, logprob);
+        if self.reply.has_ended() || self.guide.is_complete() || (self.has_called_tool && !self.parallel_tool_calls) {
             self.result = Some(Ok(FinishReason::Stop));
         }
     }
 
-    fn output(&mut self, parts: Vec<Part>, logprob: Option<Logprob>) {
-        self.has_called_tool |= parts.iter().any(|part| matches!(part, Part::Call(_)));
-        self.sink.output(parts, logprob);
+    fn output(&mut self, mut deltas: Vec<Delta>, logprob: Option<Logprob>) {
+        // One token may end a call and hold another.
+        deltas.retain(|delta| {
+            let is_wanted = self.parallel_tool_calls || !self.has_called_tool;
+            self.has_called_tool |= matches!(delta, Delta::CallEnd(_));
+            is_wanted
+        });
+        self.sink.output(deltas, logprob);
     }
+}
+
+/// The sampler would pass over a NaN, and a logprob would be one.
+fn check_logits(logits: &[f32]) -> Result<(), GenerationError> {
+    // With no early exit, this compiles to vector compares.
+    if !logits.iter().fold(false, |any, &logit| any | logit.is_nan() | (logit == f32::INFINITY)) {
+        return Ok(());
+    }
+    let has_finite = logits.iter().any(|logit| logit.is_finite());
+    Err(if has_finite { GenerationError::NanLogit } else { GenerationError::NoFiniteLogit })
 }
 
 impl<S: Sink> Client for Generation<S> {
     fn next_token(&mut self, logits: &[f32]) -> Option<u32> {
         self.first_token_at.get_or_insert_with(Instant::now);
+        if self.result.is_some() {
+            return None;
+        }
         if self.max_tokens == 0 {
             self.result = Some(Ok(FinishReason::Length));
             return None;
@@ -153,12 +174,18 @@ impl<S: Sink> Client for Generation<S> {
     }
 
     fn prompt_token(&mut self, token: u32, logits: &[f32]) {
-        if let Some(logprob) = self.logprob(logits, token) {
+        if let Err(error) = check_logits(logits) {
+            self.result = Some(Err(error));
+        } else if let Some(logprob) = self.logprob(logits, token) {
             self.sink.prompt_logprob(logprob);
         }
     }
 
     fn is_cancelled(&self) -> bool {
-        self.sink.is_cancelled()
+        self.result.is_some() || self.sink.is_cancelled()
+    }
+
+    fn is_paused(&self) -> bool {
+        self.sink.is_full()
     }
 }

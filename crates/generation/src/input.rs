@@ -1,9 +1,9 @@
 //! What a generation starts from.
 
 use packwise_engine::Sampling;
-use packwise_text::{ChatInput, ChatTemplate, Reply, Tokenizer};
+use packwise_text::{ChatInput, ChatTemplate, Prompt, Reply, Tokenizer};
 
-use crate::constraint::Constraint;
+use crate::guide::Guidance;
 
 /// A tokenized prompt, with the parser and the grammar for its reply.
 #[derive(Clone)]
@@ -12,25 +12,25 @@ pub struct GenerationInput {
     /// Where in the prompt recurrent state is worth saving for the prefix cache.
     pub(crate) boundaries: Vec<usize>,
     pub reply: Reply,
-    pub constraint: Option<Constraint>,
+    pub guidance: Guidance,
 }
 
 impl GenerationInput {
     /// Text to be continued, up to the first of the `stop` strings.
     pub fn completion(prompt: Vec<u32>, stop: &[String]) -> Self {
-        Self { prompt, boundaries: Vec::new(), reply: Reply::plain(stop), constraint: None }
+        Self { prompt, boundaries: Vec::new(), reply: Reply::plain(stop), guidance: Guidance::Free }
     }
 
-    /// A conversation to be answered.
+    /// A conversation to be answered. `prompt` is what the template made of it.
     pub fn chat(
         template: &ChatTemplate,
         tokenizer: &Tokenizer,
         chat: &ChatInput,
+        prompt: Prompt,
         stop: &[String],
-    ) -> Result<Self, packwise_text::Error> {
-        let prompt = template.apply(tokenizer, chat)?;
+    ) -> Self {
         let reply = Reply::chat(template, tokenizer, &prompt, &chat.tools, stop);
-        Ok(Self { prompt: prompt.ids, boundaries: prompt.boundaries, reply, constraint: None })
+        Self { prompt: prompt.ids, boundaries: prompt.boundaries, reply, guidance: Guidance::Free }
     }
 }
 
@@ -46,11 +46,23 @@ pub struct GenerationParams {
     pub prompt_logprobs: bool,
     /// If false, the reply ends with its first tool call.
     pub parallel_tool_calls: bool,
+    /// Output a constrained call's name and arguments as they come, instead of when the call is whole.
+    pub streams_calls: bool,
+    /// After this many tokens of reasoning, the model is made to answer.
+    pub thinking_budget: Option<usize>,
 }
 
 impl GenerationParams {
     /// No token limit and no logprobs.
     pub fn new(sampling: Sampling) -> Self {
-        Self { sampling, max_tokens: usize::MAX, logprobs: None, prompt_logprobs: false, parallel_tool_calls: true }
+        Self {
+            sampling,
+            max_tokens: usize::MAX,
+            logprobs: None,
+            prompt_logprobs: false,
+            parallel_tool_calls: true,
+            streams_calls: false,
+            thinking_budget: None,
+        }
     }
 }

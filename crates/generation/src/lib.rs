@@ -8,11 +8,17 @@
 #![forbid(unsafe_code)]
 
 mod constraint;
+mod gbnf;
 mod generation;
+mod guide;
 mod input;
 mod output;
+mod schema_limits;
 
 pub use constraint::{Constraint, GrammarCompiler, GrammarError};
+pub use gbnf::{GbnfError, gbnf_to_lark};
 pub use generation::Generation;
+pub use guide::Guidance;
 pub use input::{GenerationInput, GenerationParams};
 pub use output::{FinishReason, Finished, GenerationError, Logprob, Sink, TokenUsage};
+pub use schema_limits::{SchemaLimit, check_schema};

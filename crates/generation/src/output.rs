@@ -2,20 +2,25 @@
 
 use std::time::Instant;
 
-use packwise_text::Part;
+use packwise_text::Delta;
 
 use crate::constraint::GrammarError;
 
 /// Receives one sequence's output as it is generated. It is called within the scheduler's step.
 pub trait Sink {
-    /// The parts that one more token completes, which may be none.
-    fn output(&mut self, parts: Vec<Part>, logprob: Option<Logprob>);
+    /// What one more token adds to the reply, which may be nothing.
+    fn output(&mut self, deltas: Vec<Delta>, logprob: Option<Logprob>);
 
     /// With `prompt_logprobs`, each token of the prompt after the first.
     fn prompt_logprob(&mut self, _logprob: Logprob) {}
 
     /// Checked before each step.
     fn is_cancelled(&self) -> bool;
+
+    /// Whether the generation should wait, because its output is not being taken. Checked before each step.
+    fn is_full(&self) -> bool {
+        false
+    }
 }
 
 pub struct Logprob {
@@ -34,6 +39,17 @@ pub enum FinishReason {
     /// `max_tokens`, or the end of the context.
     Length,
     Cancelled,
+}
+
+impl FinishReason {
+    /// The name in OpenAI's protocols, which have none for a cancelled generation.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stop | Self::Cancelled => "stop",
+            Self::ToolCalls => "tool_calls",
+            Self::Length => "length",
+        }
+    }
 }
 
 /// Token counts.
@@ -69,7 +85,9 @@ pub enum GenerationError {
     Prompt(packwise_engine::Error),
     #[error("the model gave no finite logit; its file may be damaged")]
     NoFiniteLogit,
-    #[error("the schema could not be followed: {0}")]
+    #[error("the model gave logits that are not numbers (NaN); its file may be damaged")]
+    NanLogit,
+    #[error("the schema or grammar could not be followed: {0}")]
     Grammar(GrammarError),
 }
 
@@ -78,6 +96,8 @@ pub struct Finished<S> {
     pub sink: S,
     pub result: Result<FinishReason, GenerationError>,
     pub usage: TokenUsage,
+    /// The stop string that ended the reply, if one did.
+    pub stop_string: Option<String>,
     /// When prefill ended, if it did.
     pub first_token_at: Option<Instant>,
 }

@@ -15,6 +15,11 @@ pub enum Error {
     Format { path: PathBuf, problem: FormatError },
     #[error("{} is missing: this model is split into {count} shards, which must be in one folder", path.display())]
     MissingShard { path: PathBuf, count: usize },
+    #[error(
+        "{} was truncated or overwritten while it was in use; to replace a model, write a new file and rename it",
+        path.display()
+    )]
+    Changed { path: PathBuf },
 }
 
 impl Error {

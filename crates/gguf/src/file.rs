@@ -143,6 +143,19 @@ impl Gguf {
         Self(Arc::new(contents))
     }
 
+    /// Keeps the process alive if another program truncates the file. On Unix, reading a lost part of a mapping raises
+    /// SIGBUS; after this call it gives zeros. Call [`check_unchanged`](Self::check_unchanged) before you use any
+    /// result. This installs a signal handler.
+    pub fn watch(&self) {
+        self.0.shards.iter().for_each(|shard| shard.watch());
+    }
+
+    /// Fails if a [watched](Self::watch) file has been written to or truncated since it was opened. Renaming another
+    /// file over it does no harm.
+    pub fn check_unchanged(&self) -> Result<(), Error> {
+        self.0.shards.iter().try_for_each(|shard| shard.check_unchanged())
+    }
+
     pub fn version(&self) -> u32 {
         self.0.version
     }

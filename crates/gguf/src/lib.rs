@@ -21,6 +21,7 @@ mod storage;
 mod tensor;
 mod tensor_type;
 mod value;
+mod watch;
 mod writer;
 
 pub use error::{Error, FormatError, KeyError};

@@ -1,16 +1,22 @@
 //! The bytes behind a shard: an mmap, or an owned buffer.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use memmap2::Mmap;
 
 use crate::Error;
+use crate::watch::Watch;
 
 pub(crate) struct Storage {
     pub(crate) path: PathBuf,
+    /// The file's status when it was mapped.
+    status: Option<Metadata>,
+    /// Declared before `bytes`, so that it ends before the mapping does.
+    watch: OnceLock<Watch>,
     bytes: Bytes,
 }
 
@@ -30,11 +36,31 @@ impl Storage {
         // SAFETY: the mapping is read-only, and is sound while nobody changes the file in place. No program
         // that maps files can enforce that; our own writers replace a file by renaming, which leaves it intact.
         let mapping = unsafe { Mmap::map(&file) }.map_err(Error::io("map", path))?;
-        Ok(Self { path: path.to_owned(), bytes: Bytes::Mapped(mapping) })
+        Ok(Self {
+            path: path.to_owned(),
+            status: file.metadata().ok(),
+            watch: OnceLock::new(),
+            bytes: Bytes::Mapped(mapping),
+        })
     }
 
     pub(crate) fn own(bytes: Vec<u8>) -> Self {
-        Self { path: "(memory)".into(), bytes: Bytes::Owned(bytes) }
+        Self { path: "(memory)".into(), status: None, watch: OnceLock::new(), bytes: Bytes::Owned(bytes) }
+    }
+
+    pub(crate) fn watch(&self) {
+        if let Bytes::Mapped(mapping) = &self.bytes {
+            self.watch.get_or_init(|| Watch::new(mapping));
+        }
+    }
+
+    pub(crate) fn check_unchanged(&self) -> Result<(), Error> {
+        match self.watch.get().zip(self.status.as_ref()) {
+            Some((watch, status)) if watch.has_changed(&self.path, status) => {
+                Err(Error::Changed { path: self.path.clone() })
+            }
+            _ => Ok(()),
+        }
     }
 
     #[inline]

@@ -1,108 +1,118 @@
-//! The models named at start-up, and how one is loaded.
+//! The models named at start-up, and which of them are loaded.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
-use packwise_engine::{Model, Sampling, Scheduler};
-use packwise_generation::{Constraint, GrammarCompiler, GrammarError};
-use packwise_text::{ChatTemplate, Reply, Tokenizer};
-use tokio::sync::OnceCell;
+use packwise_gguf::{Gguf, Tensor, Value};
 
-use crate::config::{Config, ModelSpec};
-use crate::error::{ApiError, LoadFailure};
-use crate::worker::{ModelId, ModelScheduler};
+use crate::config::ModelSpec;
+use crate::error::ApiError;
+use crate::metrics::ModelMetrics;
+use crate::model::LoadedModel;
 
-pub(crate) struct Catalog(Vec<CatalogEntry>);
+pub(crate) struct Catalog(Vec<Arc<CatalogEntry>>);
 
 pub(crate) struct CatalogEntry {
-    pub id: ModelId,
-    pub spec: ModelSpec,
-    /// Set on first use.
-    pub loaded: OnceCell<Arc<LoadedModel>>,
+    pub name: String,
+    alias: String,
+    /// Registered when the model is first loaded.
+    pub metrics: OnceLock<ModelMetrics>,
+    /// Held while the model loads.
+    pub loading: Arc<tokio::sync::Mutex<()>>,
+    state: Mutex<State>,
+}
+
+struct State {
+    file: Gguf,
+    model: Option<Arc<LoadedModel>>,
+    /// How long the model stays loaded without a request. `None` is for ever.
+    keep_alive: Option<Duration>,
+    last_used: Instant,
 }
 
 impl Catalog {
     pub fn new(specs: Vec<ModelSpec>) -> Self {
-        Self(
-            specs
-                .into_iter()
-                .enumerate()
-                .map(|(id, spec)| CatalogEntry { id, spec, loaded: OnceCell::new() })
-                .collect(),
-        )
+        let entry = |ModelSpec { name, alias, file }| {
+            file.watch();
+            let state = Mutex::new(State { file, model: None, keep_alive: None, last_used: Instant::now() });
+            Arc::new(CatalogEntry { name, alias, metrics: OnceLock::new(), loading: Arc::default(), state })
+        };
+        Self(specs.into_iter().map(entry).collect())
     }
 
-    pub fn entries(&self) -> &[CatalogEntry] {
+    pub fn entries(&self) -> &[Arc<CatalogEntry>] {
         &self.0
     }
 
     pub fn names(&self) -> Vec<String> {
-        self.0.iter().map(|entry| entry.spec.name.clone()).collect()
+        self.0.iter().map(|entry| entry.name.clone()).collect()
     }
 
-    /// The model with this name or alias. An empty name means the first.
-    pub fn find(&self, name: &str) -> Result<&CatalogEntry, ApiError> {
-        let matches = |entry: &&CatalogEntry| name.is_empty() || name == entry.spec.name || name == entry.spec.alias;
-        self.0.iter().find(matches).ok_or_else(|| ApiError::ModelNotFound { name: name.into(), served: self.names() })
+    /// The model with this name or alias, to which Ollama's clients may add `:latest`. An empty name means the first.
+    pub fn find(&self, name: &str) -> Result<&Arc<CatalogEntry>, ApiError> {
+        let named =
+            |name: &str| self.0.iter().find(|entry| name.is_empty() || name == entry.name || name == entry.alias);
+        let found = named(name).or_else(|| named(name.strip_suffix(":latest")?));
+        found.ok_or_else(|| ApiError::ModelNotFound { name: name.into(), served: self.names() })
     }
 }
 
-/// What requests need of a loaded model. Its weights and KV cache belong to the worker.
-pub(crate) struct LoadedModel {
-    pub id: ModelId,
-    pub name: String,
-    pub tokenizer: Arc<Tokenizer>,
-    pub default_sampling: Sampling,
-    /// The most tokens in one sequence.
-    pub context: usize,
-    pub vocab_size: usize,
-    /// False for an embedding model.
-    pub can_generate: bool,
-    /// An error here fails only the requests that need the template.
-    template: Result<Option<ChatTemplate>, Arc<packwise_text::Error>>,
-    grammar_compiler: OnceLock<Result<GrammarCompiler, GrammarError>>,
-}
-
-impl LoadedModel {
-    /// Loads a model, and returns it with the scheduler that the worker is to run.
-    pub fn load(entry: &CatalogEntry, config: &Config) -> Result<(Self, ModelScheduler), LoadFailure> {
-        let ModelSpec { name, file, .. } = &entry.spec;
-        let model = Model::load(file, &config.options)?;
-        let (vocab_size, can_generate) = (model.vocabulary(), model.has_logits());
-        let scheduler = Scheduler::new(model, config.limits);
-        let scheduler = scheduler.speculating(&config.speculation, file, &config.options)?;
-        if scheduler.context() == 0 {
-            return Err(LoadFailure::CacheTooSmall);
-        }
-        let tokenizer = Tokenizer::from_gguf(file)?;
-        if let Some(warning) = tokenizer.warning() {
-            tracing::warn!("{warning}");
-        }
-        let loaded = Self {
-            id: entry.id,
-            name: name.clone(),
-            template: ChatTemplate::from_metadata(file.metadata(), &tokenizer).map_err(Arc::new),
-            tokenizer: Arc::new(tokenizer),
-            default_sampling: Sampling::recommended(file.metadata()),
-            context: scheduler.context(),
-            vocab_size,
-            can_generate,
-            grammar_compiler: OnceLock::new(),
-        };
-        Ok((loaded, scheduler))
+impl CatalogEntry {
+    /// The file as it was last opened.
+    pub fn file(&self) -> Gguf {
+        self.state().file.clone()
     }
 
-    pub fn chat_template(&self) -> Result<&ChatTemplate, ApiError> {
-        match &self.template {
-            Ok(Some(template)) => Ok(template),
-            Ok(None) => Err(ApiError::NoChatTemplate { model: self.name.clone() }),
-            Err(error) => Err(ApiError::BrokenChatTemplate(error.clone())),
-        }
+    /// Whether the file says that its model is for embeddings.
+    pub fn is_embedder(&self) -> bool {
+        let file = self.file();
+        let architecture: &str = file.metadata().optional("general.architecture").ok().flatten().unwrap_or_default();
+        let get = |key: &str| file.get(&format!("{architecture}.{key}"));
+        get("pooling_type").and_then(Value::as_integer).is_some_and(|kind| kind > 0)
+            || get("attention.causal") == Some(&Value::Bool(false))
     }
 
-    /// Compiles one of `reply`'s grammars.
-    pub fn compile_grammar(&self, reply: &Reply, lark: String) -> Result<Constraint, GrammarError> {
-        let compiler =
-            self.grammar_compiler.get_or_init(|| GrammarCompiler::new(&self.tokenizer, self.vocab_size, reply));
-        compiler.as_ref().map_err(Clone::clone)?.compile(lark)
+    /// The model, if it is loaded. One that has failed, has expired or whose file has changed is unloaded first; the
+    /// requests that hold it keep it until they end.
+    pub fn loaded(&self) -> Option<Arc<LoadedModel>> {
+        let mut state = self.state();
+        let model = state.model.as_ref()?;
+        let is_broken = model.runner.has_failed() || state.file.check_unchanged().is_err();
+        if Arc::strong_count(model) > 1 {
+            state.last_used = Instant::now();
+        } else if state.keep_alive.is_some_and(|time| state.last_used.elapsed() >= time) {
+            state.model = None;
+            state.file.tensors().iter().for_each(Tensor::release);
+        }
+        if is_broken {
+            state.model = None;
+        }
+        state.model.clone()
+    }
+
+    /// As [`loaded`](Self::loaded), for a request that will run it.
+    pub fn acquire(&self) -> Option<Arc<LoadedModel>> {
+        let model = self.loaded();
+        self.state().last_used = Instant::now();
+        model
+    }
+
+    pub fn set_loaded(&self, file: Gguf, model: Arc<LoadedModel>) {
+        let mut state = self.state();
+        (state.file, state.model, state.last_used) = (file, Some(model), Instant::now());
+    }
+
+    pub fn set_keep_alive(&self, keep_alive: Option<Duration>) {
+        self.state().keep_alive = keep_alive;
+    }
+
+    /// How long until the model is unloaded, if no request comes.
+    pub fn time_left(&self) -> Option<Duration> {
+        let state = self.state();
+        Some(state.keep_alive?.saturating_sub(state.last_used.elapsed()))
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

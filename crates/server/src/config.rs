@@ -1,7 +1,13 @@
 //! What to serve, and how.
 
-use packwise_engine::{Limits, Options, Speculation};
+use std::time::Duration;
+
+use packwise_engine::{DiskCache, Limits, Options, Speculation};
 use packwise_gguf::Gguf;
+
+use crate::error::ApiError;
+
+const DEFAULT_BODY_LIMIT: usize = 16 << 20;
 
 /// A model to serve.
 #[non_exhaustive]
@@ -33,12 +39,32 @@ pub struct Config {
     pub api_key: Option<String>,
     /// Origins whose pages may call the server. `*` allows all.
     pub origins: Vec<String>,
+    /// Names other than `localhost` by which a server on loopback, without a key, may be called. `*` allows all.
+    pub hosts: Vec<String>,
+    /// How long a client may be idle, stall in sending a request, or leave a response unread.
+    pub timeout: Duration,
+    /// Where all models keep their prompts across restarts.
+    pub disk_cache: Option<DiskCache>,
+    /// Whether to log a line for each request.
+    pub logs_requests: bool,
 }
 
 impl Default for Config {
     fn default() -> Self {
         let (options, limits, speculation) = Default::default();
-        Self { options, limits, speculation, queue: 128, body_limit: 16 << 20, api_key: None, origins: Vec::new() }
+        Self {
+            options,
+            limits,
+            speculation,
+            queue: 128,
+            body_limit: DEFAULT_BODY_LIMIT,
+            api_key: None,
+            origins: Vec::new(),
+            hosts: Vec::new(),
+            timeout: Duration::from_secs(60),
+            disk_cache: None,
+            logs_requests: true,
+        }
     }
 }
 
@@ -46,5 +72,21 @@ impl Config {
     /// How many sequences may be running or waiting, over all models. Each takes one slot.
     pub(crate) fn slots(&self) -> usize {
         self.limits.batch + self.queue
+    }
+
+    /// Refuses a request that would not fit even an empty server.
+    pub(crate) fn check_sequences(&self, sequences: usize) -> Result<(), ApiError> {
+        let slots = self.slots();
+        if sequences > slots { Err(ApiError::TooManySequences { sequences, slots }) } else { Ok(()) }
+    }
+
+    /// The most memory that one body's JSON may take once it is parsed, without its strings.
+    pub(crate) fn json_memory(&self) -> usize {
+        self.body_limit.max(DEFAULT_BODY_LIMIT).saturating_mul(3)
+    }
+
+    /// The memory for all the requests that are being received and parsed.
+    pub(crate) fn request_memory(&self) -> usize {
+        self.json_memory().saturating_mul(4)
     }
 }

@@ -6,6 +6,9 @@ use axum::http::{Method, StatusCode};
 use packwise_engine::SamplingError;
 use packwise_generation::{GenerationError, GrammarError};
 
+/// A message may quote what a client sent, so it is cut to this length.
+const MAX_MESSAGE_CHARS: usize = 1000;
+
 /// Why the server could not start, or stopped.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -33,6 +36,8 @@ pub(crate) enum LoadFailure {
     #[error(transparent)]
     Engine(#[from] packwise_engine::Error),
     #[error(transparent)]
+    File(#[from] packwise_gguf::Error),
+    #[error(transparent)]
     Tokenizer(#[from] packwise_text::Error),
     #[error("its first tokens alone would overflow the KV cache; raise --cache-memory")]
     CacheTooSmall,
@@ -43,17 +48,31 @@ pub(crate) enum LoadFailure {
 /// Why a request failed. A `param` is the name of the request's field that is at fault.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ApiError {
-    #[error("The API key is missing or wrong. Send it in the header \"Authorization: Bearer KEY\".")]
+    #[error(
+        "The API key is missing or wrong. Send it in the header \"Authorization: Bearer KEY\" or \"x-api-key: KEY\"."
+    )]
     InvalidApiKey,
     #[error("Pages from this origin may not call the server. Start it with --allow-origin to let them.")]
     OriginNotAllowed,
-    #[error("There is nothing at {path}. Clients need a base URL that ends in /v1.")]
+    #[error(
+        "The server does not answer to the name {host:?}. Call it by localhost, or start it with --allow-host or --api-key."
+    )]
+    HostNotAllowed { host: String },
+    #[error(
+        "There is nothing at {path}. OpenAI's clients need a base URL that ends in /v1, and others one without it."
+    )]
     UnknownUrl { path: String },
+    #[error("This part of Ollama's API is not implemented. Name the models to serve in the command `packwise serve`.")]
+    OllamaManagement,
     #[error("{path} does not take {method}.")]
     MethodNotAllowed { path: String, method: Method },
 
     #[error("The body is incomplete, or over the limit of {limit} bytes that --body-limit sets.")]
     BodyTooLarge { limit: usize },
+    #[error("The body has too many JSON values. Send fewer messages, tools or token ids, or raise --body-limit.")]
+    TooManyValues,
+    #[error("The body arrived too slowly. See --timeout.")]
+    BodyTimeout,
     #[error("The body is not valid JSON: {0}.")]
     InvalidJson(serde_json::Error),
     #[error("The body must be a JSON object.")]
@@ -87,6 +106,13 @@ pub(crate) enum ApiError {
     TooManySequences { sequences: usize, slots: usize },
     #[error("The queue is full. Try again in a moment.")]
     QueueFull,
+    #[error(
+        "The response would hold more than {} logprobs. Ask for fewer tokens or alternatives, or stream it without echo.",
+        crate::prepare::MAX_LOGPROBS
+    )]
+    TooManyLogprobs,
+    #[error("The client has left.")]
+    Abandoned,
 
     #[error(transparent)]
     Generation(#[from] GenerationError),
@@ -94,8 +120,10 @@ pub(crate) enum ApiError {
     Embedding(packwise_engine::Error),
     #[error(transparent)]
     Load(#[from] LoadError),
-    #[error("the model has stopped")]
-    WorkerStopped,
+    #[error("the model gave values that are not numbers (NaN); its file may be damaged")]
+    NanEmbedding,
+    #[error("{model} has stopped: {cause}")]
+    ModelFailed { model: String, cause: String },
     #[error(transparent)]
     Panicked(#[from] tokio::task::JoinError),
 }
@@ -103,6 +131,36 @@ pub(crate) enum ApiError {
 impl ApiError {
     pub fn invalid(param: &'static str, message: impl Into<String>) -> Self {
         Self::InvalidValue { param, message: message.into() }
+    }
+
+    /// An error of the tokenizer or the template, for an input that was to fit `context` tokens.
+    pub fn of_text(error: packwise_text::Error, param: &'static str, context: usize) -> Self {
+        match error {
+            packwise_text::Error::TooLong { tokens } => Self::ContextOverflow { param, tokens, context },
+            _ => Self::Messages(error),
+        }
+    }
+
+    pub fn message(&self) -> String {
+        self.to_string().chars().take(MAX_MESSAGE_CHARS).collect()
+    }
+
+    /// The `code` in OpenAI's protocols, and in the log.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::InvalidApiKey => "invalid_api_key",
+            Self::OriginNotAllowed | Self::HostNotAllowed { .. } => "origin_not_allowed",
+            Self::UnknownUrl { .. } | Self::OllamaManagement => "unknown_url",
+            Self::MethodNotAllowed { .. } => "method_not_allowed",
+            Self::BodyTooLarge { .. } | Self::TooManyValues => "request_too_large",
+            Self::BodyTimeout => "request_timeout",
+            Self::InvalidJson(_) | Self::BodyNotObject => "invalid_json",
+            Self::ModelNotFound { .. } => "model_not_found",
+            Self::ContextOverflow { .. } => "context_length_exceeded",
+            Self::QueueFull => "rate_limit_exceeded",
+            _ if self.status().is_server_error() => "server_error",
+            _ => "invalid_value",
+        }
     }
 
     pub fn param(&self) -> Option<&'static str> {
@@ -115,6 +173,8 @@ impl ApiError {
             Self::Messages(_) => Some("messages"),
             Self::TooManySequences { .. } => Some("n"),
             Self::Generation(GenerationError::Prompt(_)) => Some("prompt"),
+            Self::Generation(GenerationError::Grammar(_)) => Some("response_format"),
+            Self::TooManyLogprobs => Some("logprobs"),
             Self::Embedding(_) => Some("input"),
             _ => None,
         }
@@ -123,10 +183,11 @@ impl ApiError {
     pub fn status(&self) -> StatusCode {
         match self {
             Self::InvalidApiKey => StatusCode::UNAUTHORIZED,
-            Self::OriginNotAllowed => StatusCode::FORBIDDEN,
-            Self::UnknownUrl { .. } | Self::ModelNotFound { .. } => StatusCode::NOT_FOUND,
+            Self::OriginNotAllowed | Self::HostNotAllowed { .. } => StatusCode::FORBIDDEN,
+            Self::UnknownUrl { .. } | Self::OllamaManagement | Self::ModelNotFound { .. } => StatusCode::NOT_FOUND,
             Self::MethodNotAllowed { .. } => StatusCode::METHOD_NOT_ALLOWED,
-            Self::BodyTooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::BodyTooLarge { .. } | Self::TooManyValues => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::BodyTimeout => StatusCode::REQUEST_TIMEOUT,
             Self::QueueFull => StatusCode::TOO_MANY_REQUESTS,
             Self::InvalidJson(_) | Self::BodyNotObject => StatusCode::BAD_REQUEST,
             _ if self.param().is_some() => StatusCode::BAD_REQUEST,

@@ -1,14 +1,18 @@
 //! The Prometheus metrics. Their names are public, and dashboards depend on them.
 
-use std::time::Duration;
+use std::time::Instant;
 
 use axum::http::StatusCode;
 use packwise_engine::{Statistics, Usage as CacheUsage};
 use packwise_generation::TokenUsage;
 use prometheus::core::Collector;
-use prometheus::{Counter, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder};
+use prometheus::{Counter, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder};
 
 pub(crate) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+/// The upper bounds of the latency histograms' buckets, in seconds.
+const LATENCY_BUCKETS: [f64; 17] =
+    [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 60.0, 180.0, 600.0];
 
 pub(crate) struct Metrics {
     registry: Registry,
@@ -30,7 +34,15 @@ impl Metrics {
         let counter = |name, help| register(&self.registry, IntCounter::with_opts(options(name, help)));
         let seconds = |name, help| register(&self.registry, Counter::with_opts(options(name, help)));
         let gauge = |name, help| register(&self.registry, IntGauge::with_opts(options(name, help)));
+        let histogram = |name, help| {
+            let options = HistogramOpts::from(options(name, help)).buckets(LATENCY_BUCKETS.into());
+            register(&self.registry, Histogram::with_opts(options))
+        };
         ModelMetrics {
+            time_to_first_token: histogram("time_to_first_token_seconds", "From queueing to the first token"),
+            time_per_token: histogram("time_per_output_token_seconds", "A sequence's mean time for each later token"),
+            latency: histogram("e2e_request_latency_seconds", "From queueing to the end of a sequence"),
+            embedded_tokens: counter("embedding_tokens_total", "Tokens of texts that were embedded"),
             prompt_tokens: counter("prompt_tokens_total", "Prompt tokens, cached or not"),
             cached_tokens: counter("cached_tokens_total", "Prompt tokens that came from the prefix cache"),
             generated_tokens: counter("generated_tokens_total", "Generated tokens"),
@@ -67,7 +79,12 @@ fn register<M: Collector + Clone + 'static>(registry: &Registry, metric: prometh
 }
 
 /// The metrics that have a `model` label.
+#[derive(Clone)]
 pub(crate) struct ModelMetrics {
+    time_to_first_token: Histogram,
+    time_per_token: Histogram,
+    latency: Histogram,
+    embedded_tokens: IntCounter,
     prompt_tokens: IntCounter,
     cached_tokens: IntCounter,
     generated_tokens: IntCounter,
@@ -86,20 +103,32 @@ pub(crate) struct ModelMetrics {
 
 impl ModelMetrics {
     /// Counts a sequence that has ended.
-    pub fn count_sequence(&self, usage: TokenUsage, time_to_first_token: Option<Duration>) {
+    pub fn count_sequence(&self, usage: TokenUsage, queued_at: Instant, first_token_at: Option<Instant>) {
         self.prompt_tokens.inc_by(usage.prompt as u64);
         self.cached_tokens.inc_by(usage.cached as u64);
         self.generated_tokens.inc_by(usage.generated as u64);
         self.draft_tokens.inc_by(usage.drafted as u64);
         self.accepted_tokens.inc_by(usage.accepted as u64);
-        if let Some(time) = time_to_first_token {
-            self.first_tokens.inc();
-            self.first_token_seconds.inc_by(time.as_secs_f64());
+        let Some(first_token_at) = first_token_at else { return };
+        let (waiting, decoding) = ((first_token_at - queued_at).as_secs_f64(), first_token_at.elapsed().as_secs_f64());
+        self.first_tokens.inc();
+        self.first_token_seconds.inc_by(waiting);
+        self.time_to_first_token.observe(waiting);
+        self.latency.observe(waiting + decoding);
+        if usage.generated > 1 {
+            self.time_per_token.observe(decoding / (usage.generated - 1) as f64);
         }
     }
 
+    pub fn count_embedded(&self, tokens: usize) {
+        self.embedded_tokens.inc_by(tokens as u64);
+    }
+
+    pub fn count_preemptions(&self, count: u64) {
+        self.preemptions.inc_by(count);
+    }
+
     pub fn set_scheduler(&self, statistics: Statistics) {
-        self.preemptions.inc_by(statistics.preemptions - self.preemptions.get());
         self.running.set(statistics.running as i64);
         self.waiting.set(statistics.waiting as i64);
         self.cached_prompts.set(statistics.prefixes as i64);

@@ -3,15 +3,17 @@
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::State;
+use axum::extract::{Request, State};
 use axum::http::{HeaderMap, Method, Uri, header};
-use axum::middleware::{from_fn_with_state, map_response_with_state};
+use axum::middleware::{Next, from_fn_with_state, map_response_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use serde_json::json;
 
+use crate::connection::Peer;
 use crate::error::ApiError;
-use crate::protocol::{ErrorBody, json_response, openai, write_error_body};
+use crate::log::RequestLog;
+use crate::protocol::{ErrorBody, anthropic, json_response, ollama, openai, tokenize, write_error_body};
 use crate::server::Server;
 use crate::{access, metrics};
 
@@ -30,6 +32,8 @@ const PAGE_FILES: [(&str, &str, &str); 4] = [
 pub(crate) fn router(server: Arc<Server>) -> Router {
     with_middleware(&server, own_routes(), openai::error_body)
         .merge(with_middleware(&server, openai::routes(), openai::error_body))
+        .merge(with_middleware(&server, anthropic::routes(), anthropic::error_body))
+        .merge(with_middleware(&server, ollama::routes(), ollama::error_body))
         .with_state(server)
 }
 
@@ -40,13 +44,14 @@ fn with_middleware(server: &Arc<Server>, routes: Router<Arc<Server>>, error_body
         .route_layer(from_fn_with_state(server.clone(), access::require_key))
         .layer(from_fn_with_state(server.clone(), access::check_origin))
         .layer(map_response_with_state(error_body, write_error_body))
-        .layer(map_response_with_state(server.clone(), count_response))
+        .layer(from_fn_with_state(server.clone(), observe))
 }
 
 fn own_routes() -> Router<Arc<Server>> {
     let mut routes = Router::new()
         .route("/health", get(async || json_response(&json!({"status": "ok"}))))
         .route("/metrics", get(report_metrics))
+        .merge(tokenize::routes())
         .fallback(unknown_url);
     for (path, content_type, text) in PAGE_FILES {
         let headers = [(header::CONTENT_TYPE, content_type), (header::CONTENT_SECURITY_POLICY, PAGE_POLICY)];
@@ -59,8 +64,19 @@ async fn report_metrics(State(server): State<Arc<Server>>) -> Response {
     ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], server.metrics.render(server.free_slots())).into_response()
 }
 
-async fn count_response(State(server): State<Arc<Server>>, response: Response) -> Response {
+/// Counts a request, and begins its log line.
+async fn observe(State(server): State<Arc<Server>>, mut request: Request, next: Next) -> Response {
+    let client = request.extensions().get().map(|Peer(address)| address.ip().to_string()).unwrap_or_default();
+    let destination = server.config.logs_requests.then(|| server.log.clone());
+    let log = RequestLog::new(destination, client, request.method().as_str(), request.uri().path());
+    request.extensions_mut().insert(log.clone());
+    let response = next.run(request).await;
     server.metrics.count_response(response.status());
+    log.set_status(response.status());
+    if let Some(error) = response.extensions().get::<Arc<ApiError>>() {
+        // Other messages may quote the request.
+        log.add("error", if response.status().is_server_error() { error.message() } else { error.code().to_owned() });
+    }
     response
 }
 

@@ -8,17 +8,16 @@ use packwise_generation::Generation;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::spawn_blocking;
 
-use crate::catalog::{Catalog, CatalogEntry, LoadedModel};
+use crate::catalog::{Catalog, CatalogEntry};
 use crate::config::{Config, ModelSpec};
-use crate::error::{ApiError, LoadError};
+use crate::error::{ApiError, LoadError, LoadFailure};
 use crate::event::EventStream;
+use crate::log::{Log, RequestLog};
 use crate::metrics::Metrics;
-use crate::prepare::{check_length, prepare};
+use crate::model::{self, LoadedModel};
+use crate::prepare::{Room, prepare};
 use crate::request::{EmbeddingRequest, GenerationRequest};
 use crate::worker::Worker;
-
-/// How many texts are embedded at once. Between batches, generation goes on and a disconnect is noticed.
-const EMBEDDING_BATCH: usize = 8;
 
 pub(crate) struct Server {
     pub config: Config,
@@ -26,18 +25,23 @@ pub(crate) struct Server {
     pub started_at: SystemTime,
     pub catalog: Catalog,
     pub metrics: Metrics,
-    worker: Worker,
+    pub log: Log,
+    pub worker: Worker,
+    /// One permit for each KiB of [`Config::request_memory`].
+    pub request_memory: Arc<Semaphore>,
     slots: Arc<Semaphore>,
 }
 
 impl Server {
-    pub fn new(address: SocketAddr, models: Vec<ModelSpec>, config: Config, worker: Worker) -> Self {
+    pub fn new(address: SocketAddr, models: Vec<ModelSpec>, config: Config, worker: Worker, log: Log) -> Self {
         Self {
             address,
             started_at: SystemTime::now(),
             catalog: Catalog::new(models),
             metrics: Metrics::new(),
+            log,
             worker,
+            request_memory: Arc::new(Semaphore::new(config.request_memory() >> 10)),
             slots: Arc::new(Semaphore::new(config.slots())),
             config,
         }
@@ -52,22 +56,24 @@ impl Server {
         self.slots.clone().try_acquire_many_owned(count as u32).map_err(|_| ApiError::QueueFull)
     }
 
-    /// The model that a request names, or the first if it names none.
-    pub async fn model(self: &Arc<Self>, name: Option<&str>) -> Result<Arc<LoadedModel>, ApiError> {
-        Ok(self.load(self.catalog.find(name.unwrap_or_default())?).await?)
-    }
-
     /// Loads a model unless it is loaded. After a failure, the next call tries again.
-    pub async fn load(self: &Arc<Self>, entry: &CatalogEntry) -> Result<Arc<LoadedModel>, LoadError> {
-        let load = async || {
-            let (server, id) = (self.clone(), entry.id);
-            let (model, scheduler) =
-                spawn_blocking(move || LoadedModel::load(&server.catalog.entries()[id], &server.config)).await??;
-            self.worker.add(id, scheduler, self.metrics.add_model(&model.name));
-            Ok(Arc::new(model))
+    pub async fn load(self: &Arc<Self>, entry: &Arc<CatalogEntry>) -> Result<Arc<LoadedModel>, LoadError> {
+        let loading = entry.loading.clone().lock_owned().await;
+        if let Some(model) = entry.acquire() {
+            return Ok(model);
+        }
+        let (server, name, entry) = (self.clone(), entry.name.clone(), entry.clone());
+        // It goes on if the request that began it is dropped.
+        let load = move || -> Result<_, LoadFailure> {
+            let _loading = loading;
+            let file = model::current(&entry.file())?;
+            let metrics = || entry.metrics.get_or_init(|| server.metrics.add_model(&entry.name)).clone();
+            let model = Arc::new(LoadedModel::load(&entry.name, &file, &server.config, &server.worker, metrics)?);
+            entry.set_loaded(file, model.clone());
+            Ok(model)
         };
-        let loaded = entry.loaded.get_or_try_init(load).await;
-        loaded.cloned().map_err(|cause| LoadError { model: entry.spec.name.clone(), cause })
+        let loaded = spawn_blocking(load).await.unwrap_or_else(|panic| Err(panic.into()));
+        loaded.map_err(|cause| LoadError { model: name, cause })
     }
 
     /// Queues `request.n` sequences for each prompt. `slot` is the one that the request took before it was parsed.
@@ -75,43 +81,48 @@ impl Server {
     /// This tokenizes and compiles grammars, so call it on a blocking thread.
     pub fn generate(
         &self,
-        model: &LoadedModel,
+        model: &Arc<LoadedModel>,
         request: GenerationRequest,
         mut slot: OwnedSemaphorePermit,
+        log: &RequestLog,
     ) -> Result<EventStream, ApiError> {
-        let n = request.n;
-        let (inputs, params) = prepare(request, model)?;
-        let sequences = inputs.len() * n;
-        if sequences > self.config.slots() {
-            return Err(ApiError::TooManySequences { sequences, slots: self.config.slots() });
-        }
+        let (n, context) = (request.n, request.context.unwrap_or(usize::MAX).min(model.context));
+        let sequences = request.input.prompts() * n;
+        self.config.check_sequences(sequences)?;
         slot.merge(self.take_slots(sequences - 1)?);
-        let (events, sinks) = EventStream::new(slot, n);
+        let (inputs, params) = prepare(request, model, log)?;
+        let prompt_tokens = inputs.iter().map(|input| input.prompt.len()).sum();
+        let (events, sinks) = EventStream::new(model.clone(), log.clone(), slot, n, prompt_tokens);
         let choices = inputs.into_iter().flat_map(|input| std::iter::repeat_n(input, n).zip(0..));
         let jobs = choices.zip(sinks).map(|((input, choice), sink)| {
             let mut params = params.clone();
             // With one seed, all of a prompt's choices would be the same.
             params.sampling.seed = params.sampling.seed.map(|seed| seed.wrapping_add(choice));
-            Generation::job(input, params, model.tokenizer.clone(), model.context, sink)
+            Generation::job(input, params, model.tokenizer.clone(), context, sink)
         });
-        self.worker.submit(model.id, jobs.collect());
+        model.runner.submit(jobs.collect());
         Ok(events)
     }
+}
 
-    /// A unit vector for each input.
-    pub async fn embed(&self, model: &LoadedModel, request: &EmbeddingRequest) -> Result<Vec<Vec<f32>>, ApiError> {
-        request.inputs.iter().try_for_each(|input| check_length("input", input, 0, model))?;
-        let mut vectors = Vec::new();
-        for batch in request.inputs.chunks(EMBEDDING_BATCH) {
-            for vector in self.worker.embed(model.id, batch.to_vec()).await? {
-                let Some(kept) = vector.get(..request.dimensions.unwrap_or(vector.len())) else {
-                    let message = format!("this model's vectors have only {} dimensions", vector.len());
-                    return Err(ApiError::invalid("dimensions", message));
-                };
-                let norm = kept.iter().map(|x| x * x).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
-                vectors.push(kept.iter().map(|x| x / norm).collect());
-            }
+/// A unit vector for each input.
+pub(crate) async fn embed(model: &LoadedModel, request: EmbeddingRequest) -> Result<Vec<Vec<f32>>, ApiError> {
+    let EmbeddingRequest { inputs, dimensions } = request;
+    inputs.iter().try_for_each(|input| Room { context: model.context, answer: 0 }.check("input", input))?;
+    let tokens = inputs.iter().map(Vec::len).sum();
+    let mut vectors = model.runner.embed(inputs.into_iter().map(|input| (input, 0)).collect()).await?;
+    model.metrics.count_embedded(tokens);
+    for vector in &mut vectors {
+        if dimensions.is_some_and(|dimensions| dimensions > vector.len()) {
+            let message = format!("this model's vectors have only {} dimensions", vector.len());
+            return Err(ApiError::invalid("dimensions", message));
         }
-        Ok(vectors)
+        if !vector.iter().all(|value| value.is_finite()) {
+            return Err(ApiError::NanEmbedding);
+        }
+        vector.truncate(dimensions.unwrap_or(usize::MAX));
+        let norm = vector.iter().map(|x| x * x).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
+        vector.iter_mut().for_each(|x| *x /= norm);
     }
+    Ok(vectors)
 }

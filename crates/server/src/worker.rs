@@ -1,105 +1,277 @@
-//! The thread that owns the models and steps their schedulers.
+//! The thread that owns the models and steps their schedulers, sharing its time and the cache memory among them.
 
+use std::any::Any;
 use std::collections::BTreeMap;
-use std::sync::mpsc;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::time::{Duration, Instant};
 
-use packwise_engine::{Job, Scheduler};
+use packwise_engine::{EmbeddingClient, Job, Scheduler};
 use packwise_generation::Generation;
 use tokio::sync::oneshot;
 
 use crate::error::ApiError;
 use crate::event::ChoiceSink;
+use crate::log::Log;
 use crate::metrics::ModelMetrics;
 
-/// A model's index in the catalog.
-pub(crate) type ModelId = usize;
 pub(crate) type ModelScheduler = Scheduler<Generation<ChoiceSink>>;
 
+/// How often paused jobs are looked at when there is nothing else to do.
+const PAUSE_POLL: Duration = Duration::from_millis(5);
+
+/// Why a model has stopped, once it has.
+type Failure = Arc<OnceLock<String>>;
+/// Something for the thread to do between steps.
+type Command = Box<dyn FnOnce(&mut ModelRunners) + Send>;
+
 struct ModelRunner {
+    name: String,
     scheduler: ModelScheduler,
     metrics: ModelMetrics,
+    failure: Failure,
+    /// The most cache memory that this model may take.
+    memory_limit: usize,
+    /// The most that it has taken since it last released what it did not use.
+    allocated: usize,
+    preemptions: u64,
+    /// The time of its steps, on a clock that skips ahead while it is idle. The model that is furthest behind steps.
+    time_used: Duration,
 }
 
 impl ModelRunner {
     fn step(&mut self) -> packwise_engine::Result<()> {
         // A step may be long, and the metrics should show the sequences that were just submitted.
         self.metrics.set_scheduler(self.scheduler.statistics());
+        let start = Instant::now();
         let ended = self.scheduler.step_in_parallel()?;
-        self.metrics.set_cache(self.scheduler.model().usage());
-        self.metrics.set_scheduler(self.scheduler.statistics());
+        self.time_used += start.elapsed();
+        self.allocated = self.allocated.max(self.cache_bytes());
+        self.report();
         for outcome in ended {
             ChoiceSink::finish(Generation::finish(outcome), &self.metrics);
         }
         Ok(())
     }
+
+    fn report(&mut self) {
+        let statistics = self.scheduler.statistics();
+        self.metrics.count_preemptions(statistics.preemptions - self.preemptions);
+        self.preemptions = statistics.preemptions;
+        self.metrics.set_cache(self.scheduler.model().usage());
+        self.metrics.set_scheduler(statistics);
+    }
+
+    fn cache_bytes(&mut self) -> usize {
+        self.scheduler.model().usage().bytes
+    }
+
+    /// Gives back up to `bytes` of cache memory that no running job needs.
+    fn shrink(&mut self, bytes: usize) {
+        let target = self.allocated.saturating_sub(bytes);
+        while self.cache_bytes() > target && self.scheduler.evict() {}
+        if self.cache_bytes() < self.allocated {
+            self.scheduler.model().release_unused();
+            self.allocated = self.cache_bytes();
+            self.report();
+        }
+    }
 }
 
-type ModelRunners = BTreeMap<ModelId, ModelRunner>;
-/// Something for the thread to do between steps.
-type Command = Box<dyn FnOnce(&mut ModelRunners) + Send>;
+impl Drop for ModelRunner {
+    fn drop(&mut self) {
+        self.metrics.set_cache(Default::default());
+        self.metrics.set_scheduler(Default::default());
+    }
+}
 
-/// A handle to the thread, which ends when this is dropped.
-pub(crate) struct Worker(mpsc::Sender<Command>);
+struct ModelRunners {
+    by_id: BTreeMap<usize, ModelRunner>,
+    /// For the caches of all models.
+    memory_budget: usize,
+    /// The `time_used` of the model that stepped last, before its step.
+    clock: Duration,
+    log: Log,
+}
+
+impl ModelRunners {
+    /// Steps one model, and returns false if none has anything to do.
+    fn step(&mut self) -> bool {
+        let busy = self.by_id.iter().filter(|(_, runner)| runner.scheduler.has_work());
+        let mut busy: Vec<usize> = busy.map(|(&id, _)| id).collect();
+        busy.sort_by_key(|id| self.by_id[id].time_used);
+        // If no model has room for all that it wants, the one that holds the most goes on, and will free it.
+        let largest = busy.iter().copied().max_by_key(|id| self.by_id[id].allocated);
+        let Some(id) = busy.iter().copied().find(|&id| self.make_room(id)).or(largest) else { return false };
+        let runner = self.by_id.get_mut(&id).expect("the model is busy");
+        runner.time_used = runner.time_used.max(self.clock);
+        self.clock = runner.time_used;
+        runner.scheduler.set_sharing_cores(busy.len() > 1);
+        self.with(id, ModelRunner::step);
+        true
+    }
+
+    /// Takes from the other models the memory that this one wants, as far as their running jobs allow. Returns whether
+    /// that was enough.
+    fn make_room(&mut self, id: usize) -> bool {
+        let wanted = self.by_id[&id].scheduler.wanted_memory().min(self.by_id[&id].memory_limit);
+        let mut others: Vec<_> =
+            self.by_id.iter_mut().filter(|(other, _)| **other != id).map(|(_, runner)| runner).collect();
+        others.sort_by_key(|other| other.time_used);
+        let mut held: usize = others.iter().map(|other| other.allocated).sum();
+        for other in others {
+            let excess = (held + wanted).saturating_sub(self.memory_budget);
+            if excess > 0 {
+                held -= other.allocated;
+                other.shrink(excess);
+                held += other.allocated;
+            }
+        }
+        let room = self.memory_budget.saturating_sub(held);
+        let runner = self.by_id.get_mut(&id).expect("the model is busy");
+        runner.scheduler.set_memory_limit(room.min(runner.memory_limit));
+        wanted <= room
+    }
+
+    /// Works on a model, unless it is gone. After an error or a panic it is dropped, which fails its requests.
+    fn with(&mut self, id: usize, work: impl FnOnce(&mut ModelRunner) -> packwise_engine::Result<()>) {
+        let Some(runner) = self.by_id.get_mut(&id) else { return };
+        let cause = match catch_unwind(AssertUnwindSafe(|| work(runner))) {
+            Ok(Ok(())) => return,
+            Ok(Err(error)) => error.to_string(),
+            Err(panic) => format!("a bug in packwise: {}", panic_message(&*panic)),
+        };
+        self.log
+            .error(format!("{} has stopped, and will be loaded again when it is next needed: {cause}", runner.name));
+        runner.failure.get_or_init(|| cause);
+        self.by_id.remove(&id);
+    }
+}
+
+fn panic_message(panic: &(dyn Any + Send)) -> &str {
+    panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied()).unwrap_or("it panicked")
+}
+
+fn run(commands: &mpsc::Receiver<Command>, mut runners: ModelRunners) {
+    loop {
+        // Collected first, so that a steady stream of commands cannot keep the models from stepping.
+        for command in commands.try_iter().collect::<Vec<_>>() {
+            command(&mut runners);
+        }
+        if runners.step() {
+            continue;
+        }
+        let is_idle = runners.by_id.values().all(|runner| runner.scheduler.is_idle());
+        match commands.recv_timeout(if is_idle { Duration::MAX } else { PAUSE_POLL }) {
+            Ok(command) => command(&mut runners),
+            Err(mpsc::RecvTimeoutError::Timeout) => {}
+            Err(mpsc::RecvTimeoutError::Disconnected) => return,
+        }
+    }
+}
+
+/// A handle to the thread, which ends when this and every [`RunnerHandle`] are dropped.
+pub(crate) struct Worker {
+    commands: mpsc::Sender<Command>,
+    next_id: AtomicUsize,
+    pub memory_budget: usize,
+}
 
 impl Worker {
     /// The receiver resolves when the thread has ended.
-    pub fn start() -> std::io::Result<(Self, oneshot::Receiver<()>)> {
+    pub fn start(memory_budget: usize, log: Log) -> std::io::Result<(Self, oneshot::Receiver<()>)> {
         let (sender, commands) = mpsc::channel();
         let (alive, ended) = oneshot::channel();
         std::thread::Builder::new().name("models".into()).spawn(move || {
             let _alive = alive;
-            if let Err(error) = run(&commands) {
-                tracing::error!("a model's step failed: {error}");
-            }
+            run(&commands, ModelRunners { by_id: BTreeMap::new(), memory_budget, clock: Duration::ZERO, log });
         })?;
-        Ok((Self(sender), ended))
+        Ok((Self { commands: sender, next_id: AtomicUsize::new(0), memory_budget }, ended))
     }
 
-    pub fn add(&self, model: ModelId, scheduler: ModelScheduler, metrics: ModelMetrics) {
-        self.send(move |runners| {
-            runners.insert(model, ModelRunner { scheduler, metrics });
-        });
+    /// `memory_limit` is the one that the scheduler was made with.
+    pub fn add(
+        &self,
+        name: &str,
+        scheduler: ModelScheduler,
+        memory_limit: usize,
+        metrics: ModelMetrics,
+    ) -> RunnerHandle {
+        let (id, name, failure) = (self.next_id.fetch_add(1, Ordering::Relaxed), name.to_owned(), Failure::default());
+        let handle = RunnerHandle { id, name: name.clone(), commands: self.commands.clone(), failure: failure.clone() };
+        let time_used = Duration::ZERO;
+        let runner =
+            ModelRunner { name, scheduler, metrics, failure, memory_limit, allocated: 0, preemptions: 0, time_used };
+        handle.send(move |runners| drop(runners.by_id.insert(id, runner)));
+        handle
+    }
+}
+
+/// One model on the worker. Dropping it unloads the model.
+pub(crate) struct RunnerHandle {
+    id: usize,
+    name: String,
+    commands: mpsc::Sender<Command>,
+    failure: Failure,
+}
+
+impl RunnerHandle {
+    pub fn submit(&self, jobs: Vec<Job<Generation<ChoiceSink>>>) {
+        self.with_scheduler(|scheduler| jobs.into_iter().for_each(|job| scheduler.submit(job)));
     }
 
-    pub fn submit(&self, model: ModelId, jobs: Vec<Job<Generation<ChoiceSink>>>) {
-        self.with_scheduler(model, |scheduler| jobs.into_iter().for_each(|job| scheduler.submit(job)));
-    }
-
-    pub async fn embed(&self, model: ModelId, inputs: Vec<Vec<u32>>) -> Result<Vec<Vec<f32>>, ApiError> {
+    /// Dropping the future cancels the work.
+    pub async fn embed(&self, texts: Vec<(Vec<u32>, usize)>) -> Result<Vec<Vec<f32>>, ApiError> {
         let (sender, vectors) = oneshot::channel();
-        self.with_scheduler(model, move |scheduler| {
-            if !sender.is_closed() {
-                let _ = sender.send(scheduler.model().embed(&inputs.iter().map(Vec::as_slice).collect::<Vec<_>>()));
-            }
+        self.with_scheduler(move |scheduler| {
+            let texts: Vec<_> = texts.iter().map(|(tokens, unpooled)| (&tokens[..], *unpooled)).collect();
+            scheduler.submit_embedding(&texts, Box::new(EmbeddingSender(sender)));
         });
-        vectors.await.map_err(|_| ApiError::WorkerStopped)?.map_err(ApiError::Embedding)
+        vectors.await.map_err(|_| self.error())?.map_err(ApiError::Embedding)
     }
 
-    fn with_scheduler(&self, model: ModelId, command: impl FnOnce(&mut ModelScheduler) + Send + 'static) {
+    pub fn has_failed(&self) -> bool {
+        self.failure.get().is_some()
+    }
+
+    /// The error for a request that the worker has dropped.
+    pub fn error(&self) -> ApiError {
+        let cause = self.failure.get().map_or("its thread has ended", String::as_str).to_owned();
+        ApiError::ModelFailed { model: self.name.clone(), cause }
+    }
+
+    fn with_scheduler(&self, command: impl FnOnce(&mut ModelScheduler) + Send + 'static) {
+        let id = self.id;
         self.send(move |runners| {
-            command(&mut runners.get_mut(&model).expect("a model is added before its use").scheduler)
+            runners.with(id, |runner| {
+                command(&mut runner.scheduler);
+                Ok(())
+            });
         });
     }
 
     /// If the thread has ended, the command is dropped, which closes the channels that its request waits on.
     fn send(&self, command: impl FnOnce(&mut ModelRunners) + Send + 'static) {
-        let _ = self.0.send(Box::new(command));
+        let _ = self.commands.send(Box::new(command));
     }
 }
 
-fn run(commands: &mpsc::Receiver<Command>) -> packwise_engine::Result<()> {
-    let mut runners = ModelRunners::new();
-    loop {
-        if runners.values().all(|runner| runner.scheduler.is_idle()) {
-            let Ok(command) = commands.recv() else { return Ok(()) };
-            command(&mut runners);
-        }
-        // Collected first, so that a steady stream of commands cannot keep the models from stepping.
-        for command in commands.try_iter().collect::<Vec<_>>() {
-            command(&mut runners);
-        }
-        for runner in runners.values_mut().filter(|runner| !runner.scheduler.is_idle()) {
-            runner.step()?;
-        }
+impl Drop for RunnerHandle {
+    fn drop(&mut self) {
+        let id = self.id;
+        self.send(move |runners| drop(runners.by_id.remove(&id)));
+    }
+}
+
+struct EmbeddingSender(oneshot::Sender<packwise_engine::Result<Vec<Vec<f32>>>>);
+
+impl EmbeddingClient for EmbeddingSender {
+    fn is_cancelled(&self) -> bool {
+        self.0.is_closed()
+    }
+
+    fn finish(self: Box<Self>, result: packwise_engine::Result<Vec<Vec<f32>>>) {
+        let _ = self.0.send(result);
     }
 }

@@ -1,10 +1,12 @@
-//! `packwise serve`: OpenAI's HTTP protocols.
+//! `packwise serve`: the HTTP protocols of OpenAI, Anthropic and Ollama.
 
 use std::net::TcpListener;
 use std::num::{NonZeroU16, NonZeroUsize};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use packwise_engine::DiskCache;
 use packwise_gguf::ShardName;
 use packwise_server::{Config, ModelSpec};
 use packwise_size::parse_size;
@@ -32,7 +34,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N")]
     ctx: Option<NonZeroUsize>,
 
-    /// Require this bearer token
+    /// Require this key, as a bearer token or in x-api-key
     #[arg(long, value_name = "K", env = "PACKWISE_API_KEY", hide_env_values = true)]
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     api_key: Option<String>,
@@ -40,6 +42,18 @@ pub(crate) struct Args {
     /// Let web pages from this origin, such as http://localhost:3000, call the server. May be given more than once
     #[arg(long, value_name = "ORIGIN")]
     allow_origin: Vec<String>,
+
+    /// Answer to this host name besides localhost, as behind a proxy. May be given more than once
+    #[arg(long, value_name = "NAME")]
+    allow_host: Vec<String>,
+
+    /// Disconnect a client that is idle, stalls in sending or does not read for this long
+    #[arg(long, value_name = "SECONDS", default_value = "60")]
+    timeout: NonZeroU16,
+
+    /// Do not log requests
+    #[arg(long)]
+    quiet: bool,
 
     /// The most sequences in a model's batch
     #[arg(long, value_name = "N", default_value = "16")]
@@ -56,6 +70,14 @@ pub(crate) struct Args {
     /// How many sequences each model keeps in its prefix cache; 0 turns it off
     #[arg(long, value_name = "N", default_value_t = 64)]
     cached_prompts: u16,
+
+    /// Also keep prompts in this folder, so that they outlive the server
+    #[arg(long, value_name = "DIR")]
+    disk_cache: Option<PathBuf>,
+
+    /// The most that --disk-cache holds
+    #[arg(long, value_name = "SIZE", default_value = "16GiB", value_parser = parse_size, requires = "disk_cache")]
+    disk_cache_size: u64,
 
     /// The largest request body
     #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = parse_size)]
@@ -99,6 +121,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
     config.queue = args.queue.into();
     config.body_limit = args.body_limit.try_into()?;
     config.origins = args.allow_origin.iter().map(|origin| origin.trim_end_matches('/').to_owned()).collect();
+    config.hosts = args.allow_host;
+    config.timeout = Duration::from_secs(args.timeout.get().into());
+    config.logs_requests = !args.quiet;
+    config.disk_cache = args.disk_cache.map(|folder| DiskCache::open(folder, args.disk_cache_size)).transpose()?;
     config.api_key = args.api_key;
     Ok(packwise_server::serve(listener, specs, config)?)
 }

@@ -65,6 +65,12 @@ pub(crate) trait Backend: Send {
     fn prepare_page(&mut self, group: usize, page: usize, copy_of: Option<usize>);
     /// Makes a sequence's recurrent state ready, as a copy of another or as zeros.
     fn prepare_state(&mut self, state: usize, copy_of: Option<usize>);
+    /// The contents of a page of a group, or with no group of a state. `None` unless all of it is in the host's memory.
+    fn cache_bytes(&mut self, _group: Option<usize>, _id: usize) -> Option<&mut [u8]> {
+        None
+    }
+    /// Frees the host's memory for a page or a state that is not in use.
+    fn release(&mut self, _group: Option<usize>, _id: usize) {}
 
     /// Starts a batch. The calls up to [`end`](Self::end) are given the same one.
     fn begin(&mut self, batch: &Batch);

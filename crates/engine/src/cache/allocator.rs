@@ -32,6 +32,10 @@ impl IdAllocator {
         ids.end - ids.free.len()
     }
 
+    pub fn free_ids(&self) -> Vec<usize> {
+        self.ids().free.clone()
+    }
+
     fn ids(&self) -> MutexGuard<'_, Ids> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -6,12 +6,14 @@
 
 mod allocator;
 mod layout;
+mod parts;
 mod sequence;
 
 use std::sync::Arc;
 
 use self::allocator::IdAllocator;
 pub(crate) use self::layout::{CacheLayout, KvLayout};
+pub(crate) use self::parts::CachePart;
 pub use self::sequence::Sequence;
 
 /// The tokens in one KV page, which is one tile of the attention kernel.
@@ -39,6 +41,13 @@ impl Cache {
     pub fn new(layout: CacheLayout) -> Arc<Self> {
         let pages = layout.page_groups.iter().map(|_| Arc::default()).collect();
         Arc::new(Self { layout, pages, states: Arc::default() })
+    }
+
+    /// The ids that have been used and are free now, each with its page group, or with `None` for a state.
+    pub fn free_ids(&self) -> impl Iterator<Item = (Option<usize>, usize)> {
+        let pages = self.pages.iter().enumerate().map(|(group, allocator)| (Some(group), allocator));
+        let allocators = pages.chain([(None, &self.states)]);
+        allocators.flat_map(|(group, allocator)| allocator.free_ids().into_iter().map(move |id| (group, id)))
     }
 
     pub fn usage(&self) -> Usage {

@@ -19,20 +19,20 @@ use crate::{Error, Position, Result};
 /// that one then copies its partly filled page, and its recurrent state if the model has one.
 #[derive(Clone)]
 pub struct Sequence {
-    cache: Arc<Cache>,
-    length: usize,
+    pub(super) cache: Arc<Cache>,
+    pub(super) length: usize,
     /// One for each page group.
-    page_lists: Vec<PageList>,
-    state: Option<Arc<Allocation>>,
+    pub(super) page_lists: Vec<PageList>,
+    pub(super) state: Option<Arc<Allocation>>,
     /// The feeds that came with positions of their own, in order.
     positioned: Vec<PositionedSpan>,
 }
 
 #[derive(Clone, Default)]
-struct PageList {
+pub(super) struct PageList {
     /// The number of pages before `pages` that have left the sliding window and been freed.
-    evicted: usize,
-    pages: VecDeque<Arc<Allocation>>,
+    pub(super) evicted: usize,
+    pub(super) pages: VecDeque<Arc<Allocation>>,
 }
 
 #[derive(Clone)]
@@ -180,7 +180,7 @@ fn is_shared(allocation: &Arc<Allocation>) -> bool {
 }
 
 /// The first page that the token in `slot` attends to.
-fn first_visible_page(slot: usize, window: Option<usize>) -> usize {
+pub(super) fn first_visible_page(slot: usize, window: Option<usize>) -> usize {
     window.map_or(0, |window| (slot + 1).saturating_sub(window) / PAGE_TOKENS)
 }
 

@@ -25,7 +25,8 @@ type ReadOutputs<'a> = dyn FnMut(&mut GraphRunner, &[(usize, usize)]) + 'a;
 impl Model {
     /// Appends each feed's tokens to its sequence, and returns the wanted rows of logits, in the feeds' order.
     ///
-    /// After an error no sequence has changed, except that after a GPU's failure the model runs no more.
+    /// After an error no sequence has changed, except that the model runs no more after a GPU's failure, or once a
+    /// [watched](packwise_gguf::Gguf::watch) file has changed.
     pub fn forward(&mut self, feeds: &mut [Feed]) -> Result<&[f32]> {
         let mut logits = std::mem::take(&mut self.logits);
         logits.clear();
@@ -59,13 +60,16 @@ impl Model {
         report: &mut dyn FnMut(Progress),
     ) -> Result<()> {
         let head = self.head.clone().ok_or(Error::NoLogits)?;
+        let file = self.file.clone();
         self.run(feeds, observer, &mut |runner, tokens| {
             for (group, tokens) in tokens.chunks(LOGIT_ROWS).enumerate() {
                 let first_row = group * LOGIT_ROWS;
                 runner.run_head(&head, first_row..first_row + tokens.len());
                 runner.backend.submit();
                 report(Progress::Queued);
-                report(Progress::Rows(tokens, runner.backend.read(head.output)));
+                if file.check_unchanged().is_ok() {
+                    report(Progress::Rows(tokens, runner.backend.read(head.output)));
+                }
             }
         })
     }
@@ -133,21 +137,60 @@ impl Model {
             }
             remaining -= size;
 
-            let mut runner = GraphRunner {
-                backend: self.backend.as_mut(),
-                description: &self.description,
-                graph: &self.graph,
-                batch: &self.batch,
-                observer: observer.as_deref_mut(),
-                hidden_states: self.hidden_states.as_mut(),
-            };
-            runner.run_model();
-            if !self.output_tokens.is_empty() {
-                read_outputs(&mut runner, &self.output_tokens);
-            }
-            self.backend.end()?;
+            self.run_batch(0, observer.as_deref_mut(), &|| false, read_outputs)?;
         }
         Ok(())
+    }
+
+    /// As [`run`](Self::run) with all the feeds in one batch, until `should_pause` says so. It then returns a step,
+    /// which the next call takes as `paused_at` instead of its feeds.
+    pub(super) fn run_pausing(
+        &mut self,
+        feeds: &mut [Feed],
+        paused_at: Option<usize>,
+        should_pause: &dyn Fn() -> bool,
+        read_outputs: &mut ReadOutputs,
+    ) -> Result<Option<usize>> {
+        if paused_at.is_none() {
+            feeds.iter().try_for_each(|feed| self.check_feed(feed))?;
+            self.batch.clear();
+            self.output_tokens.clear();
+            for (index, feed) in feeds.iter_mut().enumerate() {
+                self.add_to_batch(index, feed, 0..feed.tokens.len());
+            }
+        }
+        // A GPU's steps are only queued, so a pause would free nothing.
+        let can_pause = !self.is_async();
+        self.run_batch(paused_at.unwrap_or(0), None, &|| can_pause && should_pause(), read_outputs)
+    }
+
+    fn run_batch(
+        &mut self,
+        first_step: usize,
+        observer: Option<&mut (dyn Observer + '_)>,
+        should_pause: &dyn Fn() -> bool,
+        read_outputs: &mut ReadOutputs,
+    ) -> Result<Option<usize>> {
+        let mut runner = GraphRunner {
+            backend: self.backend.as_mut(),
+            description: &self.description,
+            graph: &self.graph,
+            batch: &self.batch,
+            observer,
+            hidden_states: self.hidden_states.as_mut(),
+        };
+        if let Some(next_step) = runner.run_model(first_step, should_pause) {
+            return Ok(Some(next_step));
+        }
+        if !self.output_tokens.is_empty() {
+            read_outputs(&mut runner, &self.output_tokens);
+        }
+        self.end_batch().map(|()| None)
+    }
+
+    fn end_batch(&mut self) -> Result<()> {
+        self.backend.end()?;
+        Ok(self.file.check_unchanged()?)
     }
 
     fn add_to_batch(&mut self, feed_index: usize, feed: &mut Feed, tokens: Range<usize>) {

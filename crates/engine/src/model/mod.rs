@@ -10,16 +10,18 @@ use packwise_arch::Description;
 use packwise_gguf::Gguf;
 use packwise_graph::{Graph, lower};
 
+pub(crate) use self::embed::{EmbeddingBatch, PendingEmbedding, Slice};
 pub use self::feed::{Feed, Position, Want};
 pub(crate) use self::forward::{CHUNK_TOKENS, Progress};
 use crate::backend::{self, Backend, Program};
 use crate::batch::Batch;
-use crate::cache::{Cache, CacheLayout};
+use crate::cache::{Cache, CacheLayout, CachePart};
 use crate::runner::HiddenStates;
 use crate::{Device, Error, Options, Result, Sequence, Usage};
 
 /// A model ready to run. Its weights stay in the mapped file.
 pub struct Model {
+    file: Gguf,
     description: Description,
     context: usize,
     is_causal: bool,
@@ -63,6 +65,7 @@ impl Model {
         let backend = backend::open(&program, options)?;
         Ok(Self {
             is_causal: description.blueprint().is_causal(),
+            file: file.clone(),
             description,
             context,
             graph,
@@ -150,5 +153,21 @@ impl Model {
     /// The memory that all sequences hold now, in the KV cache and in recurrent states.
     pub fn usage(&self) -> Usage {
         self.cache.usage()
+    }
+
+    /// Frees the memory of the pages and states that no sequence holds. Otherwise it is kept for later sequences.
+    pub fn release_unused(&mut self) {
+        self.cache.free_ids().for_each(|(group, id)| self.backend.release(group, id));
+    }
+
+    /// See [`Sequence::allocate_longer`].
+    pub(crate) fn allocate_sequence(&mut self, length: usize, start: &Sequence) -> (Sequence, Vec<CachePart>) {
+        start.allocate_longer(length, self.backend.as_mut())
+    }
+
+    /// Only for a model on the CPU.
+    pub(crate) fn part_bytes(&mut self, sequence: &Sequence, part: &CachePart) -> &mut [u8] {
+        let bytes = self.backend.cache_bytes(part.group, sequence.part_id(part)).expect("the cache is on the CPU");
+        &mut bytes[..part.bytes]
     }
 }

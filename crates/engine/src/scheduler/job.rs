@@ -18,6 +18,12 @@ pub trait Client {
     fn is_cancelled(&self) -> bool {
         false
     }
+
+    /// Called before each step. A paused job computes nothing and leaves its place in the batch to another, as when
+    /// nobody reads its output.
+    fn is_paused(&self) -> bool {
+        false
+    }
 }
 
 /// A generation request.

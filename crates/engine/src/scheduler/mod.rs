@@ -2,11 +2,14 @@
 //! no text.
 //!
 //! A step decodes one token for every generating request, and spends a token budget on chunked prefill of the oldest
-//! prompts. When the KV cache is full, cached prefixes are evicted first, then draft tokens are discarded, and then the
-//! youngest request is preempted: it frees its pages and is recomputed later. Logits do not depend on batch or
-//! chunking, so none of this changes any token.
+//! prompts. It also does a share of the next texts to embed. When the KV cache is full, cached prefixes are evicted
+//! first, then paused requests are preempted, then draft tokens are discarded, and then the youngest request is
+//! preempted: it frees its pages and is recomputed later. Logits do not depend on batch or chunking, so none of this
+//! changes any token.
 
+mod embedding;
 mod job;
+mod memory;
 mod prefix_cache;
 mod running;
 mod speculation;
@@ -17,13 +20,16 @@ use std::time::Instant;
 use packwise_gguf::Gguf;
 use packwise_kernels::ThreadPool;
 
+pub use self::embedding::EmbeddingClient;
+use self::embedding::EmbeddingQueue;
 pub use self::job::{Client, DraftStats, Job};
 use self::prefix_cache::PrefixCache;
 use self::running::{ForEach, Running};
 pub use self::speculation::Speculation;
 use self::speculation::Speculator;
-use crate::model::CHUNK_TOKENS;
-use crate::{Error, Model, Options, Result, Want};
+use crate::disk_cache::ModelDiskCache;
+use crate::model::{CHUNK_TOKENS, EmbeddingBatch};
+use crate::{DiskCache, Error, Model, Options, Result, Sequence, Want};
 
 /// The prefill budget of a step that also decodes. It bounds the latency that a new prompt adds to running jobs.
 const MAX_PREFILL_TOKENS_WHILE_DECODING: usize = 96;
@@ -67,8 +73,13 @@ pub struct Scheduler<C> {
     /// This and `waiting` are in order of arrival.
     running: Vec<Running<C>>,
     waiting: VecDeque<Job<C>>,
+    /// Jobs that were running until their clients paused them.
+    paused: Vec<Running<C>>,
     finished: Vec<Outcome<C>>,
+    embeddings: EmbeddingQueue,
     prefix_cache: PrefixCache,
+    disk_cache: Option<ModelDiskCache>,
+    is_sharing_cores: bool,
     speculator: Option<Speculator>,
     /// Made by the first `step_in_parallel`.
     pool: Option<ThreadPool>,
@@ -77,7 +88,7 @@ pub struct Scheduler<C> {
 
 impl<C: Client> Scheduler<C> {
     pub fn new(model: Model, limits: Limits) -> Self {
-        let context = longest_context_within(&model, limits.memory);
+        let context = memory::longest_context_within(&model, limits.memory);
         let prefix_cache = PrefixCache::new(limits.prefixes, model.can_always_truncate());
         Self {
             model,
@@ -85,8 +96,12 @@ impl<C: Client> Scheduler<C> {
             context,
             running: Vec::new(),
             waiting: VecDeque::new(),
+            paused: Vec::new(),
             finished: Vec::new(),
+            embeddings: EmbeddingQueue::default(),
             prefix_cache,
+            disk_cache: None,
+            is_sharing_cores: false,
             speculator: None,
             pool: None,
             preemptions: 0,
@@ -101,6 +116,19 @@ impl<C: Client> Scheduler<C> {
         Ok(self)
     }
 
+    /// Also keeps prompts on disk, and looks for them there. `file` and `options` are those of the scheduler's model.
+    pub fn with_disk_cache(mut self, cache: DiskCache, file: &Gguf, options: &Options) -> Result<Self> {
+        if self.model.has_logits() {
+            self.disk_cache = Some(ModelDiskCache::new(cache, &mut self.model, file, options)?);
+        }
+        Ok(self)
+    }
+
+    /// Says whether other models wait for the cores while this one steps. If so, it keeps its steps short.
+    pub fn set_sharing_cores(&mut self, is_sharing: bool) {
+        self.is_sharing_cores = is_sharing;
+    }
+
     pub fn model(&mut self) -> &mut Model {
         &mut self.model
     }
@@ -111,17 +139,28 @@ impl<C: Client> Scheduler<C> {
     }
 
     pub fn statistics(&self) -> Statistics {
-        let (running, waiting) = (self.running.len(), self.waiting.len());
+        let (running, waiting) = (self.running.len(), self.waiting.len() + self.paused.len());
         Statistics { running, waiting, prefixes: self.prefix_cache.len(), preemptions: self.preemptions }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.running.is_empty() && self.waiting.is_empty() && self.finished.is_empty()
+        self.paused.is_empty() && self.waiting.is_empty() && !self.has_work()
+    }
+
+    /// Whether a step would do anything. It would not if the scheduler is idle, or if all its jobs are paused.
+    pub fn has_work(&self) -> bool {
+        let mut held = self.waiting.iter().chain(self.paused.iter().map(|paused| &paused.job));
+        let can_go_on = held.any(|job| !job.client.is_paused() || job.client.is_cancelled());
+        can_go_on || !self.running.is_empty() || !self.finished.is_empty() || self.embeddings.next_batch().is_some()
     }
 
     /// Queues a job. If its prompt is invalid, the next step returns it with the reason.
-    pub fn submit(&mut self, job: Job<C>) {
+    pub fn submit(&mut self, mut job: Job<C>) {
         let (tokens, context) = (job.tokens.len(), self.context);
+        if self.disk_cache.is_some() && job.boundaries.is_empty() {
+            // Otherwise a model whose cache cannot be truncated would save nothing that serves this prompt again.
+            job.boundaries.push(tokens.saturating_sub(1));
+        }
         match self.model.check(0, &job.tokens, Want::Last) {
             _ if tokens > context => self.finished.push((job, Err(Error::Context { tokens, context }))),
             _ if !self.model.has_logits() => self.finished.push((job, Err(Error::NoLogits))),
@@ -130,9 +169,24 @@ impl<C: Client> Scheduler<C> {
         }
     }
 
+    /// Queues texts to embed, which the steps then compute a part at a time. Each comes with the number of its first
+    /// tokens that pooling leaves out.
+    pub fn submit_embedding(&mut self, texts: &[(&[u32], usize)], client: Box<dyn EmbeddingClient>) {
+        let context = self.context;
+        let start = |&(text, unpooled): &(&[u32], usize)| match text.len() {
+            tokens if tokens > context => Err(Error::Context { tokens, context }),
+            _ => self.model.start_embedding(text, unpooled),
+        };
+        match texts.iter().map(start).collect::<Result<Vec<_>>>() {
+            Ok(pending) if !pending.is_empty() => self.embeddings.push(pending, client),
+            result => client.finish(result.map(|_| Vec::new())),
+        }
+    }
+
     /// Runs one forward pass, and returns the jobs that have ended, were cancelled or were refused.
     ///
-    /// It fails only if a client has chosen a token that is not in the vocabulary.
+    /// It fails if a client has chosen a token that is not in the vocabulary, or if the model [can run no
+    /// more](Model::forward).
     pub fn step(&mut self) -> Result<Vec<Outcome<C>>> {
         self.step_with(&|readers, work| readers.iter_mut().for_each(work))
     }
@@ -150,6 +204,7 @@ impl<C: Client> Scheduler<C> {
     }
 
     fn step_with(&mut self, for_each: ForEach<C>) -> Result<Vec<Outcome<C>>> {
+        self.pause_and_resume();
         self.retire(|running| running.job.client.is_cancelled());
         let (cancelled, waiting): (VecDeque<_>, _) = self.waiting.drain(..).partition(|job| job.client.is_cancelled());
         self.waiting = waiting;
@@ -160,7 +215,22 @@ impl<C: Client> Scheduler<C> {
         self.forward(for_each)?;
         let context = self.context;
         self.retire(|running| running.has_ended() || running.job.tokens.len() > context);
+        self.step_embeddings()?;
         Ok(std::mem::take(&mut self.finished))
+    }
+
+    fn pause_and_resume(&mut self) {
+        let stays_paused =
+            |running: &mut Running<C>| running.job.client.is_paused() && !running.job.client.is_cancelled();
+        self.paused.extend(self.running.extract_if(.., stays_paused));
+        for mut paused in std::mem::take(&mut self.paused) {
+            let has_place = self.running.len() < self.limits.batch || paused.job.client.is_cancelled();
+            if has_place && !stays_paused(&mut paused) {
+                self.running.push(paused);
+            } else {
+                self.paused.push(paused);
+            }
+        }
     }
 
     fn retire(&mut self, is_finished: impl Fn(&Running<C>) -> bool) {
@@ -170,18 +240,42 @@ impl<C: Client> Scheduler<C> {
             if let Some(speculator) = &mut self.speculator {
                 speculator.save(&job.tokens, draft);
             }
+            if let Some(disk_cache) = &mut self.disk_cache {
+                disk_cache.save(&mut self.model, &job.tokens, &sequence);
+            }
             self.prefix_cache.save(&job.tokens, sequence);
             self.finished.push((job, Ok(())));
         }
     }
 
+    /// The most tokens of prompts, or of texts to embed, in one step.
+    fn prefill_budget(&self) -> usize {
+        let any_decoding = self.running.iter().any(|running| running.job.tokens.len() > running.job.prompt_length);
+        if any_decoding || self.is_sharing_cores { MAX_PREFILL_TOKENS_WHILE_DECODING } else { CHUNK_TOKENS }
+    }
+
+    /// Whether prefill should stop at a prompt's boundaries to save snapshots.
+    fn needs_snapshots(&self) -> bool {
+        (self.limits.prefixes > 0 || self.disk_cache.is_some()) && !self.model.can_always_truncate()
+    }
+
+    /// A batch of texts begins only when it fits beside the running jobs, or when there are none.
+    fn step_embeddings(&mut self) -> Result<()> {
+        self.embeddings.drop_cancelled();
+        let Some(batch) = self.embeddings.next_batch() else { return Ok(()) };
+        let fits = self.reserved_bytes() + self.embeddings.reserved_bytes() <= self.limits.memory;
+        if !(fits || batch.has_begun() || self.running.is_empty()) {
+            return Ok(());
+        }
+        self.make_room(batch.bytes_to_finish());
+        let max_tokens = self.prefill_budget();
+        self.embeddings.step(&mut self.model, max_tokens)
+    }
+
     /// Decides how many tokens each job computes in this step. A waiting job is admitted only while there is token
     /// budget left, so it can reuse any prefix that the jobs ahead of it have computed.
     fn schedule(&mut self) {
-        let any_decoding = self.running.iter().any(|running| running.job.tokens.len() > running.job.prompt_length);
-        let max_num_batched_tokens = if any_decoding { MAX_PREFILL_TOKENS_WHILE_DECODING } else { CHUNK_TOKENS };
-        let mut token_budget = max_num_batched_tokens;
-        let needs_snapshots = self.prefix_cache.needs_snapshots();
+        let (mut token_budget, needs_snapshots) = (self.prefill_budget(), self.needs_snapshots());
         let mut next = 0;
         while next < self.running.len() || (token_budget > 0 && self.admit_next()) {
             let running = &mut self.running[next];
@@ -206,7 +300,9 @@ impl<C: Client> Scheduler<C> {
 
     /// Starts the oldest waiting job from its longest cached prefix, if there is a free slot and enough memory.
     fn admit_next(&mut self) -> bool {
-        let Some(job) = self.waiting.pop_front_if(|_| self.running.len() < self.limits.batch) else { return false };
+        let place = self.waiting.iter().position(|job| !job.client.is_paused());
+        let Some(place) = place.filter(|_| self.running.len() < self.limits.batch) else { return false };
+        let job = self.waiting.remove(place).expect("the place is in the queue");
         // The last token is always computed, because its logits are needed.
         let num_reusable = if job.wants_prompt_logits() { job.num_scored } else { job.tokens.len() - 1 };
         let reusable = &job.tokens[..num_reusable];
@@ -216,14 +312,33 @@ impl<C: Client> Scheduler<C> {
         let live = self.running.iter().map(|running| (&running.job.tokens[..], &running.sequence));
         let sequence = self.prefix_cache.longest_prefix(reusable, live).unwrap_or_else(|| self.model.sequence());
         let mut new = Running::new(job, sequence);
-        let reserved_bytes: usize = self.running.iter().chain([&new]).map(Running::reserved_bytes).sum();
-        if reserved_bytes > self.limits.memory && !self.running.is_empty() {
-            self.waiting.push_front(new.job);
+        let reserved_bytes = self.reserved_bytes() + self.embeddings.reserved_bytes() + new.reserved_bytes();
+        let is_embedding = self.embeddings.next_batch().is_some_and(EmbeddingBatch::has_begun);
+        if reserved_bytes > self.limits.memory && (!self.running.is_empty() || is_embedding) {
+            self.waiting.insert(place, new.job);
             return false;
+        }
+        if let Some(restored) = self.restore(&new.job.tokens[..num_reusable], &new.sequence) {
+            new.sequence = restored;
         }
         new.job.num_cached.get_or_insert(new.sequence.len());
         self.running.push(new);
         true
+    }
+
+    /// The longest prefix of `tokens` in the disk cache, if it is longer than `start`.
+    fn restore(&mut self, tokens: &[u32], start: &Sequence) -> Option<Sequence> {
+        // Each failure deletes an entry, so the next prefix is shorter.
+        loop {
+            let length = self.disk_cache.as_ref()?.longest_prefix(&self.model, tokens);
+            if length <= start.len() {
+                return None;
+            }
+            self.make_room(start.bytes_to_extend(length - start.len()));
+            if let Some(restored) = self.disk_cache.as_ref()?.restore(&mut self.model, &tokens[..length], start) {
+                return Some(restored);
+            }
+        }
     }
 
     fn propose_drafts(&mut self) -> Result<()> {
@@ -235,36 +350,8 @@ impl<C: Client> Scheduler<C> {
         Ok(())
     }
 
-    /// Evicts cached prefixes, then discards drafts, then preempts jobs, until the step fits the memory limit.
-    fn free_memory(&mut self) {
-        loop {
-            let step_bytes: usize = self.running.iter().map(Running::step_bytes).sum();
-            if self.model.usage().bytes + step_bytes <= self.limits.memory {
-                return;
-            }
-            if self.prefix_cache.evict() {
-                continue;
-            }
-            if let Some(running) = self.running.iter_mut().rfind(|running| running.draft.num_verified > 0) {
-                running.discard_draft();
-                continue;
-            }
-            // One job always fits, since the context is no longer than the memory holds.
-            if self.running.len() < 2 {
-                return;
-            }
-            let mut youngest = self.running.remove(self.running.len() - 1);
-            youngest.check_stop();
-            if youngest.has_ended() {
-                self.finished.push((youngest.job, Ok(())));
-            } else {
-                self.waiting.push_front(youngest.job);
-                self.preemptions += 1;
-            }
-        }
-    }
-
     fn forward(&mut self, for_each: ForEach<C>) -> Result<()> {
+        let needs_snapshots = self.needs_snapshots();
         let mut jobs: Vec<_> = self.running.iter_mut().filter(|running| running.num_scheduled > 0).collect();
         if jobs.is_empty() {
             return Ok(());
@@ -278,24 +365,13 @@ impl<C: Client> Scheduler<C> {
             speculator.record_step(rows, start.elapsed());
         }
         for running in jobs {
-            if self.prefix_cache.needs_snapshots() && running.job.boundaries.contains(&running.sequence.len()) {
+            if needs_snapshots && running.job.boundaries.contains(&running.sequence.len()) {
+                if let Some(disk_cache) = &mut self.disk_cache {
+                    disk_cache.save(&mut self.model, &running.job.tokens, &running.sequence);
+                }
                 self.prefix_cache.save(&running.job.tokens, running.sequence.clone());
             }
         }
         Ok(())
     }
-}
-
-/// The length of the longest sequence whose cache fits in `memory` bytes, by binary search.
-fn longest_context_within(model: &Model, memory: usize) -> usize {
-    let (mut fits, mut too_many) = (0, model.context() + 1);
-    while too_many - fits > 1 {
-        let tokens = fits.midpoint(too_many);
-        if model.sequence().bytes_to_extend(tokens) <= memory {
-            fits = tokens;
-        } else {
-            too_many = tokens;
-        }
-    }
-    fits
 }

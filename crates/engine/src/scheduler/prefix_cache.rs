@@ -27,11 +27,6 @@ impl PrefixCache {
         self.entries.len()
     }
 
-    /// Whether prefill should stop at a prompt's boundaries to save snapshots.
-    pub fn needs_snapshots(&self) -> bool {
-        self.capacity > 0 && !self.can_truncate
-    }
-
     /// Inserts `sequence`, which holds a prefix of `tokens`.
     pub fn save(&mut self, tokens: &[u32], sequence: Sequence) {
         let tokens = &tokens[..sequence.len()];

@@ -2,31 +2,58 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Extension;
+use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderValue, header};
-use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use futures_util::{Stream, StreamExt};
+use futures_util::{Stream, StreamExt, stream};
 use serde_json::Value;
 
 use crate::error::ApiError;
 
-/// During a long prefill or wait, a comment this often keeps clients and proxies from timing out.
-const KEEP_ALIVE: Duration = Duration::from_secs(2);
-
 pub(crate) fn json_response(body: &Value) -> Response {
-    ([(header::CONTENT_TYPE, "application/json")], body.to_string()).into_response()
+    json_text_response(body.to_string())
 }
 
-/// Server-sent events.
-pub(super) fn sse_response(events: impl Stream<Item = sse::Event> + Send + 'static) -> Response {
-    let keep_alive = KeepAlive::new().interval(KEEP_ALIVE).text("keep-alive");
-    let events = Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(keep_alive);
-    // The header turns off nginx's buffering.
-    ([("x-accel-buffering", "no")], events).into_response()
+pub(super) fn json_text_response(body: String) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], body).into_response()
+}
+
+/// How a stream's chunks are written.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Framing {
+    /// Server-sent events, and then `[DONE]`.
+    DataEvents,
+    /// Server-sent events, each named after its chunk's `type`.
+    NamedEvents,
+    /// One chunk on each line.
+    Lines,
+}
+
+impl Framing {
+    /// Each item is written at once. An empty one is written as a keep-alive, where the framing has one.
+    pub fn response(self, chunks: impl Stream<Item = Vec<Value>> + Send + 'static) -> Response {
+        let content_type = if self == Self::Lines { "application/x-ndjson" } else { "text/event-stream" };
+        let end = (self == Self::DataEvents).then(|| "data: [DONE]\n\n".to_owned());
+        let texts = chunks.map(move |chunks| self.text(&chunks)).chain(stream::iter(end));
+        // The last header turns off nginx's buffering.
+        let headers = [("content-type", content_type), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
+        (headers, Body::from_stream(texts.map(Ok::<_, Infallible>))).into_response()
+    }
+
+    fn text(self, chunks: &[Value]) -> String {
+        if chunks.is_empty() && self != Self::Lines {
+            return ": keep-alive\n\n".into();
+        }
+        let frame = |chunk: &Value| match self {
+            Self::DataEvents => format!("data: {chunk}\n\n"),
+            Self::NamedEvents => format!("event: {}\ndata: {chunk}\n\n", chunk["type"].as_str().unwrap_or_default()),
+            Self::Lines => format!("{chunk}\n"),
+        };
+        chunks.iter().map(frame).collect()
+    }
 }
 
 /// An error in the JSON shape of one API.

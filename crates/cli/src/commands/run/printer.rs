@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use packwise_generation::{Logprob, Sink};
-use packwise_text::{Message, Part, Role};
+use packwise_text::{Delta, Message, Role};
 
 pub(super) struct ReplyPrinter {
     /// What has been printed.
@@ -32,15 +32,16 @@ impl ReplyPrinter {
         Ok(self.reply)
     }
 
-    fn print(&mut self, part: Part) -> io::Result<()> {
-        match part {
-            Part::Reasoning(text) => {
+    fn print(&mut self, delta: Delta) -> io::Result<()> {
+        match delta {
+            Delta::Reasoning(text) => {
                 print_dimmed(&text);
                 self.reply.reasoning += &text;
                 Ok(())
             }
-            Part::Content(text) => self.print_content(&text),
-            Part::Call(call) => self.print_content(&format!("{}({})", call.name, call.arguments)),
+            Delta::Content(text) => self.print_content(&text),
+            Delta::CallName(_) | Delta::CallArguments(_) => Ok(()),
+            Delta::CallEnd(call) => self.print_content(&format!("{}({})", call.name, call.arguments)),
         }
     }
 
@@ -57,9 +58,9 @@ impl ReplyPrinter {
 }
 
 impl Sink for ReplyPrinter {
-    fn output(&mut self, parts: Vec<Part>, _logprob: Option<Logprob>) {
+    fn output(&mut self, deltas: Vec<Delta>, _logprob: Option<Logprob>) {
         if self.error.is_none() {
-            self.error = parts.into_iter().try_for_each(|part| self.print(part)).err();
+            self.error = deltas.into_iter().try_for_each(|delta| self.print(delta)).err();
         }
     }
 

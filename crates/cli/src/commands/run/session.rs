@@ -31,7 +31,10 @@ impl Session {
         let mut extended = chat.clone();
         extended.messages.push(Message::new(Role::User, text));
         let input = match &self.template {
-            Some(template) => GenerationInput::chat(template, &self.tokenizer, &extended, &self.stop)?,
+            Some(template) => {
+                let prompt = template.apply(&self.tokenizer, &extended)?;
+                GenerationInput::chat(template, &self.tokenizer, &extended, prompt, &self.stop)
+            }
             None => GenerationInput::completion(self.tokenizer.encode(text), &self.stop),
         };
         let (prompt_tokens, context) = (input.prompt.len(), self.scheduler.context());
@@ -42,7 +45,7 @@ impl Session {
             );
         }
 
-        let Finished { sink: printer, result, usage, first_token_at } = self.generate(input)?;
+        let Finished { sink: printer, result, usage, first_token_at, .. } = self.generate(input)?;
         let reason = result?;
         extended.messages.push(printer.finish()?);
         if reason == FinishReason::Length && usage.generated < self.params.max_tokens {

@@ -80,6 +80,12 @@ impl CpuCache {
         self.states.prepare(state, copy_of, true);
     }
 
+    /// A page of a group, or with no group a state.
+    pub fn item(&mut self, group: Option<usize>, id: usize) -> &mut AlignedBuffer {
+        let slab = group.map_or(&mut self.states, |group| &mut self.pages[group]);
+        &mut slab.items[id]
+    }
+
     pub fn begin(&mut self, batch: &Batch, pool: &ThreadPool) {
         self.ropes.iter_mut().for_each(|table| table.fill(&batch.positions, Some(pool)));
         self.queries.clear();

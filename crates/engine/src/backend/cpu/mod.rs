@@ -8,7 +8,7 @@ use std::ops::Range;
 use packwise_arch::blueprint::TensorId;
 use packwise_graph::cpu::{Executor, ExpertObserver, Weights, Workspace};
 use packwise_graph::{BufferId, Graph, Op, RowIndex, Step};
-use packwise_kernels::{Cpu, ThreadPool};
+use packwise_kernels::{AlignedBuffer, Cpu, ThreadPool};
 
 use self::cache::CpuCache;
 use self::weights::MappedWeights;
@@ -71,6 +71,14 @@ impl Backend for CpuBackend {
 
     fn prepare_state(&mut self, state: usize, copy_of: Option<usize>) {
         self.cache.prepare_state(state, copy_of);
+    }
+
+    fn cache_bytes(&mut self, group: Option<usize>, id: usize) -> Option<&mut [u8]> {
+        Some(bytemuck::cast_slice_mut(self.cache.item(group, id)))
+    }
+
+    fn release(&mut self, group: Option<usize>, id: usize) {
+        *self.cache.item(group, id) = AlignedBuffer::new();
     }
 
     fn begin(&mut self, batch: &Batch) {

@@ -58,6 +58,10 @@ impl Backend for SplitBackend {
         self.gpu.prepare_state(state, copy_of);
     }
 
+    fn release(&mut self, group: Option<usize>, id: usize) {
+        self.cpu.release(group, id);
+    }
+
     fn begin(&mut self, batch: &Batch) {
         self.is_on_gpu = false;
         self.cpu.begin(batch);

@@ -2,44 +2,53 @@
 
 use std::sync::Arc;
 
-use axum::response::Response;
-use futures_util::Stream;
 use packwise_generation::Logprob;
-use packwise_text::{Conversation, Part, Tokenizer};
+use packwise_text::{ChatInput, Conversation, Delta, Tokenizer};
 use serde_json::{Value, json};
 
 use super::error::error_body;
 use super::fields;
-use super::output::{Envelope, finish_reason_name, finite, new_id, sse_until_done, token_text};
-use crate::catalog::LoadedModel;
+use super::output::Envelope;
+use crate::config::Config;
 use crate::error::ApiError;
 use crate::event::Event;
+use crate::model::LoadedModel;
+use crate::prepare::check_message_count;
+use crate::protocol::fields::chat_logprobs;
 use crate::protocol::generate::Protocol;
 use crate::protocol::json_body::JsonBody;
+use crate::protocol::output::{JsonList, logprob_json, new_id, with_field};
+use crate::protocol::response::Framing;
+use crate::protocol::unsupported::refuse_field;
 use crate::request::{ChatRequest, GenerationRequest, RequestInput};
 
 pub(super) struct ChatCompletions {
     tokenizer: Arc<Tokenizer>,
     envelope: Envelope,
     choices: Vec<ChatChoice>,
-    has_logprobs: bool,
 }
 
 impl Protocol for ChatCompletions {
-    fn parse(body: &JsonBody, model: &LoadedModel) -> Result<(GenerationRequest, Self), ApiError> {
-        let mut request = fields::generation_request(body, model, RequestInput::Chat(chat_request(body)?))?;
-        request.n = fields::n(body)?;
-        request.params.max_tokens = fields::max_tokens(body)?.unwrap_or(usize::MAX);
-        let has_logprobs = body.flag("logprobs")?;
-        let top_logprobs = fields::top_logprobs(body, "top_logprobs")?.unwrap_or(0);
-        request.params.logprobs = has_logprobs.then_some(top_logprobs);
+    const FRAMING: Framing = Framing::DataEvents;
 
-        let envelope = Envelope::new(body, model, "chatcmpl-", "chat.completion.chunk");
-        let choices = vec![ChatChoice::default(); request.n];
-        Ok((request, Self { tokenizer: model.tokenizer.clone(), envelope, choices, has_logprobs }))
+    fn parse(body: &JsonBody, model: &LoadedModel, _: &Config) -> Result<(GenerationRequest, Self), ApiError> {
+        refuse_field(body, "echo", "use /v1/completions")?;
+        refuse_field(body, "add_special_tokens", "the chat template adds them")?;
+        let choice = &body["tool_choice"];
+        let tool_choice = fields::tool_choice(choice, choice["function"]["name"].as_str().map(str::to_owned))?;
+        let input = RequestInput::Chat(ChatRequest::new(chat_input(body)?, tool_choice));
+        let mut request = fields::generation_request(body, model, input, &body["response_format"], usize::MAX)?;
+        request.n = fields::n(body)?;
+        request.params.logprobs = chat_logprobs(body)?;
+
+        let object = if request.stream { "chat.completion.chunk" } else { "chat.completion" };
+        let envelope = Envelope::new(body, model, "chatcmpl-", object);
+        let logprobs = request.params.logprobs.filter(|_| !request.stream).map(|_| JsonList::default());
+        let choices = vec![ChatChoice { logprobs, ..ChatChoice::default() }; request.n];
+        Ok((request, Self { tokenizer: model.tokenizer.clone(), envelope, choices }))
     }
 
-    fn on_start(&mut self) -> Vec<Value> {
+    fn on_start(&mut self, _: usize) -> Vec<Value> {
         let first_chunk = |index| self.chunk(index, json!({"role": "assistant", "content": ""}), None);
         (0..self.choices.len()).map(first_chunk).collect()
     }
@@ -47,12 +56,11 @@ impl Protocol for ChatCompletions {
     fn on_event(&mut self, index: usize, event: Event) -> Vec<Value> {
         match event {
             Event::PromptLogprob(_) => Vec::new(),
-            Event::Output(parts, logprob) => self.output_chunks(index, parts, logprob),
-            Event::Finished(reason, usage) => {
-                let reason = finish_reason_name(reason);
-                self.choices[index].finish_reason = reason;
-                self.envelope.usage += usage;
-                vec![self.chunk(index, json!({}), Some(reason))]
+            Event::Output(deltas, logprob) => self.output_chunks(index, deltas, logprob),
+            Event::Finished(ending) => {
+                self.choices[index].finish_reason = ending.reason.name();
+                self.envelope.usage += ending.usage;
+                vec![self.chunk(index, json!({}), Some(ending.reason.name()))]
             }
         }
     }
@@ -65,26 +73,18 @@ impl Protocol for ChatCompletions {
         vec![error_body(error)]
     }
 
-    fn into_body(self) -> Value {
-        let choices = self.choices.into_iter().enumerate();
-        let mut body = self.envelope.body(choices.map(|(i, choice)| choice.into_json(i, self.has_logprobs)).collect());
-        body["object"] = "chat.completion".into();
-        body
-    }
-
-    fn stream_response(chunks: impl Stream<Item = Value> + Send + 'static) -> Response {
-        sse_until_done(chunks)
+    fn into_body(self) -> String {
+        self.envelope.body(self.choices.into_iter().enumerate().map(|(index, choice)| choice.into_json(index)))
     }
 }
 
-fn chat_request(body: &JsonBody) -> Result<ChatRequest, ApiError> {
-    fields::refuse_functions(body)?;
+/// The messages, the tools and the template's variables of a chat completion request.
+pub(in crate::protocol) fn chat_input(body: &JsonBody) -> Result<ChatInput, ApiError> {
+    check_message_count(body["messages"].as_array().map_or(0, Vec::len))?;
     let chat = Conversation::from_request(body).and_then(|conversation| conversation.parse());
-    let chat = chat.map_err(ApiError::Messages)?;
-    let (choice, format) = (&body["tool_choice"], &body["response_format"]);
-    let tool_choice = fields::tool_choice(choice, &choice["function"])?;
-    let schema = fields::response_schema(format, &format["json_schema"]["schema"], &tool_choice)?;
-    Ok(ChatRequest { chat, tool_choice, schema })
+    let mut chat = chat.map_err(ApiError::Messages)?;
+    fields::add_template_settings(&mut chat, body)?;
+    Ok(chat)
 }
 
 impl ChatCompletions {
@@ -92,30 +92,22 @@ impl ChatCompletions {
         self.envelope.chunk(json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": finish_reason}))
     }
 
-    /// A chunk for each part. The first carries the token's logprob, and is sent for that alone if there is no part.
-    fn output_chunks(&mut self, index: usize, parts: Vec<Part>, logprob: Option<Logprob>) -> Vec<Value> {
+    /// A chunk for each delta. The first carries the token's logprob, and is sent for that alone if there is none.
+    fn output_chunks(&mut self, index: usize, deltas: Vec<Delta>, logprob: Option<Logprob>) -> Vec<Value> {
         let logprob = logprob.filter(|logprob| !self.tokenizer.end_ids().contains(&logprob.token));
-        let mut deltas: Vec<Value> = parts.into_iter().map(|part| self.choices[index].add(part)).collect();
+        let mut deltas: Vec<Value> = deltas.into_iter().filter_map(|delta| self.choices[index].add(delta)).collect();
         if logprob.is_some() && deltas.is_empty() {
             deltas.push(json!({}));
         }
         let mut chunks: Vec<Value> = deltas.into_iter().map(|delta| self.chunk(index, delta, None)).collect();
         if let Some(logprob) = logprob {
-            let logprob = self.logprob_json(logprob);
-            chunks[0]["choices"][0]["logprobs"] = json!({"content": [logprob]});
-            self.choices[index].logprobs.push(logprob);
+            let logprob = logprob_json(&self.tokenizer, logprob);
+            match &mut self.choices[index].logprobs {
+                Some(kept) => kept.push(&logprob),
+                None => chunks[0]["choices"][0]["logprobs"] = json!({"content": [logprob]}),
+            }
         }
         chunks
-    }
-
-    fn logprob_json(&self, logprob: Logprob) -> Value {
-        let entry = |(token, value)| {
-            let bytes = self.tokenizer.bytes(token);
-            json!({"token": token_text(&bytes), "logprob": finite(value), "bytes": bytes})
-        };
-        let mut json = entry((logprob.token, logprob.value));
-        json["top_logprobs"] = logprob.top.into_iter().map(entry).collect();
-        json
     }
 }
 
@@ -123,34 +115,43 @@ impl ChatCompletions {
 struct ChatChoice {
     content: String,
     reasoning: String,
+    /// The calls that are whole.
     tool_calls: Vec<Value>,
-    logprobs: Vec<Value>,
+    /// Only if they are wanted, and not streamed.
+    logprobs: Option<JsonList>,
     finish_reason: &'static str,
 }
 
 impl ChatChoice {
-    /// Adds a part, and returns its delta.
-    fn add(&mut self, part: Part) -> Value {
-        match part {
-            Part::Content(text) => {
+    /// Adds a delta, and returns it as a stream sends it.
+    fn add(&mut self, delta: Delta) -> Option<Value> {
+        let index = self.tool_calls.len();
+        let call = |name: &str, arguments: &str| json!({"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": arguments}});
+        match delta {
+            Delta::Content(text) => {
                 self.content += &text;
-                json!({"content": text})
+                Some(json!({"content": text}))
             }
-            Part::Reasoning(text) => {
+            Delta::Reasoning(text) => {
                 self.reasoning += &text;
-                json!({"reasoning_content": text})
+                Some(json!({"reasoning_content": text}))
             }
-            Part::Call(call) => {
-                let function = json!({"name": call.name, "arguments": call.arguments.to_string()});
-                let mut call = json!({"id": new_id("call_"), "type": "function", "function": function});
-                self.tool_calls.push(call.clone());
-                call["index"] = (self.tool_calls.len() - 1).into();
-                json!({"tool_calls": [call]})
+            Delta::CallName(name) => {
+                let mut call = call(&name, "");
+                call["index"] = index.into();
+                Some(json!({"tool_calls": [call]}))
+            }
+            Delta::CallArguments(text) => {
+                Some(json!({"tool_calls": [{"index": index, "function": {"arguments": text}}]}))
+            }
+            Delta::CallEnd(whole) => {
+                self.tool_calls.push(call(&whole.name, &whole.arguments.to_string()));
+                None
             }
         }
     }
 
-    fn into_json(self, index: usize, has_logprobs: bool) -> Value {
+    fn into_json(self, index: usize) -> String {
         let has_only_calls = self.content.is_empty() && !self.tool_calls.is_empty();
         let content = if has_only_calls { None } else { Some(self.content) };
         let mut message = json!({"role": "assistant", "content": content});
@@ -160,7 +161,11 @@ impl ChatChoice {
         if !self.tool_calls.is_empty() {
             message["tool_calls"] = self.tool_calls.into();
         }
-        let logprobs = has_logprobs.then(|| json!({"content": self.logprobs}));
-        json!({"index": index, "message": message, "logprobs": logprobs, "finish_reason": self.finish_reason})
+        let logprobs = self.logprobs.map_or("null".into(), |list| format!(r#"{{"content":{list}}}"#));
+        with_field(
+            &json!({"index": index, "message": message, "finish_reason": self.finish_reason}),
+            "logprobs",
+            logprobs,
+        )
     }
 }

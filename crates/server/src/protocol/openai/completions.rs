@@ -2,75 +2,70 @@
 
 use std::sync::Arc;
 
-use axum::response::Response;
-use futures_util::Stream;
 use packwise_generation::Logprob;
-use packwise_text::{Part, Tokenizer};
-use serde_json::{Value, json};
+use packwise_text::{Delta, Tokenizer};
+use serde_json::{Map, Value, json};
 
 use super::error::error_body;
-use super::fields::{self, TokenizedText};
-use super::output::{Envelope, finish_reason_name, finite, sse_until_done, token_text};
-use crate::catalog::LoadedModel;
+use super::fields;
+use super::output::Envelope;
+use crate::config::Config;
 use crate::error::ApiError;
 use crate::event::Event;
+use crate::model::LoadedModel;
+use crate::protocol::fields::{texts, tokenize_all, top_logprobs};
 use crate::protocol::generate::Protocol;
-use crate::protocol::json_body::JsonBody;
+use crate::protocol::json_body::{Fields, JsonBody};
+use crate::protocol::output::{JsonList, finite, token_text, with_field};
+use crate::protocol::response::Framing;
+use crate::protocol::unsupported::refuse_field;
 use crate::request::{GenerationRequest, RequestInput};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
+/// The lists in `logprobs`, each with an item for each token.
+const LOGPROB_LISTS: [&str; 4] = ["tokens", "token_logprobs", "top_logprobs", "text_offset"];
 
 pub(super) struct Completions {
     tokenizer: Arc<Tokenizer>,
     envelope: Envelope,
     choices: Vec<TextChoice>,
-    has_logprobs: bool,
+    is_streamed: bool,
 }
 
 impl Protocol for Completions {
-    fn parse(body: &JsonBody, model: &LoadedModel) -> Result<(GenerationRequest, Self), ApiError> {
-        let n = fields::n(body)?;
-        if body.field::<&str>("suffix")?.is_some_and(|suffix| !suffix.is_empty()) {
-            let message = "suffix is not supported; write the model's own fill-in-the-middle tokens in the prompt";
-            return Err(ApiError::invalid("suffix", message));
-        }
+    const FRAMING: Framing = Framing::DataEvents;
+
+    fn parse(body: &JsonBody, model: &LoadedModel, config: &Config) -> Result<(GenerationRequest, Self), ApiError> {
+        let (n, texts) = (fields::n(body)?, texts(body, "prompt")?);
+        config.check_sequences(texts.len() * n)?;
+        refuse_field(body, "suffix", "write the model's own fill-in-the-middle tokens in the prompt")?;
         if body.field::<usize>("best_of")?.is_some_and(|best_of| best_of > n) {
             return Err(ApiError::invalid("best_of", "best_of is not supported; ask for n choices with logprobs"));
         }
-        let echo = body.flag("echo")?;
-        let logprobs = fields::top_logprobs(body, "logprobs")?;
-        let has_logprobs = logprobs.is_some();
-        let prompts = fields::texts(body, "prompt", model)?;
-        let first_choices: Vec<_> =
-            prompts.iter().map(|prompt| TextChoice::new(&model.tokenizer, prompt, echo, has_logprobs)).collect();
+        let (echo, logprobs) = (body.flag("echo")?, top_logprobs(body, "logprobs")?);
+        let prompts = tokenize_all(body, "prompt", model)?;
+        let choices = texts.iter().zip(&prompts).flat_map(|(text, ids)| {
+            let text = text.as_str().map_or_else(|| model.tokenizer.decode(ids), str::to_owned);
+            std::iter::repeat_n(TextChoice::new(&model.tokenizer, text, ids[0], echo, logprobs.is_some()), n)
+        });
+        let choices = choices.collect();
 
-        let input = RequestInput::Prompts(prompts.into_iter().map(|prompt| prompt.ids).collect());
-        let mut request = fields::generation_request(body, model, input)?;
+        let input = RequestInput::Prompts(prompts);
+        let mut request = fields::generation_request(body, model, input, &body["response_format"], DEFAULT_MAX_TOKENS)?;
         request.n = n;
-        request.params.max_tokens = fields::max_tokens(body)?.unwrap_or(DEFAULT_MAX_TOKENS);
         request.params.logprobs = logprobs;
-        request.params.prompt_logprobs = echo && has_logprobs;
-
-        let envelope = Envelope::new(body, model, "cmpl-", "text_completion");
-        let choices = first_choices.into_iter().flat_map(|choice| std::iter::repeat_n(choice, n)).collect();
-        Ok((request, Self { tokenizer: model.tokenizer.clone(), envelope, choices, has_logprobs }))
-    }
-
-    fn on_start(&mut self) -> Vec<Value> {
-        Vec::new()
+        request.params.prompt_logprobs = echo && logprobs.is_some();
+        let (envelope, is_streamed) = (Envelope::new(body, model, "cmpl-", "text_completion"), request.stream);
+        Ok((request, Self { tokenizer: model.tokenizer.clone(), envelope, choices, is_streamed }))
     }
 
     fn on_event(&mut self, index: usize, event: Event) -> Vec<Value> {
         let choice = &mut self.choices[index];
         match event {
-            // These wait to be sent with the first generated token.
-            Event::PromptLogprob(logprob) => {
-                choice.add_token(&self.tokenizer, logprob.token, Some(logprob));
-                return Vec::new();
-            }
-            Event::Output(parts, logprob) => {
-                for part in parts {
-                    if let Part::Content(text) = part {
+            Event::PromptLogprob(logprob) => choice.add_token(&self.tokenizer, logprob.token, Some(logprob)),
+            Event::Output(deltas, logprob) => {
+                for delta in deltas {
+                    if let Delta::Content(text) = delta {
                         choice.text += &text;
                     }
                 }
@@ -78,17 +73,16 @@ impl Protocol for Completions {
                     choice.add_token(&self.tokenizer, logprob.token, Some(logprob));
                 }
             }
-            Event::Finished(reason, usage) => {
-                choice.finish_reason = Some(finish_reason_name(reason));
-                self.envelope.usage += usage;
+            Event::Finished(ending) => {
+                choice.finish_reason = Some(ending.reason.name());
+                self.envelope.usage += ending.usage;
             }
         }
-        let end = ChoiceOffset { text: choice.text.len(), tokens: choice.tokens.len() };
-        let start = std::mem::replace(&mut choice.streamed, end);
-        if start == end && choice.finish_reason.is_none() {
+        if !self.is_streamed || (choice.text.is_empty() && !choice.has_tokens && choice.finish_reason.is_none()) {
             return Vec::new();
         }
-        vec![self.envelope.chunk(choice.to_json(index, start, self.has_logprobs))]
+        let choice = serde_json::from_str(&choice.take_json(index)).expect("a choice is valid JSON");
+        vec![self.envelope.chunk(choice)]
     }
 
     fn on_end(&mut self) -> Vec<Value> {
@@ -99,90 +93,61 @@ impl Protocol for Completions {
         vec![error_body(error)]
     }
 
-    fn into_body(self) -> Value {
-        let to_json =
-            |(index, choice): (_, &TextChoice)| choice.to_json(index, ChoiceOffset::default(), self.has_logprobs);
-        self.envelope.body(self.choices.iter().enumerate().map(to_json).collect())
-    }
-
-    fn stream_response(chunks: impl Stream<Item = Value> + Send + 'static) -> Response {
-        sse_until_done(chunks)
+    fn into_body(mut self) -> String {
+        self.envelope.body(self.choices.iter_mut().enumerate().map(|(index, choice)| choice.take_json(index)))
     }
 }
 
+/// The part of a choice that has not been sent.
 #[derive(Clone, Default)]
 struct TextChoice {
     text: String,
-    /// Empty unless logprobs are wanted.
-    tokens: Vec<TokenEntry>,
+    /// The lists of [`LOGPROB_LISTS`], if logprobs are wanted.
+    logprobs: Option<[JsonList; 4]>,
+    has_tokens: bool,
     /// The offset of the next token, in characters from the start of the prompt.
     text_offset: usize,
     finish_reason: Option<&'static str>,
-    /// How much a stream has sent.
-    streamed: ChoiceOffset,
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-struct ChoiceOffset {
-    text: usize,
-    tokens: usize,
-}
-
-/// One token's items in the four lists of `logprobs`.
-#[derive(Clone)]
-struct TokenEntry {
-    text: String,
-    logprob: Option<f32>,
-    top_logprobs: Option<Value>,
-    text_offset: usize,
 }
 
 impl TextChoice {
-    fn new(tokenizer: &Tokenizer, prompt: &TokenizedText, echo: bool, has_logprobs: bool) -> Self {
-        let text = prompt.text.map_or_else(|| tokenizer.decode(&prompt.ids), str::to_owned);
+    fn new(tokenizer: &Tokenizer, prompt: String, first_token: u32, echo: bool, has_logprobs: bool) -> Self {
+        let empty = Self { logprobs: has_logprobs.then(Default::default), ..Self::default() };
         if !echo {
-            return Self { text_offset: text.chars().count(), ..Self::default() };
+            return Self { text_offset: prompt.chars().count(), ..empty };
         }
-        let mut choice = Self { text, ..Self::default() };
-        if has_logprobs {
-            // Nothing predicts the first token, so it has no logprob and no event.
-            choice.add_token(tokenizer, prompt.ids[0], None);
-        }
+        let mut choice = Self { text: prompt, ..empty };
+        // Nothing predicts the first token, so it has no logprob and no event.
+        choice.add_token(tokenizer, first_token, None);
         choice
     }
 
     fn add_token(&mut self, tokenizer: &Tokenizer, token: u32, logprob: Option<Logprob>) {
+        let Some([tokens, token_logprobs, top_logprobs, text_offset]) = &mut self.logprobs else { return };
         let text_of = |token| token_text(&tokenizer.bytes(token));
-        let value = logprob.as_ref().map(|logprob| finite(logprob.value));
-        let top_logprobs = logprob.map(|logprob| {
+        tokens.push(&text_of(token));
+        token_logprobs.push(&json!(logprob.as_ref().map(|logprob| finite(logprob.value))));
+        top_logprobs.push(&logprob.map(|logprob| {
             // Two tokens may have the same text. In ascending order, the more likely one overwrites the other.
             let ascending = [(token, logprob.value)].into_iter().chain(logprob.top.into_iter().rev());
-            ascending.map(|(token, value)| (text_of(token), finite(value))).collect()
-        });
-        self.tokens.push(TokenEntry {
-            text: text_of(token),
-            logprob: value,
-            top_logprobs,
-            text_offset: self.text_offset,
-        });
+            ascending.map(|(token, value)| (text_of(token), finite(value).into())).collect::<Map<_, _>>()
+        }));
+        text_offset.push(&self.text_offset);
+        self.has_tokens = true;
         if !tokenizer.is_control(token) {
             let is_continuation_byte = |byte: u8| byte & 0xC0 == 0x80;
             self.text_offset += tokenizer.bytes(token).into_iter().filter(|&byte| !is_continuation_byte(byte)).count();
         }
     }
 
-    /// The choice from `start` on.
-    fn to_json(&self, index: usize, start: ChoiceOffset, has_logprobs: bool) -> Value {
-        let list = |item: fn(&TokenEntry) -> Value| self.tokens[start.tokens..].iter().map(item).collect::<Value>();
-        let logprobs = has_logprobs.then(|| {
-            json!({
-                "tokens": list(|token| json!(token.text)),
-                "token_logprobs": list(|token| json!(token.logprob)),
-                "top_logprobs": list(|token| json!(token.top_logprobs)),
-                "text_offset": list(|token| json!(token.text_offset)),
-            })
+    fn take_json(&mut self, index: usize) -> String {
+        self.has_tokens = false;
+        let logprobs = self.logprobs.as_mut().map(std::mem::take).map_or("null".into(), |lists| {
+            let fields = LOGPROB_LISTS.iter().zip(lists).map(|(name, list)| format!(r#""{name}":{list}"#));
+            format!("{{{}}}", fields.collect::<Vec<_>>().join(","))
         });
-        let text = &self.text[start.text..];
-        json!({"index": index, "text": text, "logprobs": logprobs, "finish_reason": self.finish_reason})
+        let choice =
+            json!({"index": index, "text": std::mem::take(&mut self.text), "finish_reason": self.finish_reason});
+        with_field(&choice, "logprobs", logprobs)
     }
 }

@@ -1,49 +1,44 @@
 //! `/v1/embeddings`
 
-use std::sync::Arc;
-
-use axum::body::Body;
-use axum::extract::State;
 use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 
-use super::fields;
-use crate::catalog::LoadedModel;
 use crate::error::ApiError;
-use crate::protocol::json_body::JsonBody;
-use crate::protocol::response::json_response;
+use crate::protocol::fields::tokenize_all;
+use crate::protocol::json_body::Fields;
+use crate::protocol::json_request::JsonRequest;
+use crate::protocol::output::{JsonList, with_field};
+use crate::protocol::response::json_text_response;
 use crate::request::EmbeddingRequest;
-use crate::server::Server;
+use crate::server;
 
-pub(super) async fn embed(State(server): State<Arc<Server>>, body: Body) -> Result<Response, ApiError> {
-    let body = JsonBody::read(body, server.config.body_limit).await?;
-    let model = server.model(body.field("model")?).await?;
-    let _slot = server.take_slots(1)?;
-    let encode: fn(Vec<f32>) -> Value = match body.field("encoding_format")? {
+pub(super) async fn embed(request: JsonRequest) -> Result<Response, ApiError> {
+    let model = request.model().await?;
+    let _slot = request.server.take_slots(1)?;
+    let encode: fn(Vec<f32>) -> Value = match request.body.field("encoding_format")? {
         None | Some("float") => Value::from,
         Some("base64") => to_base64,
         Some(_) => return Err(ApiError::invalid("encoding_format", "encoding_format must be float or base64")),
     };
-    let request = {
-        let model = model.clone();
-        spawn_blocking(move || parse(&body, &model)).await??
-    };
-    let vectors = server.embed(&model, &request).await?;
+    let dimensions = request.body.integer_in("dimensions", 1..=usize::MAX)?;
+    let (log, tokenizing) = (request.log.clone(), model.clone());
+    let inputs = request.blocking(move |body, _, _| tokenize_all(body, "input", &tokenizing)).await?;
+    let tokens: usize = inputs.iter().map(Vec::len).sum();
+    log.add("prompt", tokens);
+    let vectors = server::embed(&model, EmbeddingRequest { inputs, dimensions }).await?;
 
-    let tokens: usize = request.inputs.iter().map(Vec::len).sum();
-    let mut response =
+    let response =
         json!({"object": "list", "model": model.name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}});
-    let item = |(index, vector)| json!({"object": "embedding", "index": index, "embedding": encode(vector)});
-    response["data"] = vectors.into_iter().enumerate().map(item).collect();
-    Ok(json_response(&response))
-}
-
-fn parse(body: &JsonBody, model: &LoadedModel) -> Result<EmbeddingRequest, ApiError> {
-    let dimensions = body.integer_in("dimensions", 1..=usize::MAX)?;
-    let inputs = fields::texts(body, "input", model)?.into_iter().map(|text| text.ids).collect();
-    Ok(EmbeddingRequest { inputs, dimensions })
+    let write = move || {
+        let mut data = JsonList::default();
+        for (index, vector) in vectors.into_iter().enumerate() {
+            data.push(&json!({"object": "embedding", "index": index, "embedding": encode(vector)}));
+        }
+        with_field(&response, "data", data)
+    };
+    Ok(json_text_response(spawn_blocking(write).await?))
 }
 
 fn to_base64(vector: Vec<f32>) -> Value {

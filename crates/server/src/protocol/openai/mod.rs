@@ -16,6 +16,7 @@ use axum::routing::{get, post};
 
 use super::generate::generate;
 use crate::server::Server;
+pub(super) use chat::chat_input;
 pub(crate) use error::error_body;
 
 pub(crate) fn routes() -> Router<Arc<Server>> {

@@ -6,9 +6,9 @@ use axum::extract::{Path, State};
 use axum::response::Response;
 use serde_json::{Value, json};
 
-use super::output::unix_seconds;
 use crate::catalog::CatalogEntry;
 use crate::error::ApiError;
+use crate::protocol::output::unix_seconds;
 use crate::protocol::response::json_response;
 use crate::server::Server;
 
@@ -26,8 +26,8 @@ pub(super) async fn retrieve(
 
 fn model_json(server: &Server, entry: &CatalogEntry) -> Value {
     let created = unix_seconds(server.started_at);
-    let mut model = json!({"id": entry.spec.name, "object": "model", "created": created, "owned_by": "packwise"});
-    if let Some(loaded) = entry.loaded.get() {
+    let mut model = json!({"id": entry.name, "object": "model", "created": created, "owned_by": "packwise"});
+    if let Some(loaded) = entry.loaded() {
         model["max_model_len"] = loaded.context.into();
     }
     model

@@ -1,17 +1,14 @@
-//! The pieces of responses that several of OpenAI's protocols have.
+//! What chat completions and completions put around their choices.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
-use axum::response::{Response, sse};
-use futures_util::{Stream, StreamExt, stream};
-use packwise_generation::{FinishReason, TokenUsage};
+use packwise_generation::TokenUsage;
 use serde_json::{Value, json};
 
-use crate::catalog::LoadedModel;
+use crate::model::LoadedModel;
 use crate::protocol::json_body::JsonBody;
-use crate::protocol::response::sse_response;
+use crate::protocol::output::{JsonList, new_id, unix_seconds, with_field};
 
-/// What chat completions and completions put around their choices.
 pub(super) struct Envelope {
     /// The fields that every chunk repeats.
     header: Value,
@@ -34,13 +31,21 @@ impl Envelope {
 
     /// This chunk has no choices, which breaks clients that read `choices[0]`, so it is sent only on request.
     pub fn usage_chunk(&self) -> Option<Value> {
-        self.include_usage.then(|| self.body(Vec::new()))
+        let mut chunk = self.include_usage.then(|| self.with_usage())?;
+        chunk["choices"] = json!([]);
+        Some(chunk)
     }
 
-    pub fn body(&self, choices: Vec<Value>) -> Value {
+    /// `choices` are JSON texts.
+    pub fn body(&self, choices: impl Iterator<Item = String>) -> String {
+        let mut list = JsonList::default();
+        choices.for_each(|choice| list.push_text(&choice));
+        with_field(&self.with_usage(), "choices", list)
+    }
+
+    fn with_usage(&self) -> Value {
         let TokenUsage { prompt, cached, generated, reasoning, .. } = self.usage;
         let mut body = self.header.clone();
-        body["choices"] = choices.into();
         body["usage"] = json!({
             "prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated,
             "prompt_tokens_details": {"cached_tokens": cached},
@@ -48,37 +53,4 @@ impl Envelope {
         });
         body
     }
-}
-
-/// A server-sent event for each chunk, and then `[DONE]`.
-pub(super) fn sse_until_done(chunks: impl Stream<Item = Value> + Send + 'static) -> Response {
-    let lines = chunks.map(|chunk| chunk.to_string()).chain(stream::iter(["[DONE]".to_owned()]));
-    sse_response(lines.map(|line| sse::Event::default().data(line)))
-}
-
-pub(super) fn finish_reason_name(reason: FinishReason) -> &'static str {
-    match reason {
-        FinishReason::Stop | FinishReason::Cancelled => "stop",
-        FinishReason::ToolCalls => "tool_calls",
-        FinishReason::Length => "length",
-    }
-}
-
-/// A token's text, or `bytes:\xe2\x80` if it is not valid UTF-8 by itself.
-pub(super) fn token_text(bytes: &[u8]) -> String {
-    let escaped = || bytes.iter().fold("bytes:".to_owned(), |text, byte| format!("{text}\\x{byte:02x}"));
-    str::from_utf8(bytes).map_or_else(|_| escaped(), str::to_owned)
-}
-
-/// JSON has no infinity, so OpenAI writes -9999 instead.
-pub(super) fn finite(logprob: f32) -> f32 {
-    logprob.max(-9999.0)
-}
-
-pub(super) fn unix_seconds(time: SystemTime) -> u64 {
-    time.duration_since(UNIX_EPOCH).map_or(0, |elapsed| elapsed.as_secs())
-}
-
-pub(super) fn new_id(prefix: &str) -> String {
-    prefix.chars().chain(std::iter::repeat_with(fastrand::alphanumeric).take(24)).collect()
 }

@@ -1,22 +1,23 @@
 //! `/v1/responses`, without stored state: each request brings its whole conversation.
 
 mod input;
+mod tools;
 
 use std::time::SystemTime;
 
-use axum::response::{Response, sse};
-use futures_util::{Stream, StreamExt};
 use packwise_generation::{FinishReason, TokenUsage};
-use packwise_text::{Part, ToolCall};
+use packwise_text::{Delta, ToolCall};
 use serde_json::{Value, json};
 
-use super::output::{new_id, unix_seconds};
-use crate::catalog::LoadedModel;
+use self::tools::Tools;
+use crate::config::Config;
 use crate::error::ApiError;
 use crate::event::Event;
+use crate::model::LoadedModel;
 use crate::protocol::generate::Protocol;
 use crate::protocol::json_body::JsonBody;
-use crate::protocol::response::sse_response;
+use crate::protocol::output::{new_id, unix_seconds};
+use crate::protocol::response::Framing;
 use crate::request::GenerationRequest;
 
 /// The fields of a request that its response repeats.
@@ -39,6 +40,9 @@ pub(super) struct Responses {
     /// The items that are complete.
     output: Vec<Value>,
     open_text: Option<OpenText>,
+    /// The call that is being written, and its arguments so far.
+    open_call: Option<(Value, String)>,
+    tools: Tools,
     /// The chunks that the current `on_` method will return.
     chunks: Vec<Value>,
     sequence_number: usize,
@@ -52,8 +56,10 @@ struct OpenText {
 }
 
 impl Protocol for Responses {
-    fn parse(body: &JsonBody, model: &LoadedModel) -> Result<(GenerationRequest, Self), ApiError> {
-        let request = input::parse(body, model)?;
+    const FRAMING: Framing = Framing::NamedEvents;
+
+    fn parse(body: &JsonBody, model: &LoadedModel, _: &Config) -> Result<(GenerationRequest, Self), ApiError> {
+        let (request, tools) = input::parse(body, model)?;
         let mut response = json!({
             "id": new_id("resp_"), "object": "response", "created_at": unix_seconds(SystemTime::now()),
             "model": model.name, "status": "in_progress", "error": null, "incomplete_details": null, "usage": null,
@@ -62,10 +68,26 @@ impl Protocol for Responses {
         for name in ECHOED_FIELDS.into_iter().filter(|name| !body[name].is_null()) {
             response[name] = body[name].clone();
         }
-        Ok((request, Self { response, output: Vec::new(), open_text: None, chunks: Vec::new(), sequence_number: 0 }))
+        Ok((
+            request,
+            Self {
+                response,
+                output: Vec::new(),
+                open_text: None,
+                open_call: None,
+                tools,
+                chunks: Vec::new(),
+                sequence_number: 0,
+            },
+        ))
     }
 
-    fn on_start(&mut self) -> Vec<Value> {
+    /// Codex shortens its conversation only on a `response.failed` with this code.
+    fn streams_refusal(error: &ApiError) -> bool {
+        matches!(error, ApiError::ContextOverflow { .. })
+    }
+
+    fn on_start(&mut self, _: usize) -> Vec<Value> {
         self.emit_response("created");
         self.emit_response("in_progress");
         std::mem::take(&mut self.chunks)
@@ -74,37 +96,35 @@ impl Protocol for Responses {
     fn on_event(&mut self, _choice: usize, event: Event) -> Vec<Value> {
         match event {
             Event::PromptLogprob(_) => {}
-            Event::Output(parts, _) => parts.into_iter().for_each(|part| match part {
-                Part::Content(text) => self.append_text(TextKind::Content, &text),
-                Part::Reasoning(text) => self.append_text(TextKind::Reasoning, &text),
-                Part::Call(call) => self.add_call(call),
+            Event::Output(deltas, _) => deltas.into_iter().for_each(|delta| match delta {
+                Delta::Content(text) => self.append_text(TextKind::Content, &text),
+                Delta::Reasoning(text) => self.append_text(TextKind::Reasoning, &text),
+                Delta::CallName(name) => self.begin_call(&name),
+                Delta::CallArguments(text) => self.append_arguments(&text),
+                Delta::CallEnd(call) => self.close_call(Some(call)),
             }),
-            Event::Finished(reason, usage) => self.finish(reason, usage),
+            Event::Finished(ending) => self.finish(ending.reason, ending.usage),
         }
         std::mem::take(&mut self.chunks)
     }
 
-    fn on_end(&mut self) -> Vec<Value> {
-        Vec::new()
+    /// Codex's idle timer ignores comments.
+    fn on_idle(&mut self) -> Vec<Value> {
+        self.emit_response("in_progress");
+        std::mem::take(&mut self.chunks)
     }
 
     fn on_error(&mut self, error: &ApiError) -> Vec<Value> {
         self.close_text("incomplete");
         self.response["status"] = "failed".into();
-        self.response["error"] = json!({"code": "server_error", "message": error.to_string()});
+        let code = if Self::streams_refusal(error) { error.code() } else { "server_error" };
+        self.response["error"] = json!({"code": code, "message": error.message()});
         self.emit_response("failed");
         std::mem::take(&mut self.chunks)
     }
 
-    fn into_body(self) -> Value {
-        self.response
-    }
-
-    /// Each event is named after its chunk's `type`, and there is no `[DONE]`.
-    fn stream_response(chunks: impl Stream<Item = Value> + Send + 'static) -> Response {
-        sse_response(chunks.map(|chunk| {
-            sse::Event::default().event(chunk["type"].as_str().unwrap_or_default()).data(chunk.to_string())
-        }))
+    fn into_body(self) -> String {
+        self.response.to_string()
     }
 }
 
@@ -163,22 +183,49 @@ impl Responses {
         self.end_item(item, status);
     }
 
-    fn add_call(&mut self, call: ToolCall) {
-        let (name, arguments) = (call.name, call.arguments.to_string());
-        let mut item = json!({
-            "id": new_id("fc_"), "type": "function_call", "call_id": new_id("call_"), "name": name, "arguments": "",
-        });
+    fn begin_call(&mut self, name: &str) {
+        let tool = self.tools.find(name);
+        let (id, kind, text_key) =
+            if tool.is_custom { ("ctc_", "custom_tool_call", "input") } else { ("fc_", "function_call", "arguments") };
+        let mut item =
+            json!({"id": new_id(id), "type": kind, "call_id": new_id("call_"), "name": tool.name, text_key: ""});
+        if let Some(namespace) = tool.namespace {
+            item["namespace"] = namespace.into();
+        }
         self.begin_item(&mut item);
-        self.emit_for_item(&item, "function_call_arguments.delta", json!({"delta": arguments}));
-        self.emit_for_item(&item, "function_call_arguments.done", json!({"name": name, "arguments": arguments}));
-        item["arguments"] = arguments.into();
-        self.end_item(item, "completed");
+        self.open_call = Some((item, String::new()));
+    }
+
+    /// A custom tool's input is known only once its JSON is whole.
+    fn append_arguments(&mut self, delta: &str) {
+        let Some((item, arguments)) = self.open_call.take() else { return };
+        if item["type"] == "function_call" {
+            self.emit_for_item(&item, "function_call_arguments.delta", json!({"delta": delta}));
+        }
+        self.open_call = Some((item, arguments + delta));
+    }
+
+    /// With `None`, the call has been cut off.
+    fn close_call(&mut self, whole: Option<ToolCall>) {
+        let Some((mut item, arguments)) = self.open_call.take() else { return };
+        if item["type"] == "function_call" {
+            let chunk = json!({"name": item["name"], "arguments": arguments});
+            self.emit_for_item(&item, "function_call_arguments.done", chunk);
+            item["arguments"] = arguments.into();
+        } else {
+            let input = whole.as_ref().and_then(|call| call.arguments["input"].as_str()).unwrap_or(&arguments);
+            self.emit_for_item(&item, "custom_tool_call_input.delta", json!({"delta": input}));
+            self.emit_for_item(&item, "custom_tool_call_input.done", json!({"input": input}));
+            item["input"] = input.into();
+        }
+        self.end_item(item, if whole.is_some() { "completed" } else { "incomplete" });
     }
 
     fn finish(&mut self, reason: FinishReason, usage: TokenUsage) {
         let is_cut_off = reason == FinishReason::Length;
         let status = if is_cut_off { "incomplete" } else { "completed" };
         self.close_text(status);
+        self.close_call(None);
         self.response["status"] = status.into();
         self.response["incomplete_details"] = is_cut_off.then(|| json!({"reason": "max_output_tokens"})).into();
         let TokenUsage { prompt, cached, generated, reasoning, .. } = usage;

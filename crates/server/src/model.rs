@@ -1,0 +1,120 @@
+//! A loaded model, as requests see it. Its weights and KV cache belong to the worker.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use packwise_engine::{Model, Sampling, Scheduler, Speculation};
+use packwise_generation::{GrammarCompiler, GrammarError};
+use packwise_gguf::Gguf;
+use packwise_text::{ChatTemplate, Reply, Tokenizer};
+
+use crate::config::Config;
+use crate::error::{ApiError, LoadFailure};
+use crate::metrics::ModelMetrics;
+use crate::worker::{RunnerHandle, Worker};
+
+pub(crate) struct LoadedModel {
+    pub name: String,
+    pub runner: RunnerHandle,
+    pub metrics: ModelMetrics,
+    pub tokenizer: Arc<Tokenizer>,
+    pub default_sampling: Sampling,
+    /// The most tokens in one sequence.
+    pub context: usize,
+    /// The context that more cache memory would allow.
+    pub requested_context: usize,
+    pub vocab_size: usize,
+    /// False for an embedding model.
+    pub can_generate: bool,
+    /// Where it runs, in words for the user.
+    pub device: String,
+    /// An error here fails only the requests that need the template.
+    template: Result<Option<ChatTemplate>, Arc<packwise_text::Error>>,
+    /// By the control tokens that a reply shows, of which a model has two or three sets.
+    grammar_compilers: Mutex<HashMap<Vec<u32>, Arc<GrammarCompiler>>>,
+}
+
+impl LoadedModel {
+    /// Loads a model, and gives it to the worker.
+    pub fn load(
+        name: &str,
+        file: &Gguf,
+        config: &Config,
+        worker: &Worker,
+        metrics: impl FnOnce() -> ModelMetrics,
+    ) -> Result<Self, LoadFailure> {
+        let model = Model::load(file, &config.options)?;
+        let (vocab_size, can_generate) = (model.vocabulary(), model.has_logits());
+        let (requested_context, device) = (model.context(), model.device());
+        let mut limits = config.limits;
+        limits.memory = limits.memory.min(worker.memory_budget);
+        let speculation = match &config.speculation {
+            Speculation::Draft(draft) => Speculation::Draft(current(draft)?),
+            other => other.clone(),
+        };
+        let mut scheduler = Scheduler::new(model, limits).speculating(&speculation, file, &config.options)?;
+        let context = scheduler.context();
+        if context == 0 {
+            return Err(LoadFailure::CacheTooSmall);
+        }
+        if let Some(disk_cache) = &config.disk_cache {
+            scheduler = scheduler.with_disk_cache(disk_cache.clone(), file, &config.options)?;
+        }
+        let tokenizer = Tokenizer::from_gguf(file)?;
+        if let Some(warning) = tokenizer.warning() {
+            tracing::warn!("{warning}");
+        }
+        let metrics = metrics();
+        Ok(Self {
+            name: name.to_owned(),
+            runner: worker.add(name, scheduler, limits.memory, metrics.clone()),
+            metrics,
+            template: ChatTemplate::from_metadata(file.metadata(), &tokenizer).map_err(Arc::new),
+            tokenizer: Arc::new(tokenizer),
+            default_sampling: Sampling::recommended(file.metadata()),
+            context,
+            requested_context,
+            vocab_size,
+            can_generate,
+            device,
+            grammar_compilers: Mutex::default(),
+        })
+    }
+
+    pub fn require_generation(&self) -> Result<(), ApiError> {
+        if self.can_generate { Ok(()) } else { Err(ApiError::EmbeddingModel { model: self.name.clone() }) }
+    }
+
+    pub fn chat_template(&self) -> Result<&ChatTemplate, ApiError> {
+        match &self.template {
+            Ok(Some(template)) => Ok(template),
+            Ok(None) => Err(ApiError::NoChatTemplate { model: self.name.clone() }),
+            Err(error) => Err(ApiError::BrokenChatTemplate(error.clone())),
+        }
+    }
+
+    /// Tokenizes a text, but gives up early on one that is far longer than the context.
+    pub fn encode(&self, param: &'static str, text: &str, adds_special: bool) -> Result<Vec<u32>, ApiError> {
+        self.tokenizer
+            .check_length(text, self.context)
+            .map_err(|error| ApiError::of_text(error, param, self.context))?;
+        Ok(if adds_special { self.tokenizer.encode(text) } else { self.tokenizer.encode_bare(text) })
+    }
+
+    /// The compiler for `reply`'s grammars. The first call takes up to a second.
+    pub fn grammar_compiler(&self, reply: &Reply) -> Result<Arc<GrammarCompiler>, GrammarError> {
+        let mut compilers = self.grammar_compilers.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(compiler) = compilers.get(reply.shown_control_ids()) {
+            return Ok(compiler.clone());
+        }
+        let compiler = Arc::new(GrammarCompiler::new(&self.tokenizer, self.vocab_size, reply)?);
+        compilers.insert(reply.shown_control_ids().to_vec(), compiler.clone());
+        Ok(compiler)
+    }
+}
+
+/// The file, watched. It is opened again if it has been changed in place.
+pub(crate) fn current(file: &Gguf) -> Result<Gguf, packwise_gguf::Error> {
+    file.watch();
+    file.check_unchanged().map(|()| file.clone()).or_else(|_| Gguf::open(file.path()).inspect(Gguf::watch))
+}
