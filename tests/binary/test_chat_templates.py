@@ -89,6 +89,14 @@ def test_arguments_sent_back_as_a_string_are_parsed(with_template):
     assert ours(model, as_sent, tools=TOOLS) == ours(model, TOOL_CHAT, tools=TOOLS)
 
 
+@pytest.mark.parametrize("name", ["smollm2", "qwen3", "llama3_1", "gemma3", "gemma4", "mistral", "gptoss"])
+def test_a_final_message_is_continued_as_in_transformers(name, with_template):
+    template, messages = models.chat_template(name), [CHAT[0], {"role": "assistant", "content": "It is"}]
+    variables = {"bos_token": "<|begin|>", "eos_token": "<|im_end|>", "continue_final_message": True}
+    expected = render_jinja_template([messages], chat_template=template, **variables)[0][0]
+    assert ours(with_template(template), messages, continue_final_message=True) == expected
+
+
 def test_values_print_as_in_python(with_template):
     template = (
         "{{ v }} {{ v|string }} {{ v|tojson }} {{ v|tojson(indent=2, sort_keys=true) }} {{ missing|length }}\r\n"
@@ -119,6 +127,7 @@ def test_a_prompt_has_one_bos_and_a_user_cannot_end_their_turn(tmp_path):
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", CHAT, "recursion"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", CHAT, "fuel"),
         ("x", [], "messages is empty"),
+        ("x", [CHAT[0]] * 10_001, "at most 10000"),
         ("x", [{"role": "robot"}], "messages[0] has the role"),
         ("x", [{"role": "user", "content": [{"type": "image_url"}]}], "only text"),
     ],

@@ -43,6 +43,9 @@ CALLS = [
     [("weather", {"code": 'if a < b:\n    print("hi" if c else [1, {2: 3}])  # it\'s <b>é🦀</b>', "days": 2})],
 ]
 QUESTION = {"role": "user", "content": "Question?"}
+RESULT = {"role": "tool", "tool_call_id": "call00000", "content": "Rain."}
+OSLO = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+TEACHING = "You can call these tools"
 # Firefunction's template fails without the last two.
 VARIABLES = {"enable_thinking": True, "functions": json.dumps(TOOLS), "datetime": "today"}
 
@@ -154,3 +157,52 @@ def test_we_read_back_the_calls_that_a_template_writes():
             faults[name] = f"{reply!r} was refused after {refusals}"
     assert not faults, "\n".join(f"{name}: {fault}" for name, fault in faults.items())
     print(len({name for name, *_ in expected}), sorted(set(templates.published()) - {name for name, *_ in expected}))
+
+
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        ("smollm3", f"<tool_call>\n{OSLO}\n</tool_call>"),
+        ("ibm-granite-granite-3.3-2B-Instruct", f"<|tool_call|>[{OSLO}]"),
+        ("lfm2", '<|tool_call_start|>[weather(city="Oslo")]<|tool_call_end|>'),
+        ("LFM2-8B-A1B", '<|tool_call_start|>[weather(city="Oslo")]<|tool_call_end|>'),
+    ],
+)
+def test_a_template_that_lists_tools_and_writes_no_calls_keeps_its_format(name, reply):
+    template = templates.published()[name]
+    history = [QUESTION, assistant([("weather", {"city": "Oslo"})]), RESULT]
+    first, second = replies([case(template, reply) | {"constrain": True}, case(template, "", messages=history)])
+    assert joined(first["parts"]) == ("", [("weather", {"city": "Oslo"})])
+    assert (first["forced"], first["begun"]) == (None, [None])
+    assert reply in second["prompt"]
+    assert "search_web" in first["prompt"] and TEACHING not in first["prompt"]
+
+
+def test_a_model_without_a_format_is_taught_one_and_told_that_it_may_answer():
+    template = templates.published()["smollm2"]
+    (result,) = replies([case(template, "")])
+    assert TEACHING in result["prompt"] and "answer the user in plain text" in result["prompt"]
+    example = re.search(r"(?s)<tool_call>.*</tool_call>", result["prompt"])[0]
+    (result,) = replies([case(template, example)])
+    assert joined(result["parts"]) == ("", [("its_name", {"a_parameter": "its value"})])
+
+
+def test_every_template_shows_tools_results_broken_arguments_and_long_integers():
+    digits = "1234567890" * 5
+    calls = [("weather", f'{{"days": {digits}}}'), ("weather", '{"city": "cut_off'), ("weather", '["no_object"]')]
+    results = [RESULT | {"tool_call_id": f"call{i:05}", "content": f"result{i}"} for i in range(3)]
+    history = [QUESTION, assistant(calls, encode=str), *results]
+    wanted = ["search_web", digits, "cut_off", "no_object", "result0", "result1", "result2"]
+    published = templates.published()
+    faults = {}
+    for name, result in zip(published, replies(case(t, "", messages=history) for t in published.values()), strict=True):
+        if fault := result.get("error") or [word for word in wanted if word not in result["prompt"]]:
+            faults[name] = fault
+    assert not faults, "\n".join(f"{name}: {fault}" for name, fault in faults.items())
+
+
+def test_stop_strings_apply_only_to_the_answer():
+    reply = f"<think>Oslo?</think><tool_call>{OSLO}</tool_call>Rain in Oslo. More."
+    (result,) = replies([case(templates.published()["qwen3"], reply) | {"stop": ["Oslo"]}])
+    assert "".join(text for kind, text in result["parts"] if kind == "reasoning") == "Oslo?"
+    assert joined(result["parts"]) == ("Rain in ", [("weather", {"city": "Oslo"})])

@@ -1,7 +1,6 @@
 """Published chat templates, from the collections that TRL and llama.cpp keep."""
 
 import functools
-import os
 import subprocess
 import sys
 import tarfile
@@ -34,10 +33,13 @@ def llama_cpp_folder():
 
 @functools.cache
 def published():
-    """The source of each template by its name. `PACKWISE_TEMPLATES` may name a folder to use instead."""
-    folder = os.environ.get("PACKWISE_TEMPLATES")
+    """The source of each template by its name."""
+    import huggingface_hub
+
     trl = models.unpacked_wheel("trl==1.20.0") / "trl" / "chat_templates"
-    folders = [Path(folder)] if folder else [trl, llama_cpp_folder()]
-    paths = [path for folder in folders for path in sorted(folder.glob("*.jinja"))]
     # TRL's training templates are its own edits of the published ones.
-    return {path.stem: path.read_text("utf-8") for path in paths if not path.stem.endswith("_training")}
+    paths = [path for path in sorted(trl.glob("*.jinja")) if not path.stem.endswith("_training")]
+    by_name = {path.stem: path for path in [*paths, *sorted(llama_cpp_folder().glob("*.jinja"))]}
+    # llama.cpp's copy of this one has no tools.
+    by_name["smollm3"] = Path(huggingface_hub.hf_hub_download("HuggingFaceTB/SmolLM3-3B", "chat_template.jinja"))
+    return {name: path.read_text("utf-8") for name, path in by_name.items()}

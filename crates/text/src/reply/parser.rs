@@ -43,7 +43,7 @@ pub(crate) struct Parser {
     has_text: bool,
     /// The tags that begin calls.
     triggers: Vec<&'static str>,
-    /// After a malformed call in a list, the texts at which the next call may start.
+    /// From a malformed call in a list to the list's end, the texts at which the next call may start.
     recovery_points: Vec<String>,
     block: Option<Block>,
     /// Calls within reasoning. They count only if the reply ends with them.
@@ -135,11 +135,16 @@ impl Parser {
     }
 
     fn read_text(&mut self, is_last: bool) -> bool {
-        let end_tag =
-            if self.section == Section::Reasoning { Some(self.tags.close) } else { self.format.syntax().message_end };
+        let syntax = self.format.syntax();
+        let end_tag = if self.section == Section::Reasoning { Some(self.tags.close) } else { syntax.message_end };
         let mut tags: Vec<&str> = end_tag.into_iter().chain(self.triggers.iter().copied()).collect();
         let first_recovery_point = tags.len();
         tags.extend(self.recovery_points.iter().map(String::as_str));
+        let list_end = tags.len();
+        // A lone bracket may as well be in the malformed call's arguments.
+        if !self.recovery_points.is_empty() && syntax.close.len() > 1 {
+            tags.push(syntax.close.trim());
+        }
         if tags.is_empty() {
             self.emit_to(self.text.len());
             return false;
@@ -155,11 +160,15 @@ impl Parser {
             None => return false,
             Some(0) if end_tag.is_some() => {
                 self.emit_to(self.emitted + self.text[self.emitted..start].trim_end().len());
-                let next = if self.format.syntax().message_end.is_some() { Section::Start } else { Section::Content };
+                let next = if syntax.message_end.is_some() { Section::Start } else { Section::Content };
                 self.begin_section(next, start + tag_length);
             }
             Some(index) if index < first_recovery_point => {
                 self.block = Some(Block::new(start + tag_length, start + tag_length));
+            }
+            Some(index) if index == list_end => {
+                self.emit_to(start + tag_length);
+                self.recovery_points.clear();
             }
             Some(_) => self.block = Some(Block::new(start, self.text.ceil_char_boundary(start + 1))),
         }

@@ -64,7 +64,8 @@ fn fragments(format: &dyn ToolCallFormat) -> Vec<String> {
     let arguments = [json!({"code": "a \"b\"", "list": [1, {"k": null}]}), json!({"count": 2}), json!({})];
     let calls = syntax.write(&arguments.map(call));
     let mut fragments = vec![syntax.write(&[call(json!({"code": MARK}))]), " ".repeat(600), syntax.call_start("f")];
-    let fixed = [MARK, tags.open, tags.close, tags.separator, format.content_prefix(), syntax.open, syntax.close];
+    fragments.extend([MARK, "\u{3000}", "\\u00e9"].map(str::to_owned));
+    let fixed = [tags.open, tags.close, tags.separator, format.content_prefix(), syntax.open, syntax.close];
     fragments.extend(fixed.into_iter().chain(syntax.message_end).chain(syntax.other_open).map(str::to_owned));
     for part in calls.split_inclusive(['>', ']', ':', '(', ',', '\n']) {
         if !fragments.iter().any(|known| known == part) {

@@ -41,7 +41,15 @@ enum State {
 
 impl CallReader {
     pub fn new(start: usize) -> Self {
-        Self { start, furthest: start, names_tool: false, form: 0, position: start, state: State::Header, json: String::new() }
+        Self {
+            start,
+            furthest: start,
+            names_tool: false,
+            form: 0,
+            position: start,
+            state: State::Header,
+            json: String::new(),
+        }
     }
 
     /// Reads on. Once it succeeds, `input` is at the end of the call. `is_trusted` says that a grammar
@@ -130,7 +138,7 @@ impl CallReader {
 
     fn read_object(&mut self, input: &mut Input, syntax: &Syntax) -> Result<ReadCall, Stop> {
         if let State::Header = self.state {
-            if input.peek()? != '{' {
+            if { *input }.peek()? != '{' {
                 return Err(Stop::Malformed);
             }
             self.state = State::Object(JsonReader::default());

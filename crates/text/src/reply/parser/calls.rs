@@ -72,6 +72,7 @@ impl Parser {
                 Ok(true) => OpenCall { reader: CallReader::new(input.position), is_trusted: false, streamed: None },
                 Ok(false) => {
                     self.pass_calls(input.position);
+                    self.recovery_points.clear();
                     return true;
                 }
                 Err(_) => {
@@ -99,8 +100,17 @@ impl Parser {
     /// Takes what comes before a call, or the block's end.
     fn is_call_next(&self, input: &mut Input, has_calls: bool) -> Result<bool, Stop> {
         let syntax = self.format.syntax();
+        // Where a block is meant to hold one JSON object, some models write a list. SmolLM2 was trained to.
+        let tolerates_list = syntax.reads_objects && syntax.separator.is_none();
         if !has_calls {
-            return input.accept(syntax.lead).map(|_| true);
+            input.accept(syntax.lead)?;
+            if tolerates_list {
+                input.accept("[")?;
+            }
+            return Ok(true);
+        }
+        if tolerates_list && !input.accept("]")? && (input.accept(",")? || { *input }.accept("{")?) {
+            return Ok(true);
         }
         if !syntax.close.is_empty() && input.accept(syntax.close)? {
             return Ok(false);
@@ -150,7 +160,8 @@ impl Parser {
         let syntax = self.format.syntax();
         // With no tag before it, the text may have been an answer in JSON.
         let was_call = block.has_calls || if syntax.open.is_empty() { names_tool } else { furthest > start };
-        if was_call && syntax.separator.is_some() && self.section == Section::Content && self.recovery_points.is_empty() {
+        if was_call && syntax.separator.is_some() && self.section == Section::Content && self.recovery_points.is_empty()
+        {
             self.recovery_points = syntax.recovery_points(&self.tools);
         }
     }

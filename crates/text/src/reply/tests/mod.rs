@@ -77,6 +77,15 @@ fn hermes() {
 }
 
 #[test]
+fn a_hermes_block_may_hold_a_list() {
+    let one = r#"{"name": "f", "arguments": {"count": 1}}"#;
+    let expected = [call(json!({"count": 1})), call(json!({"count": 1})), content("a")];
+    for list in [format!("[{one}, {one}]"), format!("[\n{one},\n{one}\n]\n"), format!("\n{one}\n{one}\n")] {
+        check(parser(HERMES, "", &tools()), &format!("<tool_call>{list}</tool_call>a"), &expected);
+    }
+}
+
+#[test]
 fn xml_keeps_indentation_and_follows_the_schema() {
     let code = "    if a:\n\t</parameter> b </function>\n</tool_call>\n";
     for (key, text, value) in [
@@ -181,6 +190,17 @@ fn a_bad_call_in_a_list_does_not_swallow_the_next() {
         let parts = merge(stream(parser_of(format, &tools()), &reply, 3, false));
         assert!(parts.contains(&call(json!({"code": "good"}))), "{reply:?} {parts:?}");
     }
+}
+
+#[test]
+fn prose_outside_a_list_of_calls_is_not_a_call() {
+    let lfm2 = || parser("<|tool_call_start|>", "", &tools());
+    let (bad, prose) = ("<|tool_call_start|>[f(1 2)", "Or f(count=2).");
+    for reply in [format!("{bad}]<|tool_call_end|> {prose}"), format!("Write <|tool_call_start|> first. {prose}")] {
+        check(lfm2(), &reply, &[content(&reply)]);
+    }
+    let reply = format!("{bad}, f(count=1)]<|tool_call_end|>{prose}");
+    check(lfm2(), &reply, &[content(&format!("{bad},")), call(json!({"count": 1})), content(prose)]);
 }
 
 #[test]
