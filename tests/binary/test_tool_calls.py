@@ -17,6 +17,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from support import BINARY, templates
 
 PLACE = {"type": "object", "properties": {"label": {"type": "string"}, "lat": {"type": "number"}}, "required": ["lat"]}
+PLACE["additionalProperties"] = False
 PROPERTIES = {
     "city": {"type": "string"},
     "code": {"type": "string"},
@@ -134,9 +135,25 @@ def joined(deltas):
 
 
 @pytest.fixture(autouse=True)
-def mutable_lists(monkeypatch):
-    """Two of Kimi's templates append to a list, which transformers forbids and llama.cpp allows."""
+def lenient_jinja(monkeypatch):
+    """Three templates need what llama.cpp allows and transformers does not: to append to a list, or to print a `map`."""
     monkeypatch.setattr(jinja2.sandbox, "modifies_known_mutable", lambda *_: False)
+    eager_map = jinja2.pass_context(lambda *args, **kwargs: list(jinja2.filters.sync_do_map(*args, **kwargs)))
+    monkeypatch.setitem(jinja2.defaults.DEFAULT_FILTERS, "map", eager_map)
+
+
+def assert_no_faults(faults):
+    assert not faults, "\n".join(f"{name}: {fault}" for name, fault in faults.items())
+
+
+def assert_every_prompt_has(words, **request):
+    """Templates for speech and translation take no conversation, and are left out."""
+    chats = {name: text for name, text in templates.published().items() if not re.search("-tts$|translate", name)}
+    faults = {}
+    for name, result in zip(chats, replies(case(text, "", **request) for text in chats.values()), strict=True):
+        if fault := result.get("error") or [word for word in words if word not in result["prompt"]]:
+            faults[name] = fault
+    assert_no_faults(faults)
 
 
 def test_we_read_back_the_calls_that_a_template_writes():
@@ -155,8 +172,11 @@ def test_we_read_back_the_calls_that_a_template_writes():
             faults[name] = f"{reply!r} was read as {joined(result['parts'])}"
         elif refusals := [text for text in [result["forced"], *result["begun"]] if text is not None]:
             faults[name] = f"{reply!r} was refused after {refusals}"
-    assert not faults, "\n".join(f"{name}: {fault}" for name, fault in faults.items())
-    print(len({name for name, *_ in expected}), sorted(set(templates.published()) - {name for name, *_ in expected}))
+    assert_no_faults(faults)
+    untested = templates.published().keys() - {name for name, *_ in expected}
+    print(len(untested))
+    # This one collects calls, and never writes them.
+    assert {name for name in untested if "tool_calls" in templates.published()[name]} == {"mistral_v2"}
 
 
 @pytest.mark.parametrize(
@@ -165,8 +185,9 @@ def test_we_read_back_the_calls_that_a_template_writes():
         ("smollm3", f"<tool_call>\n{OSLO}\n</tool_call>"),
         ("ibm-granite-granite-3.3-2B-Instruct", f"<|tool_call|>[{OSLO}]"),
         ("lfm2", '<|tool_call_start|>[weather(city="Oslo")]<|tool_call_end|>'),
-        ("LFM2-8B-A1B", '<|tool_call_start|>[weather(city="Oslo")]<|tool_call_end|>'),
+        ("LFM2.5-Instruct", '<|tool_call_start|>[weather(city="Oslo")]<|tool_call_end|>'),
     ],
+    ids=["smollm3", "granite3", "lfm2", "lfm2.5"],
 )
 def test_a_template_that_lists_tools_and_writes_no_calls_keeps_its_format(name, reply):
     template = templates.published()[name]
@@ -193,12 +214,31 @@ def test_every_template_shows_tools_results_broken_arguments_and_long_integers()
     results = [RESULT | {"tool_call_id": f"call{i:05}", "content": f"result{i}"} for i in range(3)]
     history = [QUESTION, assistant(calls, encode=str), *results]
     wanted = ["search_web", digits, "cut_off", "no_object", "result0", "result1", "result2"]
-    published = templates.published()
-    faults = {}
-    for name, result in zip(published, replies(case(t, "", messages=history) for t in published.values()), strict=True):
-        if fault := result.get("error") or [word for word in wanted if word not in result["prompt"]]:
-            faults[name] = fault
-    assert not faults, "\n".join(f"{name}: {fault}" for name, fault in faults.items())
+    assert_every_prompt_has(wanted, messages=history)
+
+
+def test_every_template_takes_any_valid_tool():
+    properties = {
+        "optional_key": {"anyOf": [{"type": "string"}, {"type": "null"}], "default": None},
+        "union_key": {"type": ["string", "null"]},
+        "reference_key": {"$ref": "#/$defs/word"},
+        "array_key": {"type": "array"},
+        "enum_key": {"type": "integer", "enum": [1, 3], "default": 3},
+    }
+    schemas = {
+        "empty_tool": {"type": "object"},
+        "undescribed_tool": {"type": "object", "properties": {"plain_key": {"type": "string"}}},
+        "awkward_tool": {"type": "object", "properties": properties, "$defs": {"word": {"type": "string"}}},
+    }
+    functions = [{"name": "bare_tool"}, *({"name": name, "parameters": schema} for name, schema in schemas.items())]
+    tools = [{"type": "function", "function": function} for function in functions]
+    assert_every_prompt_has(["bare_tool", "plain_key", *schemas, *properties], tools=tools)
+
+
+@pytest.mark.parametrize(("effort", "tag"), [("high", "think"), ("medium", "think_fast"), ("low", "think_faster")])
+def test_reasoning_ends_with_the_tag_that_the_prompt_opened(effort, tag):
+    (result,) = replies([case(templates.published()["IFM-K2-Horizon"], f"a</ifm|{tag}>b", reasoning_effort=effort)])
+    assert result["parts"] == [["reasoning", "a"], ["content", "b"]]
 
 
 def test_stop_strings_apply_only_to_the_answer():

@@ -16,6 +16,10 @@ const OTHER_TAGS: [(&str, &str, &str); 10] = [
     ("[BEGIN FINAL RESPONSE]", "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
 ];
 
+/// The tags that K2 Horizon's prompts open for a medium and a low effort.
+const EFFORT_TAGS: [(&str, &str); 2] =
+    [("<ifm|think_fast>", "</ifm|think_fast>"), ("<ifm|think_faster>", "</ifm|think_faster>")];
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ReasoningTags {
     pub open: &'static str,
@@ -32,6 +36,12 @@ impl ReasoningTags {
         let mentioned = OTHER_TAGS.into_iter().find(|(mark, ..)| template.contains(mark));
         let (mark, open, close) = mentioned.unwrap_or(("</think>", "<think>", "</think>"));
         Self { open, close, separator: "\n\n", is_expected: template.contains(mark) }
+    }
+
+    /// The tags of the reply to this prompt.
+    pub fn after(self, prompt: &str) -> Self {
+        let opened = EFFORT_TAGS.into_iter().find(|(open, _)| prompt.trim_end().ends_with(open));
+        opened.map_or(self, |(open, close)| Self { open, close, ..self })
     }
 
     /// Whether a reply that starts with this text starts with reasoning. `None` if that is not known yet.

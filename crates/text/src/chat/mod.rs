@@ -1,11 +1,10 @@
 //! Conversations to prompts, through the Jinja chat template in the model's file.
 
+mod renderer;
 mod roles;
+mod tool_repair;
 mod tools;
 
-use std::collections::BTreeMap;
-
-use minijinja::Environment;
 use packwise_gguf::Metadata;
 use serde_json::{Map, Value, json};
 
@@ -14,12 +13,11 @@ use crate::message::{ChatInput, Message, Role};
 use crate::reasoning::ReasoningTags;
 use crate::reply::Section;
 use crate::tokenizer::{Tokenizer, ollama, unescape};
-use crate::{Error, jinja, keys};
+use crate::{Error, keys};
+use renderer::Renderer;
 use roles::RoleSupport;
 use tools::ToolSupport;
 
-const DEFAULT: &str = "default";
-const TOOL_USE: &str = "tool_use";
 /// Marks the end of a message that is to be continued. Both are Unicode noncharacters.
 const OPEN_END: &str = "\u{FDD2}\u{FDD3}";
 
@@ -40,7 +38,7 @@ pub struct Prompt {
 
 /// A model's chat template.
 pub struct ChatTemplate {
-    environment: Environment<'static>,
+    renderer: Renderer,
     pub(crate) tools: ToolSupport,
     pub(crate) reasoning_tags: ReasoningTags,
     role_support: RoleSupport,
@@ -50,21 +48,12 @@ impl ChatTemplate {
     /// The file's template, or `None` if it has none, as with models that were not trained to chat.
     pub fn from_metadata(metadata: &Metadata, tokenizer: &Tokenizer) -> Result<Option<Self>, Error> {
         let Some(source) = Self::source(metadata)? else { return Ok(None) };
-        let for_tools = metadata.optional::<&str>(&format!("{}.{TOOL_USE}", keys::TEMPLATE))?.unwrap_or(source);
-        let mut environment = jinja::environment();
-        for (name, source) in [(DEFAULT, source), (TOOL_USE, for_tools)] {
-            // Jinja reads every kind of line break in a template as "\n".
-            let source = jinja::without_generation_tags(&source.replace("\r\n", "\n"));
-            environment.add_template_owned(name, source).map_err(template_error)?;
-        }
-        for (name, id) in [("bos_token", tokenizer.bos()), ("eos_token", tokenizer.eos())] {
-            environment.add_global(name, id.and_then(|id| tokenizer.token(id)).unwrap_or_default());
-        }
-        let role_support = RoleSupport::probe(|roles| renders_every_message(&environment, roles));
-        let tools =
-            ToolSupport::probe(for_tools, |messages, tools| render(&environment, messages, tools, &Map::new()).ok());
+        let for_tools = metadata.optional::<&str>(&format!("{}.tool_use", keys::TEMPLATE))?.unwrap_or(source);
+        let renderer = Renderer::new(source, for_tools, tokenizer)?;
+        let role_support = RoleSupport::probe(|roles| renderer.renders_every_message(roles));
+        let tools = ToolSupport::probe(for_tools, |messages, tools| renderer.render(messages, tools, &Map::new()).ok());
         let reasoning_tags = tools.format.reasoning_tags(for_tools);
-        Ok(Some(Self { environment, tools, reasoning_tags, role_support }))
+        Ok(Some(Self { renderer, tools, reasoning_tags, role_support }))
     }
 
     /// The Jinja source of the file's default template.
@@ -97,8 +86,11 @@ impl ChatTemplate {
         let shown = input.messages.iter().filter(|message| message.role != Role::Assistant);
         tokenizer.check_length(&shown.map(|message| message.content.trim()).collect::<String>(), limit)?;
 
-        let (messages, tools) = self.adapt(tokenizer, input)?;
-        let mut text = self.render(&messages, &tools, &input.variables)?;
+        let (messages, mut tools) = self.adapt(tokenizer, input)?;
+        let mut text = self.render(&messages, &tools, &input.variables).or_else(|error| {
+            tools = tool_repair::repair(&tools, |tool| self.renders_tool(tool)).ok_or(error)?;
+            self.render(&messages, &tools, &input.variables)
+        })?;
         let continues = input.continue_final_message.then(|| self.leave_open(&mut text, input)).transpose()?;
         tokenizer.check_length(&text, limit)?;
         let ids = tokenizer.encode_conversation(&text);
@@ -147,8 +139,13 @@ impl ChatTemplate {
         Ok((messages.map(|message| self.tools.template_message(message)).collect(), tools))
     }
 
+    fn renders_tool(&self, tool: &Value) -> bool {
+        let question = json!({"role": "user", "content": "probe"});
+        self.renderer.render(&[question], std::slice::from_ref(tool), &Map::new()).is_ok()
+    }
+
     fn render(&self, messages: &[Value], tools: &[Value], variables: &Map<String, Value>) -> Result<String, Error> {
-        render(&self.environment, messages, tools, variables).or_else(|error| {
+        self.renderer.render(messages, tools, variables).or_else(|error| {
             // Clients and templates differ on the name of the highest effort, so try the other name.
             let mut variables = variables.clone();
             match variables.get_mut("reasoning_effort") {
@@ -156,7 +153,7 @@ impl ChatTemplate {
                 Some(effort) if effort == "xhigh" => *effort = "high".into(),
                 _ => return Err(error),
             }
-            render(&self.environment, messages, tools, &variables).or(Err(error))
+            self.renderer.render(messages, tools, &variables).or(Err(error))
         })
     }
 }
@@ -170,35 +167,4 @@ fn message_ends(tokenizer: &Tokenizer, ids: &[u32]) -> Vec<usize> {
     let harmony_end = tokenizer.special_id("<|end|>");
     let ends_a_message = |id: u32| tokenizer.end_ids().contains(&id) || Some(id) == harmony_end;
     (1..=ids.len()).filter(|&count| ends_a_message(ids[count - 1])).collect()
-}
-
-fn render(
-    environment: &Environment,
-    messages: &[Value],
-    tools: &[Value],
-    extra_variables: &Map<String, Value>,
-) -> Result<String, Error> {
-    let list = |items: &[Value]| items.iter().map(jinja::from_json).collect::<minijinja::Value>();
-    let tool_list = if tools.is_empty() { ().into() } else { list(tools) };
-    let mut variables = BTreeMap::from([("add_generation_prompt", true.into()), ("documents", ().into())]);
-    if !tools.is_empty() {
-        // SmolLM3's template knows the tools by this name.
-        variables.insert("xml_tools", tool_list.clone());
-    }
-    variables.extend(extra_variables.iter().map(|(name, value)| (name.as_str(), jinja::from_json(value))));
-    variables.extend([("messages", list(messages)), ("tools", tool_list)]);
-    let template = environment.get_template(if tools.is_empty() { DEFAULT } else { TOOL_USE });
-    template.and_then(|template| template.render(minijinja::Value::from_iter(variables))).map_err(template_error)
-}
-
-fn renders_every_message(environment: &Environment, roles: &[&str]) -> bool {
-    let probes: Vec<String> = (0..roles.len()).map(|position| format!("probe{position}")).collect();
-    let messages: Vec<_> =
-        roles.iter().zip(&probes).map(|(role, probe)| json!({"role": role, "content": probe})).collect();
-    render(environment, &messages, &[], &Map::new()).is_ok_and(|text| probes.iter().all(|probe| text.contains(probe)))
-}
-
-fn template_error(error: minijinja::Error) -> Error {
-    let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
-    Error::Template(error.line().map_or(cause.clone(), |line| format!("{cause} (line {line})")))
 }

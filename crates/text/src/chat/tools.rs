@@ -91,7 +91,6 @@ impl ToolSupport {
                 *message = Message::new(Role::User, format!("<tool_response>\n{}\n</tool_response>", message.content));
             }
         }
-        tools.iter_mut().for_each(|tool| self.format.adapt_tool(tool));
         if !self.lists_tools && !tools.is_empty() {
             let after_system = messages.iter().take_while(|message| message.role == Role::System).count();
             messages.insert(after_system, Message::new(Role::System, self.instructions(&std::mem::take(tools))));

@@ -51,7 +51,7 @@ impl Reply {
         tools: &[Value],
         stop: &[String],
     ) -> Self {
-        let (format, tags) = (template.tools.format, template.reasoning_tags);
+        let (format, tags) = (template.tools.format, template.reasoning_tags.after(&prompt.text));
         let mut parser = Parser::new(format, tags, &prompt.text, tools);
         if let Some(section) = prompt.continues {
             parser.continue_section(section);

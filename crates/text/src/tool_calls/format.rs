@@ -31,9 +31,6 @@ pub(crate) trait ToolCallFormat: Sync + RefUnwindSafe {
         ReasoningTags::detect(template)
     }
 
-    /// Rewrites a tool in whatever way this format's templates need.
-    fn adapt_tool(&self, _tool: &mut Value) {}
-
     /// A message as this format's templates read it.
     fn template_message(&self, message: Message) -> Value {
         message.into_template_json("reasoning_content")

@@ -133,13 +133,6 @@ impl ToolCallFormat for Framed {
         self.reasoning
     }
 
-    /// A description is optional in requests, but gpt-oss's template fails without one.
-    fn adapt_tool(&self, tool: &mut Value) {
-        if let Some(function) = tool.get_mut("function").and_then(Value::as_object_mut) {
-            function.entry("description").or_insert("".into());
-        }
-    }
-
     /// gpt-oss's template takes either reasoning or content before a call, but not both.
     fn template_message(&self, mut message: Message) -> Value {
         if !message.tool_calls.is_empty() && self.reasoning_key == HARMONY.reasoning_key {
