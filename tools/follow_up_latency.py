@@ -1,26 +1,43 @@
 #!/usr/bin/env python3
-"""Time the first token of a long first turn, and of the turn that follows it, through `packwise serve`."""
+"""Time the first token of a long first turn through `packwise serve`, of the turn that follows it, and of the first turn
+again after a restart with `--disk-cache`."""
 
 import argparse
+import contextlib
 import json
 import random
-import re
-import subprocess
+import tempfile
 import time
-import urllib.request
+from dataclasses import dataclass
 
-OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+import local_server
+from local_server import LocalServer
+
+WARM_UP = [{"role": "user", "content": "This brings the file into memory."}]
 
 
-def turn(url: str, messages: list[dict[str, str]]) -> tuple[float, dict]:
-    """The seconds to the first token, and the usage."""
-    request = {"messages": messages, "max_tokens": 32, "ignore_eos": True, "logprobs": True}
+@dataclass
+class Turn:
+    seconds: float
+    """To the first token."""
+    new_tokens: int
+    logprobs: list[object]
+
+    def __str__(self) -> str:
+        return f"{self.new_tokens} new tokens, {self.seconds:.2f} s"
+
+
+def turn(server: LocalServer, messages: list[dict[str, str]]) -> Turn:
+    request = {"messages": messages, "max_tokens": 32, "temperature": 0, "ignore_eos": True, "logprobs": True}
     request |= {"stream": True, "stream_options": {"include_usage": True}}
     start = time.perf_counter()
-    with OPENER.open(f"{url}/chat/completions", json.dumps(request).encode()) as response:
-        chunks = [(time.perf_counter(), json.loads(line[6:])) for line in response if line.startswith(b"data: {")]
+    with contextlib.closing(server.send("/v1/chat/completions", request)) as connection:
+        lines = (line for line in connection.getresponse() if line.startswith(b"data: {"))
+        times, chunks = zip(*[(time.perf_counter(), json.loads(line[6:])) for line in lines], strict=True)
+    usage = chunks[-1]["usage"]
+    new_tokens = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
     # The first chunk only names the role, and comes before the prompt is read.
-    return chunks[1][0] - start, chunks[-1][1]["usage"]
+    return Turn(times[1] - start, new_tokens, [chunk["choices"][0]["logprobs"] for chunk in chunks[:-1]])
 
 
 def main() -> None:
@@ -30,25 +47,21 @@ def main() -> None:
     parser.add_argument("--words", type=int, default=495, help="each is four tokens to a shaped model")
     parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()
-    command = [args.binary, "serve", args.model, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            url = next(found[0] for line in server.stderr or [] if (found := re.search(r"http://\S+/v1", line)))
-            turn(url, [{"role": "user", "content": "This brings the file into memory."}])
-            for seed in range(args.runs):
-                rng = random.Random(seed)
-                text = " ".join("".join(rng.choices("abcdefgh", k=5)) for _ in range(args.words))
-                messages = [{"role": "user", "content": text}]
-                first, usage = turn(url, messages)
-                # Not the reply as it was generated, just as when a template has dropped its thinking.
-                messages += [{"role": "assistant", "content": "It is a list of words."}]
-                second, later = turn(url, [*messages, {"role": "user", "content": "How many are there?"}])
-                new = later["prompt_tokens"] - later["prompt_tokens_details"]["cached_tokens"]
-                print(
-                    f"{usage['prompt_tokens']} tokens: {first:.2f} s; {new} more: {second:.2f} s; {second / first:.3f}"
-                )
-        finally:
-            server.terminate()
+    for seed in range(args.runs):
+        rng = random.Random(seed)
+        text = " ".join("".join(rng.choices("abcdefgh", k=5)) for _ in range(args.words))
+        messages = [{"role": "user", "content": text}]
+        # Not the reply as it was generated, just as when a template has dropped its thinking.
+        follow_up = [{"role": "assistant", "content": "It is a list."}, {"role": "user", "content": "Of how many?"}]
+        with tempfile.TemporaryDirectory() as folder:
+            flags = [args.model, "--disk-cache", folder]
+            with local_server.start(args.binary, flags) as server:
+                turn(server, WARM_UP)
+                first, second = turn(server, messages), turn(server, messages + follow_up)
+            with local_server.start(args.binary, flags) as server:
+                again = turn(server, messages)
+        assert again.logprobs == first.logprobs
+        print(f"first: {first}; next: {second}; first after a restart: {again}, {again.seconds / first.seconds:.3f}")
 
 
 if __name__ == "__main__":

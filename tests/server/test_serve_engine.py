@@ -8,28 +8,16 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import gguf
 import openai
 import psutil
 import pytest
 
-from support import awkward_files, models, refusal, shaped_model
+from support import refusal
 from support.server import PATIENCE, serve
 
 REPLY_HEADER = 20
 """The tokens after the last message, in a vocabulary that has about one for each character."""
 ENDLESS = {"prompt": "a", "max_tokens": 30_000, "ignore_eos": True}
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    """A plain and a recurrent model, both with Qwen3.5's template, which drops earlier thinking."""
-    folder, template = tmp_path_factory.mktemp("tiny"), models.chat_template("qwen3_5_think")
-    for name in "llama", "qwen35":
-        shaped_model.write(f"tiny-{name}", str(folder / "plain"), "Q4_K_M", 0)
-        keys = {"tokenizer.chat_template": (template, gguf.GGUFValueType.STRING, None)}
-        awkward_files.rewrite(folder / "plain", folder / f"{name}.gguf", keys)
-    return lambda name="llama": folder / f"{name}.gguf"
 
 
 def answer(server, messages, max_tokens=12):

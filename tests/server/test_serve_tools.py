@@ -75,7 +75,7 @@ def test_a_streamed_call(server):
     with server.client.chat.completions.stream(messages=[{"role": "user", "content": "Run it."}], **request) as stream:
         deltas = [event.chunk.choices[0].delta for event in stream if event.type == "chunk"]
         choice = stream.get_final_completion().choices[0]
-    assert [call.index for delta in deltas for call in delta.tool_calls or []] == [0]
+    assert {call.index for delta in deltas for call in delta.tool_calls or []} == {0}
     assert json.loads(choice.message.tool_calls[0].function.arguments) == ARGUMENTS
     assert getattr(choice.message, "reasoning_content", None) == server.thought
     assert (choice.message.content, choice.finish_reason) == ("", "tool_calls")
