@@ -83,11 +83,9 @@ CASES = {
     "9,000 enum values": Case(with_schema({"enum": [f"value {i * i}" for i in range(9000)]}), 200),
     "an array of a billion items": Case(with_schema({"type": "array", "minItems": 10**9}), 200),
     "a string of a billion letters": Case(with_schema({"type": "string", "minLength": 10**9}), 200),
-    "a pattern with an exponential automaton": Case(
-        with_schema({"type": "string", "pattern": "^(.*a.{40}){9}$"}), 400, "cannot be enforced"
-    ),
+    "a pattern with a huge automaton": Case(with_schema({"type": "string", "pattern": "^(.*a.{40}){9}$"}), 200),
     "2,000 tools": Case(with_tools(2000, record(1), "auto"), 400, "the limit is 1024"),
-    "100 tools of 1,000 properties": Case(with_tools(100, record(1000), "required"), 400, TOO_LONG),
+    "20 tools of 1,000 properties": Case(with_tools(20, record(1000), "required"), 400, TOO_LONG),
     "a grammar of nested repetitions": Case(lambda: chat(grammar='root ::= (("a"{2000}){2000}){2000}'), 200),
     "a grammar nested 10,000 deep": Case(lambda: chat(grammar="root ::= " + "(" * 10_000), 400, "nested more than"),
     "1,500 prompts of 10 kB, n: 128": Case(

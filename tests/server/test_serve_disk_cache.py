@@ -18,9 +18,7 @@ def prompt(seed, length=150):
 def ask(model, ids, *flags, logs=False):
     """In a server of its own: the reply's exact logprobs, the tokens that came from a cache, and the log."""
     with serve(model, *flags, logs=logs) as server:
-        lenient = server.client.with_options(_extra_kwargs={"_strict_response_validation": False})
-        request = {"max_tokens": 12, "temperature": 0, "logprobs": 1, "extra_body": {"ignore_eos": True}}
-        reply = lenient.completions.create(model=server.model, prompt=ids, **request)
+        reply = server.complete(ids, max_tokens=12, logprobs=1, extra_body={"ignore_eos": True})
     return reply.choices[0].logprobs, reply.usage.prompt_tokens_details.cached_tokens, "".join(server.log)
 
 

@@ -159,8 +159,8 @@ def test_a_truncated_file_stops_only_its_own_model(tiny, tmp_path):
     path = shutil.copy(tiny("qwen35"), tmp_path / "victim.gguf")
     with serve(tiny(), path, logs=True) as server, costly_requests.other_stream(server) as times:
         expected = server.complete("a", model="victim").choices
-        chunks = server.complete("a", model="victim", stream=True, max_tokens=10**6, extra_body={"ignore_eos": True})
-        next(chunks)
+        chunks = server.chat("a", model="victim", stream=True, extra_body={"ignore_eos": True})
+        next(chunk for chunk in chunks if not chunk.choices[0].delta.role)
         os.truncate(path, 4096)
         with pytest.raises(openai.APIError, match=r"victim has stopped: .*victim\.gguf"):
             list(chunks)

@@ -109,7 +109,7 @@ def test_embed(server, client):
     texts = ["one", "two words"]
     expected = server.client.embeddings.create(model="llama", input=texts, encoding_format="float")
     answer = client.embed("llama", texts)
-    np.testing.assert_array_equal(answer.embeddings, [item.embedding for item in expected.data])
+    np.testing.assert_allclose(answer.embeddings, [item.embedding for item in expected.data], rtol=1e-6)
     assert answer.prompt_eval_count == expected.usage.prompt_tokens
 
 

@@ -215,3 +215,19 @@ fn a_staged_file_holds_what_was_written_in_pieces_of_any_size() {
     file.commit().unwrap();
     assert!(fs::read(folder.path().join("file")).unwrap() == pieces.concat());
 }
+
+#[cfg(unix)]
+#[test]
+fn a_watched_file_reports_a_truncation_but_not_a_replacement() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, mut metadata) = (folder.path().join("m.gguf"), metadata());
+    metadata.set("general.alignment", 65536_u32);
+    let write_and_watch = || Gguf::open(&write(&path, &metadata, u64::MAX)[0]).inspect(Gguf::watch).unwrap();
+    let (replaced, truncated) = (write_and_watch(), write_and_watch());
+    fs::File::options().write(true).open(&path).unwrap().set_len(100).unwrap();
+
+    assert_eq!(replaced.tensors()[0].data(), &data()[..12]);
+    assert!(replaced.check_unchanged().is_ok());
+    assert_eq!(truncated.tensors()[0].data(), [0; 12]);
+    assert!(matches!(truncated.check_unchanged(), Err(Error::Changed { .. })));
+}

@@ -24,7 +24,7 @@ const MAX_INLINE_BYTES: usize = 16 << 10;
 /// How much of a refused body is read, if twice the limit is less.
 const MAX_DISCARDED_BYTES: usize = 64 << 20;
 /// About the memory of a parsed value, and what an object or a list adds to that.
-const VALUE_BYTES: usize = 96;
+const VALUE_BYTES: usize = 112;
 const CONTAINER_BYTES: usize = 448;
 
 pub(super) struct JsonRequest {

@@ -74,8 +74,8 @@ impl IntoResponse for ApiError {
 }
 
 /// Middleware that gives a failed request its body, whether the error came from a handler or from other middleware.
-pub(crate) async fn write_error_body(State(error_body): State<ErrorBody>, mut response: Response) -> Response {
-    match response.extensions_mut().remove::<Arc<ApiError>>() {
+pub(crate) async fn write_error_body(State(error_body): State<ErrorBody>, response: Response) -> Response {
+    match response.extensions().get::<Arc<ApiError>>().cloned() {
         Some(error) => (response.into_parts().0, json_response(&error_body(&error))).into_response(),
         None => response,
     }

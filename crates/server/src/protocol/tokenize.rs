@@ -71,7 +71,10 @@ async fn detokenize(request: JsonRequest) -> Result<Response, ApiError> {
         if !body["tokens"].is_array() {
             return Err(ApiError::invalid("tokens", "tokens must be a list of token ids"));
         }
-        let text = model.tokenizer.decode(&fields::token_ids(&body["tokens"], "tokens", &model)?);
+        let ids = fields::token_ids(&body["tokens"], "tokens", &model)?;
+        // As in llama.cpp, control tokens and a first token's space are kept.
+        let bytes: Vec<u8> = ids.into_iter().flat_map(|id| model.tokenizer.bytes(id)).collect();
+        let text = String::from_utf8_lossy(&bytes);
         Ok(json_response(&json!({"content": text, "prompt": text})))
     });
     respond.await

@@ -126,7 +126,10 @@ impl ChatChoice {
     /// Adds a delta, and returns it as a stream sends it.
     fn add(&mut self, delta: Delta) -> Option<Value> {
         let index = self.tool_calls.len();
-        let call = |name: &str, arguments: &str| json!({"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": arguments}});
+        let call = |name: &str, arguments: &str| {
+            let function = json!({"name": name, "arguments": arguments});
+            json!({"id": new_id("call_"), "type": "function", "function": function})
+        };
         match delta {
             Delta::Content(text) => {
                 self.content += &text;
