@@ -40,8 +40,13 @@ impl ReasoningTags {
 
     /// The tags of the reply to this prompt.
     pub fn after(self, prompt: &str) -> Self {
-        let opened = EFFORT_TAGS.into_iter().find(|(open, _)| prompt.trim_end().ends_with(open));
-        opened.map_or(self, |(open, close)| Self { open, close, ..self })
+        let prompt = prompt.trim_end();
+        if let Some((open, close)) = EFFORT_TAGS.into_iter().find(|(open, _)| prompt.ends_with(open)) {
+            return Self { open, close, ..self };
+        }
+        // Templates turn reasoning off by closing it. Where a separator begins a message, `close` ends every message.
+        let is_turned_off = prompt.ends_with(self.close) && self.separator.trim().is_empty();
+        Self { is_expected: self.is_expected && !is_turned_off, ..self }
     }
 
     /// Whether a reply that starts with this text starts with reasoning. `None` if that is not known yet.

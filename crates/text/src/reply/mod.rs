@@ -51,8 +51,8 @@ impl Reply {
         tools: &[Value],
         stop: &[String],
     ) -> Self {
-        let (format, tags) = (template.tools.format, template.reasoning_tags.after(&prompt.text));
-        let mut parser = Parser::new(format, tags, &prompt.text, tools);
+        let mut parser = Parser::new(template.tools.format, template.reasoning_tags, &prompt.text, tools);
+        let (format, tags) = (parser.format, parser.tags);
         if let Some(section) = prompt.continues {
             parser.continue_section(section);
         }

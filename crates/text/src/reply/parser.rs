@@ -58,6 +58,7 @@ pub(crate) struct Parser {
 impl Parser {
     /// A parser for the reply to `prompt`, which may already have opened the reasoning.
     pub fn new(format: &'static dyn ToolCallFormat, tags: ReasoningTags, prompt: &str, tools: &[Value]) -> Self {
+        let tags = tags.after(prompt);
         let (prompt, message_start) = (prompt.trim_end(), tags.separator.trim());
         Self {
             format,

@@ -114,8 +114,14 @@ impl CallReader {
             if after.peek()? != form.arguments.first_character() {
                 return Err(Stop::Malformed);
             }
-            *input = after;
             let tool = tools.iter().position(|tool| schema::tool_name(tool) == name);
+            // A model may make up a tool, but not a name with markup or spaces in it.
+            if tool.is_none()
+                && !name.chars().all(|character| character.is_alphanumeric() || "_-.:/".contains(character))
+            {
+                return Err(Stop::Malformed);
+            }
+            *input = after;
             self.names_tool |= tool.is_some();
             self.state = State::Arguments { name, tool, start: input.position, reader: form.arguments.reader() };
         }

@@ -108,9 +108,9 @@ impl Syntax {
     pub fn calls_rule(&self, tools: &[&Value], parallel: bool, is_opened: bool) -> String {
         let (mut names, mut rules) = (Vec::new(), String::new());
         for (index, tool) in tools.iter().enumerate() {
-            let (rule, header) =
-                (format!("call{index}"), pattern::terminal(self.forms[0].header, schema::tool_name(tool)));
-            rules += &format!("{rule}: HEADER{index} {SPACE} {rule}_rest\nHEADER{index}: {header}\n");
+            let rule = format!("call{index}");
+            rules += &format!("{rule}: {rule}_header {SPACE} {rule}_rest\n");
+            rules += &self.header_rule(&format!("{rule}_header"), schema::tool_name(tool));
             rules += &self.forms[0].rest_rule(&format!("{rule}_rest"), tool, Strictness::Strict);
             names.push(rule);
         }
@@ -134,6 +134,22 @@ impl Syntax {
             names.join(" | "),
             lark::COMMON_TERMINALS,
         )
+    }
+
+    /// Defines `rule`: the header of a call to the tool `name`.
+    fn header_rule(&self, rule: &str, name: &str) -> String {
+        let header = self.forms[0].header;
+        if !self.open.is_empty() || !pattern::first_text(header).starts_with('{') {
+            let terminal = rule.to_uppercase();
+            return format!("{rule}: {terminal}\n{terminal}: {}\n", pattern::terminal(header, name));
+        }
+        // With no tag, a call starts as an answer in JSON does. The lexer is greedy, so it keeps both possible only if
+        // they are cut into the same lexemes: strings, and the punctuation between them.
+        let lexeme = |(index, text): (usize, &str)| {
+            if index % 2 == 0 { literal(text) } else { literal(&format!("\"{text}\"")) }
+        };
+        let lexemes: Vec<String> = pattern::write(header, name).split('"').enumerate().map(lexeme).collect();
+        format!("{rule}: {}\n", lexemes.join(" "))
     }
 }
 

@@ -47,6 +47,7 @@ fn walk(mut matcher: Matcher, sample: &str, rng: &mut fastrand::Rng) -> String {
         };
         matcher.consume_token(byte.into()).unwrap();
         text.push(byte);
+        assert!(text.len() < 50_000, "no way out with {sample:?}");
     }
     String::from_utf8(text).unwrap()
 }
@@ -61,10 +62,10 @@ fn whatever_a_forced_call_allows_is_read_as_valid_calls() {
     let tools = tool(json!({"properties": properties, "required": ["unit", "count"], "$defs": definitions}));
     let mut rng = fastrand::Rng::with_seed(5);
     for &format in FORMATS {
-        let (matcher, sample) = (forced(format, &tools), written(format, &[json!({"code": "x"})]));
-        let sample = &sample[sample.find("x\"").or(sample.rfind("x]<")).or(sample.rfind('x')).unwrap()..];
+        let (matcher, call) = (forced(format, &tools), written(format, &[json!({"code": "Z"})]));
+        let sample = [&call[call.find('Z').unwrap()..], format.reasoning_tags("").close].concat();
         for _ in 0..10 {
-            let reply = walk(matcher.deep_clone(), sample, &mut rng);
+            let reply = walk(matcher.deep_clone(), &sample, &mut rng);
             let parts = merge(stream(parser_of(format, &tools), &reply, 1, true));
             let is_valid = |part: &Part| {
                 let Part::Call(ToolCall { name, arguments, .. }) = part else {
@@ -110,6 +111,16 @@ fn an_answer_in_json_or_a_call() {
         assert!(accepts(&matcher, &answer), "{:?}", format.syntax().marks);
         assert!(accepts(&matcher, &written(format, &[json!({"a": 1})])), "{:?}", format.syntax().marks);
     }
+}
+
+#[test]
+fn a_grammar_allows_no_reasoning_if_the_prompt_has_closed_it() {
+    let after = |prompt| {
+        compile(grammar::content(Some(&parser("tools <tool_call> </think>", prompt, &[])), "content: \"yes\"\n"))
+    };
+    let (on, off) = (after("assistant\n"), after("assistant\n<think>\n\n</think>\n\n"));
+    assert!(accepts(&on, "yes") && accepts(&on, "<think>a</think>yes"));
+    assert!(accepts(&off, "yes") && !accepts(&off, "<think>a</think>yes"));
 }
 
 #[test]

@@ -25,7 +25,7 @@ pub(super) struct Framed {
 }
 
 const HARMONY_ATTRIBUTES: Piece =
-    Any { example: " <|constrain|>json", regex: r"(<\|channel\|>commentary)? ?(<\|constrain\|> ?)?(json)?" };
+    Any { example: " <|constrain|>json", regex: r"( ?<\|channel\|>commentary)?( | json| ?<\|constrain\|> ?json)?" };
 
 /// gpt-oss: `<|channel|>commentary to=functions.f <|constrain|>json<|message|>{..}`
 pub(super) const HARMONY: Framed = Framed {
