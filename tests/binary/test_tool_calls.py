@@ -53,7 +53,7 @@ VARIABLES = {"enable_thinking": True, "functions": json.dumps(TOOLS), "datetime"
 CONTROL_TOKEN = re.compile(r'(<\|[\w":]+\|?>|<\w+\|>|<｜[\w▁]+｜>|\[/?[A-Z_]{4,}\])')
 END_OF_TURN = re.compile(
     r"</s>|</assistant>|<seed:eos>|<turn\|>|<sep>|<SPECIAL_12>|<end_of_sentence>|\[e~\[|<｜(end▁of▁sentence|hy_eos\S*)｜>"
-    r"|<\|tool_response>|<\|(ifm\|)?im_end\|>|<\|end\|>\n|(?<=\})<\|message_sep\|>"
+    r"|<\|tool_response>|<\|(ifm\|)?im_end\|>|<\|end\|>\n|(?<=\})<\|message_sep\|>|(?<=```\n)<\|START_OF_TURN_TOKEN\|>"
     r"|<\|(eot|eo[tm]_id|calls?|end_of_(text|msg)|role_end|END_OF_TURN_TOKEN|content_model_end_sampling)\|>"
 )
 
@@ -174,7 +174,7 @@ def test_we_read_back_the_calls_that_a_template_writes():
             faults[name] = f"{reply!r} was refused after {refusals}"
     assert_no_faults(faults)
     untested = templates.published().keys() - {name for name, *_ in expected}
-    print(len(untested))
+    print(len(untested), len(templates.published()))
     # This one collects calls, and never writes them.
     assert {name for name in untested if "tool_calls" in templates.published()[name]} == {"mistral_v2"}
 

@@ -1,5 +1,7 @@
 //! What holds for any reply in any format. The fuzzer and a seeded test both run [`check`].
 
+use std::sync::LazyLock;
+
 use serde_json::{Value, json};
 
 use super::{Delta, Parser};
@@ -8,6 +10,15 @@ use crate::tool_calls::{FORMATS, ToolCallFormat};
 
 /// It is in no tag, so whatever drops it loses text.
 const MARK: &str = "§";
+
+/// For each format: its fragments, a parser at the start of a reply, and one within reasoning.
+static SETUPS: LazyLock<Vec<(Vec<String>, [Parser; 2])>> = LazyLock::new(|| {
+    let setup = |&format: &&'static dyn ToolCallFormat| {
+        let tags = format.reasoning_tags("");
+        (fragments(format), ["", tags.open].map(|prompt| Parser::new(format, tags, prompt, &tools())))
+    };
+    FORMATS.iter().map(setup).collect()
+});
 
 pub(super) fn tools() -> Vec<Value> {
     let properties = json!({
@@ -27,15 +38,15 @@ pub(super) fn call(arguments: Value) -> ToolCall {
 /// the others is an ASCII character, or chooses a fragment of the format's text.
 pub fn check(bytes: &[u8]) {
     let [format, prompt, piece_size, bytes @ ..] = bytes else { return };
-    let format = FORMATS[usize::from(*format) % FORMATS.len()];
-    let (tags, fragments) = (format.reasoning_tags(""), fragments(format));
+    let (fragments, parsers) = &SETUPS[usize::from(*format) % SETUPS.len()];
+    let parser = parsers[usize::from(prompt & 2 != 0)].clone();
+    let format = parser.format;
     let piece = |&byte: &u8| match byte.checked_sub(128) {
         Some(index) => fragments[usize::from(index) % fragments.len()].clone(),
         None => char::from(byte).to_string(),
     };
     let start = if prompt & 1 == 0 { format.content_prefix() } else { "" };
     let text = start.to_owned() + &bytes.iter().map(piece).collect::<String>();
-    let parser = Parser::new(format, tags, if prompt & 2 == 0 { "" } else { tags.open }, &tools());
     let piece_size = 1 + usize::from(piece_size % 8);
 
     let whole = merge(parser.clone().push(&text, true));

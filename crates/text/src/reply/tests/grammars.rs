@@ -62,8 +62,9 @@ fn whatever_a_forced_call_allows_is_read_as_valid_calls() {
     let tools = tool(json!({"properties": properties, "required": ["unit", "count"], "$defs": definitions}));
     let mut rng = fastrand::Rng::with_seed(5);
     for &format in FORMATS {
-        let (matcher, call) = (forced(format, &tools), written(format, &[json!({"code": "Z"})]));
-        let sample = [&call[call.find('Z').unwrap()..], format.reasoning_tags("").close].concat();
+        let (matcher, call) =
+            (forced(format, &tools), written(format, &[json!({"code": "Z", "flag": true, "count": 3})]));
+        let sample = [&call[call.find('Z').unwrap()..], format.reasoning_tags("").close, "',"].concat();
         for _ in 0..10 {
             let reply = walk(matcher.deep_clone(), &sample, &mut rng);
             let parts = merge(stream(parser_of(format, &tools), &reply, 1, true));
