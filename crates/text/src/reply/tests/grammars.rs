@@ -41,7 +41,9 @@ fn walk(mut matcher: Matcher, sample: &str, rng: &mut fastrand::Rng) -> String {
             Some(&byte) if allowed.contains(&byte) => byte,
             _ => {
                 copied = &[];
-                let Some(&byte) = rng.choice(&allowed) else { break };
+                // Punctuation tends to end things.
+                let punctuation = allowed.iter().find(|byte| byte.is_ascii_punctuation()).filter(|_| rng.u8(..4) == 0);
+                let Some(&byte) = punctuation.or_else(|| rng.choice(&allowed)) else { break };
                 byte
             }
         };
