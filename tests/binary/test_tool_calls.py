@@ -96,7 +96,8 @@ def written(template, calls):
         message = assistant(calls, encode, content=content, reasoning_content=reasoning)
         text = (render(template, [QUESTION, message], prompt=False) or "").split(QUESTION["content"])[-1]
         # Where the prompt and the history differ over reasoning, go back to the last tag or line that they share.
-        shared = start if text.startswith(start) else re.match(r"(?s)(.*[>\n])?", os.path.commonprefix([start, text]))[0]
+        common = os.path.commonprefix([start, text])  # noqa: RUF071
+        shared = start if common == start else re.match(r"(?s)(.*[>\n])?", common)[0]
         reply = END_OF_TURN.split(text.removeprefix(shared))[0]
         if start.rstrip().endswith("<think>") and "</think>" not in reply:
             reply = "</think>" + reply
@@ -196,13 +197,15 @@ def test_a_template_that_lists_tools_and_writes_no_calls_keeps_its_format(name, 
     assert joined(first["parts"]) == ("", [("weather", {"city": "Oslo"})])
     assert (first["forced"], first["begun"]) == (None, [None])
     assert reply in second["prompt"]
-    assert "search_web" in first["prompt"] and TEACHING not in first["prompt"]
+    assert "search_web" in first["prompt"]
+    assert TEACHING not in first["prompt"]
 
 
 def test_a_model_without_a_format_is_taught_one_and_told_that_it_may_answer():
     template = templates.published()["smollm2"]
     (result,) = replies([case(template, "")])
-    assert TEACHING in result["prompt"] and "answer the user in plain text" in result["prompt"]
+    assert TEACHING in result["prompt"]
+    assert "answer the user in plain text" in result["prompt"]
     example = re.search(r"(?s)<tool_call>.*</tool_call>", result["prompt"])[0]
     (result,) = replies([case(template, example)])
     assert joined(result["parts"]) == ("", [("its_name", {"a_parameter": "its value"})])
