@@ -209,6 +209,9 @@ def test_a_model_without_a_format_is_taught_one_and_told_that_it_may_answer():
     example = re.search(r"(?s)<tool_call>.*</tool_call>", result["prompt"])[0]
     (result,) = replies([case(template, example)])
     assert joined(result["parts"]) == ("", [("its_name", {"a_parameter": "its value"})])
+    history = [QUESTION, assistant([("search", {})] * 2), RESULT, RESULT | {"content": "Sun."}]
+    (result,) = replies([case(template, "", messages=history)])
+    assert re.findall(r"(\S+)\n</tool_response>\nUnless you need another step", result["prompt"]) == ["Sun."]
 
 
 def test_every_template_shows_tools_results_broken_arguments_and_long_integers():

@@ -10,6 +10,10 @@ use crate::message::{Message, Role, ToolCall, append_paragraph};
 use crate::reply::{Delta, Parser};
 use crate::tool_calls::{FORMATS, TAUGHT, ToolCallFormat};
 
+/// Follows the results for a model that is taught tools. Without it, a small one repeats its call again and again.
+/// `tools/tool_loops.py` measures a change of wording.
+const AFTER_RESULTS: &str = "\nUnless you need another step, explain this result to me in a sentence.";
+
 const PROBE_NAMES: [&str; 2] = ["probe_first", "probe_second"];
 const PROBE_QUESTION: &str = "probe_question";
 const PROBE_RESULT: &str = "probe_result";
@@ -83,12 +87,16 @@ impl ToolSupport {
         if !self.writes_parallel_calls {
             split_parallel_calls(messages);
         }
-        for message in messages.iter_mut() {
+        let mut remaining = messages.iter_mut().peekable();
+        while let Some(message) = remaining.next() {
             if !self.writes_calls && !message.tool_calls.is_empty() {
                 append_paragraph(&mut message.content, &syntax.write(&std::mem::take(&mut message.tool_calls)));
             }
             if !self.writes_results && message.role == Role::Tool {
                 *message = Message::new(Role::User, format!("<tool_response>\n{}\n</tool_response>", message.content));
+                if !self.lists_tools && remaining.peek().is_none_or(|next| next.role != Role::Tool) {
+                    message.content += AFTER_RESULTS;
+                }
             }
         }
         if !self.lists_tools && !tools.is_empty() {
