@@ -175,7 +175,6 @@ def test_we_read_back_the_calls_that_a_template_writes():
             faults[name] = f"{reply!r} was refused after {refusals}"
     assert_no_faults(faults)
     untested = templates.published().keys() - {name for name, *_ in expected}
-    print(len(untested), len(templates.published()))
     # This one collects calls, and never writes them.
     assert {name for name in untested if "tool_calls" in templates.published()[name]} == {"mistral_v2"}
 
