@@ -148,7 +148,7 @@ def assert_no_faults(faults):
 
 
 def assert_every_prompt_has(words, **request):
-    """Templates for speech and translation take no conversation, and are left out."""
+    """Templates for speech and translation, which PACKWISE_TEMPLATES may hold, take no conversation."""
     chats = {name: text for name, text in templates.published().items() if not re.search("-tts$|translate", name)}
     faults = {}
     for name, result in zip(chats, replies(case(text, "", **request) for text in chats.values()), strict=True):
@@ -183,11 +183,10 @@ def test_we_read_back_the_calls_that_a_template_writes():
     ("name", "reply"),
     [
         ("smollm3", f"<tool_call>\n{OSLO}\n</tool_call>"),
-        ("ibm-granite-granite-3.3-2B-Instruct", f"<|tool_call|>[{OSLO}]"),
+        ("granite3", f"<|tool_call|>[{OSLO}]"),
         ("lfm2", '<|tool_call_start|>[weather(city="Oslo")]<|tool_call_end|>'),
-        ("LFM2.5-Instruct", '<|tool_call_start|>[weather(city="Oslo")]<|tool_call_end|>'),
     ],
-    ids=["smollm3", "granite3", "lfm2", "lfm2.5"],
+    ids=["smollm3", "granite3", "lfm2"],
 )
 def test_a_template_that_lists_tools_and_writes_no_calls_keeps_its_format(name, reply):
     template = templates.published()[name]
@@ -198,6 +197,24 @@ def test_a_template_that_lists_tools_and_writes_no_calls_keeps_its_format(name, 
     assert reply in second["prompt"]
     assert "search_web" in first["prompt"]
     assert TEACHING not in first["prompt"]
+
+
+KIMI_CALL = (
+    "<|tool_calls_section_begin|><|tool_call_begin|>functions.NAME:0<|tool_call_argument_begin|>ARGUMENTS"
+    "<|tool_call_end|><|tool_calls_section_end|>"
+)
+
+
+@pytest.mark.parametrize("call", [KIMI_CALL, "<function=NAME>ARGUMENTS</function>"], ids=["kimi", "functionary3.1"])
+def test_formats_whose_templates_are_not_in_the_collection(call):
+    """Functionary's template has the words by which Llama 3's is known."""
+    call_source = call.replace("NAME", "{{ c.function.name }}").replace("ARGUMENTS", "{{ c.function.arguments }}")
+    template = "Environment: ipython {{ tools }}{% for m in messages %}<|start_header_id|>{{ m.content }}"
+    template += "{% for c in m.tool_calls or [] %}" + call_source + "{% endfor %}{% endfor %}"
+    reply = call.replace("NAME", "weather").replace("ARGUMENTS", '{"city": "Oslo"}')
+    (result,) = replies([case(template, reply) | {"constrain": True}])
+    assert joined(result["parts"]) == joined(result["streamed"]) == ("", [("weather", {"city": "Oslo"})])
+    assert (result["forced"], result["begun"]) == (None, [None])
 
 
 def test_a_model_without_a_format_is_taught_one_and_told_that_it_may_answer():
@@ -242,7 +259,10 @@ def test_every_template_takes_any_valid_tool():
 
 @pytest.mark.parametrize(("effort", "tag"), [("high", "think"), ("medium", "think_fast"), ("low", "think_faster")])
 def test_reasoning_ends_with_the_tag_that_the_prompt_opened(effort, tag):
-    (result,) = replies([case(templates.published()["IFM-K2-Horizon"], f"a</ifm|{tag}>b", reasoning_effort=effort)])
+    """As in K2 Horizon."""
+    template = "{{ messages[-1].content }}{{ {'high': '<ifm|think>', 'medium': '<ifm|think_fast>'}"
+    template += ".get(reasoning_effort, '<ifm|think_faster>') }}"
+    (result,) = replies([case(template, f"a</ifm|{tag}>b", reasoning_effort=effort)])
     assert result["parts"] == [["reasoning", "a"], ["content", "b"]]
 
 
