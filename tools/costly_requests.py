@@ -43,7 +43,8 @@ def chain(length: int) -> Json:
 
 def record(properties: int, required: bool = True, prefix: str = "p") -> Json:
     names = [f"{prefix}{i}" for i in range(properties)]
-    return {"type": "object", "properties": dict.fromkeys(names, {"type": "integer"}), "required": names * required}
+    fields = {name: {"type": "integer"} for name in names}
+    return {"type": "object", "properties": fields, "required": names if required else []}
 
 
 def doubling(times: int) -> Json:

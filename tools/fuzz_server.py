@@ -9,6 +9,7 @@ import collections
 import copy
 import json
 import random
+import re
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -152,7 +153,7 @@ def check(server: LocalServer, seed: int) -> int:
     assert values, failure
     if response.status == 200:
         # A stream may still refuse a grammar, but never for a fault of the server's.
-        assert '"server_error"' not in response.text and '"api_error"' not in response.text, failure
+        assert not re.search('"(server|api)_error"', response.text), failure
     else:
         error = values[0]["error"]
         assert isinstance(error if path.startswith("/api/") else error["message"], str), failure
