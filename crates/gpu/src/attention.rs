@@ -48,7 +48,7 @@ pub struct PageTable {
 pub struct Attention<'a> {
     pub scale: f32,
     pub causal: bool,
-    /// The sliding window: a token sees only this many positions, its own included.
+    /// The sliding window: a token sees only the positions that are less than this far from its own.
     pub window: Option<usize>,
     pub soft_cap: Option<f32>,
     /// Attention sinks: for each head, the score of an extra position whose value is zero.

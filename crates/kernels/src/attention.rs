@@ -30,7 +30,7 @@ impl Cpu {
             supports(shape.kv_type)
                 && [shape.head_dim, shape.output_dim()].iter().all(|&dim| shape.kv_type.row_bytes(dim).is_some())
         );
-        assert!(shape.window.is_none_or(|window| window > 0 && shape.causal));
+        assert!(shape.window != Some(0));
         assert!(shape.sinks.is_none_or(|sinks| sinks.len() == shape.heads));
 
         thread_local!(static SCRATCH: RefCell<[AlignedBuffer; 3]> = RefCell::default());

@@ -59,7 +59,7 @@ pub struct Attention {
     pub rope: Option<usize>,
     pub scale: f32,
     pub soft_cap: Option<f32>,
-    /// A token sees itself and the `window - 1` tokens before it.
+    /// A token sees itself and the `window - 1` tokens before it, and unless `causal` as many after it.
     pub window: Option<usize>,
     /// One score per head that joins the softmax and has no value.
     pub sinks: Option<TensorId>,

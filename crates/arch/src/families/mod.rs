@@ -4,6 +4,7 @@ use crate::describer::Describer;
 use crate::{Blueprint, Error, Result};
 
 mod bert;
+mod encoders;
 mod gemma;
 mod gemma4;
 mod gpt2;
@@ -26,7 +27,7 @@ const FAMILIES: &[&[Family]] = &[
     gpt_oss::FAMILIES,
     lfm2::FAMILIES,
     gpt2::FAMILIES,
-    bert::FAMILIES,
+    encoders::FAMILIES,
 ];
 
 /// One GGUF architecture.

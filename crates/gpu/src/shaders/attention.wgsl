@@ -36,8 +36,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     }
     let token = query / p.heads;
     let kv_head = query % p.heads / (p.heads / p.kv_heads);
-    let end = select(sequence_length(token), position_of(token) + 1u, p.causal != 0u);
-    let start = select(0u, end - min(end, p.window), p.window != 0u);
+    let next = position_of(token) + 1u;
+    let window = select(p.window, sequence_length(token), p.window == 0u);
+    let start = next - min(next, window);
+    let end = next + select(min(sequence_length(token) - next, window - 1u), 0u, p.causal != 0u);
     // Lanes with the same `slice` add the same positions. The last few lanes may have no slice.
     let slices = LANES / p.runs;
     let slice = lane / p.runs;

@@ -52,7 +52,8 @@ fn check(kind: TensorType, dim: usize, how: Attention, with_sinks: bool) {
     let (mut expected, mut queries) = (Vec::new(), queries.chunks(dim));
     for (SequencePages { positions, .. }, first_row) in last.iter().zip([0, 300]) {
         for (position, head) in positions.clone().flat_map(|position| (0..HEADS).map(move |head| (position, head))) {
-            let seen = first_seen(position)..if how.causal { position + 1 } else { positions.end };
+            let reach = if how.causal { 1 } else { how.window.unwrap_or(positions.end) };
+            let seen = first_seen(position)..positions.end.min(position + reach);
             let starts = seen.map(|other| (first_row + other) * width + head / (HEADS / KV_HEADS) * dim);
             let seen: Vec<_> = starts.map(|start| (&keys[start..][..dim], &values[start..][..dim])).collect();
             expected.extend(reference(how, with_sinks.then(|| sinks[head]), queries.next().unwrap(), &seen));
@@ -77,6 +78,7 @@ fn windows_caps_sinks_and_encoders() {
     check(F32, 32, Attention { window: Some(70), ..PLAIN }, false);
     check(F32, 32, Attention { window: Some(260), soft_cap: Some(1.5), ..PLAIN }, true);
     check(F32, 32, Attention { causal: false, ..PLAIN }, false);
+    check(F32, 32, Attention { causal: false, window: Some(3), ..PLAIN }, false);
 }
 
 #[test]

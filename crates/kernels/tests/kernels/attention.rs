@@ -42,8 +42,9 @@ fn reference(shape: &Attention, cache: &Cache, queries: &[f32], Queries { tokens
     for (index, query) in queries.chunks(dim).enumerate() {
         let (head, position) = (index % shape.heads, length - tokens + index / shape.heads);
         let row = |at: usize| at * shape.kv_heads + head * shape.kv_heads / shape.heads;
-        let seen =
-            |&at: &usize| !shape.causal || at <= position && shape.window.is_none_or(|window| position - at < window);
+        let seen = |&at: &usize| {
+            (!shape.causal || at <= position) && shape.window.is_none_or(|window| position.abs_diff(at) < window)
+        };
         let weigh = |at: usize| {
             let score = dot(query, &keys[row(at) * dim..]) * f64::from(shape.scale);
             (at, shape.soft_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh()).exp())
@@ -75,6 +76,7 @@ pub fn shapes() -> Vec<Attention<'static>> {
         shape(2, 2, 10, F32, |shape| shape.soft_cap = Some(2.0)),
         shape(5, 1, 40, F16, |shape| shape.sinks = Some(&[0.5, -1.0, 3.0, 0.0, 6.0])),
         shape(2, 1, 12, BF16, |shape| shape.causal = false),
+        shape(4, 2, 32, F16, |shape| (shape.causal, shape.window) = (false, Some(9))),
         shape(2, 1, 64, Q8_0, |shape| shape.window = Some(1)),
         shape(2, 2, 32, Q4_0, |_| ()),
     ]
@@ -89,7 +91,7 @@ fn attention_matches_a_plain_softmax() {
         shape
     });
     for shape in shapes().into_iter().chain(unequal_widths) {
-        for (tokens, length) in [(1, 1), (37, 37), (3, 64), (2, 1025)] {
+        for (tokens, length) in [(1, 1), (37, 37), (3, 64), (2, 1025), (40, 530)] {
             let (cache, queries) =
                 (cache(&mut rng, &shape, length), noise(&mut rng, tokens * shape.heads * shape.head_dim));
             let expected = reference(&shape, &cache, &queries, Queries { tokens, length });

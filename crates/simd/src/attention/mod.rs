@@ -36,7 +36,7 @@ pub struct Attention<'a> {
     pub kv_type: TensorType,
     /// Multiplies the scores.
     pub scale: f32,
-    /// The sliding window: a token sees only this many positions, its own included. Needs `causal`.
+    /// The sliding window: a token sees only the positions that are less than this far from its own.
     pub window: Option<usize>,
     /// Caps the scores at `cap * tanh(score / cap)`.
     pub soft_cap: Option<f32>,
@@ -126,11 +126,9 @@ impl Attention<'_> {
     /// The positions that the token at `position` sees.
     #[inline(always)]
     fn visible(&self, position: usize, length: usize) -> Range<usize> {
-        if self.causal {
-            self.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
-        } else {
-            0..length
-        }
+        let window = self.window.unwrap_or(usize::MAX);
+        let end = if self.causal { position + 1 } else { length.min(position.saturating_add(window)) };
+        (position + 1).saturating_sub(window)..end
     }
 }
 
