@@ -5,9 +5,7 @@
 
 mod blocks;
 
-pub use self::blocks::{
-    Activation, Attention, Block, Body, Conv, DeltaNet, Experts, KvSource, Layer, Mlp, PerLayerGate, ShortConv,
-};
+pub use self::blocks::*;
 
 /// A tensor's index in [`Description::links`](crate::Description::links).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,6 +27,8 @@ pub struct Blueprint {
     pub final_norm: Option<Norm>,
     /// The projection to logits. An encoder has none.
     pub head: Option<Linear>,
+    /// Multiplies the logits, before any cap.
+    pub logit_scale: f32,
     /// Logits become `cap * tanh(logits / cap)`.
     pub logit_cap: Option<f32>,
     /// How the last hidden states become one embedding, if the model says.

@@ -205,6 +205,7 @@ impl Describer<'_> {
             layers,
             final_norm,
             head,
+            logit_scale: 1.0,
             logit_cap,
             pooling,
         }
