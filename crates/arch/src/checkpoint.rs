@@ -44,7 +44,8 @@ impl<'a> Checkpoint<'a> {
     pub fn new(config: &Json, tensors: impl IntoIterator<Item = (&'a str, &'a [usize])>) -> Result<Self> {
         let model_type = config["model_type"].as_str();
         let model_type = model_type.ok_or_else(|| Error::MissingSetting("config.json's model_type".into()))?;
-        let (family, class) = families::by_model_type(model_type)?;
+        let (family, class) =
+            families::encoders::by_config(config).map_or_else(|| families::by_model_type(model_type), Ok)?;
 
         let mut settings: Map<String, Json> = serde_json::from_str(class.defaults).expect("defaults are valid JSON");
         let text = if config["text_config"].is_object() { &config["text_config"] } else { config };

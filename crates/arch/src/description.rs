@@ -72,7 +72,7 @@ impl Description {
     pub fn for_transformers(&self) -> Json {
         let mut config = self.config.clone();
         config.insert("model_type".into(), self.class.model_type.into());
-        config.insert("architectures".into(), json!([self.class.name]));
+        config.entry("architectures").or_insert(json!([self.class.name]));
         json!({"architecture": self.architecture, "class": self.class.name, "config": config, "links": self.links})
     }
 

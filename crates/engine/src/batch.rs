@@ -8,6 +8,8 @@ use crate::{PAGE_TOKENS, Position};
 #[derive(Default)]
 pub(crate) struct Batch {
     pub tokens: Vec<u32>,
+    /// 1 for the second text of a pair, and otherwise 0.
+    pub token_types: Vec<u32>,
     /// What RoPE and position embeddings see. These need not be the tokens' slots in the KV cache.
     pub positions: Vec<Position>,
     pub spans: Vec<Span>,
@@ -41,6 +43,7 @@ pub(crate) struct PageTable {
 impl Batch {
     pub fn clear(&mut self) {
         self.tokens.clear();
+        self.token_types.clear();
         self.positions.clear();
         self.spans.clear();
         self.page_tables.clear();

@@ -110,7 +110,7 @@ pub enum Boundary {
 pub enum RowIndex {
     Token,
     Position,
-    First,
+    TokenType,
 }
 
 #[derive(Clone, Copy, Debug)]

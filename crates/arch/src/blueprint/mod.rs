@@ -4,8 +4,10 @@
 //! size in a blueprint has been checked against the shapes of the tensors that it names.
 
 mod blocks;
+mod pooled;
 
 pub use self::blocks::*;
+pub use self::pooled::{Dense, DenseActivation, PooledHead, Truncation};
 
 /// A tensor's index in [`Description::links`](crate::Description::links).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,6 +35,8 @@ pub struct Blueprint {
     pub logit_cap: Option<f32>,
     /// How the last hidden states become one embedding, if the model says.
     pub pooling: Option<Pooling>,
+    /// A model with any layers here has no `head`.
+    pub pooled_head: PooledHead,
 }
 
 /// From token ids to the first hidden states.
@@ -43,7 +47,7 @@ pub struct Embedding {
     pub scale: f32,
     /// Learned position embeddings.
     pub positions: Option<TensorId>,
-    /// Token type embeddings. Every token has type 0.
+    /// Token type embeddings. Every token has type 0, except after a [`PooledHead::separator`].
     pub token_types: Option<TensorId>,
     pub norm: Option<Norm>,
     pub per_layer: Option<PerLayerEmbedding>,

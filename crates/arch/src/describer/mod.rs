@@ -6,6 +6,7 @@
 
 pub(crate) mod mtp;
 mod parts;
+mod pooled;
 mod rope;
 mod setting;
 mod tensors;
@@ -18,10 +19,10 @@ use serde_json::{Map, Value as Json};
 pub(crate) use self::parts::{AttentionStyle, ExpertSizes, Heads};
 pub(crate) use self::rope::RopeStyle;
 pub(crate) use self::setting::Setting;
-use crate::blueprint::{Pooling, Rope};
+use crate::blueprint::Rope;
 use crate::checkpoint::Checkpoint;
 use crate::families::{Class, Family};
-use crate::{Blueprint, Description, Link, POOLING_SETTINGS, Result, Values, usual_settings};
+use crate::{Blueprint, Description, Link, Result, Values, usual_settings};
 
 const MAX_LAYERS: usize = 1024;
 
@@ -39,7 +40,7 @@ const HARMLESS_KEYS: &[&str] = &[
     "rope.dimension_sections",
     "rope.mrope_",
     "mrope_sections",
-    // These describe a classifier's head, and a file that has one is refused for its tensors.
+    // These describe a classifier's head, and converters write them for models without one too.
     "classifier.",
     // Whoever asks for an embedding says whether it is normalized.
     "normalize_embeddings",
@@ -119,11 +120,10 @@ impl<'a> Describer<'a> {
             ropes: Vec::new(),
         };
         let blueprint = (family.describe)(&mut describer)?;
-        let pooling = describer.pooling(&blueprint)?;
+        let blueprint = describer.pooled(blueprint)?;
         describer.gguf_value("attention.causal").require_absent_or(blueprint.is_causal())?;
         describer.config_value("is_causal").require_absent_or(blueprint.is_causal())?;
         describer.refuse_unequal_layers()?;
-        describer.gguf_value("embedding_length_out").require_absent_or(blueprint.hidden)?;
         describer.gguf_value("rope.section_order").require_absent_or("tyxz")?;
         if !describer.read_keys.contains("rope.freq_base_swa") {
             let base = describer.gguf_value("rope.freq_base").value;
@@ -131,7 +131,7 @@ impl<'a> Describer<'a> {
         }
         describer.refuse_other_keys()?;
         let Self { class, links, config, metadata, generated, ignored, ropes, .. } = describer;
-        let blueprint = Blueprint { ropes, pooling, ..blueprint };
+        let blueprint = Blueprint { ropes, ..blueprint };
         Ok(Description {
             architecture: family.architecture,
             class,
@@ -306,32 +306,6 @@ impl<'a> Describer<'a> {
     pub fn period_of(&self, pattern: &[bool]) -> Option<usize> {
         let period = pattern.iter().position(|&other| !other).unwrap_or(pattern.len()) + 1;
         (self.periodic(period) == pattern).then_some(period)
-    }
-
-    fn pooling(&mut self, blueprint: &Blueprint) -> Result<Option<Pooling>> {
-        const MODES: [(Pooling, u32, &str, &str); 3] = [
-            (Pooling::Mean, 1, "pooling_mode_mean_tokens", "mean"),
-            (Pooling::First, 2, "pooling_mode_cls_token", "cls"),
-            (Pooling::Last, 3, "pooling_mode_lasttoken", "lasttoken"),
-        ];
-        let setting = self.setting("pooling_type", POOLING_SETTINGS);
-        let switched_on = |mode: &str| {
-            let modes = setting.value.as_object().into_iter().flatten();
-            let on = modes.filter(|(name, value)| name.starts_with("pooling_mode_") && **value == true);
-            on.map(|(name, _)| name).eq([mode])
-        };
-        let mode = if setting.is_set() && setting.value != 0 {
-            let named = |&(_, id, switch, name): &(_, u32, _, &str)| {
-                setting.value == id || switched_on(switch) || setting.value["pooling_mode"] == name
-            };
-            Some(MODES.into_iter().find(named).ok_or_else(|| setting.unsupported())?)
-        } else {
-            blueprint.head.is_none().then_some(MODES[0])
-        };
-        if let Some((_, id, ..)) = mode {
-            self.set_gguf("pooling_type", id);
-        }
-        Ok(mode.map(|(pooling, ..)| pooling))
     }
 
     /// Refuses per-layer settings in a config, unless the family has read them.

@@ -208,6 +208,7 @@ impl Describer<'_> {
             logit_scale: 1.0,
             logit_cap,
             pooling,
+            pooled_head: Default::default(),
         }
     }
 

@@ -4,7 +4,7 @@ use crate::describer::Describer;
 use crate::{Blueprint, Error, Result};
 
 mod bert;
-mod encoders;
+pub(crate) mod encoders;
 mod gemma;
 mod gemma4;
 mod gpt2;
@@ -80,7 +80,9 @@ pub(crate) fn by_model_type(name: &str) -> Result<(&'static Family, &'static Cla
 }
 
 fn unknown<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Error {
-    Error::UnknownArchitecture { name: name.into(), known: known.collect::<Vec<_>>().join(", ") }
+    let mut seen = std::collections::HashSet::new();
+    let known: Vec<_> = known.filter(|name| seen.insert(*name)).collect();
+    Error::UnknownArchitecture { name: name.into(), known: known.join(", ") }
 }
 
 #[cfg(test)]
@@ -91,7 +93,7 @@ mod tests {
     fn every_class_has_valid_defaults_and_finds_itself() {
         for class in families().flat_map(|family| family.classes) {
             assert!(serde_json::from_str::<serde_json::Value>(class.defaults).unwrap().is_object(), "{}", class.name);
-            assert_eq!(by_model_type(class.model_type).unwrap().1.name, class.name);
+            assert_eq!(by_model_type(class.model_type).unwrap().1.model_type, class.model_type);
         }
     }
 }

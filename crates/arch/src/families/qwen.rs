@@ -75,5 +75,8 @@ fn describe(d: &mut Describer, version: Version, is_moe: bool) -> Result<Bluepri
         Layer::new([mixer, Block::new(norm, feed_forward)])
     });
     let norm = d.norm("output_norm", "model.norm");
+    if is_v3 && !is_moe && d.is_classifier() {
+        return d.last_token_classifier(embedding, layers, norm);
+    }
     d.decoder(embedding, layers, norm)
 }

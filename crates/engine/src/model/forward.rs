@@ -181,6 +181,9 @@ impl Model {
                 batch.positions.extend((first..first + count).map(|position| [position as u32; _]));
             }
         }
+        let separator = self.description.blueprint().pooled_head.separator;
+        let first_text_end = separator.and_then(|separator| feed.tokens.iter().position(|&token| token == separator));
+        batch.token_types.extend(tokens.clone().map(|index| u32::from(first_text_end.is_some_and(|end| index > end))));
         batch.tokens.extend_from_slice(&feed.tokens[tokens]);
         feed.sequence.extend(first_row..first_row + count, batch, self.backend.as_mut());
     }

@@ -10,6 +10,7 @@ use packwise_arch::Description;
 use packwise_gguf::Gguf;
 use packwise_graph::{Graph, lower};
 
+pub use self::embed::PendingEmbedding;
 pub use self::feed::{Feed, Position, Want};
 pub(crate) use self::forward::{CHUNK_TOKENS, Progress};
 use crate::backend::{self, Backend, Program};
@@ -26,6 +27,7 @@ pub struct Model {
     graph: Graph,
     /// An encoder has no head.
     head: Option<Arc<Graph>>,
+    pooled_head: Option<Graph>,
     cache: Arc<Cache>,
     backend: Box<dyn Backend>,
     batch: Batch,
@@ -57,9 +59,11 @@ impl Model {
         let kv_type = options.cache_type();
         let graph = lower::model(&description, kv_type.block_values() > 1);
         let head = lower::head(&description, &graph);
+        let pooled_head = lower::pooled_head(&description, &graph);
+        let either_head = head.as_ref().or(pooled_head.as_ref());
         let layout = CacheLayout::new(&graph, kv_type)?;
         let program =
-            Program { file, description: &description, graph: &graph, head: head.as_ref(), layout: &layout, context };
+            Program { file, description: &description, graph: &graph, head: either_head, layout: &layout, context };
         let backend = backend::open(&program, options)?;
         Ok(Self {
             is_causal: description.blueprint().is_causal(),
@@ -67,6 +71,7 @@ impl Model {
             context,
             graph,
             head: head.map(Arc::new),
+            pooled_head,
             cache: Cache::new(layout),
             backend,
             batch: Batch::default(),

@@ -15,7 +15,7 @@ impl Lowering<'_> {
         hidden = self.scale(embedding.scale, hidden);
         hidden = self.graph.map(Op::Host(HostOp::InsertEmbeddings), &[hidden]);
         if let Some(table) = embedding.token_types {
-            let token_types = self.get_rows("token_types", table, width, RowIndex::First);
+            let token_types = self.get_rows("token_types", table, width, RowIndex::TokenType);
             hidden = self.graph.map(Op::Add, &[hidden, token_types]);
         }
         if let Some(table) = embedding.positions {

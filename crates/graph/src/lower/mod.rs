@@ -2,10 +2,12 @@
 
 mod blocks;
 mod embedding;
+mod pooled;
 
 use packwise_arch::Description;
 use packwise_arch::blueprint::{Activation, Body, Layer, Linear, Norm};
 
+pub use self::pooled::pooled_head;
 use crate::allocate::{Allocation, allocate};
 use crate::builder::{Builder, Value};
 use crate::{Boundary, Graph, HostOp, Input, KvSpec, Op, StateSpec};

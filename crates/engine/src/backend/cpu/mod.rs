@@ -40,7 +40,7 @@ impl CpuBackend {
             let row = match index {
                 RowIndex::Token => batch.tokens[token] as usize,
                 RowIndex::Position => batch.positions[token][0] as usize,
-                RowIndex::First => 0,
+                RowIndex::TokenType => batch.token_types[token] as usize,
             };
             table.slice(row..row + 1).dequantize(output);
             storage.decode(output, 0);

@@ -43,7 +43,7 @@ struct GpuBackend {
 struct BatchIndices {
     tokens: gpu::Buffer,
     positions: gpu::Buffer,
-    zeros: gpu::Buffer,
+    token_types: gpu::Buffer,
     output_rows: gpu::Buffer,
 }
 
@@ -158,7 +158,7 @@ impl Backend for GpuBackend {
         let output_rows: Vec<u32> = batch.output_rows.iter().map(|&row| row as u32).collect();
         self.gpu.write(&mut self.indices.tokens, &batch.tokens);
         self.gpu.write(&mut self.indices.positions, &positions);
-        self.gpu.write(&mut self.indices.zeros, &vec![0; batch.tokens.len()]);
+        self.gpu.write(&mut self.indices.token_types, &batch.token_types);
         self.gpu.write(&mut self.indices.output_rows, &output_rows);
         for (table, on_device) in &mut self.ropes {
             table.fill(&batch.positions, None);
@@ -175,7 +175,7 @@ impl Backend for GpuBackend {
                 let indices = match index {
                     RowIndex::Token => &self.indices.tokens,
                     RowIndex::Position => &self.indices.positions,
-                    RowIndex::First => &self.indices.zeros,
+                    RowIndex::TokenType => &self.indices.token_types,
                 };
                 gpu.get_rows(weights.matrix(table), indices, batch.tokens.len(), buffers.get(y));
                 gpu.decode_rows(weights.encoding(table), buffers.get(y));
