@@ -112,4 +112,5 @@ def test_what_gguf_cannot_describe_is_refused(tmp_path):
     lowercasing = byte_level(LLAMA3)
     lowercasing.normalizer = normalizers.Lowercase()
     assert 'its normalizer, {"type":"Lowercase"}' in complaint(lowercasing)
-    assert "Unigram tokenizers are not" in complaint(tokenizers.Tokenizer(tokenizers.models.Unigram([("a", 0.0)])))
+    assert "its pre-tokenizer" in complaint(tokenizers.Tokenizer(tokenizers.models.Unigram([("a", 0.0)])))
+    assert "byte fallback" in complaint(tokenizers.Tokenizer(tokenizers.models.Unigram([("a", 0.0)], 0, True)))

@@ -150,7 +150,8 @@ def test_a_file_that_names_no_pretokenizer_gets_a_warning(name, tmp_path):
 @pytest.mark.parametrize(
     ("model", "keys", "complaint"),
     [
-        ("t5", {}, '"t5" is not supported'),
+        ("rwkv", {}, '"rwkv" is not supported'),
+        ("t5", {"precompiled_charsmap": b"\xff\0\0\0abcd"}, "precompiled_charsmap is damaged"),
         ("none", {}, "no tokenizer"),
         ("gpt2", {"tokenizer_pre": "qwen2"}, "tokenizer.ggml.merges"),
         ("llama", {"bos_token_id": 3}, "bos_token_id is 3, but the vocabulary has 3"),

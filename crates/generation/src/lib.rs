@@ -11,8 +11,10 @@ mod constraint;
 mod generation;
 mod input;
 mod output;
+mod retrieval;
 
 pub use constraint::{Constraint, GrammarCompiler, GrammarError};
 pub use generation::Generation;
 pub use input::{GenerationInput, GenerationParams};
 pub use output::{FinishReason, Finished, GenerationError, Logprob, Sink, TokenUsage};
+pub use retrieval::{Retrieval, RetrievalError, RetrievalInput};

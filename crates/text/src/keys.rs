@@ -26,6 +26,10 @@ pub const FIM_SEPARATOR: &str = "tokenizer.ggml.fim_sep_token_id";
 pub const SUPPRESSED_IDS: &str = "tokenizer.ggml.suppress_tokens";
 pub const ADD_BOS: &str = "tokenizer.ggml.add_bos_token";
 pub const ADD_EOS: &str = "tokenizer.ggml.add_eos_token";
+/// Whether a separator follows the EOS between the texts of a pair.
+pub const ADD_SEPARATOR: &str = "tokenizer.ggml.add_sep_token";
+pub const CHARACTER_MAP: &str = "tokenizer.ggml.precompiled_charsmap";
+pub const REMOVE_EXTRA_WHITESPACE: &str = "tokenizer.ggml.remove_extra_whitespaces";
 pub const SPACE_PREFIX: &str = "tokenizer.ggml.add_space_prefix";
 pub const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
 pub const NFC: &str = "tokenizer.ggml.normalizer.nfc";

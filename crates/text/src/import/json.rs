@@ -27,17 +27,22 @@ const SPELLINGS: &[(&str, &str)] = &[
 pub(super) fn read(tokenizer_json: &Value, is_gemma4: bool) -> Result<Vocabulary, String> {
     let model = &tokenizer_json["model"];
     // Old files leave the type out.
-    let implied = if model["merges"].is_array() { "BPE" } else { "WordPiece" };
+    let implied = match (model["merges"].is_array(), model["vocab"].is_array()) {
+        (true, _) => "BPE",
+        (_, true) => "Unigram",
+        _ => "WordPiece",
+    };
     let mut vocabulary = Vocabulary::default();
     match (model["type"].as_str().unwrap_or(implied), recognise_export(tokenizer_json, is_gemma4)) {
         ("WordPiece", _) => wordpiece(tokenizer_json, &mut vocabulary)?,
+        ("Unigram", _) => super::unigram::read(tokenizer_json, &mut vocabulary)?,
         ("BPE", Some((pretokenizer, settings))) => {
             vocabulary.metadata = settings;
             bpe(model, pretokenizer, &mut vocabulary)?;
         }
         ("BPE", None) if model["byte_fallback"] == true => byte_fallback(tokenizer_json, is_gemma4, &mut vocabulary)?,
         ("BPE", None) => byte_level(tokenizer_json, &mut vocabulary)?,
-        (other, _) => return Err(format!("{other} tokenizers are not supported; BPE and WordPiece are")),
+        (other, _) => return Err(format!("{other} tokenizers are not supported; BPE, Unigram and WordPiece are")),
     }
     Ok(vocabulary)
 }
@@ -70,8 +75,17 @@ pub(super) fn bos_and_eos(tokenizer_json: &Value) -> Result<Option<[Option<Strin
     Ok(Some(bos_and_eos.map(|token| token.map(str::to_owned))))
 }
 
+/// Whether the post-processor puts two tokens between the texts of a pair.
+pub(super) fn doubles_separator(tokenizer_json: &Value) -> bool {
+    steps(&tokenizer_json["post_processor"], "processors").into_iter().any(|step| {
+        let parts = step["pair"].as_array().into_iter().flatten().map(|part| part["SpecialToken"].is_object());
+        let between = parts.skip_while(|&is_special| is_special).skip(1).take_while(|&is_special| is_special);
+        step["type"] == "RobertaProcessing" || between.count() == 2
+    })
+}
+
 /// The steps of one stage of the pipeline, which may be absent, single, or a sequence listed under `list`.
-fn steps<'a>(stage: &'a Value, list: &str) -> Vec<&'a Value> {
+pub(super) fn steps<'a>(stage: &'a Value, list: &str) -> Vec<&'a Value> {
     match stage[list].as_array() {
         Some(inner) => inner.iter().flat_map(|step| steps(step, list)).collect(),
         None if stage.is_null() => Vec::new(),
@@ -85,11 +99,11 @@ pub(super) fn has_nfc(tokenizer_json: &Value) -> bool {
 }
 
 /// The normalizer's steps after any NFC.
-fn normalizers(tokenizer_json: &Value) -> Vec<&Value> {
+pub(super) fn normalizers(tokenizer_json: &Value) -> Vec<&Value> {
     steps(&tokenizer_json["normalizer"], "normalizers").split_off(has_nfc(tokenizer_json).into())
 }
 
-fn unsupported(stage: &str, step: &Value) -> String {
+pub(super) fn unsupported(stage: &str, step: &Value) -> String {
     format!("GGUF has no way to describe its {stage}, {step}")
 }
 

@@ -4,6 +4,7 @@ mod amend;
 mod generation;
 mod json;
 mod sentencepiece;
+mod unigram;
 
 use std::path::Path;
 
@@ -174,10 +175,15 @@ fn read_vocabulary(
     };
     vocabulary.bos_and_eos =
         json::bos_and_eos(tokenizer_json).map_err(|problem| files.error("tokenizer.json", problem))?;
+    if let Some([_, Some(_)]) = vocabulary.bos_and_eos {
+        vocabulary.metadata.set(keys::ADD_SEPARATOR, json::doubles_separator(tokenizer_json));
+    }
     if json::has_nfc(tokenizer_json) {
         vocabulary.metadata.set(keys::NFC, true);
     }
-    if vocabulary.has_scores && config.tokenizer["add_prefix_space"] == false {
+    // A Unigram model's `tokenizer.json` has the last word.
+    let is_settled = tokenizer_json["model"]["vocab"].is_array();
+    if vocabulary.has_scores && !is_settled && config.tokenizer["add_prefix_space"] == false {
         vocabulary.metadata.set(keys::SPACE_PREFIX, false);
     }
     Ok(vocabulary)
@@ -242,11 +248,12 @@ fn special_ids(vocabulary: &Vocabulary, config: &CheckpointConfig) -> Metadata {
     let (bos, eos) = (first.or(id("bos")), last.or(id("eos")));
 
     let is_wordpiece = vocabulary.metadata.require(keys::MODEL) == Ok("bert");
+    let adds_separator = vocabulary.metadata.require(keys::ADD_SEPARATOR) == Ok(true);
     let ids = [
         (keys::BOS, bos),
         (keys::EOS, eos),
         (keys::UNKNOWN, id("unk")),
-        (keys::SEPARATOR, id("sep").or(last.filter(|_| is_wordpiece))),
+        (keys::SEPARATOR, id("sep").or(last.filter(|_| is_wordpiece || adds_separator))),
         (keys::PADDING, id("pad")),
         (keys::MASK, id("mask")),
     ];

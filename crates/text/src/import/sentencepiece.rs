@@ -5,11 +5,13 @@ use crate::keys;
 use crate::tokenizer::TokenType;
 
 const DAMAGED: &str = "it is not a SentencePiece model, or it is incomplete";
+const UNIGRAM: u64 = 1;
 const BPE: u64 = 2;
 
 pub(super) fn read(bytes: &[u8]) -> Result<Vocabulary, String> {
     let mut vocabulary = Vocabulary { has_scores: true, ..Vocabulary::default() };
-    let (mut algorithm, mut space_prefix, mut rewrites_text) = (None, true, false);
+    let (mut algorithm, mut space_prefix, mut collapses_whitespace) = (UNIGRAM, true, true);
+    let mut character_map: &[u8] = &[];
     for (section, value) in fields(bytes).ok_or(DAMAGED)? {
         let (1..=3, Field::Bytes(message)) = (section, value) else { continue };
         let mut token = Token { text: String::new(), token_type: TokenType::Normal, score: 0.0 };
@@ -19,9 +21,10 @@ pub(super) fn read(bytes: &[u8]) -> Result<Vocabulary, String> {
                 (1, 1, Field::Bytes(text)) => token.text = String::from_utf8(text.into()).map_err(|_| DAMAGED)?,
                 (1, 2, Field::Bytes(&[a, b, c, d])) => token.score = f32::from_le_bytes([a, b, c, d]),
                 (1, 3, Field::Integer(kind)) => token.token_type = TokenType::from_number(kind as i64),
-                (2, 3, Field::Integer(kind)) => algorithm = Some(kind),
-                (3, 2, Field::Bytes(character_map)) => rewrites_text = !character_map.is_empty(),
+                (2, 3, Field::Integer(kind)) => algorithm = kind,
+                (3, 2, Field::Bytes(bytes)) => character_map = bytes,
                 (3, 3, Field::Integer(flag)) => space_prefix = flag != 0,
+                (3, 4, Field::Integer(flag)) => collapses_whitespace = flag != 0,
                 _ => {}
             }
         }
@@ -32,13 +35,18 @@ pub(super) fn read(bytes: &[u8]) -> Result<Vocabulary, String> {
     if vocabulary.tokens.is_empty() {
         return Err(DAMAGED.into());
     }
-    if algorithm != Some(BPE) {
-        return Err("only SentencePiece models of the type BPE are supported, not Unigram or others".into());
+    let first_of = |kind| vocabulary.tokens.iter().flatten().position(|token| token.token_type == kind);
+    match (algorithm, first_of(TokenType::Unknown)) {
+        (BPE, _) if character_map.is_empty() => vocabulary.metadata.set(keys::MODEL, "llama"),
+        (BPE, _) => return Err("BPE models with a normalization rule other than identity are not supported".into()),
+        (UNIGRAM, Some(unknown)) if first_of(TokenType::Byte).is_none() => {
+            vocabulary.metadata.set(keys::MODEL, "t5");
+            vocabulary.metadata.set(keys::UNKNOWN, unknown as u32);
+            vocabulary.metadata.set(keys::CHARACTER_MAP, character_map.to_vec());
+            vocabulary.metadata.set(keys::REMOVE_EXTRA_WHITESPACE, collapses_whitespace);
+        }
+        _ => return Err("only models of the type BPE, or Unigram without byte fallback, are supported".into()),
     }
-    if rewrites_text {
-        return Err("SentencePiece models with a normalization rule other than identity are not supported".into());
-    }
-    vocabulary.metadata.set(keys::MODEL, "llama");
     vocabulary.metadata.set(keys::SPACE_PREFIX, space_prefix);
     Ok(vocabulary)
 }

@@ -2,11 +2,13 @@
 
 use std::cmp::Reverse;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value, json};
 
 use super::bpe::Bpe;
 use super::byte_encoding::METASPACE;
 use super::pretokenizers::{Alphabet, Pretokenizer};
+use super::unigram::Unigram;
 use super::wordpiece::{MAX_WORD_CHARS, WordPiece};
 use super::{Algorithm, Tokenizer};
 
@@ -26,6 +28,7 @@ impl Tokenizer {
             Algorithm::SentencePiece { ranks, space_prefix } => {
                 self.byte_fallback_pipeline(self.merges_by_rank(ranks), *space_prefix)
             }
+            Algorithm::Unigram(unigram) => self.unigram_pipeline(unigram),
             Algorithm::WordPiece(wordpiece) => self.wordpiece_pipeline(wordpiece),
         };
         let added_tokens = self.specials.iter().map(|special| {
@@ -111,6 +114,33 @@ impl Tokenizer {
         merges.into_iter().map(|(_, left, right)| (left, right)).collect()
     }
 
+    fn unigram_pipeline(&self, unigram: &Unigram) -> Pipeline {
+        let precompiled = |bytes| json!({"type": "Precompiled", "precompiled_charsmap": BASE64_STANDARD.encode(bytes)});
+        let mut normalizers: Vec<Value> = unigram.character_map.iter().map(|map| precompiled(&map.bytes)).collect();
+        let scheme = if unigram.space_prefix { "always" } else { "never" };
+        let metaspace = json!({"type": "Metaspace", "replacement": METASPACE, "prepend_scheme": scheme, "split": true});
+        let mut steps = vec![metaspace.clone()];
+        if unigram.collapses_whitespace && unigram.space_prefix {
+            steps.insert(0, json!({"type": "WhitespaceSplit"}));
+        } else if unigram.collapses_whitespace {
+            normalizers.push(json!({"type": "Strip", "strip_left": true, "strip_right": true}));
+            normalizers.push(replace("Regex", r"\s+", " "));
+        }
+        let pieces = self.tokens.iter().zip(&unigram.scores).map(|((id, token), score)| match score {
+            Some(score) if self.tokens.find(token) == Some(id) => json!([token, score]),
+            // An unused or repeated token keeps its place. No text matches it, since spaces have been replaced.
+            _ => json!([format!("{token} "), unigram.lowest_score]),
+        });
+        let mut model = json!({"type": "Unigram", "unk_id": unigram.unknown, "byte_fallback": false});
+        model["vocab"] = pieces.collect();
+        Pipeline {
+            normalizers,
+            pre_tokenizer: json!({"type": "Sequence", "pretokenizers": steps}),
+            model,
+            decoder: metaspace,
+        }
+    }
+
     fn wordpiece_pipeline(&self, wordpiece: &WordPiece) -> Pipeline {
         let respell = |id: u32, token: &str| match token.strip_prefix(METASPACE) {
             Some(word_start) => word_start.to_owned(),
@@ -145,14 +175,13 @@ impl Tokenizer {
             let (first, last) = (first.map(|id| special(id, part)), self.added_eos.map(|id| special(id, part)));
             first.into_iter().chain([text]).chain(last).collect()
         };
-        let tokens: Map<_, _> = (self.added_bos.into_iter().chain(self.added_eos))
+        let tokens: Map<_, _> = (self.added_bos.into_iter().chain(self.added_eos).chain(self.second_separator))
             .map(|id| (id, self.tokens.get(id)))
             .map(|(id, token)| (token.to_owned(), json!({"id": token, "ids": [id], "tokens": [token]})))
             .collect();
         // The second text of a pair gets a BOS only if no EOS separates it from the first.
-        let pair =
-            [template("A", self.added_bos, 0), template("B", self.added_bos.filter(|_| self.added_eos.is_none()), 1)]
-                .concat();
+        let second = self.added_bos.filter(|_| self.added_eos.is_none()).or(self.second_separator);
+        let pair = [template("A", self.added_bos, 0), template("B", second, 1)].concat();
         json!({"type": "TemplateProcessing", "single": template("A", self.added_bos, 0), "pair": pair, "special_tokens": tokens})
     }
 }

@@ -5,8 +5,10 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use packwise_gguf::{Gguf, Metadata, Strings};
 
 use super::bpe::Bpe;
+use super::character_map::CharacterMap;
 use super::pretokenizers::{self, Alphabet, Bos, Pretokenizer};
 use super::string_index::StringIndex;
+use super::unigram::Unigram;
 use super::wordpiece::WordPiece;
 use super::{Algorithm, Normalizer, SpecialToken, TokenType, Tokenizer, end_tokens, ollama};
 use crate::{Error, keys};
@@ -76,20 +78,24 @@ impl Tokenizer {
                 let ranks = scores.into_iter().map(rank_of_score).collect();
                 Algorithm::SentencePiece { ranks, space_prefix: flag(keys::SPACE_PREFIX, !ollama::is_gemma(metadata))? }
             }
+            "t5" => {
+                (unknown, eos) = (id(keys::UNKNOWN, Some(2))?, id(keys::EOS, Some(1))?);
+                (add_bos, add_eos) = (flag(keys::ADD_BOS, false)?, flag(keys::ADD_EOS, true)?);
+                Algorithm::Unigram(unigram(metadata, &tokens, &token_types, unknown)?)
+            }
             "bert" => {
                 let named = |token| tokens.find(token);
                 (bos, eos) = (id(keys::BOS, id(keys::CLS, named("[CLS]"))?)?, id(keys::SEPARATOR, named("[SEP]"))?);
                 (add_bos, add_eos) = (true, true);
                 unknown = id(keys::UNKNOWN, named("[UNK]"))?;
-                let unknown =
-                    unknown.ok_or_else(|| tokenizer_error(format!("the key {} is missing", keys::UNKNOWN)))?;
+                let unknown = unknown.ok_or_else(no_unknown_token)?;
                 // WordPiece changes the case itself, after it has stripped the accents.
                 let lowercase = flag(keys::LOWERCASE, true)?;
                 normalizer.lowercase = false;
                 Algorithm::WordPiece(WordPiece::new(lowercase, flag(keys::STRIP_ACCENTS, lowercase)?, unknown))
             }
             _ => {
-                let known = "gpt2, llama, gemma4, whitespace and bert";
+                let known = "gpt2, llama, gemma4, whitespace, t5 and bert";
                 return Err(tokenizer_error(format!("the tokenizer {model:?} is not supported; {known} are")));
             }
         };
@@ -103,6 +109,8 @@ impl Tokenizer {
             _ => Ok(token.filter(|_| wanted)),
         };
         let (added_bos, added_eos) = (added(add_bos, bos, keys::BOS)?, added(add_eos, eos, keys::EOS)?);
+        let separator = id(keys::SEPARATOR, eos)?.filter(|_| added_eos.is_some());
+        let second_separator = if doubles_separator(metadata, model)? { separator } else { None };
 
         if algorithm.alphabet() != Alphabet::Bytes {
             ollama::retype(metadata, model, &tokens, &mut token_types);
@@ -128,6 +136,7 @@ impl Tokenizer {
             unknown,
             added_bos,
             added_eos,
+            second_separator,
             end_ids,
             suppressed_ids: suppressed_ids.into_iter().filter_map(|id| id.try_into().ok()).collect(),
             warning,
@@ -183,6 +192,40 @@ fn bpe(metadata: &Metadata, pretokenizer: &'static Pretokenizer) -> Result<Bpe, 
     let merges = StringIndex::new(metadata.require::<&Strings>(keys::MERGES)?.clone());
     let ignore_merges = metadata.optional(keys::IGNORE_MERGES)?.unwrap_or(pretokenizer.ignore_merges);
     Ok(Bpe::new(merges, pretokenizer, ignore_merges, prefixes_text))
+}
+
+fn no_unknown_token() -> Error {
+    tokenizer_error(format!("the key {} is missing", keys::UNKNOWN))
+}
+
+fn unigram(
+    metadata: &Metadata,
+    tokens: &StringIndex,
+    token_types: &[TokenType],
+    unknown: Option<u32>,
+) -> Result<Unigram, Error> {
+    let scores = per_token(metadata, keys::SCORES, 0.0, tokens.len())?;
+    let unknown = unknown.ok_or_else(no_unknown_token)?;
+    let mut unigram = Unigram::new(tokens, token_types, &scores, unknown).map_err(tokenizer_error)?;
+    unigram.space_prefix = metadata.optional(keys::SPACE_PREFIX)?.unwrap_or(false);
+    unigram.collapses_whitespace = metadata.optional(keys::REMOVE_EXTRA_WHITESPACE)?.unwrap_or(false);
+    // The bytes may be stored as signed.
+    let bytes: Vec<i16> = metadata.optional(keys::CHARACTER_MAP)?.unwrap_or_default();
+    if !bytes.is_empty() {
+        let map = CharacterMap::new(bytes.into_iter().map(|byte| byte as u8).collect());
+        let damaged = || tokenizer_error(format!("{} is damaged; convert the model again", keys::CHARACTER_MAP));
+        unigram.character_map = Some(map.ok_or_else(damaged)?);
+    }
+    Ok(unigram)
+}
+
+/// RoBERTa and XLM-R put two separators between the texts of a pair. BERT and ModernBERT put one, whatever a file says.
+fn doubles_separator(metadata: &Metadata, model: &str) -> Result<bool, Error> {
+    if model == "bert" || metadata.optional(keys::ARCHITECTURE)? == Some("modern-bert") {
+        return Ok(false);
+    }
+    let is_roberta = model == "t5" || metadata.optional(keys::PRETOKENIZER)? == Some("roberta-bpe");
+    Ok(metadata.optional(keys::ADD_SEPARATOR)?.unwrap_or(is_roberta))
 }
 
 /// Maps scores to integers in reverse order, so that the highest score has the lowest rank.

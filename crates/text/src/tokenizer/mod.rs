@@ -2,16 +2,19 @@
 
 mod bpe;
 pub(crate) mod byte_encoding;
+mod character_map;
 mod detokenizer;
 pub(crate) mod end_tokens;
 pub(crate) mod export;
 mod load;
 mod merge;
 pub(crate) mod ollama;
+mod pairs;
 pub(crate) mod patterns;
 pub(crate) mod pretokenizers;
 mod splitter;
 mod string_index;
+mod unigram;
 mod wordpiece;
 
 use std::borrow::Cow;
@@ -25,6 +28,7 @@ pub(crate) use detokenizer::Detokenizer;
 use merge::Merger;
 use pretokenizers::Alphabet;
 use string_index::StringIndex;
+use unigram::Unigram;
 use wordpiece::WordPiece;
 
 /// A token's type, numbered as in `tokenizer.ggml.token_type`.
@@ -57,6 +61,7 @@ enum Algorithm {
         ranks: Vec<u32>,
         space_prefix: bool,
     },
+    Unigram(Unigram),
     WordPiece(WordPiece),
 }
 
@@ -64,7 +69,7 @@ impl Algorithm {
     fn alphabet(&self) -> Alphabet {
         match self {
             Self::Bpe(bpe) => bpe.pretokenizer.alphabet,
-            Self::SentencePiece { .. } | Self::WordPiece(_) => Alphabet::Metaspace,
+            Self::SentencePiece { .. } | Self::Unigram(_) | Self::WordPiece(_) => Alphabet::Metaspace,
         }
     }
 }
@@ -109,6 +114,8 @@ pub struct Tokenizer {
     /// What `encode` puts before and after the text.
     added_bos: Option<u32>,
     added_eos: Option<u32>,
+    /// What follows the EOS between the texts of a pair.
+    second_separator: Option<u32>,
     end_ids: Vec<u32>,
     suppressed_ids: Vec<u32>,
     warning: Option<&'static str>,
@@ -191,6 +198,7 @@ impl Tokenizer {
                 let rank = |pair: &str, _| self.tokens.find(pair).map(|id| ranks[id as usize]);
                 merger.merge(&marked, rank, |piece| self.push_piece_or_bytes(piece, ids));
             }
+            Algorithm::Unigram(unigram) => unigram.encode(&self.tokens, text, ids),
             Algorithm::WordPiece(wordpiece) => wordpiece.encode(&self.tokens, text, ids),
         }
     }
@@ -235,6 +243,7 @@ impl Tokenizer {
         let prefixed = match &self.algorithm {
             Algorithm::Bpe(bpe) => bpe.prefixes_text || bpe.pretokenizer.prefixes_lines,
             Algorithm::SentencePiece { space_prefix, .. } => *space_prefix,
+            Algorithm::Unigram(unigram) => unigram.space_prefix,
             Algorithm::WordPiece(_) => true,
         };
         if prefixed && text.starts_with(' ') {
