@@ -17,6 +17,9 @@ from packwise import _native, _ops
 # Without this, Linux refuses a private, writable mapping that is larger than memory. Python names it from 3.13 on.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
+# The tensors that follow pooling: a classifier's, and those of sentence-transformers' Dense modules.
+POOLED_HEAD = ("cls.", "dense_")
+
 # A file's inode, size and times, which change when it is written to or replaced.
 FileStamp = tuple[int, ...]
 
@@ -85,6 +88,11 @@ class GgufFile:
         """The model's `config` and `links`, or None if packwise does not describe its architecture."""
         text = self.header.describe()
         return None if text is None else json.loads(text)
+
+    def flag(self, key: str, default: bool) -> bool:
+        """A boolean from the metadata."""
+        value = self.header.get(key)
+        return default if value is None else bool(value)
 
     def blocks(self, name: str, shape: list[int], rows: slice = slice(None)) -> torch.Tensor:
         """The tensor's bytes where they lie, with `shape` but for the last axis. `rows` slices the first."""

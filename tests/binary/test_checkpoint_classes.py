@@ -38,12 +38,12 @@ def encoder(tmp_path_factory):
     return folder
 
 
-def saved(encoder, folder, after, **settings):
+def saved(encoder, folder, after):
     """A model of the encoder and the modules that `after` gives, as the library saves it."""
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
 
-    model = SentenceTransformer(modules=[modules.Transformer(str(encoder)), *after(modules)], device="cpu", **settings)
+    model = SentenceTransformer(modules=[modules.Transformer(str(encoder)), *after(modules)], device="cpu")
     model.save(str(folder), create_model_card=False)
     # The library would save the tokenizer as BERT's.
     for name in ["tokenizer.json", "tokenizer_config.json"]:
@@ -67,19 +67,18 @@ def test_a_pooling_module_is_found_wherever_it_is(encoder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cause", "after", "settings"),
+    ("cause", "after"),
     [
-        ("Dense", lambda m: [m.Pooling(64), m.Dense(64, 32)], {}),
-        ("LayerNorm", lambda m: [m.Pooling(64), m.LayerNorm(64)], {}),
-        ("WeightedLayerPooling", lambda m: [m.WeightedLayerPooling(64, 2, 1), m.Pooling(64)], {}),
-        ("max", lambda m: [m.Pooling(64, ("mean", "max"))], {}),
-        ("include_prompt", lambda m: [m.Pooling(64, include_prompt=False)], {}),
-        ("truncate_dim", lambda m: [m.Pooling(64)], {"truncate_dim": 16}),
-        ("default_prompt_name", lambda m: [m.Pooling(64)], {"prompts": {"q": "Q: "}, "default_prompt_name": "q"}),
+        ("Dense", lambda m: [m.Pooling(64), m.Normalize(), m.Dense(64, 32)]),
+        ("ReLU", lambda m: [m.Pooling(64), m.Dense(64, 32, activation_function=torch.nn.ReLU())]),
+        ("use_residual", lambda m: [m.Pooling(64), m.Dense(64, 64, use_residual=True)]),
+        ("LayerNorm", lambda m: [m.Pooling(64), m.LayerNorm(64)]),
+        ("WeightedLayerPooling", lambda m: [m.WeightedLayerPooling(64, 2, 1), m.Pooling(64)]),
+        ("max", lambda m: [m.Pooling(64, ("mean", "max"))]),
     ],
 )
-def test_whatever_else_changes_the_vectors_is_refused(encoder, tmp_path, cause, after, settings):
-    saved(encoder, tmp_path / "model", after, **settings)
+def test_whatever_else_changes_the_vectors_is_refused(encoder, tmp_path, cause, after):
+    saved(encoder, tmp_path / "model", after)
     assert cause in refusal("convert", "model", "-o", "model.gguf", cwd=tmp_path)
 
 
@@ -88,6 +87,9 @@ def test_whatever_else_changes_the_vectors_is_refused(encoder, tmp_path, cause, 
     [
         ("sentence_bert_config.json", {"do_lower_case": True}, "do_lower_case"),
         ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "transformer_task"),
+        ("sentence_bert_config.json", {"query_length": 8}, "query_length"),
+        ("config_sentence_transformers.json", {"default_prompt_name": "q"}, "not among its prompts"),
+        ("config_sentence_transformers.json", {"truncate_dim": 0}, "truncate_dim"),
         ("modules.json", [{"path": "", "type": "custom_st.Transformer"}], "custom_st.Transformer"),
         ("modules.json", [{"path": "", "type": "sentence_transformers.models.Router"}], "Router"),
         ("modules.json", [{"path": "../other", "type": "sentence_transformers.models.Pooling"}], "outside"),

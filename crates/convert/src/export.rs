@@ -85,6 +85,8 @@ impl Export {
             let names = self.base.iter().flat_map(Gguf::tensors).map(|tensor| tensor.name().to_owned());
             self.stale.extend(names.filter(|name| name.starts_with("blk.")));
         }
+        // No config describes Dense modules, so they pass through with their keys.
+        self.stale.retain(|name| !name.starts_with("dense_"));
         self.description = new;
         Ok(())
     }

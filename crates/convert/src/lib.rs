@@ -31,4 +31,4 @@ pub use source::{Source, Weight};
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Changes whenever the same source would convert to a different file, so that cached conversions are made again.
-pub const REVISION: &str = concat!(env!("CARGO_PKG_VERSION"), "-3");
+pub const REVISION: &str = concat!(env!("CARGO_PKG_VERSION"), "-4");

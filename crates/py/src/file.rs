@@ -45,11 +45,12 @@ impl File {
         py.detach(|| Gguf::open(path)).map(Self).map_err(refusal)
     }
 
-    /// A string or number from the metadata.
+    /// A string, number or boolean from the metadata.
     fn get(&self, py: Python, key: &str) -> PyResult<Py<PyAny>> {
         let value = self.0.get(key);
         match (self.0.metadata().optional::<&str>(key), value.and_then(Value::as_integer)) {
             (Ok(text), _) => text.into_py_any(py),
+            _ if matches!(value, Some(Value::Bool(_))) => (value == Some(&Value::Bool(true))).into_py_any(py),
             (_, Some(integer)) => integer.into_py_any(py),
             _ => value.and_then(Value::as_float).into_py_any(py),
         }

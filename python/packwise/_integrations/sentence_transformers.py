@@ -6,12 +6,9 @@ from typing import Any
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from packwise._gguf import GgufFile
-from packwise._integrations import patch_if_present
+from packwise._integrations import patch_if_present, sentence_modules
 from packwise._loading import patches, sources
 from packwise._modules import replace
-
-# The values of GGUF's `pooling_type`.
-_POOLING = {1: "mean", 2: "cls", 3: "lasttoken"}
 
 
 def _init(stock: Any, model: Any, *args: Any, **kwargs: Any) -> None:
@@ -32,12 +29,11 @@ def _init(stock: Any, model: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _load_default_modules(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Without a `modules.json`, sentence-transformers guesses the pooling, which a GGUF file states."""
+    """Without a `modules.json`, sentence-transformers guesses the modules and settings, which a GGUF file states."""
     modules, options = stock(model, *args, **kwargs)
-    if len(modules) == 2 and (origin := getattr(modules[0].auto_model, "_packwise_origin", None)):
-        file = GgufFile(origin[0])
-        if mode := _POOLING.get(file.header.get(f"{file.architecture}.pooling_type")):
-            modules[1] = type(modules[1])(modules[0].get_embedding_dimension(), mode)
+    if origin := getattr(modules[0].auto_model, "_packwise_origin", None):
+        restore = sentence_modules.reranker if isinstance(model, CrossEncoder) else sentence_modules.embedder
+        modules = restore(model, modules, GgufFile(origin[0]))
     return modules, options
 
 
@@ -51,6 +47,6 @@ def _load_modules(stock: Any, *args: Any, **kwargs: Any) -> Any:
 
 for _class in (SentenceTransformer, CrossEncoder):
     patch_if_present(_class, "__init__", _init)
+    patch_if_present(_class, "_load_default_modules", _load_default_modules)
 for _class in SentenceTransformer.__mro__:
     patch_if_present(_class, "_load_modules", _load_modules)
-patch_if_present(SentenceTransformer, "_load_default_modules", _load_default_modules)

@@ -42,10 +42,14 @@ def tokenizer(file: GgufFile, **options: Any) -> PreTrainedTokenizerFast:
     settings: dict[str, Any] = {f"{name}_token": backend.id_to_token(id) for name, id in valid.items()}
     keys = [key for key in header.keys() if key == _TEMPLATE or key.startswith(f"{_TEMPLATE}.")]  # noqa: SIM118
     templates = {key[len(_TEMPLATE) + 1 :] or "default": header.get(key) for key in keys}
+    # llama.cpp's template for a reranker's pairs is not Jinja.
+    templates.pop("rerank", None)
     if default := header.chat_template():
         templates["default"] = default
     settings["chat_template"] = templates if len(templates) > 1 else templates.get("default")
-    settings["model_max_length"] = header.get(f"{file.architecture}.context_length")
+    context = header.get(f"{file.architecture}.context_length")
+    settings["model_max_length"] = header.get("sentence_transformers.max_seq_length") or context
+    settings["truncation_side"] = "left" if file.flag("sentence_transformers.truncate_left", False) else None
     settings = {name: value for name, value in settings.items() if value is not None}
     return PreTrainedTokenizerFast(tokenizer_object=backend, **settings | options)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from packwise._gguf import GgufFile
+from packwise._gguf import POOLED_HEAD, GgufFile
 from packwise._loading.links import TensorLink, dequantize_parameter, packed_parameter
 from packwise._messages import format_names
 from packwise._modules import PackedEmbedding
@@ -31,7 +31,7 @@ def _links_by_parameter(model: Any, links: list[TensorLink]) -> dict[str, list[T
             )
         if name is not None:
             matched[name].append(link)
-        elif link.parameter != "lm_head.weight":
+        elif link.parameter != "lm_head.weight" and not link.tensor.startswith(POOLED_HEAD):
             unused.append(link.tensor)
     if unused:
         raise ValueError(

@@ -11,7 +11,7 @@ import torch
 from accelerate.utils import extract_model_from_parallel
 
 from packwise import _compat, _native
-from packwise._gguf import GgufFile
+from packwise._gguf import POOLED_HEAD, GgufFile
 from packwise._loading.links import TensorLink
 from packwise._saving import lora, parameters, tensors, tokenizer_metadata
 
@@ -66,8 +66,10 @@ def _changed_settings(config: Any, loaded: dict[str, Any]) -> list[str]:
     return [name for name in loaded if name not in _NOT_SETTINGS and before.get(name) != after.get(name)]
 
 
-def _links(export: Any) -> list[TensorLink]:
-    return [TensorLink(**link) for link in json.loads(export.describe())["links"]]
+def _links(export: Any, refs: dict[str, Any]) -> list[TensorLink]:
+    """A classifier or a Dense module that the model was loaded without stays as it is in the file."""
+    links = [TensorLink(**link) for link in json.loads(export.describe())["links"]]
+    return [link for link in links if link.parameter in refs or not link.tensor.startswith(POOLED_HEAD)]
 
 
 @torch.no_grad()
@@ -78,7 +80,9 @@ def save(model: Any, tokenizer: Any, path: str | os.PathLike[str], adapter: bool
     base, settings = _base(model), []
     if base is None:
         name = Path(model.config.name_or_path).name or path.stem
-        export = _native.Export.from_config(model.config.to_json_string(), name)
+        # The config names the class of the checkpoint, which may have had another head.
+        config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
+        export = _native.Export.from_config(json.dumps(config), name)
     elif path.exists() and any(path.samefile(shard) for shard in {tensor.path for tensor in base.tensors.values()}):
         raise ValueError(f"{path} is the file that the model was loaded from; save under another name")
     else:
@@ -88,7 +92,7 @@ def save(model: Any, tokenizer: Any, path: str | os.PathLike[str], adapter: bool
     refs = parameters.by_linked_name(model, export)
 
     if adapter:
-        others = [f"the config's {name}" for name in settings] + lora.changed_parameters(refs, _links(export), base)
+        others = [f"the config's {name}" for name in settings] + lora.changed_parameters(refs, _links(export, refs), base)
         others += tokenizer_metadata.changes(base, tokenizer).affecting_results() if base else []
         return SaveReport(dict.fromkeys(lora.write(export, model, refs, others, path), "F32"), [])
 
@@ -97,9 +101,9 @@ def save(model: Any, tokenizer: Any, path: str | os.PathLike[str], adapter: bool
     else:
         tokenizer_metadata.changes(base, tokenizer).apply(export, base)
     tokenizer_metadata.amend_generation(export, model, base)
-    if tensors.is_head_untied(refs, _links(export)):
+    if tensors.is_head_untied(refs, _links(export, refs)):
         export.untie()
-    changed = tensors.ChangedTensors(refs, _links(export), base)
+    changed = tensors.ChangedTensors(refs, _links(export, refs), base)
     kinds = dict(export.write(path, changed.kinds, changed.matrix, kind, torch.get_num_threads()))
     old = {name: tensor.kind for name, tensor in base.tensors.items()} if base else {}
     written = {name: kind for name, kind in kinds.items() if name in changed.kinds or old.get(name) != kind}

@@ -2,6 +2,7 @@
 
 mod formats;
 mod parameter;
+mod reranker;
 mod sentence_transformers;
 pub(crate) mod shards;
 
@@ -13,6 +14,7 @@ use packwise_gguf::{Metadata, Tensor, TensorInfo, TensorType};
 use serde_json::Value as Json;
 
 use self::formats::Quantization;
+use self::sentence_transformers::Modules;
 use crate::{Error, Result, Source, Weight};
 
 const MAX_JSON_BYTES: u64 = 100 << 20;
@@ -34,6 +36,7 @@ const OTHER_HEADS: &[&str] = &[
 struct Settings {
     config: Json,
     description: Description,
+    modules: Modules,
     quantization: Quantization,
 }
 
@@ -41,12 +44,13 @@ struct Settings {
 /// tokenizer and the index of tensors.
 pub fn check_config(folder: &Path) -> Result<()> {
     let settings = Settings::read(folder)?;
-    let Settings { config, description, quantization } = &settings;
+    let Settings { config, description, modules, quantization } = &settings;
     let listed = shards::indexed_names(folder)?;
     if listed.is_empty() || !quantization.keeps_its_index() {
         settings.check_class(folder)?;
     } else {
-        let names = quantization.parameter_names(listed, description)?;
+        let mut names = quantization.parameter_names(listed, description)?;
+        names.extend(modules.parameter_names());
         Conversion::check_names(config, names.iter().map(String::as_str))
             .map_err(|error| settings.explain(folder, error))?;
     }
@@ -55,7 +59,9 @@ pub fn check_config(folder: &Path) -> Result<()> {
 
 pub(crate) fn open(folder: &Path, name: &str) -> Result<Source> {
     let settings = Settings::read(folder)?;
-    let (parameters, quantization) = settings.quantization.parameters(shards::read(folder)?, &settings.description)?;
+    let (mut parameters, quantization) =
+        settings.quantization.parameters(shards::read(folder)?, &settings.description)?;
+    settings.modules.add_parameters(&mut parameters, &settings.config)?;
     let shapes = parameters.iter().map(|(name, parameter)| (name.as_str(), parameter.shape()));
     let Conversion { description, mut metadata, recipes, generated, .. } =
         Conversion::new(&settings.config, shapes).map_err(|error| settings.explain(folder, error))?;
@@ -76,18 +82,16 @@ pub(crate) fn open(folder: &Path, name: &str) -> Result<Source> {
 
 impl Settings {
     fn read(folder: &Path) -> Result<Self> {
-        let (path, pooling) = (folder.join("config.json"), sentence_transformers::pooling(folder)?);
+        let path = folder.join("config.json");
         let mut config = read_json(&path)?.ok_or_else(|| Error::file(&path, "there is no such file"))?;
-        if let Some(pooling) = pooling {
-            config[POOLING_SETTINGS] = pooling;
-        }
+        let modules = Modules::read(folder, &mut config)?;
         let quantization = Quantization::read(folder, &config)?;
-        Ok(Self { description: Description::from_config(&config)?, quantization, config })
+        Ok(Self { description: Description::from_config(&config)?, modules, quantization, config })
     }
 
     fn tokenizer(&self, folder: &Path) -> Result<Metadata> {
-        let tokenizer = packwise_text::import_tokenizer(folder, self.description.blueprint().vocabulary)?;
-        sentence_transformers::check_lowercasing(folder, &tokenizer)?;
+        let mut tokenizer = packwise_text::import_tokenizer(folder, self.description.blueprint().vocabulary)?;
+        self.modules.add_settings(&mut tokenizer, &self.config, &self.description)?;
         Ok(tokenizer)
     }
 
@@ -96,10 +100,11 @@ impl Settings {
         let needs_head = self.description.links().iter().any(|link| link.parameter == "lm_head.weight");
         // sentence-transformers loads the base model, whatever class the config names.
         let is_pooled = self.config.get(POOLING_SETTINGS).is_some();
+        let is_classifier = !self.description.blueprint().pooled_head.labels.is_empty();
         for class in self.config["architectures"].as_array().into_iter().flatten() {
             let name = class.as_str().unwrap_or_default();
-            let problem = if !is_pooled && OTHER_HEADS.iter().any(|head| name.contains(head)) {
-                "whose head packwise does not run; use a language model or an embedding model"
+            let problem = if !is_pooled && !is_classifier && OTHER_HEADS.iter().any(|head| name.contains(head)) {
+                "whose head packwise does not run; use a language model, an embedding model or a reranker"
             } else if needs_head && name.ends_with("Model") && !name.contains("LM") {
                 "which has no LM head, and this architecture needs one; use the model's ForCausalLM checkpoint"
             } else {
