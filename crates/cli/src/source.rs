@@ -56,6 +56,11 @@ pub(crate) fn open_sparing(model: &str, needs: Needs, output: Option<&Output>) -
     Ok(Gguf::open(path)?)
 }
 
+/// Opens the `mtp-*.gguf` beside MODEL, if there is one.
+pub(crate) fn open_mtp(model: &str) -> anyhow::Result<Option<Gguf>> {
+    Ok(hub(Needs::Weights).locate_mtp(model)?.map(Gguf::open).transpose()?)
+}
+
 /// Fetches the latest version of MODEL, and returns the path of the file that [`open`] would open. A GGUF file may be
 /// of any architecture, since transformers loads more of them than the binary does.
 pub(crate) fn pull(model: &str) -> anyhow::Result<PathBuf> {

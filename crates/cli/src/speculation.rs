@@ -1,7 +1,9 @@
 //! The `--speculate` flag of the commands that generate text.
 
 use anyhow::Context;
+use packwise_arch::Description;
 use packwise_engine::Speculation;
+use packwise_gguf::Gguf;
 
 use crate::source::{self, Needs};
 
@@ -10,12 +12,22 @@ pub(crate) struct SpeculationArgs {
     /// Speculative decoding: off, ngram, mtp, or a smaller draft MODEL. It changes the speed, not the text
     ///
     /// ngram (prompt lookup) takes draft tokens from earlier in the text. mtp takes them from Qwen3.5's multi-token
-    /// prediction (MTP) block.
+    /// prediction (MTP) block, in the model's file or in an mtp-*.gguf beside it.
     #[arg(long, value_name = "HOW", default_value = "ngram")]
     speculate: String,
 }
 
 impl SpeculationArgs {
+    /// For one model, whose MTP block may be in a file beside it. `file` is what the argument `model` names.
+    pub(crate) fn open_for(&self, model: &str, file: &Gguf) -> anyhow::Result<Speculation> {
+        Ok(match self.open()? {
+            Speculation::Mtp if matches!(Description::mtp(file), Ok(None)) => {
+                source::open_mtp(model)?.map_or(Speculation::Mtp, Speculation::Draft)
+            }
+            speculation => speculation,
+        })
+    }
+
     pub(crate) fn open(&self) -> anyhow::Result<Speculation> {
         let name = &self.speculate;
         Ok(match name.to_ascii_lowercase().as_str() {

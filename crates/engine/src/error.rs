@@ -43,9 +43,13 @@ pub enum Error {
     NoLogits,
     #[error(
         "this file has no MTP block that packwise knows; use a Qwen3.5 file that kept its block, \
-         or speculate by ngram"
+         put its mtp-*.gguf beside it, or speculate by ngram"
     )]
     NoPredictor,
+    #[error(
+        "its MTP block is for a model of width {block}, and this one's is {model}; use this model's own mtp-*.gguf"
+    )]
+    MtpWidth { block: usize, model: usize },
     #[error("the draft model's vocabulary is not this model's; choose a smaller model of the same family")]
     DraftVocabulary,
     #[error("cannot run the draft model: {0}")]

@@ -58,10 +58,14 @@ impl<'a> RepoCache<'a> {
         self.folder.join("refs").join(self.revision)
     }
 
+    /// Every file of the commit in use, if its listing is cached.
+    pub(crate) fn listed(&self) -> Option<Vec<String>> {
+        listing::cached_paths(&serde_json::from_slice(&fs::read(self.tree(&self.current_commit()?)).ok()?).ok()?)
+    }
+
     /// The model, if the repository's full listing is cached and so are the files that `selector` picks from it.
     pub(crate) fn current(&self, selector: Option<&str>) -> Option<Located> {
-        let commit = self.current_commit()?;
-        let paths = listing::cached_paths(&serde_json::from_slice(&fs::read(self.tree(&commit)).ok()?).ok()?)?;
+        let (commit, paths) = (self.current_commit()?, self.listed()?);
         let (choice, snapshot) = (choose("", &paths, selector).ok()?, self.snapshot(&commit));
         choice.files().iter().all(|file| snapshot.join(file).is_file()).then(|| choice.under(&snapshot))
     }

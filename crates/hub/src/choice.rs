@@ -94,6 +94,27 @@ pub(crate) fn choose(place: &str, files: &[String], selector: Option<&str>) -> R
     Err(Error::Choose { place: place.into(), problem, choices })
 }
 
+/// The `mtp-*.gguf` that goes with the file `model`: one in its folder or above, or else in a folder named `MTP`. Of
+/// several, it is the one whose name has the most in common with the model's, at its start and then at its end.
+pub(crate) fn mtp_file<'a>(files: &'a [String], model: &str) -> Option<&'a str> {
+    let folder = |file: &'a str| &file[..file.len() - base_name(file).len()];
+    let own_name = base_name(model).to_ascii_lowercase();
+    let rank = |file: &'a str| {
+        let name = base_name(file).to_ascii_lowercase();
+        let name = name.strip_prefix("mtp-").filter(|name| name.ends_with(".gguf"))?;
+        let is_above = model.starts_with(folder(file));
+        let place = if is_above { 1 + folder(file).len() } else { 0 };
+        let words = |name: &str| name.split(['-', '.']).map(str::to_owned).collect::<Vec<_>>();
+        let (theirs, ours) = (words(name), words(&own_name));
+        let start = theirs.iter().zip(&ours).take_while(|(a, b)| a == b).count();
+        let end = theirs.iter().rev().zip(ours.iter().rev()).take_while(|(a, b)| a == b).count();
+        // Failing the model's own type, Q8_0 is nearly as exact as F16 and twice as fast.
+        let rank = (place, start, end, name.contains("q8_0"), std::cmp::Reverse(file));
+        (is_above || folder(file).eq_ignore_ascii_case("mtp/")).then_some(rank)
+    };
+    files.iter().filter_map(|file| rank(file)).max().map(|(.., file)| file.0)
+}
+
 fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
@@ -169,14 +190,15 @@ fn checkpoint(files: &[String]) -> Option<Vec<String>> {
     if weights.iter().any(|file| file.starts_with("model")) {
         weights.retain(|file| file.starts_with("model"));
     }
-    let modules = files.iter().map(String::as_str).filter(|file| is_module_config(file));
-    let small = [CONFIG].iter().chain(COMPANIONS).copied().filter(present).chain(modules);
+    let modules = files.iter().map(String::as_str).filter(|file| is_in_module(file, CONFIG));
+    let dense = files.iter().map(String::as_str).filter(|file| is_in_module(file, "model.safetensors"));
+    let small = [CONFIG].iter().chain(COMPANIONS).copied().filter(present).chain(modules).chain(dense);
     (present(&CONFIG) && !weights.is_empty()).then(|| small.chain(weights).map(str::to_owned).collect())
 }
 
 /// sentence-transformers saves each module in a numbered folder, such as `1_Pooling`.
-fn is_module_config(file: &str) -> bool {
-    let Some((folder, CONFIG)) = file.split_once('/') else { return false };
+fn is_in_module(file: &str, name: &str) -> bool {
+    let Some((folder, _)) = file.split_once('/').filter(|&(_, rest)| rest == name) else { return false };
     folder.split_once('_').is_some_and(|(number, _)| number.parse::<u8>().is_ok())
 }
 
@@ -242,6 +264,20 @@ mod tests {
             assert_eq!(chosen(&format!("{model} m-F16.gguf"), None), model);
         }
         assert_eq!(chosen("m-mtp-Q4_K_M.gguf m-mtp-Q8_0.gguf mtp-m-Q4_K_M.gguf", None), "m-mtp-Q4_K_M.gguf");
+    }
+
+    #[test]
+    fn the_closest_mtp_file_is_taken() {
+        let found = |files: &str, model| {
+            let files: Vec<String> = files.split(' ').map(str::to_owned).collect();
+            mtp_file(&files, model).unwrap_or("none").to_owned()
+        };
+        let files = "mtp-m-4B-F16.gguf mtp-m-4B-Q4_0.gguf mtp-m-4B-Q8_0.gguf mtp-m-9B-Q4_K_M.gguf";
+        assert_eq!(found(files, "m-4B-Q4_0.gguf"), "mtp-m-4B-Q4_0.gguf");
+        assert_eq!(found(files, "Q4/m-4B-Q4_K_M.gguf"), "mtp-m-4B-Q8_0.gguf");
+        assert_eq!(found("mtp-m.gguf a/mtp-m.gguf b/mtp-m.gguf", "b/m.gguf"), "b/mtp-m.gguf");
+        assert_eq!(found("MTP/mtp-m.gguf", "m.gguf"), "MTP/mtp-m.gguf");
+        assert_eq!(found("a/mtp-m.gguf m-MTP.gguf mtp-m.txt", "m.gguf"), "none");
     }
 
     #[test]

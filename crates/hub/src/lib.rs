@@ -22,7 +22,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use cache::RepoCache;
-use choice::{Choice, choose};
+use choice::{Choice, choose, mtp_file};
 use client::Client;
 pub use conversion_cache::{CachedConversion, model_name, relevant_files};
 use download::StartCheck;
@@ -97,6 +97,30 @@ impl Hub {
             }
             Name::Repo(repo, selector) => self.locate_in_repo(repo, selector),
         }
+    }
+
+    /// The `mtp-*.gguf` beside a GGUF model, in its folder or its repository, if there is one.
+    pub fn locate_mtp(&self, model: &str) -> Result<Option<PathBuf>> {
+        let Located::Gguf(path) = self.locate(model)? else { return Ok(None) };
+        let (root, repo) = match Name::parse(model)? {
+            Name::File(_) => (path.parent().unwrap_or(&path).to_owned(), None),
+            Name::Folder(folder, _) => (folder, None),
+            Name::Repo(repo, _) => {
+                let is_snapshot = |folder: &&Path| folder.parent().is_some_and(|parent| parent.ends_with("snapshots"));
+                (path.ancestors().find(is_snapshot).unwrap_or(&path).to_owned(), Some(repo))
+            }
+        };
+        let own_name = path.strip_prefix(&root).unwrap_or(&path).to_string_lossy().replace('\\', "/");
+        let Some(repo) = repo else {
+            let files = listing::walk(if root.as_os_str().is_empty() { Path::new(".") } else { &root })?;
+            return Ok(mtp_file(&files, &own_name).map(|file| root.join(file)));
+        };
+        let files = match RepoCache::new(&self.settings.cache()?, repo).listed() {
+            Some(files) => files,
+            None => listing::walk(&root)?,
+        };
+        let located = mtp_file(&files, &own_name).map(|file| self.locate_in_repo(repo, Some(file))).transpose()?;
+        Ok(located.map(|located| located.path().to_owned()))
     }
 
     /// The cache entry for the GGUF file that `recipe` makes from the checkpoint in `folder`.

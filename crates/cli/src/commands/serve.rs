@@ -92,7 +92,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
 
     let mut config = Config::default();
     config.options = args.runtime.options_for(&specs[0].file, args.ctx.map(NonZeroUsize::get))?;
-    config.speculation = args.speculation.open()?;
+    config.speculation = match &specs[..] {
+        [only] => args.speculation.open_for(&only.alias, &only.file)?,
+        _ => args.speculation.open()?,
+    };
     config.limits.batch = args.parallel.get().into();
     config.limits.memory = args.cache_memory.try_into()?;
     config.limits.prefixes = args.cached_prompts.into();

@@ -132,7 +132,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
         both => both,
     };
     let prompt = with_piped_input(prompt)?;
-    let file = source::open(model.unwrap_or(source::DEFAULT_MODEL), Needs::WeightsAndTokenizer)?;
+    let name = model.unwrap_or(source::DEFAULT_MODEL);
+    let file = source::open(name, Needs::WeightsAndTokenizer)?;
     let context = args.ctx.map(NonZeroUsize::get);
     let model = args.runtime.load(&file, context)?;
     if !model.has_logits() {
@@ -156,9 +157,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
     params.max_tokens = args.max_tokens.map_or(usize::MAX, NonZeroUsize::get);
     let mut limits = Limits::default();
     limits.prefixes = if prompt.is_none() { CHAT_PREFIXES } else { 0 };
+    let speculation = args.speculation.open_for(name, &file)?;
     let scheduler = Scheduler::new(model, limits);
     let mut session = Session {
-        scheduler: scheduler.speculating(&args.speculation.open()?, &file, &args.runtime.options(context))?,
+        scheduler: scheduler.speculating(&speculation, &file, &args.runtime.options(context))?,
         tokenizer: Arc::new(tokenizer),
         template,
         params,

@@ -42,14 +42,28 @@ pub(super) type DraftRequest<'a> = (&'a mut DraftSequence, &'a [u32], Option<u32
 impl Drafter {
     pub fn mtp(main: &mut Model, file: &Gguf, options: &Options, limits: Limits) -> Result<Self> {
         let description = Description::mtp(file)?.ok_or(Error::NoPredictor)?;
+        let widths = [&description, main.description()].map(|model| model.blueprint().hidden);
+        if widths[0] != widths[1] {
+            return Err(Error::MtpWidth { block: widths[0], model: widths[1] });
+        }
         let mut drafter = Self::new(main, file, description, options, limits)?;
         (main.hidden_states, drafter.model.hidden_states) =
             (Some(HiddenStates::default()), Some(HiddenStates::default()));
         Ok(drafter)
     }
 
-    pub fn draft_model(main: &Model, [main_file, file]: [&Gguf; 2], options: &Options, limits: Limits) -> Result<Self> {
-        let load = || Self::new(main, file, Description::from_gguf(file)?, options, limits);
+    /// `file` holds a smaller model, or only an MTP block for this one.
+    pub fn draft_model(
+        main: &mut Model,
+        [main_file, file]: [&Gguf; 2],
+        options: &Options,
+        limits: Limits,
+    ) -> Result<Self> {
+        let has_layers = file.tensors().iter().any(|tensor| tensor.name().starts_with("blk.0."));
+        let mut load = || match Description::mtp(file)? {
+            Some(_) if !has_layers => Self::mtp(main, file, options, limits),
+            _ => Self::new(main, file, Description::from_gguf(file)?, options, limits),
+        };
         let drafter = load().map_err(|error| Error::Draft(error.into()))?;
         if !drafter.model.has_logits() {
             return Err(Error::Draft(Error::NoLogits.into()));
