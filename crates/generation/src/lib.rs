@@ -8,13 +8,19 @@
 #![forbid(unsafe_code)]
 
 mod constraint;
+mod gbnf;
 mod generation;
+mod guide;
 mod input;
 mod output;
 mod retrieval;
+mod schema_limits;
 
 pub use constraint::{Constraint, GrammarCompiler, GrammarError};
+pub use gbnf::{GbnfError, gbnf_to_lark};
 pub use generation::Generation;
+pub use guide::Guidance;
 pub use input::{GenerationInput, GenerationParams};
 pub use output::{FinishReason, Finished, GenerationError, Logprob, Sink, TokenUsage};
 pub use retrieval::{Retrieval, RetrievalError, RetrievalInput};
+pub use schema_limits::{SchemaLimit, check_schema};

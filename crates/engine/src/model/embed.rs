@@ -1,20 +1,65 @@
 //! Pooled embeddings of texts, and a classifier's logits.
 
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use packwise_arch::blueprint::{Pooling, Truncation};
 use packwise_graph::Op;
 
 use super::{CHUNK_TOKENS, Feed, Model, Want};
+use crate::runner::GraphRunner;
 use crate::{Error, Result, Sequence};
 
 /// A text that is being embedded piece by piece. Dropping it frees its KV pages.
-pub struct PendingEmbedding {
+pub(crate) struct PendingEmbedding {
     sequence: Sequence,
     tokens: Vec<u32>,
     /// The tokens whose last hidden states are averaged.
     pooled: Range<usize>,
     mean: Vec<f32>,
+}
+
+/// Texts that go through the model together.
+pub(crate) struct EmbeddingBatch {
+    texts: Vec<PendingEmbedding>,
+    /// Where an encoder's pass has paused.
+    next_step: Option<usize>,
+}
+
+/// How much of an [`EmbeddingBatch`] to compute in one call.
+#[derive(Clone, Copy)]
+pub(crate) struct Slice {
+    /// For a causal model.
+    pub tokens: usize,
+    /// For an encoder, which takes a text whole, and so pauses between the steps of its graph.
+    pub time: Duration,
+}
+
+impl EmbeddingBatch {
+    /// Takes as many of the first texts as fit in one batch. A longer first text goes alone.
+    pub fn take_from(texts: &mut Vec<PendingEmbedding>) -> Self {
+        let mut tokens = 0;
+        let fitting = texts.iter().take_while(|text| {
+            tokens += text.tokens.len();
+            tokens <= CHUNK_TOKENS
+        });
+        let count = fitting.count().max(1);
+        Self { texts: texts.drain(..count).collect(), next_step: None }
+    }
+
+    pub fn has_begun(&self) -> bool {
+        !self.texts[0].sequence.is_empty()
+    }
+
+    /// The cache memory that it holds.
+    pub fn bytes(&self) -> usize {
+        self.texts.iter().map(|text| text.sequence.bytes()).sum()
+    }
+
+    /// The cache memory that the rest of it may add.
+    pub fn bytes_to_finish(&self) -> usize {
+        self.texts.iter().map(|text| text.sequence.bytes_to_extend(text.tokens.len() - text.sequence.len())).sum()
+    }
 }
 
 impl Model {
@@ -23,27 +68,19 @@ impl Model {
     /// A model's Dense modules and `truncate_dim` are applied, and a classifier gives the logits of its labels. The
     /// vectors are not normalized, unless the model does that before it truncates them.
     pub fn embed(&mut self, texts: &[&[u32]]) -> Result<Vec<Vec<f32>>> {
-        self.embed_prompted(&texts.iter().map(|&text| (text, 0)).collect::<Vec<_>>())
-    }
-
-    /// As [`embed`](Self::embed), with the number of each text's first tokens that pooling leaves out.
-    pub fn embed_prompted(&mut self, texts: &[(&[u32], usize)]) -> Result<Vec<Vec<f32>>> {
-        texts.iter().try_for_each(|(text, _)| self.check(0, text, Want::Last))?;
+        let mut pending = texts.iter().map(|text| self.start_embedding(text, 0)).collect::<Result<Vec<_>>>()?;
         let mut embeddings = Vec::with_capacity(texts.len());
-        while embeddings.len() < texts.len() {
+        while !pending.is_empty() {
             // Short texts share a batch, and free their KV pages before the next ones begin.
-            let rest = &texts[embeddings.len()..];
-            let together = rest[..texts_in_one_batch(rest)].iter();
-            let pending = together.map(|&(text, unpooled)| self.start_embedding(text, unpooled));
-            let mut pending = pending.collect::<Result<Vec<_>>>()?;
-            self.pool(&mut pending, usize::MAX)?;
-            embeddings.extend(self.run_pooled_head(&pending)?);
+            let mut batch = EmbeddingBatch::take_from(&mut pending);
+            let whole = Slice { tokens: usize::MAX, time: Duration::MAX };
+            embeddings.extend(self.advance_embedding(&mut batch, whole)?.expect("the slice is the whole batch"));
         }
         Ok(embeddings)
     }
 
-    /// Checks a text for [`advance_embedding`](Self::advance_embedding). Pooling leaves out the first `unpooled` tokens.
-    pub fn start_embedding(&self, tokens: &[u32], unpooled: usize) -> Result<PendingEmbedding> {
+    /// Checks a text. Pooling leaves out the first `unpooled` tokens.
+    pub(crate) fn start_embedding(&self, tokens: &[u32], unpooled: usize) -> Result<PendingEmbedding> {
         self.check(0, tokens, Want::Last)?;
         if unpooled >= tokens.len() {
             return Err(Error::NoTokens);
@@ -58,22 +95,19 @@ impl Model {
         Ok(PendingEmbedding { sequence: self.sequence(), tokens: tokens.to_vec(), pooled, mean })
     }
 
-    /// Feeds at most `limit` more tokens, and after the last returns what [`embed`](Self::embed) would, to the bit. An
-    /// encoder takes the whole text whatever the limit.
-    pub fn advance_embedding(&mut self, text: &mut PendingEmbedding, limit: usize) -> Result<Option<Vec<f32>>> {
-        self.pool(std::slice::from_mut(text), if self.is_causal { limit } else { usize::MAX })?;
-        if text.sequence.len() < text.tokens.len() {
-            return Ok(None);
-        }
-        Ok(self.run_pooled_head(std::slice::from_ref(text))?.pop())
-    }
-
-    /// Feeds each text's next `limit` tokens, and adds their states to its mean.
-    fn pool(&mut self, texts: &mut [PendingEmbedding], limit: usize) -> Result<()> {
+    /// Computes a slice of the batch, and after the last returns its embeddings, which do not depend on the slicing.
+    /// Until then, an encoder must run nothing else.
+    pub(crate) fn advance_embedding(
+        &mut self,
+        batch: &mut EmbeddingBatch,
+        slice: Slice,
+    ) -> Result<Option<Vec<Vec<f32>>>> {
         let hidden = self.description.blueprint().hidden;
+        let mut budget = if self.is_causal { slice.tokens } else { usize::MAX };
         let (mut feeds, mut means) = (Vec::new(), Vec::new());
-        for PendingEmbedding { sequence, tokens, pooled, mean } in texts {
-            let fed = sequence.len()..tokens.len().min(sequence.len().saturating_add(limit));
+        for PendingEmbedding { sequence, tokens, pooled, mean } in &mut batch.texts {
+            let fed = sequence.len()..tokens.len().min(sequence.len().saturating_add(budget));
+            budget -= fed.len();
             let want = match fed.end.saturating_sub(pooled.start) {
                 _ if fed.is_empty() => Want::Nothing,
                 0 => Want::Nothing,
@@ -83,7 +117,7 @@ impl Model {
             feeds.push(Feed::new(sequence, &tokens[fed], want));
             means.push((pooled, mean));
         }
-        self.run(&mut feeds, None, &mut |runner, tokens| {
+        let mut pool = |runner: &mut GraphRunner, tokens: &[(usize, usize)]| {
             let states = runner.backend.read(runner.graph.output).chunks_exact(hidden);
             for (&(text, index), state) in tokens.iter().zip(states) {
                 let (pooled, mean) = &mut means[text];
@@ -92,7 +126,18 @@ impl Model {
                     mean.iter_mut().zip(state).for_each(|(sum, value)| *sum += weight * value);
                 }
             }
-        })
+        };
+        if self.is_causal {
+            self.run(&mut feeds, None, &mut pool)?;
+        } else {
+            let start = Instant::now();
+            batch.next_step =
+                self.run_pausing(&mut feeds, batch.next_step, &|| start.elapsed() > slice.time, &mut pool)?;
+        }
+        if batch.next_step.is_some() || batch.texts.iter().any(|text| text.sequence.len() < text.tokens.len()) {
+            return Ok(None);
+        }
+        self.run_pooled_head(&batch.texts).map(Some)
     }
 
     fn run_pooled_head(&mut self, texts: &[PendingEmbedding]) -> Result<Vec<Vec<f32>>> {
@@ -106,7 +151,7 @@ impl Model {
                 }
             }
             rows = self.backend.read(head.output).to_vec();
-            self.backend.end()?;
+            self.end_batch()?;
         }
         let rows = rows.chunks_exact(rows.len() / texts.len());
         Ok(rows.map(|row| truncated(row, blueprint.pooled_head.truncation)).collect())
@@ -118,14 +163,4 @@ fn truncated(embedding: &[f32], truncation: Option<Truncation>) -> Vec<f32> {
     let norm = embedding.iter().map(|value| value * value).sum::<f32>().sqrt().max(1e-12);
     let divisor = if truncation.normalizes_first { norm } else { 1.0 };
     embedding[..truncation.width].iter().map(|value| value / divisor).collect()
-}
-
-/// How many of the first texts fit in one batch. A longer first text goes alone.
-fn texts_in_one_batch(texts: &[(&[u32], usize)]) -> usize {
-    let mut tokens = 0;
-    let fitting = texts.iter().take_while(|(text, _)| {
-        tokens += text.len();
-        tokens <= CHUNK_TOKENS
-    });
-    fitting.count().max(1)
 }
