@@ -73,6 +73,50 @@ class Context:
         return steps * width * self.sequences / (time.perf_counter() - start)
 
 
+class Embedder:
+    """Embeds `sequences` texts at a time, each cut to `length` tokens."""
+
+    def __init__(self, model: Model, threads: int, flash: bool, sequences: int, length: int) -> None:
+        params = lib.llama_context_default_params()
+        params.n_ctx = params.n_batch = params.n_ubatch = sequences * length
+        params.n_seq_max, params.embeddings = sequences, True
+        params.n_threads = params.n_threads_batch = threads
+        params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        self.model, self.sequences, self.length = model, sequences, length
+        self.handle = lib.llama_init_from_model(model.handle, params)
+        if not self.handle:
+            sys.exit("llama.cpp cannot make a context of that size")
+        # By their texts. Filling them from Python would be timed with the model.
+        self.batches: dict[tuple[str, ...], lib.llama_batch] = {}
+
+    def tokenize(self, text: str) -> list[int]:
+        data, vocabulary = text.encode(), lib.llama_model_get_vocab(self.model.handle)
+        ids = (lib.llama_token * (len(data) + 8))()
+        count = lib.llama_tokenize(vocabulary, data, len(data), ids, len(ids), True, True)
+        return [*ids[: min(count, self.length) - 1], ids[count - 1]]
+
+    def batch_of(self, texts: tuple[str, ...]) -> lib.llama_batch:
+        if texts not in self.batches:
+            tokens = [(row, at, id) for row, text in enumerate(texts) for at, id in enumerate(self.tokenize(text))]
+            batch = self.batches[texts] = lib.llama_batch_init(len(tokens), 0, 1)
+            batch.n_tokens = len(tokens)
+            for index, (sequence, position, id) in enumerate(tokens):
+                batch.token[index], batch.pos[index], batch.logits[index] = id, position, True
+                batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequence
+        return self.batches[texts]
+
+    def embed(self, texts: list[str]) -> list[list[float]]:
+        vectors, width = [], lib.llama_model_n_embd(self.model.handle)
+        for first in range(0, len(texts), self.sequences):
+            part = tuple(texts[first : first + self.sequences])
+            if memory := lib.llama_get_memory(self.handle):
+                lib.llama_memory_clear(memory, False)
+            if lib.llama_decode(self.handle, self.batch_of(part)):
+                sys.exit("llama.cpp failed to decode")
+            vectors += [lib.llama_get_embeddings_seq(self.handle, row)[:width] for row in range(len(part))]
+        return vectors
+
+
 if __name__ == "__main__":
     if len(sys.argv) not in (2, 3):
         sys.exit(__doc__)

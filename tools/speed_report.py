@@ -110,6 +110,14 @@ def transformers_table(data: list[Result]) -> Table:
     return [["Shape", "Measure", "Over llama.cpp", "Rates", "Pairs"], *rows]
 
 
+def embedding_table(data: list[Result]) -> Table:
+    rows = [
+        [each["model"], f"`{each['flags']}`", f"{each['against']}, {each['peer_settings']}", ratio(each), rates(each)]
+        for each in find(data, measure="embedding")
+    ]
+    return [["Model", "Flags", "Peer", "Over the peer", "Rates"], *rows]
+
+
 def formats_table(data: list[Result]) -> Table:
     columns = [(phase, peer) for phase in PHASES for peer in PEERS if find(data, against=peer)]
     table = [["Format", *(f"{phase.title()} over {peer}" for phase, peer in columns)]]
@@ -129,6 +137,7 @@ TABLES: dict[str, Callable[[list[Result]], Table]] = {
     "memory": memory_table,
     "speculation": speculation_table,
     "transformers": transformers_table,
+    "embedding": embedding_table,
     "formats": formats_table,
 }
 

@@ -13,7 +13,8 @@ import safetensors.torch
 import torch
 
 from speculation_bench import REWRITE
-from support import families, llama_cpp, logits, mean_kl, packwise, refusal
+from support import awkward_files, families, llama_cpp, logits, mean_kl, packwise, refusal
+from support.hub import files_in
 from support.server import serve
 
 ANSWER_TOKENS = 48
@@ -139,6 +140,33 @@ def test_the_server_speculates_for_several_clients_and_follow_ups(predicting):
     (plain, none), (texts, accepted) = conversations("off"), conversations("mtp")
     assert texts == plain
     assert none == 0 < accepted
+
+
+def test_an_mtp_block_in_a_file_of_its_own_is_found_beside_the_model(predicting, shaped, hub, tmp_path):
+    def write(name, is_kept):
+        def edit(tensors):
+            for tensor in [tensor for tensor in tensors if tensor.startswith("blk.")]:
+                if not is_kept(tensor):
+                    del tensors[tensor]
+
+        awkward_files.rewrite(predicting.path, folder / name, edit=edit)
+        return folder / name
+
+    # As llama.cpp's converter writes them: the block's file has the embedding, the final norm and the head too.
+    (folder := tmp_path / "tiny").mkdir()
+    model = write("tiny-F32.gguf", lambda tensor: not tensor.startswith("blk.3."))
+    assert "mtp-*.gguf" in refusal("run", model, "Hello", "--speculate", "mtp")
+    block = write("mtp-tiny-F32.gguf", lambda tensor: tensor.startswith("blk.3."))
+    hub.repositories["someone/tiny"] = files_in(folder)
+
+    flags = ("--temp", 0, "--exact")
+    expected = answer(predicting.path, predicting.prompt, "mtp", *flags)
+    for name, how in [(model, "mtp"), (folder, "mtp"), ("someone/tiny", "mtp"), (model, block)]:
+        assert answer(name, predicting.prompt, how, *flags) == expected
+    with serve(predicting.path, model, "--speculate", "mtp", "--exact", "--quiet") as server:
+        server.complete(predicting.prompt, model="tiny-F32", max_tokens=20)
+        assert server.metric("accepted_guesses_total") > 0
+    assert "this model's own mtp" in refusal("run", shaped("tiny-qwen35"), "Hello", "--speculate", block)
 
 
 def test_what_cannot_guess_is_refused(smollm2_q4_1, predicting, tmp_path):

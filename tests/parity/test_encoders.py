@@ -88,8 +88,6 @@ def test_it_runs_packed_in_transformers_and_saves_again(built, name, tmp_path):
 
 @pytest.mark.parametrize("name", ["xlm-roberta", "nomic-bert", "modern-bert", "gemma-embedding"])
 def test_a_live_model_is_packed(built, name):
-    import copy
-
     case = built(name)
     model = copy.deepcopy(case.model)
     library.pack(model, "F32")

@@ -18,14 +18,15 @@ pub(crate) struct SpeculationArgs {
 }
 
 impl SpeculationArgs {
-    /// For one model, whose MTP block may be in a file beside it. `file` is what the argument `model` names.
+    /// For one model. `file` is what the argument `model` names.
     pub(crate) fn open_for(&self, model: &str, file: &Gguf) -> anyhow::Result<Speculation> {
-        Ok(match self.open()? {
-            Speculation::Mtp if matches!(Description::mtp(file), Ok(None)) => {
-                source::open_mtp(model)?.map_or(Speculation::Mtp, Speculation::Draft)
-            }
-            speculation => speculation,
-        })
+        self.mtp_file(model, file)?.map_or_else(|| self.open(), |mtp| Ok(Speculation::Draft(mtp)))
+    }
+
+    /// The `mtp-*.gguf` beside a model, if the flag asks for an MTP block and the model's own file has none.
+    pub(crate) fn mtp_file(&self, model: &str, file: &Gguf) -> anyhow::Result<Option<Gguf>> {
+        let is_needed = self.speculate.eq_ignore_ascii_case("mtp") && matches!(Description::mtp(file), Ok(None));
+        if is_needed { source::open_mtp(model) } else { Ok(None) }
     }
 
     pub(crate) fn open(&self) -> anyhow::Result<Speculation> {

@@ -22,5 +22,5 @@ pub use generation::Generation;
 pub use guide::Guidance;
 pub use input::{GenerationInput, GenerationParams};
 pub use output::{FinishReason, Finished, GenerationError, Logprob, Sink, TokenUsage};
-pub use retrieval::{Retrieval, RetrievalError, RetrievalInput};
+pub use retrieval::{InputOptions, ModelKind, Retrieval, RetrievalError, RetrievalInput};
 pub use schema_limits::{SchemaLimit, check_schema};

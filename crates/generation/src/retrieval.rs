@@ -9,6 +9,10 @@ use packwise_gguf::{Gguf, KeyError};
 use packwise_text::Tokenizer;
 
 const PROMPTS: &str = "sentence_transformers.prompts.";
+/// A text of up to this many bytes is always tokenized whole.
+const FIRST_PART_BYTES: usize = 1 << 16;
+/// A cut in a text changes no token that is further from it than this.
+const TOKENS_NEAR_A_CUT: usize = 128;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -17,49 +21,86 @@ pub enum RetrievalError {
     Key(#[from] KeyError),
     #[error("this classifier has the labels {0}, and a reranker needs one label, or yes and no")]
     Labels(String),
+    /// For a very long text, `tokens` is an estimate.
     #[error("the text has {tokens} tokens, and the model takes at most {limit}")]
     TooLong { tokens: usize, limit: usize },
-    #[error("the text has no tokens")]
+    #[error("the text is empty")]
     Empty,
     #[error("the model has no prompt named {name:?}; it has {known}")]
     UnknownPrompt { name: String, known: String },
+    #[error("the token ids are not from this model's tokenizer, since {0}")]
+    ForeignIds(String),
 }
 
 type Result<T> = std::result::Result<T, RetrievalError>;
 
-/// One input of `Model::embed_prompted`.
+/// What a model was made for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ModelKind {
+    /// A language model. It can give embeddings too.
+    Generator,
+    Embedder,
+    Reranker,
+}
+
+impl ModelKind {
+    pub fn of(description: &Description) -> Self {
+        let blueprint = description.blueprint();
+        match blueprint.pooling {
+            None => Self::Generator,
+            Some(_) if blueprint.pooled_head.labels.is_empty() => Self::Embedder,
+            Some(_) => Self::Reranker,
+        }
+    }
+}
+
+/// How a caller wants its texts tokenized.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct InputOptions<'a> {
+    /// `None` is the model's default prompt, if it has one.
+    pub prompt_name: Option<&'a str>,
+    /// Whether an input that is too long is cut, instead of refused.
+    pub truncate: bool,
+    /// A lower limit than the model's.
+    pub max_length: Option<usize>,
+    /// Adds no BOS or EOS to a text, and expects none in token ids.
+    pub is_bare: bool,
+}
+
+/// One input of `Scheduler::submit_embedding`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RetrievalInput {
     pub tokens: Vec<u32>,
     /// How many of the first tokens pooling leaves out: the prompt's, if the model says so.
     pub unpooled: usize,
+    pub is_truncated: bool,
 }
 
 /// A model's settings for embedding or reranking.
-#[derive(Clone)]
 pub struct Retrieval {
     tokenizer: Arc<Tokenizer>,
-    is_embedder: bool,
-    /// Only for a reranker.
-    score: Option<Score>,
+    vocabulary: usize,
+    dimensions: usize,
     max_length: usize,
     truncates_left: bool,
     prompts: BTreeMap<String, String>,
     default_prompt_name: Option<String>,
     pools_prompt: bool,
-    normalizes: bool,
+    takes_sigmoid: bool,
     /// A reranker's text around `{query}` and `{document}`.
     template: Option<String>,
     /// The token at which the second text of a pair begins to have another token type.
     separator: Option<u32>,
 }
 
-#[derive(Clone, Copy)]
-struct Score {
-    /// Whether the logit of a second label, "no", is subtracted.
-    is_difference: bool,
-    is_sigmoid: bool,
+/// The part of a text that an input can hold, and its ids.
+struct Part<'a> {
+    text: &'a str,
+    ids: Vec<u32>,
+    /// About how many tokens the rest of the text has.
+    left_out: usize,
 }
 
 impl Retrieval {
@@ -68,30 +109,27 @@ impl Retrieval {
         let (metadata, blueprint) = (file.metadata(), description.blueprint());
         let key = |name: &str| format!("sentence_transformers.{name}");
         let head = &blueprint.pooled_head;
-        let is_sigmoid = metadata.optional(&key("sigmoid"))?.unwrap_or(true);
-        let score = match &head.labels[..] {
-            [] => None,
-            [_] => Some(Score { is_difference: false, is_sigmoid }),
-            [yes, no] if yes == "yes" && no == "no" => Some(Score { is_difference: true, is_sigmoid }),
-            labels => return Err(RetrievalError::Labels(labels.join(", "))),
-        };
+        if head.labels.len() > 1 && head.labels != ["yes", "no"] {
+            return Err(RetrievalError::Labels(head.labels.join(", ")));
+        }
         let names = metadata.iter().filter_map(|(key, _)| Some((key, key.strip_prefix(PROMPTS)?)));
         let prompts = names.map(|(key, name)| Ok((name.to_owned(), metadata.require::<&str>(key)?.to_owned())));
         let text = |key: &str| metadata.optional::<&str>(key).map(|text| text.map(str::to_owned));
-        let normalizes = metadata.optional(&format!("{}.normalize_embeddings", description.architecture()))?;
+        let width = head.layers.last().map_or(blueprint.hidden, |dense| dense.linear.outputs);
+        // A language model may be run past its context.
+        let context = if blueprint.pooling.is_some() { blueprint.context } else { usize::MAX };
         let retrieval = Self {
-            is_embedder: score.is_none() && blueprint.pooling.is_some(),
-            score,
-            max_length: metadata.optional(&key("max_seq_length"))?.unwrap_or(usize::MAX).min(blueprint.context),
+            tokenizer,
+            vocabulary: blueprint.vocabulary,
+            dimensions: head.truncation.map_or(width, |truncation| truncation.width),
+            max_length: metadata.optional(&key("max_seq_length"))?.unwrap_or(context).min(context),
             truncates_left: metadata.optional(&key("truncate_left"))?.unwrap_or(false),
             prompts: prompts.collect::<Result<_>>()?,
             default_prompt_name: text(&key("default_prompt_name"))?,
             pools_prompt: metadata.optional(&key("include_prompt"))?.unwrap_or(true),
-            // The engine has normalized a truncated embedding already, before it cut it.
-            normalizes: normalizes.unwrap_or(true) && !head.truncation.is_some_and(|cut| cut.normalizes_first),
+            takes_sigmoid: metadata.optional(&key("sigmoid"))?.unwrap_or(true),
             template: text("tokenizer.chat_template.rerank")?,
             separator: head.separator,
-            tokenizer,
         };
         retrieval.prompt(None)?;
         Ok(retrieval)
@@ -102,99 +140,152 @@ impl Retrieval {
         Self { max_length: self.max_length.min(context), ..self }
     }
 
-    /// Whether the model was made for embeddings. A chat model is not, though it can give them.
-    pub fn is_embedder(&self) -> bool {
-        self.is_embedder
-    }
-
-    pub fn is_reranker(&self) -> bool {
-        self.score.is_some()
-    }
-
     /// The most tokens in one input.
     pub fn max_length(&self) -> usize {
         self.max_length
     }
 
-    /// Whether the engine's embeddings are still to be scaled to unit length.
-    pub fn normalizes(&self) -> bool {
-        self.normalizes
+    /// The length of an embedding.
+    pub fn dimensions(&self) -> usize {
+        self.dimensions
     }
 
-    /// Each prompt's name and text.
-    pub fn prompts(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.prompts.iter().map(|(name, text)| (name.as_str(), text.as_str()))
+    /// A text to embed, after its prompt.
+    pub fn text(&self, text: &str, options: InputOptions) -> Result<RetrievalInput> {
+        let prompt = self.prompt(options.prompt_name)?;
+        let [before, _, after] = if options.is_bare { Default::default() } else { self.tokenizer.added_tokens() };
+        let prompted = [prompt, text].concat();
+        let part = self.part(&prompted, self.truncates_left);
+        let room = self.room(part.len(), before.len() + after.len(), options)?;
+        let tokens = [&before, self.cut(&part.ids, room), &after].concat();
+        let pools_all = self.pools_prompt || prompt.is_empty();
+        let unpooled = if pools_all { 0 } else { before.len() + self.tokenizer.encode_bare(prompt).len() };
+        RetrievalInput::new(tokens, unpooled, room < part.len())
     }
 
-    pub fn default_prompt_name(&self) -> Option<&str> {
-        self.default_prompt_name.as_deref()
-    }
-
-    /// A text to embed, after the named prompt or else the default one.
-    pub fn text(&self, text: &str, prompt_name: Option<&str>, truncate: bool) -> Result<RetrievalInput> {
-        let (prompt, [before, _, after]) = (self.prompt(prompt_name)?, self.tokenizer.added_tokens());
-        let ids = self.tokenizer.encode_bare(&[prompt, text].concat());
-        let room = self.room(ids.len(), before.len() + after.len(), truncate)?;
-        let tokens = [&before, self.cut(&ids, room), &after].concat();
-        let mut unpooled = 0;
-        if !self.pools_prompt && !prompt.is_empty() {
-            let ids = self.tokenizer.encode(prompt);
-            unpooled = ids.len() - usize::from(ids.last().is_some_and(|&id| self.tokenizer.is_control(id)));
+    /// Token ids to embed, which must be a whole input: no prompt, BOS or EOS is added.
+    pub fn ids(&self, ids: &[u32], options: InputOptions) -> Result<RetrievalInput> {
+        let foreign = |reason: String| Err(RetrievalError::ForeignIds(reason));
+        if ids.is_empty() {
+            return Err(RetrievalError::Empty);
         }
-        if unpooled < tokens.len() { Ok(RetrievalInput { tokens, unpooled }) } else { Err(RetrievalError::Empty) }
+        if let Some(id) = ids.iter().find(|&&id| id as usize >= self.vocabulary) {
+            return foreign(format!("they include the token id {id}, and the vocabulary has {}", self.vocabulary));
+        }
+        let [before, _, after] = if options.is_bare { Default::default() } else { self.tokenizer.added_tokens() };
+        let Some(ids) = ids.strip_prefix(&before[..]) else {
+            return foreign(format!("they do not begin with {before:?}"));
+        };
+        let Some(ids) = ids.strip_suffix(&after[..]) else { return foreign(format!("they do not end with {after:?}")) };
+        let added = before.len() + after.len();
+        let room = self.room(ids.len(), added, options)?;
+        let kept = self.cut(ids, room);
+        if added == 0 && !options.is_bare && !self.could_encode_to(&ids[..room]) {
+            return foreign("it gives other ids for the text that they spell".into());
+        }
+        RetrievalInput::new([&before, kept, &after].concat(), 0, room < ids.len())
     }
 
     /// A query and a document for a reranker. Truncation shortens the longer of them first, or within a template the
     /// document.
-    pub fn pair(&self, query: &str, document: &str, truncate: bool) -> Result<RetrievalInput> {
-        let tokens = match &self.template {
-            Some(template) => self.templated_pair(template, query, document, truncate)?,
-            None => self.joined_pair(&[self.prompt(None)?, query].concat(), document, truncate)?,
-        };
-        if tokens.is_empty() { Err(RetrievalError::Empty) } else { Ok(RetrievalInput { tokens, unpooled: 0 }) }
-    }
-
-    /// A pair's relevance, from the logits that the engine gives for it.
-    pub fn score(&self, logits: &[f32]) -> f32 {
-        let Score { is_difference, is_sigmoid } = self.score.expect("only a reranker gives scores");
-        let logit = if is_difference { logits[0] - logits[1] } else { logits[0] };
-        if is_sigmoid { (1.0 + (-logit).exp()).recip() } else { logit }
-    }
-
-    fn joined_pair(&self, query: &str, document: &str, truncate: bool) -> Result<Vec<u32>> {
-        let [before, between, after] = self.tokenizer.added_tokens();
-        let [mut query_ids, document] = [query, document].map(|text| self.tokenizer.encode_bare(text));
-        // The engine would take a separator within the query for its end.
-        if self.separator.is_some_and(|separator| query_ids.contains(&separator)) {
-            query_ids = self.tokenizer.encode_template("{query}", &[("query", query)]);
+    pub fn pair(&self, query: &str, document: &str, options: InputOptions) -> Result<RetrievalInput> {
+        let prompt = self.prompt(options.prompt_name)?;
+        match &self.template {
+            // The default prompt is part of the template.
+            Some(template) => self.templated_pair(template, query, document, options),
+            None => self.joined_pair(&[prompt, query].concat(), document, options),
         }
-        let room = self.room(query_ids.len() + document.len(), before.len() + between.len() + after.len(), truncate)?;
-        let shorter = query_ids.len().min(document.len()).min(room / 2);
-        let query_room = if query_ids.len() > document.len() { room - shorter } else { shorter };
-        Ok([&before, self.cut(&query_ids, query_room), &between, self.cut(&document, room - query_room), &after]
-            .concat())
     }
 
-    fn templated_pair(&self, template: &str, query: &str, document: &str, truncate: bool) -> Result<Vec<u32>> {
-        let fields = [("query", query), ("document", document)];
-        let mut ids = self.tokenizer.encode_template(template, &fields);
+    /// Whether [`pair`](Self::pair) can put a named prompt before the query.
+    pub fn prompts_queries(&self) -> bool {
+        self.template.is_none()
+    }
+
+    /// A pair's relevance, from the logits that the engine gives for it. `is_raw` leaves out any sigmoid.
+    pub fn score(&self, logits: &[f32], is_raw: bool) -> f32 {
+        // A second label is "no".
+        let logit = logits[0] - logits.get(1).unwrap_or(&0.0);
+        if self.takes_sigmoid && !is_raw { (1.0 + (-logit).exp()).recip() } else { logit }
+    }
+
+    fn joined_pair(&self, query: &str, document: &str, options: InputOptions) -> Result<RetrievalInput> {
+        let [before, between, after] = self.tokenizer.added_tokens();
+        let [mut query, document] = [query, document].map(|text| self.part(text, self.truncates_left));
+        // The engine would take a separator within the query for its end.
+        if self.separator.is_some_and(|separator| query.ids.contains(&separator)) {
+            query.ids = self.tokenizer.encode_template("{query}", &[("query", query.text)]);
+        }
+        let length = query.len() + document.len();
+        let room = self.room(length, before.len() + between.len() + after.len(), options)?;
+        let shorter = query.len().min(document.len()).min(room / 2);
+        let query_room = if query.len() > document.len() { room - shorter } else { shorter };
+        let (query, document) = (self.cut(&query.ids, query_room), self.cut(&document.ids, room - query_room));
+        RetrievalInput::new([&before, query, &between, document, &after].concat(), 0, room < length)
+    }
+
+    fn templated_pair(
+        &self,
+        template: &str,
+        query: &str,
+        document: &str,
+        options: InputOptions,
+    ) -> Result<RetrievalInput> {
+        let [query, document] = [query, document].map(|text| self.part(text, false));
+        let fill = |document| self.tokenizer.encode_template(template, &[("query", query.text), ("document", document)]);
+        let mut ids = fill(document.text);
         // The model answers at the end of the template, so that stays.
         let ending =
             ["{query}", "{document}"].iter().fold(template, |rest, field| rest.rsplit(field).next().unwrap_or(rest));
         let ending = self.tokenizer.encode_bare(ending);
-        let length = ids.len().saturating_sub(ending.len());
-        let room = self.room(length, ending.len(), truncate)?;
+        let length = ids.len().saturating_sub(ending.len()) + query.left_out + document.left_out;
+        // A cut that left none of the document would give all documents one score.
+        let truncate = options.truncate && fill("").len() < self.limit(options);
+        let room = self.room(length, ending.len(), InputOptions { truncate, ..options })?;
         if room < length {
-            ids.splice(room.., ending);
+            ids.truncate(room);
+            ids.extend(ending);
         }
-        Ok(ids)
+        RetrievalInput::new(ids, 0, room < length)
+    }
+
+    /// Tokenizes only as much of a text's start, or its end, as is sure to fill an input.
+    fn part<'a>(&self, text: &'a str, from_end: bool) -> Part<'a> {
+        let mut bytes = FIRST_PART_BYTES;
+        loop {
+            let part = if from_end {
+                &text[text.ceil_char_boundary(text.len().saturating_sub(bytes))..]
+            } else {
+                &text[..text.floor_char_boundary(bytes)]
+            };
+            let ids = self.tokenizer.encode_bare(part);
+            if part.len() == text.len() || ids.len().saturating_sub(TOKENS_NEAR_A_CUT) > self.max_length {
+                let left_out = ((text.len() - part.len()) as f64 / part.len().max(1) as f64 * ids.len() as f64) as usize;
+                return Part { text: part, ids, left_out };
+            }
+            bytes *= 4;
+        }
+    }
+
+    /// Whether these ids come back when their text is tokenized. Control tokens have no text, so ids with one pass.
+    fn could_encode_to(&self, ids: &[u32]) -> bool {
+        // A list may have been cut within a character, which has up to four tokens.
+        let comes_back = |end: usize| self.tokenizer.encode_bare(&self.tokenizer.decode(&ids[..end])) == ids[..end];
+        let ends_in_a_character = self.tokenizer.decode(ids).ends_with(char::REPLACEMENT_CHARACTER);
+        let shortest = if ends_in_a_character { ids.len().saturating_sub(3) } else { ids.len() };
+        ids.iter().any(|&id| self.tokenizer.is_control(id)) || (shortest..=ids.len()).any(comes_back)
+    }
+
+    fn limit(&self, options: InputOptions) -> usize {
+        options.max_length.unwrap_or(usize::MAX).min(self.max_length)
     }
 
     /// How many of `length` tokens stay, beside `added` others.
-    fn room(&self, length: usize, added: usize, truncate: bool) -> Result<usize> {
-        match self.max_length.checked_sub(added) {
-            Some(room) if length <= room || (truncate && room > 0) => Ok(room.min(length)),
-            _ => Err(RetrievalError::TooLong { tokens: length + added, limit: self.max_length }),
+    fn room(&self, length: usize, added: usize, options: InputOptions) -> Result<usize> {
+        let limit = self.limit(options);
+        match limit.checked_sub(added) {
+            Some(room) if length <= room || (options.truncate && room > 0) => Ok(room.min(length)),
+            _ => Err(RetrievalError::TooLong { tokens: length + added, limit }),
         }
     }
 
@@ -203,11 +294,24 @@ impl Retrieval {
     }
 
     fn prompt(&self, name: Option<&str>) -> Result<&str> {
-        let Some(name) = name.or(self.default_prompt_name()) else { return Ok("") };
+        let Some(name) = name.or(self.default_prompt_name.as_deref()) else { return Ok("") };
         self.prompts.get(name).map(String::as_str).ok_or_else(|| {
             let known: Vec<_> = self.prompts.keys().map(|name| format!("{name:?}")).collect();
             let known = if known.is_empty() { "none".into() } else { known.join(", ") };
             RetrievalError::UnknownPrompt { name: name.into(), known }
         })
+    }
+}
+
+impl Part<'_> {
+    /// The tokens of the whole text.
+    fn len(&self) -> usize {
+        self.ids.len() + self.left_out
+    }
+}
+
+impl RetrievalInput {
+    fn new(tokens: Vec<u32>, unpooled: usize, is_truncated: bool) -> Result<Self> {
+        if unpooled < tokens.len() { Ok(Self { tokens, unpooled, is_truncated }) } else { Err(RetrievalError::Empty) }
     }
 }

@@ -3,7 +3,9 @@
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use packwise_gguf::{Gguf, Tensor, Value};
+use packwise_arch::Description;
+use packwise_generation::ModelKind;
+use packwise_gguf::{Gguf, Tensor};
 
 use crate::config::ModelSpec;
 use crate::error::ApiError;
@@ -24,6 +26,7 @@ pub(crate) struct CatalogEntry {
 
 struct State {
     file: Gguf,
+    kind: ModelKind,
     model: Option<Arc<LoadedModel>>,
     /// How long the model stays loaded without a request. `None` is for ever.
     keep_alive: Option<Duration>,
@@ -34,7 +37,9 @@ impl Catalog {
     pub fn new(specs: Vec<ModelSpec>) -> Self {
         let entry = |ModelSpec { name, alias, file }| {
             file.watch();
-            let state = Mutex::new(State { file, model: None, keep_alive: None, last_used: Instant::now() });
+            // A file that cannot be described is refused when it is loaded.
+            let kind = Description::from_gguf(&file).map_or(ModelKind::Generator, |model| ModelKind::of(&model));
+            let state = Mutex::new(State { file, kind, model: None, keep_alive: None, last_used: Instant::now() });
             Arc::new(CatalogEntry { name, alias, metrics: OnceLock::new(), loading: Arc::default(), state })
         };
         Self(specs.into_iter().map(entry).collect())
@@ -48,10 +53,18 @@ impl Catalog {
         self.0.iter().map(|entry| entry.name.clone()).collect()
     }
 
-    /// The model with this name or alias, to which Ollama's clients may add `:latest`. An empty name means the first.
+    /// The model with this name or alias, to which Ollama's clients may add `:latest`.
     pub fn find(&self, name: &str) -> Result<&Arc<CatalogEntry>, ApiError> {
-        let named =
-            |name: &str| self.0.iter().find(|entry| name.is_empty() || name == entry.name || name == entry.alias);
+        self.find_preferring(name, ModelKind::Generator)
+    }
+
+    /// An empty name means the first model of this kind, or else the first language model, or else the first.
+    pub fn find_preferring(&self, name: &str, kind: ModelKind) -> Result<&Arc<CatalogEntry>, ApiError> {
+        let first = |kind| self.0.iter().find(|entry| entry.kind() == kind);
+        let named = |name: &str| match name {
+            "" => first(kind).or_else(|| first(ModelKind::Generator)).or(self.0.first()),
+            _ => self.0.iter().find(|entry| name == entry.name || name == entry.alias),
+        };
         let found = named(name).or_else(|| named(name.strip_suffix(":latest")?));
         found.ok_or_else(|| ApiError::ModelNotFound { name: name.into(), served: self.names() })
     }
@@ -63,13 +76,8 @@ impl CatalogEntry {
         self.state().file.clone()
     }
 
-    /// Whether the file says that its model is for embeddings.
-    pub fn is_embedder(&self) -> bool {
-        let file = self.file();
-        let architecture: &str = file.metadata().optional("general.architecture").ok().flatten().unwrap_or_default();
-        let get = |key: &str| file.get(&format!("{architecture}.{key}"));
-        get("pooling_type").and_then(Value::as_integer).is_some_and(|kind| kind > 0)
-            || get("attention.causal") == Some(&Value::Bool(false))
+    pub fn kind(&self) -> ModelKind {
+        self.state().kind
     }
 
     /// The model, if it is loaded. One that has failed, has expired or whose file has changed is unloaded first; the
@@ -99,7 +107,8 @@ impl CatalogEntry {
 
     pub fn set_loaded(&self, file: Gguf, model: Arc<LoadedModel>) {
         let mut state = self.state();
-        (state.file, state.model, state.last_used) = (file, Some(model), Instant::now());
+        (state.file, state.kind, state.last_used) = (file, model.kind, Instant::now());
+        state.model = Some(model);
     }
 
     pub fn set_keep_alive(&self, keep_alive: Option<Duration>) {

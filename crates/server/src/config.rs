@@ -1,5 +1,6 @@
 //! What to serve, and how.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use packwise_engine::{DiskCache, Limits, Options, Speculation};
@@ -32,6 +33,10 @@ pub struct Config {
     /// For each model.
     pub limits: Limits,
     pub speculation: Speculation,
+    /// For [`Speculation::Mtp`]: by a model's name, the file that holds its MTP block, if its own does not.
+    pub mtp_files: BTreeMap<String, Gguf>,
+    /// Whether a text that is too long to embed or rerank is cut, if its request does not say.
+    pub truncates: bool,
     /// Sequences that may wait beyond one full batch. More are refused with 429.
     pub queue: usize,
     /// The largest request body, in bytes.
@@ -56,6 +61,8 @@ impl Default for Config {
             options,
             limits,
             speculation,
+            mtp_files: BTreeMap::new(),
+            truncates: false,
             queue: 128,
             body_limit: DEFAULT_BODY_LIMIT,
             api_key: None,

@@ -39,6 +39,8 @@ pub(crate) enum LoadFailure {
     File(#[from] packwise_gguf::Error),
     #[error(transparent)]
     Tokenizer(#[from] packwise_text::Error),
+    #[error(transparent)]
+    Retrieval(#[from] packwise_generation::RetrievalError),
     #[error("its first tokens alone would overflow the KV cache; raise --cache-memory")]
     CacheTooSmall,
     #[error(transparent)]
@@ -102,6 +104,8 @@ pub(crate) enum ApiError {
          answer needs room too. Please reduce the length of the {param}."
     )]
     ContextOverflow { param: &'static str, tokens: usize, context: usize },
+    #[error("This model's maximum context length is {limit} tokens, and {param}[{index}] needs {tokens}. {remedy}.")]
+    InputTooLong { param: &'static str, index: usize, tokens: usize, limit: usize, remedy: &'static str },
     #[error("This request needs {sequences} sequences, and the server holds {slots}. Split it.")]
     TooManySequences { sequences: usize, slots: usize },
     #[error("The queue is full. Try again in a moment.")]
@@ -156,7 +160,7 @@ impl ApiError {
             Self::BodyTimeout => "request_timeout",
             Self::InvalidJson(_) | Self::BodyNotObject => "invalid_json",
             Self::ModelNotFound { .. } => "model_not_found",
-            Self::ContextOverflow { .. } => "context_length_exceeded",
+            Self::ContextOverflow { .. } | Self::InputTooLong { .. } => "context_length_exceeded",
             Self::QueueFull => "rate_limit_exceeded",
             _ if self.status().is_server_error() => "server_error",
             _ => "invalid_value",
@@ -168,6 +172,7 @@ impl ApiError {
             Self::InvalidValue { param, .. } | Self::Grammar { param, .. } | Self::ContextOverflow { param, .. } => {
                 Some(param)
             }
+            Self::InputTooLong { param, .. } => Some(param),
             Self::Sampling(error) => Some(error.parameter()),
             Self::EmbeddingModel { .. } | Self::NoChatTemplate { .. } | Self::BrokenChatTemplate(_) => Some("model"),
             Self::Messages(_) => Some("messages"),

@@ -9,6 +9,7 @@
 //! | `routes`, `access` | The router and who may call it |
 //! | `protocol` | Wire formats: JSON to a typed request, and events and errors back to JSON |
 //! | `server`, `prepare` | Run a typed request: check it, take slots, build its prompts, submit it |
+//! | `retrieval` | Runs a request for embeddings or reranking |
 //! | `catalog`, `model` | The models, each loaded on first use |
 //! | `worker`, `memory` | The thread that runs the models, and the memory that they share |
 //! | `request`, `event`, `metrics`, `log`, `error`, `config` | The types that pass between these |
@@ -28,6 +29,7 @@ mod model;
 mod prepare;
 mod protocol;
 mod request;
+mod retrieval;
 mod routes;
 mod server;
 mod signals;

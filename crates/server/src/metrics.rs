@@ -42,7 +42,7 @@ impl Metrics {
             time_to_first_token: histogram("time_to_first_token_seconds", "From queueing to the first token"),
             time_per_token: histogram("time_per_output_token_seconds", "A sequence's mean time for each later token"),
             latency: histogram("e2e_request_latency_seconds", "From queueing to the end of a sequence"),
-            embedded_tokens: counter("embedding_tokens_total", "Tokens of texts that were embedded"),
+            embedded_tokens: counter("embedding_tokens_total", "Tokens of texts that were embedded or reranked"),
             prompt_tokens: counter("prompt_tokens_total", "Prompt tokens, cached or not"),
             cached_tokens: counter("cached_tokens_total", "Prompt tokens that came from the prefix cache"),
             generated_tokens: counter("generated_tokens_total", "Generated tokens"),

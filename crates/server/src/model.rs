@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use packwise_arch::Description;
 use packwise_engine::{Model, Sampling, Scheduler, Speculation};
-use packwise_generation::{GrammarCompiler, GrammarError};
+use packwise_generation::{GrammarCompiler, GrammarError, ModelKind, Retrieval};
 use packwise_gguf::Gguf;
 use packwise_text::{ChatTemplate, Reply, Tokenizer};
 
@@ -24,8 +25,10 @@ pub(crate) struct LoadedModel {
     /// The context that more cache memory would allow.
     pub requested_context: usize,
     pub vocab_size: usize,
-    /// False for an embedding model.
-    pub can_generate: bool,
+    pub kind: ModelKind,
+    pub retrieval: Retrieval,
+    /// False for an encoder or a classifier.
+    can_generate: bool,
     /// Where it runs, in words for the user.
     pub device: String,
     /// An error here fails only the requests that need the template.
@@ -43,26 +46,37 @@ impl LoadedModel {
         worker: &Worker,
         metrics: impl FnOnce() -> ModelMetrics,
     ) -> Result<Self, LoadFailure> {
-        let model = Model::load(file, &config.options)?;
+        let description = Description::from_gguf(file).map_err(packwise_engine::Error::from)?;
+        let (kind, blueprint) = (ModelKind::of(&description), description.blueprint());
+        let tokenizer = Arc::new(Tokenizer::from_gguf(file)?);
+        if let Some(warning) = tokenizer.warning() {
+            tracing::warn!("{warning}");
+        }
+        let retrieval = Retrieval::new(file, &description, tokenizer.clone())?;
+        // One context is asked of all the models, so it is lowered for those that cannot go past their own.
+        let mut options = config.options.clone();
+        let most = match kind {
+            ModelKind::Generator => blueprint.embedding.positions.map_or(usize::MAX, |_| blueprint.context),
+            ModelKind::Embedder | ModelKind::Reranker => retrieval.max_length(),
+        };
+        options.context = Some(options.context.unwrap_or(blueprint.context).min(most));
+        let model = Model::load(file, &options)?;
         let (vocab_size, can_generate) = (model.vocabulary(), model.has_logits());
         let (requested_context, device) = (model.context(), model.device());
         let mut limits = config.limits;
         limits.memory = limits.memory.min(worker.memory_budget);
-        let speculation = match &config.speculation {
-            Speculation::Draft(draft) => Speculation::Draft(current(draft)?),
-            other => other.clone(),
+        let speculation = match (&config.speculation, config.mtp_files.get(name)) {
+            _ if kind != ModelKind::Generator => Speculation::Off,
+            (Speculation::Draft(draft), _) | (Speculation::Mtp, Some(draft)) => Speculation::Draft(current(draft)?),
+            (other, _) => other.clone(),
         };
-        let mut scheduler = Scheduler::new(model, limits).speculating(&speculation, file, &config.options)?;
+        let mut scheduler = Scheduler::new(model, limits).speculating(&speculation, file, &options)?;
         let context = scheduler.context();
         if context == 0 {
             return Err(LoadFailure::CacheTooSmall);
         }
         if let Some(disk_cache) = &config.disk_cache {
-            scheduler = scheduler.with_disk_cache(disk_cache.clone(), file, &config.options)?;
-        }
-        let tokenizer = Tokenizer::from_gguf(file)?;
-        if let Some(warning) = tokenizer.warning() {
-            tracing::warn!("{warning}");
+            scheduler = scheduler.with_disk_cache(disk_cache.clone(), file, &options)?;
         }
         let metrics = metrics();
         Ok(Self {
@@ -70,11 +84,13 @@ impl LoadedModel {
             runner: worker.add(name, scheduler, limits.memory, metrics.clone()),
             metrics,
             template: ChatTemplate::from_metadata(file.metadata(), &tokenizer).map_err(Arc::new),
-            tokenizer: Arc::new(tokenizer),
+            tokenizer,
             default_sampling: Sampling::recommended(file.metadata()),
             context,
             requested_context,
             vocab_size,
+            kind,
+            retrieval: retrieval.limited_to(context),
             can_generate,
             device,
             grammar_compilers: Mutex::default(),
@@ -82,7 +98,23 @@ impl LoadedModel {
     }
 
     pub fn require_generation(&self) -> Result<(), ApiError> {
+        self.require_embedding()?;
         if self.can_generate { Ok(()) } else { Err(ApiError::EmbeddingModel { model: self.name.clone() }) }
+    }
+
+    pub fn require_embedding(&self) -> Result<(), ApiError> {
+        if self.kind == ModelKind::Reranker {
+            return Err(ApiError::invalid("model", format!("{} is a reranker; use /v1/rerank", self.name)));
+        }
+        Ok(())
+    }
+
+    pub fn require_reranking(&self) -> Result<(), ApiError> {
+        if self.kind != ModelKind::Reranker {
+            let message = format!("{} is not a reranker; serve one, such as BAAI/bge-reranker-v2-m3", self.name);
+            return Err(ApiError::invalid("model", message));
+        }
+        Ok(())
     }
 
     pub fn chat_template(&self) -> Result<&ChatTemplate, ApiError> {

@@ -72,10 +72,3 @@ pub(crate) enum ToolChoice {
     /// The model must call the tool of this name.
     Function(String),
 }
-
-pub(crate) struct EmbeddingRequest {
-    /// Texts, as token ids.
-    pub inputs: Vec<Vec<u32>>,
-    /// Truncate each vector to this length before it is normalized.
-    pub dimensions: Option<usize>,
-}

@@ -13,7 +13,7 @@ use serde_json::json;
 use crate::connection::Peer;
 use crate::error::ApiError;
 use crate::log::RequestLog;
-use crate::protocol::{ErrorBody, anthropic, json_response, ollama, openai, tokenize, write_error_body};
+use crate::protocol::{ErrorBody, anthropic, json_response, ollama, openai, rerank, tokenize, write_error_body};
 use crate::server::Server;
 use crate::{access, metrics};
 
@@ -51,6 +51,7 @@ fn own_routes() -> Router<Arc<Server>> {
     let mut routes = Router::new()
         .route("/health", get(async || json_response(&json!({"status": "ok"}))))
         .route("/metrics", get(report_metrics))
+        .merge(rerank::routes())
         .merge(tokenize::routes())
         .fallback(unknown_url);
     for (path, content_type, text) in PAGE_FILES {

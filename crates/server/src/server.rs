@@ -15,8 +15,8 @@ use crate::event::EventStream;
 use crate::log::{Log, RequestLog};
 use crate::metrics::Metrics;
 use crate::model::{self, LoadedModel};
-use crate::prepare::{Room, prepare};
-use crate::request::{EmbeddingRequest, GenerationRequest};
+use crate::prepare::prepare;
+use crate::request::GenerationRequest;
 use crate::worker::Worker;
 
 pub(crate) struct Server {
@@ -103,26 +103,4 @@ impl Server {
         model.runner.submit(jobs.collect());
         Ok(events)
     }
-}
-
-/// A unit vector for each input.
-pub(crate) async fn embed(model: &LoadedModel, request: EmbeddingRequest) -> Result<Vec<Vec<f32>>, ApiError> {
-    let EmbeddingRequest { inputs, dimensions } = request;
-    inputs.iter().try_for_each(|input| Room { context: model.context, answer: 0 }.check("input", input))?;
-    let tokens = inputs.iter().map(Vec::len).sum();
-    let mut vectors = model.runner.embed(inputs.into_iter().map(|input| (input, 0)).collect()).await?;
-    model.metrics.count_embedded(tokens);
-    for vector in &mut vectors {
-        if dimensions.is_some_and(|dimensions| dimensions > vector.len()) {
-            let message = format!("this model's vectors have only {} dimensions", vector.len());
-            return Err(ApiError::invalid("dimensions", message));
-        }
-        if !vector.iter().all(|value| value.is_finite()) {
-            return Err(ApiError::NanEmbedding);
-        }
-        vector.truncate(dimensions.unwrap_or(usize::MAX));
-        let norm = vector.iter().map(|x| x * x).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
-        vector.iter_mut().for_each(|x| *x /= norm);
-    }
-    Ok(vectors)
 }

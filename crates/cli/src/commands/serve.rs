@@ -34,6 +34,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N")]
     ctx: Option<NonZeroUsize>,
 
+    /// Cut a text that is too long to embed or rerank, instead of refusing it
+    #[arg(long)]
+    truncate: bool,
+
     /// Require this key, as a bearer token or in x-api-key
     #[arg(long, value_name = "K", env = "PACKWISE_API_KEY", hide_env_values = true)]
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
@@ -114,10 +118,12 @@ pub(crate) fn run(args: Args) -> Result<()> {
 
     let mut config = Config::default();
     config.options = args.runtime.options_for(&specs[0].file, args.ctx.map(NonZeroUsize::get))?;
-    config.speculation = match &specs[..] {
-        [only] => args.speculation.open_for(&only.alias, &only.file)?,
-        _ => args.speculation.open()?,
-    };
+    config.speculation = args.speculation.open()?;
+    for spec in &specs {
+        let mtp_file = args.speculation.mtp_file(&spec.alias, &spec.file)?;
+        config.mtp_files.extend(mtp_file.map(|file| (spec.name.clone(), file)));
+    }
+    config.truncates = args.truncate;
     config.limits.batch = args.parallel.get().into();
     config.limits.memory = args.cache_memory.try_into()?;
     config.limits.prefixes = args.cached_prompts.into();

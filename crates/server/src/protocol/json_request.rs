@@ -6,6 +6,7 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::extract::{FromRequest, Request};
 use futures_util::StreamExt;
+use packwise_generation::ModelKind;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout_at};
@@ -31,6 +32,8 @@ pub(super) struct JsonRequest {
     pub server: Arc<Server>,
     pub log: RequestLog,
     pub body: JsonBody,
+    /// The kind of model that gets the request if the body names none.
+    preferred_kind: ModelKind,
     /// The body's share of the server's memory for requests.
     memory: MemoryShare,
     /// Is dropped with the handler's future, when the client leaves.
@@ -55,14 +58,18 @@ impl FromRequest<Arc<Server>> for JsonRequest {
             Ok((JsonBody::parse(&bytes, parser_client)?, memory))
         };
         let (body, memory) = if is_small { parse() } else { spawn_blocking(parse).await? }?;
-        Ok(Self { server: server.clone(), log, body, memory, client })
+        Ok(Self { server: server.clone(), log, body, preferred_kind: ModelKind::Generator, memory, client })
     }
 }
 
 impl JsonRequest {
-    /// The model that the body names, or the first if it names none.
+    pub fn preferring(self, preferred_kind: ModelKind) -> Self {
+        Self { preferred_kind, ..self }
+    }
+
+    /// The model that the body names, or the first of the preferred kind if it names none.
     pub fn entry(&self) -> Result<&Arc<CatalogEntry>, ApiError> {
-        self.server.catalog.find(self.body.field("model")?.unwrap_or_default())
+        self.server.catalog.find_preferring(self.body.field("model")?.unwrap_or_default(), self.preferred_kind)
     }
 
     /// Loads the model if need be.
@@ -77,7 +84,7 @@ impl JsonRequest {
         self,
         work: impl FnOnce(&JsonBody, &Server, &RequestLog) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let Self { server, log, body, memory, client: _client } = self;
+        let Self { server, log, body, memory, client: _client, .. } = self;
         let work = move || {
             let _memory = memory;
             body.check_client()?;

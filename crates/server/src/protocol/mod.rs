@@ -11,7 +11,9 @@ mod json_request;
 pub(crate) mod ollama;
 pub(crate) mod openai;
 mod output;
+pub(crate) mod rerank;
 mod response;
+mod retrieval_fields;
 pub(crate) mod tokenize;
 mod unsupported;
 

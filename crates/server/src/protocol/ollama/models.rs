@@ -6,6 +6,7 @@ use std::time::SystemTime;
 
 use axum::extract::State;
 use axum::response::Response;
+use packwise_generation::ModelKind;
 use packwise_gguf::{Gguf, Value as GgufValue};
 use packwise_text::ChatTemplate;
 use serde_json::{Map, Value, json};
@@ -47,7 +48,8 @@ pub(super) async fn show(request: JsonRequest) -> Result<Response, ApiError> {
     info.retain(|key, _| !key.starts_with("tokenizer.chat_template"));
     info.insert("general.parameter_count".into(), parameters(&file).into());
     // Clients take this for the longest conversation that they may send.
-    if let Some(context) = entry.loaded().map(|model| model.context).or(request.server.config.options.context) {
+    let requested = request.server.config.options.context.filter(|_| entry.kind() == ModelKind::Generator);
+    if let Some(context) = entry.loaded().map(|model| model.context).or(requested) {
         info.insert(format!("{}.context_length", architecture(&file)), context.into());
     }
     Ok(json_response(&json!({
@@ -85,7 +87,8 @@ fn details(file: &Gguf) -> Value {
 /// Any model with a chat template can call tools, if need be in the generic format.
 fn capabilities(entry: &CatalogEntry, template: Option<&str>) -> Vec<&'static str> {
     match template {
-        _ if entry.is_embedder() => vec!["embedding"],
+        _ if entry.kind() == ModelKind::Embedder => vec!["embedding"],
+        _ if entry.kind() == ModelKind::Reranker => Vec::new(),
         Some(template) if template.to_lowercase().contains("think") => vec!["completion", "tools", "thinking"],
         Some(_) => vec!["completion", "tools"],
         None => vec!["completion"],
