@@ -232,7 +232,8 @@ impl Retrieval {
         options: InputOptions,
     ) -> Result<RetrievalInput> {
         let [query, document] = [query, document].map(|text| self.part(text, false));
-        let fill = |document| self.tokenizer.encode_template(template, &[("query", query.text), ("document", document)]);
+        let fill =
+            |document| self.tokenizer.encode_template(template, &[("query", query.text), ("document", document)]);
         let mut ids = fill(document.text);
         // The model answers at the end of the template, so that stays.
         let ending =
@@ -260,7 +261,8 @@ impl Retrieval {
             };
             let ids = self.tokenizer.encode_bare(part);
             if part.len() == text.len() || ids.len().saturating_sub(TOKENS_NEAR_A_CUT) > self.max_length {
-                let left_out = ((text.len() - part.len()) as f64 / part.len().max(1) as f64 * ids.len() as f64) as usize;
+                let left_out =
+                    ((text.len() - part.len()) as f64 / part.len().max(1) as f64 * ids.len() as f64) as usize;
                 return Part { text: part, ids, left_out };
             }
             bytes *= 4;

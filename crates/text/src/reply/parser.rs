@@ -30,6 +30,8 @@ pub(crate) struct Parser {
     pub tags: ReasoningTags,
     /// The tools that the model may call.
     pub tools: Arc<[Value]>,
+    /// What the model has to write to begin its first message, in the formats whose prompts may leave that to it.
+    pub message_start: &'static str,
     section: Section,
     /// The whole reply so far. The offsets below are into it.
     text: String,
@@ -41,8 +43,8 @@ pub(crate) struct Parser {
     has_text: bool,
     /// The tags that begin calls.
     triggers: Vec<&'static str>,
-    /// After a malformed call in a list, the texts at which the next call may start.
-    call_starts: Vec<String>,
+    /// From a malformed call in a list to the list's end, the texts at which the next call may start.
+    recovery_points: Vec<String>,
     block: Option<Block>,
     /// Calls within reasoning. They count only if the reply ends with them.
     thought_calls: Vec<ReadCall>,
@@ -56,17 +58,19 @@ pub(crate) struct Parser {
 impl Parser {
     /// A parser for the reply to `prompt`, which may already have opened the reasoning.
     pub fn new(format: &'static dyn ToolCallFormat, tags: ReasoningTags, prompt: &str, tools: &[Value]) -> Self {
+        let (prompt, message_start) = (prompt.trim_end(), tags.separator.trim());
         Self {
             format,
             tags,
             tools: tools.into(),
-            section: if prompt.trim_end().ends_with(tags.open) { Section::Reasoning } else { Section::Start },
+            message_start: if prompt.ends_with(message_start) { "" } else { message_start },
+            section: if prompt.ends_with(tags.open) { Section::Reasoning } else { Section::Start },
             text: String::new(),
             emitted: 0,
             searched: 0,
             has_text: false,
             triggers: if tools.is_empty() { Vec::new() } else { format.triggers() },
-            call_starts: Vec::new(),
+            recovery_points: Vec::new(),
             block: None,
             thought_calls: Vec::new(),
             close_searched: 0,
@@ -131,11 +135,16 @@ impl Parser {
     }
 
     fn read_text(&mut self, is_last: bool) -> bool {
-        let end_tag =
-            if self.section == Section::Reasoning { Some(self.tags.close) } else { self.format.message_end() };
+        let syntax = self.format.syntax();
+        let end_tag = if self.section == Section::Reasoning { Some(self.tags.close) } else { syntax.message_end };
         let mut tags: Vec<&str> = end_tag.into_iter().chain(self.triggers.iter().copied()).collect();
-        let first_call_start = tags.len();
-        tags.extend(self.call_starts.iter().map(String::as_str));
+        let first_recovery_point = tags.len();
+        tags.extend(self.recovery_points.iter().map(String::as_str));
+        let list_end = tags.len();
+        // A lone bracket may as well be in the malformed call's arguments.
+        if !self.recovery_points.is_empty() && syntax.close.len() > 1 {
+            tags.push(syntax.close.trim());
+        }
         if tags.is_empty() {
             self.emit_to(self.text.len());
             return false;
@@ -151,11 +160,15 @@ impl Parser {
             None => return false,
             Some(0) if end_tag.is_some() => {
                 self.emit_to(self.emitted + self.text[self.emitted..start].trim_end().len());
-                let next = if self.format.message_end().is_some() { Section::Start } else { Section::Content };
+                let next = if syntax.message_end.is_some() { Section::Start } else { Section::Content };
                 self.begin_section(next, start + tag_length);
             }
-            Some(index) if index < first_call_start => {
+            Some(index) if index < first_recovery_point => {
                 self.block = Some(Block::new(start + tag_length, start + tag_length));
+            }
+            Some(index) if index == list_end => {
+                self.emit_to(start + tag_length);
+                self.recovery_points.clear();
             }
             Some(_) => self.block = Some(Block::new(start, self.text.ceil_char_boundary(start + 1))),
         }
@@ -172,7 +185,7 @@ impl Parser {
     fn begin_section(&mut self, section: Section, start: usize) {
         self.section = section;
         self.has_text = false;
-        self.call_starts.clear();
+        self.recovery_points.clear();
         self.skip_to(start);
     }
 

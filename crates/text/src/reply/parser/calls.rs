@@ -3,7 +3,7 @@
 use super::{Parser, Section};
 use crate::reply::delta::Delta;
 use crate::stop::find_first;
-use crate::tool_calls::{CallReader, Input, MAX_LOOKAHEAD, ReadCall, Stop};
+use crate::tool_calls::{CallReader, Input, MAX_LOOKAHEAD, ReadCall, Stop, tool_name};
 
 /// After this many long calls were malformed, the text of further ones is not searched for calls again.
 const MAX_RESCANS: usize = 16;
@@ -52,8 +52,7 @@ impl Parser {
         call.is_trusted = true;
         if streams && call.streamed.is_none() {
             call.streamed = Some(0);
-            let name = self.tools[tool]["function"]["name"].as_str().unwrap_or_default();
-            self.deltas.push(Delta::CallName(name.to_owned()));
+            self.deltas.push(Delta::CallName(tool_name(&self.tools[tool]).to_owned()));
             self.deltas.extend(call.new_arguments());
         }
         std::mem::take(&mut self.deltas)
@@ -73,6 +72,7 @@ impl Parser {
                 Ok(true) => OpenCall { reader: CallReader::new(input.position), is_trusted: false, streamed: None },
                 Ok(false) => {
                     self.pass_calls(input.position);
+                    self.recovery_points.clear();
                     return true;
                 }
                 Err(_) => {
@@ -100,8 +100,17 @@ impl Parser {
     /// Takes what comes before a call, or the block's end.
     fn is_call_next(&self, input: &mut Input, has_calls: bool) -> Result<bool, Stop> {
         let syntax = self.format.syntax();
+        // Where a block is meant to hold one JSON object, some models write a list. SmolLM2 was trained to.
+        let tolerates_list = syntax.reads_objects && syntax.separator.is_none();
         if !has_calls {
-            return input.accept(syntax.lead).map(|_| true);
+            input.accept(syntax.lead)?;
+            if tolerates_list {
+                input.accept("[")?;
+            }
+            return Ok(true);
+        }
+        if tolerates_list && !input.accept("]")? && (input.accept(",")? || { *input }.accept("{")?) {
+            return Ok(true);
         }
         if !syntax.close.is_empty() && input.accept(syntax.close)? {
             return Ok(false);
@@ -137,7 +146,7 @@ impl Parser {
     }
 
     fn reject_call(&mut self, block: &Block, mut call: OpenCall) {
-        let CallReader { start, furthest, .. } = call.reader;
+        let CallReader { start, furthest, names_tool, .. } = call.reader;
         if call.streamed.is_some() {
             self.deltas.extend(call.new_arguments());
             return self.skip_to(furthest);
@@ -149,10 +158,11 @@ impl Parser {
             self.emit_to(resume);
         }
         let syntax = self.format.syntax();
-        let was_call = block.has_calls || furthest > start;
-        let is_list = syntax.separator.is_some() && !syntax.open.is_empty();
-        if was_call && is_list && self.section == Section::Content && self.call_starts.is_empty() {
-            self.call_starts = syntax.call_starts(&self.tools);
+        // With no tag before it, the text may have been an answer in JSON.
+        let was_call = block.has_calls || if syntax.open.is_empty() { names_tool } else { furthest > start };
+        if was_call && syntax.separator.is_some() && self.section == Section::Content && self.recovery_points.is_empty()
+        {
+            self.recovery_points = syntax.recovery_points(&self.tools);
         }
     }
 }
