@@ -11,21 +11,19 @@ the fastest of its settings. The output is a JSON object, which --record also wr
 import argparse
 import array
 import base64
-import contextlib
 import functools
-import http.client
 import json
 import random
-import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+import local_server
 import results
 
 TOKENS = 256
@@ -36,24 +34,9 @@ PAUSE_SECONDS = 0.1
 Embed = Callable[[list[str]], Any]
 
 
-@contextlib.contextmanager
-def served(path: Path, args: argparse.Namespace) -> Iterator[Embed]:
-    command = [args.binary, "serve", path, "--port", "0", "--threads", str(args.threads), "--quiet"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            found = (re.search(r":(\d+)/v1", line) for line in process.stderr or [])
-            port = next((int(match[1]) for match in found if match), None)
-            assert port, f"packwise cannot serve {path}"
-            yield functools.partial(request_embeddings, port)
-        finally:
-            process.terminate()
-
-
-def request_embeddings(port: int, texts: list[str]) -> Any:
+def request_embeddings(server: local_server.LocalServer, texts: list[str]) -> Any:
     body = {"input": texts, "truncate_prompt_tokens": TOKENS, "encoding_format": "base64"}
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("POST", "/v1/embeddings", json.dumps(body))
-        answer = json.load(connection.getresponse())
+    answer = json.loads(server.fetch("/v1/embeddings", body).text)
     assert answer.get("usage", {}).get("prompt_tokens") == TOKENS * len(texts), f"the model must take {TOKENS} tokens"
     return [array.array("f", base64.b64decode(item["embedding"])) for item in answer["data"]]
 
@@ -126,6 +109,7 @@ if __name__ == "__main__":
         file = Path(folder) / "model.gguf"
         convert = [arguments.binary, "convert", arguments.checkpoint, "-o", file, "--type", arguments.type]
         subprocess.run(convert, check=True, stdout=subprocess.DEVNULL)
-        with served(file, arguments) as packwise:
+        with local_server.start(arguments.binary, [file, "--threads", arguments.threads, "--quiet"]) as server:
+            packwise = functools.partial(request_embeddings, server)
             result = measure(packwise, PEERS[arguments.against](file, arguments), arguments)
     results.report(case | {"against": arguments.against} | result, arguments.record)

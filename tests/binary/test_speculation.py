@@ -163,7 +163,7 @@ def test_an_mtp_block_in_a_file_of_its_own_is_found_beside_the_model(predicting,
     expected = answer(predicting.path, predicting.prompt, "mtp", *flags)
     for name, how in [(model, "mtp"), (folder, "mtp"), ("someone/tiny", "mtp"), (model, block)]:
         assert answer(name, predicting.prompt, how, *flags) == expected
-    with serve(predicting.path, model, "--speculate", "mtp", "--exact", "--quiet") as server:
+    with serve(predicting.path, model, "--speculate", "mtp", "--exact") as server:
         server.complete(predicting.prompt, model="tiny-F32", max_tokens=20)
         assert server.metric("accepted_guesses_total") > 0
     assert "this model's own mtp" in refusal("run", shaped("tiny-qwen35"), "Hello", "--speculate", block)

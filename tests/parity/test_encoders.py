@@ -12,6 +12,7 @@ import torch
 import packwise as library
 from support import door, encoders, gpu, logits, packwise, refusal
 from support.encoders import CLASSIFIER, QUERY, TEXT
+from support.server import serve
 
 CASES = encoders.EMBEDDERS | {f"{name}-classifier": case for name, case in encoders.CLASSIFIERS.items()}
 # The llama.cpp that the tests use is older than these settings.
@@ -96,13 +97,21 @@ def test_a_live_model_is_packed(built, name):
 
 
 @pytest.mark.parametrize("name", [name for name in encoders.EMBEDDERS if name not in NEWER_THAN_PEER])
-def test_llama_cpp_agrees(built, name):
+def test_llama_cpp_agrees_and_is_no_closer_when_packed(built, name):
     case = built(name)
     # It takes GELU from a float16 table, and approximates the exact one by tanh.
-    assert_close(encoders.peer_embedding(case.exact, TEXT), case.expected[0], 2e-3)
+    assert_close(encoders.peer_embeddings(case.exact, [TEXT])[0], case.expected[0], 2e-3)
+
+    words = TEXT.split()
+    texts = [" ".join(words[start : start + 4]) for start in range(12)]
+    expected = outputs(door.pair(case.packed, auto=case.auto)[1], case.tokenizer, [texts])
+    with serve(case.packed) as server:
+        answer = json.loads(server.fetch("/v1/embeddings", {"input": texts, "normalize": False}).text)
+    ours, theirs = [item["embedding"] for item in answer["data"]], encoders.peer_embeddings(case.packed, texts)
+    assert np.square(ours - expected).mean() <= 1.25 * np.square(theirs - expected).mean()
 
 
-@pytest.mark.parametrize("name", ["nomic-bert", "gemma-embedding", "bert-classifier", "modern-bert-labels-classifier"])
+@pytest.mark.parametrize("name", ["nomic-bert", "gemma-embedding", "bert-classifier", "modern-bert-labels-classifier", "qwen3-classifier"])
 def test_the_gpu_agrees(built, name):
     case = built(name)
     assert_close(gpu.logits(case.exact, case.ids[0], "--embedding", "--exact")[0], case.expected[0], 1e-3)

@@ -74,7 +74,7 @@ def test_a_converted_model_gives_the_same_vectors(case, after, settings, tmp_pat
 def test_dense_modules_are_in_llama_cpps_layout_and_survive_saving(tmp_path):
     case, after = encoders.EMBEDDERS["gemma-embedding"], lambda: [m.Pooling(64), linear(64, 96), linear(96, 64)]
     model, path = embedder(case, tmp_path, after)
-    np.testing.assert_allclose(encoders.peer_embedding(path, QUERY), model.encode(QUERY), atol=2e-3)
+    np.testing.assert_allclose(encoders.peer_embeddings(path, [QUERY]), model.encode([QUERY]), atol=2e-3)
 
     base = door.load(path, auto="AutoModel")
     base.config.max_position_embeddings = 100

@@ -17,7 +17,7 @@ from support.server import serve
 PROMPTS = {"prompts": {"query": "ask: ", "document": "tell: "}, "default_prompt_name": "document"}
 MAX_LENGTH = 150
 # Only the start of the last is tokenized.
-LONG = [TEXT * 7, "fox " * 50_000]
+LONG = [TEXT * 7, "the " * 17_000]
 DOCUMENTS = [TEXT, "a dog sleeps.", "", "the fox, the fox"]
 # A sentence of English in OpenAI's ids would be much like this.
 FOREIGN_IDS = [791, 4062, 14198, 39935]
@@ -53,7 +53,7 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(models):
     """Its first model is a reranker, and its context is longer than any that its encoders have."""
-    with serve(*models.paths.values(), "--ctx", 4096, "--exact", "--quiet") as running:
+    with serve(*models.paths.values(), "--ctx", 4096, "--exact") as running:
         yield running
 
 
@@ -116,7 +116,7 @@ def test_a_long_text_is_named_unless_the_server_truncates(server, models):
     tokens = len(model.tokenizer(f"tell: {LONG[0]}").input_ids)
     assert f"is {MAX_LENGTH} tokens, and input[1] needs {tokens}." in error["message"]
     assert (error["code"], "--truncate" in error["message"]) == ("context_length_exceeded", True)
-    with serve(models.paths["embedder"], "--truncate", "--exact", "--quiet") as lenient:
+    with serve(models.paths["embedder"], "--truncate", "--exact") as lenient:
         assert_close(embed(lenient, LONG), model.encode(LONG, normalize_embeddings=True))
         post(lenient, "/v1/embeddings", 400, input=LONG, truncate=False)
 

@@ -29,6 +29,7 @@ def rope(**bases):
 BERT = {"layer_norm_eps": 3e-4, "type_vocab_size": 3}
 ROBERTA = {"layer_norm_eps": 3e-4, "type_vocab_size": 1, "pad_token_id": 1}
 NOMIC = BERT | {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0}}
+NOMICS_OWN = {"layer_norm_epsilon": 3e-4, "rotary_emb_base": 300, "rotary_emb_fraction": 1.0, "prenorm": False}
 MODERN = {
     "num_hidden_layers": 4,
     "norm_eps": 3e-4,
@@ -73,7 +74,7 @@ EMBEDDERS = {
     "bert": Case("bert", BERT, "wordpiece", "AutoModelForMaskedLM"),
     "roberta": Case("roberta", ROBERTA, "roberta"),
     "xlm-roberta": Case("xlm-roberta", ROBERTA, "unigram", "AutoModelForMaskedLM"),
-    "nomic-bert": Case("nomic_bert", NOMIC, "wordpiece"),
+    "nomic-bert": Case("nomic_bert", NOMIC, "wordpiece", on_disk=NOMICS_OWN),
     "modern-bert": Case("modernbert", MODERN, "bpe", "AutoModelForMaskedLM", OLDER_MODERN),
     "modern-bert-silu": Case(
         "modernbert",
@@ -117,12 +118,12 @@ def build(case, folder):
     return model, tokenizer
 
 
-def peer_embedding(model, text):
-    """llama.cpp's pooled embedding, not normalized."""
+def peer_embeddings(model, texts):
+    """llama.cpp's pooled embeddings, not normalized."""
     flags = ["--embd-output-format", "array", "--embd-normalize", -1, "-t", 1, "-fit", "off", *llama_cpp.FLOAT32]
     # A thread of its own prints the result, and on a busy machine the program can end before that has finished.
-    outputs = (llama_cpp.run("llama-embedding", "-m", model, "-p", text, *flags).stdout for _ in range(5))
-    return json.loads(next(output for output in outputs if b"]]" in output))[0]
+    outputs = (llama_cpp.run("llama-embedding", "-m", model, "-p", "\n".join(texts), *flags).stdout for _ in range(5))
+    return json.loads(next(output for output in outputs if b"]]" in output))
 
 
 def _tokenizer(kind):

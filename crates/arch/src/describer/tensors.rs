@@ -218,7 +218,9 @@ impl Describer<'_> {
             Source::Gguf(_) => !self.file_has("output.weight"),
             Source::Checkpoint(checkpoint) => {
                 let tied = self.config_value("tie_word_embeddings").or_value(false).flag()?;
-                tied && !checkpoint.tensors.contains_key("lm_head.weight")
+                // An embedding model may have been saved without its head, which it never uses.
+                let is_pooled = self.config_value(crate::POOLING_SETTINGS).is_set();
+                (tied || is_pooled) && !checkpoint.tensors.contains_key("lm_head.weight")
             }
         };
         self.set_config("tie_word_embeddings", tied);

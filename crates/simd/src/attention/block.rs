@@ -277,8 +277,9 @@ fn matmul_rows<I: Isa, const R: usize>(
             }
         }
         let b = b.columns(4 * column, 4 * strip);
-        // Unrolled by four, to share the address arithmetic.
-        for first in (0..depth / 4).map(|quad| 4 * quad) {
+        // Unrolled by four, to share the address arithmetic. In a tile of eight rows, that makes the compiler spill.
+        let unrolled = if R == 8 && !next_tile.wanted { 0 } else { depth / 4 * 4 };
+        for first in (0..unrolled / 4).map(|quad| 4 * quad) {
             for _ in 0..4 {
                 if prefetch_row >= KV_TILE {
                     break;
@@ -294,7 +295,7 @@ fn matmul_rows<I: Isa, const R: usize>(
                 add_outer_product(isa, a.columns(4 * k, 4), b.row(first + k), &mut sums);
             });
         }
-        for k in depth / 4 * 4..depth {
+        for k in unrolled..depth {
             add_outer_product(isa, a.columns(4 * k, 4), b.row(k), &mut sums);
         }
         for (r, sums) in sums.into_iter().enumerate() {

@@ -126,10 +126,11 @@ impl Tokenizer {
             normalizers.push(json!({"type": "Strip", "strip_left": true, "strip_right": true}));
             normalizers.push(replace("Regex", r"\s+", " "));
         }
+        // Scores are widened first, since the shortest decimals of an f32 would break ties differently.
         let pieces = self.tokens.iter().zip(&unigram.scores).map(|((id, token), score)| match score {
-            Some(score) if self.tokens.find(token) == Some(id) => json!([token, score]),
+            Some(score) if self.tokens.find(token) == Some(id) => json!([token, f64::from(*score)]),
             // An unused or repeated token keeps its place. No text matches it, since spaces have been replaced.
-            _ => json!([format!("{token} "), unigram.lowest_score]),
+            _ => json!([format!("{token} "), f64::from(unigram.lowest_score)]),
         });
         let mut model = json!({"type": "Unigram", "unk_id": unigram.unknown, "byte_fallback": false});
         model["vocab"] = pieces.collect();

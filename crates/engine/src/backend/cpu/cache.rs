@@ -135,20 +135,23 @@ impl SequenceState for BatchState<'_> {
 
     fn write_kv(&mut self, cpu: &Cpu, cache: KvId, keys: &Activations, values: &Activations) {
         let (kv, kind) = (self.cache.layout.kv[cache.0], self.cache.layout.kv_type);
-        let store = |floats: &[f32], tile: &mut [u8], row_bytes: usize, offset: usize| {
-            quantize(kind, floats, &mut tile[offset * row_bytes..][..row_bytes]).expect("the layout checked the type");
-        };
         let writes = page_writes(self.batch, kv.group);
         self.cache.pages[kv.group].with_items(writes.iter().map(|write| write.page), |pages| {
             cpu.pool().for_chunks(pages, 1, |index, page| {
                 let (page, write) = (bytemuck::cast_slice_mut::<f32, u8>(&mut page[0]), &writes[index]);
+                // A row's heads are rounded in one call, since a call for each would cost more than the rounding.
+                let mut rounded = Vec::new();
+                let mut store = |floats: &[f32], row_bytes: usize, start: &dyn Fn(usize) -> usize| {
+                    rounded.resize(kv.spec.heads * row_bytes, 0);
+                    quantize(kind, floats, &mut rounded).expect("the layout checked the type");
+                    for (head, bytes) in rounded.chunks_exact(row_bytes).enumerate() {
+                        page[start(head)..][..row_bytes].copy_from_slice(bytes);
+                    }
+                };
                 for (row, offset) in write.rows.clone().zip(write.offset..) {
-                    for (head, key) in keys.row(row).chunks_exact(kv.spec.key_dim).enumerate() {
-                        store(key, &mut page[kv.keys(head)], kv.key_row_bytes, offset);
-                    }
-                    for (head, value) in values.row(row).chunks_exact(kv.spec.value_dim).enumerate() {
-                        store(value, &mut page[kv.values(head)], kv.value_row_bytes, offset);
-                    }
+                    let (key_bytes, value_bytes) = (kv.key_row_bytes, kv.value_row_bytes);
+                    store(keys.row(row), key_bytes, &|head| kv.keys(head).start + offset * key_bytes);
+                    store(values.row(row), value_bytes, &|head| kv.values(head).start + offset * value_bytes);
                 }
             });
         });
