@@ -27,7 +27,7 @@ import local_server
 import results
 
 TOKENS = 256
-WORDS = "the river town and its old bridge were built by people who came over from a cold north in spring".split()
+WORDS = ["the", "river", "town", "and", "its", "old", "bridge", "were", "built", "by", "people", "who", "came", "over", "from", "a", "cold", "north", "in", "spring"]
 # Long enough for the last engine's threads to stop spinning.
 PAUSE_SECONDS = 0.1
 

@@ -113,4 +113,5 @@ def test_what_gguf_cannot_describe_is_refused(tmp_path):
     lowercasing.normalizer = normalizers.Lowercase()
     assert 'its normalizer, {"type":"Lowercase"}' in complaint(lowercasing)
     assert "its pre-tokenizer" in complaint(tokenizers.Tokenizer(tokenizers.models.Unigram([("a", 0.0)])))
+    (tmp_path / "tokenizer.model").unlink()
     assert "byte fallback" in complaint(tokenizers.Tokenizer(tokenizers.models.Unigram([("a", 0.0)], 0, True)))

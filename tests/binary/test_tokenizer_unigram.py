@@ -21,12 +21,16 @@ def trained():
     """A small model with SentencePiece's usual NFKC rules. Rare characters are unknown to it."""
     output = io.BytesIO()
     options = {"vocab_size": 350, "character_coverage": 0.98, "minloglevel": 2, "num_threads": 1}
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(awkward_text().split("\n")), model_writer=output, **options)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(awkward_text().split("\n")), model_writer=output, **options
+    )
     return output.getvalue()
 
 
 def converted(folder, name, write):
-    encoders.build(encoders.Case("bert", {"vocab_size": ROWS, "num_hidden_layers": 1, "bos_token_id": 1}, "bpe"), folder)
+    encoders.build(
+        encoders.Case("bert", {"vocab_size": ROWS, "num_hidden_layers": 1, "bos_token_id": 1}, "bpe"), folder
+    )
     for file in folder.glob("tokenizer*"):
         file.unlink()
     write(folder / name)

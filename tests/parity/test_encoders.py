@@ -103,15 +103,19 @@ def test_llama_cpp_agrees_and_is_no_closer_when_packed(built, name):
     assert_close(encoders.peer_embeddings(case.exact, [TEXT])[0], case.expected[0], 2e-3)
 
     words = TEXT.split()
-    texts = [" ".join(words[start : start + 4]) for start in range(12)]
+    texts = [" ".join(words[start : start + 3]) for start in range(12)]
     expected = outputs(door.pair(case.packed, auto=case.auto)[1], case.tokenizer, [texts])
     with serve(case.packed) as server:
         answer = json.loads(server.fetch("/v1/embeddings", {"input": texts, "normalize": False}).text)
-    ours, theirs = [item["embedding"] for item in answer["data"]], encoders.peer_embeddings(case.packed, texts)
+    ours = [item["embedding"] for item in answer["data"]]
+    # With 32 tokens in a batch, it would dequantize the weights for BLAS.
+    theirs = encoders.peer_embeddings(case.packed, texts, "-c", 31, "-b", 31, "-ub", 31)
     assert np.square(ours - expected).mean() <= 1.25 * np.square(theirs - expected).mean()
 
 
-@pytest.mark.parametrize("name", ["nomic-bert", "gemma-embedding", "bert-classifier", "modern-bert-labels-classifier", "qwen3-classifier"])
+@pytest.mark.parametrize(
+    "name", ["nomic-bert", "gemma-embedding", "bert-classifier", "modern-bert-labels-classifier", "qwen3-classifier"]
+)
 def test_the_gpu_agrees(built, name):
     case = built(name)
     assert_close(gpu.logits(case.exact, case.ids[0], "--embedding", "--exact")[0], case.expected[0], 1e-3)

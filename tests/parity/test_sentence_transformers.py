@@ -17,7 +17,7 @@ PAIRS = [(QUERY, TEXT), (TEXT, QUERY), (TEXT, TEXT * 7)]
 PROMPTS = {"prompts": {"query": "ask: ", "a.b": "tell: "}, "default_prompt_name": "a.b"}
 PAIR_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>\"so\"\n{% endif %}"
+    '{% if add_generation_prompt %}<|im_start|>"so"\n{% endif %}'
 )
 
 

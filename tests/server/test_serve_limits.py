@@ -9,13 +9,13 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import costly_requests
-import fuzz_server
 import numpy as np
 import openai
 import pytest
-from costly_requests import ENDLESS
 
+import costly_requests
+import fuzz_server
+from costly_requests import ENDLESS
 from support import awkward_files, shaped_model
 from support.server import PATIENCE, serve
 
@@ -105,7 +105,7 @@ def test_slow_and_idle_clients_are_disconnected(tiny, sent, answer):
 
 
 def test_embeddings_take_turns_with_streams_and_stop_when_their_client_leaves(tiny):
-    texts = {"model": "qwen35", "input": [[5] * 2000] * 2000}
+    texts = {"model": "qwen35", "input": [[5] * 2000] * 2000, "add_special_tokens": False}
     with serve(tiny(), tiny("qwen35"), "--cached-prompts", 0, "--body-limit", "200MB") as server:
         with costly_requests.other_stream(server) as times:
             with contextlib.closing(server.send("/v1/embeddings", texts)):

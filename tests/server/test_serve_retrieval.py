@@ -36,7 +36,9 @@ def models(tmp_path_factory):
     modules = [transformer, m.Pooling(64, include_prompt=False), m.Dense(64, 48)]
     saved = {"embedder": SentenceTransformer(modules=modules, device="cpu", **PROMPTS)}
     for name, settings in [("bert", PROMPTS | {"activation_fn": torch.nn.Identity()}), ("xlm-roberta", {})]:
-        saved[name] = CrossEncoder(base(encoders.CLASSIFIERS[name], name), device="cpu", max_length=MAX_LENGTH, **settings)
+        saved[name] = CrossEncoder(
+            base(encoders.CLASSIFIERS[name], name), device="cpu", max_length=MAX_LENGTH, **settings
+        )
     for name, model in saved.items():
         model.save(str(folder / name), create_model_card=False)
     originals = saved | {
@@ -124,12 +126,19 @@ def test_a_long_text_is_named_unless_the_server_truncates(server, models):
 def test_token_ids_must_be_the_models_own(server, models):
     model = models.originals["embedder"]
     ids = model.tokenizer([QUERY, LONG[0]]).input_ids
-    assert_close(embed(server, ids, truncate=True), model.encode([QUERY, LONG[0]], prompt="", normalize_embeddings=True))
+    assert_close(
+        embed(server, ids, truncate=True), model.encode([QUERY, LONG[0]], prompt="", normalize_embeddings=True)
+    )
     tokenizer = models.originals["chat"][1]
     assert_close(embed(server, tokenizer("yes é").input_ids, model="chat"), embed(server, "yes é", model="chat"))
 
     letters = tokenizer.convert_tokens_to_ids(list("yes"))
-    for name, foreign in [("embedder", FOREIGN_IDS), ("embedder", ids[0][1:]), ("embedder", ids[0][:-1]), ("chat", letters)]:
+    for name, foreign in [
+        ("embedder", FOREIGN_IDS),
+        ("embedder", ids[0][1:]),
+        ("embedder", ids[0][:-1]),
+        ("chat", letters),
+    ]:
         message = post(server, "/v1/embeddings", 400, model=name, input=[foreign])["error"]["message"]
         assert "check_embedding_ctx_length=False" in message
     assert embed(server, letters, model="chat", add_special_tokens=False).shape == (1, 64)
@@ -154,10 +163,14 @@ def test_qwen3_reranker_gives_the_probability_of_yes(server, models):
     def expected(document):
         ids = tokenizer(start.format(query=QUERY) + document).input_ids[: 640 - len(ending)] + ending
         with torch.no_grad():
-            return model(torch.tensor([ids])).logits[0, -1, tokenizer.convert_tokens_to_ids(["yes", "no"])].softmax(0)[0]
+            return (
+                model(torch.tensor([ids])).logits[0, -1, tokenizer.convert_tokens_to_ids(["yes", "no"])].softmax(0)[0]
+            )
 
     documents = [*DOCUMENTS, *LONG]
-    assert_close(scores(server, QUERY, documents, model="qwen3-reranker", truncate=True), list(map(expected, documents)))
+    assert_close(
+        scores(server, QUERY, documents, model="qwen3-reranker", truncate=True), list(map(expected, documents))
+    )
 
 
 def test_the_forms_of_jina_and_tei_and_the_count_of_tokens(server, models):
@@ -194,7 +207,12 @@ REFUSALS = [
     ("rerank", PAIR | {"documents": ["b", LONG[1]]}, "documents", "documents[1]"),
     ("rerank", PAIR | {"top_n": -1}, "top_n", "top_n"),
     ("rerank", {"query": " " * 10_000, "documents": ["b"] * 2000}, "query", "--body-limit"),
-    ("rerank", PAIR | {"model": "qwen3-reranker", "query": LONG[0], "truncate": True}, "documents", "shorten the query"),
+    (
+        "rerank",
+        PAIR | {"model": "qwen3-reranker", "query": LONG[0], "truncate": True},
+        "documents",
+        "shorten the query",
+    ),
     ("rerank", PAIR | {"model": "qwen3-reranker", "prompt_name": "query"}, "prompt_name", "template"),
 ]
 

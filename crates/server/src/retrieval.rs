@@ -6,8 +6,9 @@ use crate::error::ApiError;
 use crate::log::RequestLog;
 use crate::model::LoadedModel;
 
-const FOREIGN_IDS_REMEDY: &str = "Send texts. LangChain's OpenAIEmbeddings sends OpenAI's token ids, unless it is given \
-                                  check_embedding_ctx_length=False";
+const FOREIGN_IDS_REMEDY: &str = "Send texts: LangChain's OpenAIEmbeddings sends OpenAI's token ids, unless it is given \
+                                  check_embedding_ctx_length=False. To have a model's own ids taken as they are, send \
+                                  \"add_special_tokens\": false";
 
 pub(crate) struct EmbeddingRequest {
     pub inputs: Vec<RetrievalInput>,

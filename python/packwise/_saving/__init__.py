@@ -92,7 +92,9 @@ def save(model: Any, tokenizer: Any, path: str | os.PathLike[str], adapter: bool
     refs = parameters.by_linked_name(model, export)
 
     if adapter:
-        others = [f"the config's {name}" for name in settings] + lora.changed_parameters(refs, _links(export, refs), base)
+        others = [f"the config's {name}" for name in settings] + lora.changed_parameters(
+            refs, _links(export, refs), base
+        )
         others += tokenizer_metadata.changes(base, tokenizer).affecting_results() if base else []
         return SaveReport(dict.fromkeys(lora.write(export, model, refs, others, path), "F32"), [])
 
