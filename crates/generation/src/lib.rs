@@ -13,6 +13,7 @@ mod generation;
 mod guide;
 mod input;
 mod output;
+mod retrieval;
 mod schema_limits;
 
 pub use constraint::{Constraint, GrammarCompiler, GrammarError};
@@ -21,4 +22,5 @@ pub use generation::Generation;
 pub use guide::Guidance;
 pub use input::{GenerationInput, GenerationParams};
 pub use output::{FinishReason, Finished, GenerationError, Logprob, Sink, TokenUsage};
+pub use retrieval::{InputOptions, ModelKind, Retrieval, RetrievalError, RetrievalInput};
 pub use schema_limits::{SchemaLimit, check_schema};

@@ -205,8 +205,10 @@ impl Describer<'_> {
             layers,
             final_norm,
             head,
+            logit_scale: 1.0,
             logit_cap,
             pooling,
+            pooled_head: Default::default(),
         }
     }
 
@@ -216,7 +218,9 @@ impl Describer<'_> {
             Source::Gguf(_) => !self.file_has("output.weight"),
             Source::Checkpoint(checkpoint) => {
                 let tied = self.config_value("tie_word_embeddings").or_value(false).flag()?;
-                tied && !checkpoint.tensors.contains_key("lm_head.weight")
+                // An embedding model may have been saved without its head, which it never uses.
+                let is_pooled = self.config_value(crate::POOLING_SETTINGS).is_set();
+                (tied || is_pooled) && !checkpoint.tensors.contains_key("lm_head.weight")
             }
         };
         self.set_config("tie_word_embeddings", tied);

@@ -1,9 +1,10 @@
-//! Pooled embeddings of texts.
+//! Pooled embeddings of texts, and a classifier's logits.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use packwise_arch::blueprint::Pooling;
+use packwise_arch::blueprint::{Pooling, Truncation};
+use packwise_graph::Op;
 
 use super::{CHUNK_TOKENS, Feed, Model, Want};
 use crate::runner::GraphRunner;
@@ -63,7 +64,9 @@ impl EmbeddingBatch {
 
 impl Model {
     /// One vector for each text, pooled from the last hidden states as the model says, or else the last token's.
-    /// The vectors are not normalized.
+    ///
+    /// A model's Dense modules and `truncate_dim` are applied, and a classifier gives the logits of its labels. The
+    /// vectors are not normalized, unless the model does that before it truncates them.
     pub fn embed(&mut self, texts: &[&[u32]]) -> Result<Vec<Vec<f32>>> {
         let mut pending = texts.iter().map(|text| self.start_embedding(text, 0)).collect::<Result<Vec<_>>>()?;
         let mut embeddings = Vec::with_capacity(texts.len());
@@ -134,6 +137,31 @@ impl Model {
         if batch.next_step.is_some() || batch.texts.iter().any(|text| text.sequence.len() < text.tokens.len()) {
             return Ok(None);
         }
-        Ok(Some(batch.texts.iter().map(|text| text.mean.clone()).collect()))
+        self.run_pooled_head(&batch.texts).map(Some)
     }
+
+    fn run_pooled_head(&mut self, texts: &[PendingEmbedding]) -> Result<Vec<Vec<f32>>> {
+        let blueprint = self.description.blueprint();
+        let truncation = blueprint.pooled_head.truncation;
+        let mut rows: Vec<f32> = texts.iter().flat_map(|text| &text.mean).copied().collect();
+        if let Some(head) = &self.pooled_head {
+            for step in &head.steps {
+                match step.op {
+                    Op::Host(_) => self.backend.write(&rows, blueprint.hidden, step.outputs[0]),
+                    _ => self.backend.run(head, step, &self.batch, None),
+                }
+            }
+            rows = self.backend.read(head.output).to_vec();
+            self.end_batch()?;
+        }
+        let rows = rows.chunks_exact(rows.len() / texts.len());
+        Ok(rows.map(|row| truncated(row, truncation)).collect())
+    }
+}
+
+fn truncated(embedding: &[f32], truncation: Option<Truncation>) -> Vec<f32> {
+    let Some(truncation) = truncation else { return embedding.to_vec() };
+    let norm = embedding.iter().map(|value| value * value).sum::<f32>().sqrt().max(1e-12);
+    let divisor = if truncation.normalizes_first { norm } else { 1.0 };
+    embedding[..truncation.width].iter().map(|value| value / divisor).collect()
 }
