@@ -8,8 +8,9 @@ import pytest
 import torch
 import transformers
 
-from support import BINARY, devices, families, gpu, llama_cpp, logits, mean_kl, packwise
+from support import BINARY, devices, families, gpu, logits, mean_kl, packwise, refusal
 from support import door as python_door
+from support.server import serve
 
 
 def binary(path, ids, *, exact, stepwise):
@@ -18,7 +19,8 @@ def binary(path, ids, *, exact, stepwise):
 
 def in_transformers(path, ids, *, exact, stepwise):
     model = python_door.load(path, exact=exact)
-    assert all(value.dtype == torch.uint8 for value in model.parameters() if value.ndim > 1 and value.numel() > 12_000)
+    large = {name: value for name, value in model.named_parameters() if value.ndim > 1 and value.numel() > 12_000}
+    assert all(value.dtype == torch.uint8 or "kv_b_proj" in name for name, value in large.items())
     # transformers changes to LongRoPE's long factors only once a call passes the original context.
     original = getattr(model.config, "original_max_position_embeddings", len(ids))
     return python_door.run(model, ids, stepwise=stepwise, first=original + 1 if original < len(ids) else 1)
@@ -57,19 +59,14 @@ def packed(tiny):
     def distance(other):
         return typical([mean_kl(*rows) for rows in zip(reference, other, strict=True)])
 
-    if tiny.case.peer is None:  # Rounding activations to eight bits should cost about what rounding weights did.
+    peer = tiny.case.peer and families.peer_logits(tiny.case, tiny.packed, tiny.ids, float32=False)
+    if peer is None:  # Rounding activations to eight bits should cost about what rounding weights did.
         return SimpleNamespace(distance=distance, tolerance=2 * distance(tiny.dense))
-    _, peer = llama_cpp.logits(tiny.packed, families.TEXT, *llama_cpp.QUANTIZED_ACTIVATIONS)
     return SimpleNamespace(distance=distance, tolerance=1.25 * distance(peer))
 
 
 def test_llama_cpp_reads_our_file_as_the_same_model(tiny):
-    ids, peer = llama_cpp.logits(tiny.float32, families.TEXT, *llama_cpp.FLOAT32)
-    assert ids == tiny.ids
-    if tiny.case.peer is None:
-        assert mean_kl(tiny.dense, peer) > 1e-6, "llama.cpp now agrees: give the case a tolerance"
-    else:
-        assert mean_kl(tiny.dense, peer) < tiny.case.peer
+    families.check_peer(tiny.case, tiny.float32, tiny.ids, tiny.dense)
 
 
 @each_door
@@ -84,6 +81,32 @@ def test_exact_logits_equal_the_dense_model(tiny, door, stepwise):
 @each_pace
 def test_packed_logits_are_as_close_as_llama_cpp(tiny, packed, door, stepwise):
     assert packed.distance(door(tiny.packed, tiny.ids, exact=False, stepwise=stepwise)) <= packed.tolerance
+
+
+def test_a_quantized_kv_cache_stays_close_whatever_the_steps(tiny):
+    flags = ("--exact", "--kv-type", "q8_0")
+    if tiny.case.settings.get("head_dim") == 16:
+        assert "16" in refusal("logits", tiny.float32, "--ids", "1", "-o", tiny.float32.with_suffix(".npy"), *flags)
+        return
+    ours = logits(tiny.float32, tiny.ids, *flags)
+    assert 0 < np.median([mean_kl(*rows) for rows in zip(tiny.dense, ours, strict=True)]) < 1e-3
+    assert np.array_equal(ours, logits(tiny.float32, tiny.ids, *flags, "--step", 7))
+
+
+def test_speculation_and_prompt_reuse_change_no_token(tiny, monkeypatch):
+    """The packed file drafts for the float32 one, so that some draft tokens are right and some are not."""
+    monkeypatch.setenv("PACKWISE_TUNING", "off")
+
+    def conversation(*flags):
+        with serve(tiny.float32, *flags) as server:
+            prompts = [families.TEXT[:70], families.TEXT] if "off" not in flags else [families.TEXT]
+            reply = [server.complete(prompt, max_tokens=24, logprobs=0) for prompt in prompts][-1]
+            return reply, server.metric("accepted_guesses_total")
+
+    (plain, _), (reply, accepted) = conversation("--speculate", "off"), conversation("--speculate", tiny.packed)
+    assert reply.choices[0].logprobs == plain.choices[0].logprobs
+    assert accepted > 0
+    assert reply.usage.prompt_tokens_details.cached_tokens > 0
 
 
 def test_transformers_fuses_every_layer(tiny):
@@ -198,6 +221,10 @@ def test_a_multimodal_checkpoint_converts_to_its_text_model(name, model_type, vi
 
 def test_the_gpu_gives_the_dense_model(tiny):
     """One run takes the kernels for many tokens and then those for a few, because a software adapter is slow."""
+    if tiny.case.gpu_lacks:
+        output = tiny.float32.with_suffix(".npy")
+        assert tiny.case.gpu_lacks in gpu.run("logits", tiny.float32, "--ids", "1", "-o", output, code=1).stderr
+        return
     ours = gpu.logits(tiny.float32, tiny.ids, "--exact", "--step", len(tiny.ids) - 1)
     assert mean_kl(tiny.dense, ours) < 1e-8
     np.testing.assert_allclose(ours, tiny.dense, atol=2e-3)

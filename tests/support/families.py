@@ -5,7 +5,17 @@ context, because defaults hide mapping bugs.
 """
 
 import json
+import os
+import subprocess
+import tempfile
 from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+
+from support import llama_cpp
+from support.measures import mean_kl
+from support.paths import ROOT
 
 TEXT = "The quick brown fox jumps over the lazy dog, and 12345 more words follow to fill a fourth page of tokens."
 VOCABULARY = 288
@@ -35,6 +45,10 @@ class Case:
     """The KL within which llama.cpp must agree with transformers, or None where it computes another model."""
     on_disk: dict = field(default_factory=dict)
     """Changes to the saved config.json, for the spellings of older checkpoints. None removes a setting."""
+    in_old_peer: bool = True
+    """False if the llama.cpp that the tests use lacks the architecture; see `peer_logits`."""
+    gpu_lacks: str | None = None
+    """What the GPU refuses the model for."""
     base: dict = field(default_factory=lambda: DECODER)
 
 
@@ -105,6 +119,63 @@ OLMO3 = {
 GPT_OSS = {"num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": 24}
 PHI3 = {"hidden_size": 128}
 LFM2 = {"num_hidden_layers": 3, "full_attn_idxs": [1], "conv_L_cache": 4, "block_multiple_of": 32, "norm_eps": 3e-4}
+MINISTRAL = {"factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.3, "logits_scaling": 1.7}
+GRANITE_EXPERTS = GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 16}
+GRANITE_MAMBA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "shared_intermediate_size": 32,
+    "mamba_n_heads": 4,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 48,
+    "mamba_d_conv": 3,
+    "mamba_chunk_size": 16,
+}
+GRANITE_DENSE = GRANITE | GRANITE_MAMBA | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"}
+GRANITE_LEGACY = {"layer_types": ["mamba", "mamba", "attention"], "time_step_limit": [0.0, float("inf")]}
+SCALED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "routed_scaling_factor": 1.6}
+GROUPED = SCALED | {"n_group": 4, "topk_group": 2}
+LATENT = {
+    "rms_norm_eps": 1e-6,  # llama.cpp takes this for the latents' norms too.
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 64,
+    "q_lora_rank": 96,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 48,
+    "first_k_dense_replace": 1,
+    "n_shared_experts": 2,
+}
+DEEPSEEK_YARN = rope("yarn", factor=4.0, mscale=0.7, mscale_all_dim=0.7, **ORIGINAL)
+NEMOTRON = {
+    "layer_norm_epsilon": 3e-4,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 16,
+    "n_groups": 3,
+    "ssm_state_size": 32,
+    "conv_kernel": 3,
+    "chunk_size": 16,
+    "num_hidden_layers": 4,
+}
+NEMOTRON_DENSE = {"layers_block_type": ["linear_attention", "full_attention", "linear_attention", "mlp"]}
+NEMOTRON_EXPERTS = GROUPED | {
+    "layers_block_type": ["linear_attention", "moe", "full_attention", "moe"],
+    "moe_shared_expert_intermediate_size": 96,
+    "moe_latent_size": 32,
+}
+LAGUNA = SHARED | {
+    "num_hidden_layers": 3,
+    "layer_types": ["full_attention", "sliding_attention", "sliding_attention"],
+    "num_attention_heads_per_layer": [4, 6, 6],
+    "sliding_window": 24,
+    "moe_routed_scaling_factor": 1.6,
+    "rope_parameters": {
+        "full_attention": rope("yarn", factor=4.0, partial_rotary_factor=0.5, **ORIGINAL)["rope_parameters"],
+        "sliding_attention": {"rope_type": "default", "rope_theta": 90.0, "partial_rotary_factor": 1.0},
+    },
+}
+HALF_ROTATED = rope("default", partial_rotary_factor=0.5)
 GPT2 = {"n_embd": 64, "n_layer": 2, "n_head": 2, "n_inner": 96, "n_positions": 160, "layer_norm_epsilon": 3e-4}
 BERT = {key: DECODER[key] for key in ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]}
 TOKENS = {key: DECODER[key] for key in ["vocab_size", "bos_token_id", "eos_token_id"]}
@@ -148,9 +219,51 @@ CASES = {
     # llama.cpp rounds the ends of YaRN's ramp, and the original model does not.
     "gpt-oss-yarn": Case("gpt_oss", GPT_OSS | rope("yarn", factor=4.0, truncate=False, **ORIGINAL), peer=None),
     "lfm2": Case("lfm2", LFM2 | {"hidden_size": 128}),
+    "lfm2moe": Case(
+        "lfm2_moe",
+        LFM2 | EXPERTS | {"hidden_size": 128, "layer_types": ["conv", "full_attention", "conv"], "num_dense_layers": 1},
+    ),
+    "mistral3": Case("ministral3", rope("yarn", original_max_position_embeddings=32, **MINISTRAL)),
+    "smollm3": Case("smollm3", {"num_hidden_layers": 4}),
+    "qwen3next": Case("qwen3_next", QWEN35 | SHARED | HALF_ROTATED),
+    "hunyuan": Case("hunyuan_v1_dense", rope("dynamic", alpha=20.0, factor=1.0)),
+    "glm4": Case("glm4", HALF_ROTATED),
+    "glm4moe": Case("glm4_moe", HALF_ROTATED | GROUPED | {"use_qk_norm": True, "attention_bias": True}),
+    "minimax-m2": Case(
+        "minimax_m2",
+        HALF_ROTATED | {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 16},
+        on_disk=legacy_rope() | {"rotary_dim": 8, "partial_rotary_factor": None},
+    ),
+    "laguna": Case("laguna", LAGUNA, in_old_peer=False),
+    "granite": Case("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granitemoe": Case("granitemoe", GRANITE_EXPERTS),
+    "granitehybrid": Case("granitemoehybrid", GRANITE_EXPERTS | GRANITE_MAMBA, on_disk=GRANITE_LEGACY, gpu_lacks="Mamba-2"),
+    "nemotron_h": Case(
+        "nemotron_h",
+        NEMOTRON | NEMOTRON_DENSE | {"mlp_bias": True},
+        on_disk={"layers_block_type": None, "hybrid_override_pattern": "M*M-"},
+        gpu_lacks="Mamba-2",
+    ),
+    "nemotron_h_moe": Case("nemotron_h", NEMOTRON | NEMOTRON_EXPERTS, gpu_lacks="Mamba-2"),
+    "deepseek-v2": Case("deepseek_v2", LATENT | SCALED | DEEPSEEK_YARN | {"q_lora_rank": None}, gpu_lacks="latent"),
+    "deepseek-v3": Case("deepseek_v3", LATENT | GROUPED | DEEPSEEK_YARN, gpu_lacks="latent"),
     "gpt2": Case("gpt2", GPT2, peer=GELU_TABLE, base=TOKENS),
 }
 ENCODER = Case("bert", BERT | {"max_position_embeddings": 160, "layer_norm_eps": 3e-4}, base=TOKENS)
+
+VARIANTS = {
+    # llama.cpp judges a group by its two best scores in every model.
+    "deepseek-v2-groups": Case("deepseek_v2", LATENT | GROUPED | {"topk_method": "group_limited_greedy"}, peer=None),
+    "glm4-moe-lite": Case("glm4_moe_lite", LATENT | SCALED | {"norm_topk_prob": False, "rms_norm_eps": 1e-5}),
+    "granitemoeshared": Case("granitemoeshared", GRANITE_EXPERTS | {"shared_intermediate_size": 32}),
+    "granitehybrid-dense": Case("granitemoehybrid", GRANITE_DENSE | {"mamba_n_groups": 1}),
+    "granitehybrid-attention": Case("granitemoehybrid", GRANITE_DENSE | {"layer_types": ["full_attention"] * 3}),
+    "laguna-per-element": Case(
+        "laguna", LAGUNA | {"gating": "per-element", "layer_types": ["full_attention"] * 3}, in_old_peer=False
+    ),
+    "nemotron_h_moe-plain": Case("nemotron_h", NEMOTRON | NEMOTRON_EXPERTS | {"moe_latent_size": None, "n_group": 1, "topk_group": 1}),
+}
+"""Further classes and settings of those architectures, which get only the tests of their float32 logits."""
 
 GAINS = {
     "gemma4_text": {"k_norm.weight": 0.2},  # Its attention has no scale but this norm's.
@@ -183,6 +296,35 @@ def build(case, folder):
     (folder / "config.json").write_text(json.dumps(kept))
     save_tokenizer(folder)
     return model
+
+
+def peer_logits(case, path, ids, *, float32):
+    """llama.cpp's logits for `TEXT`, or None if it lacks the architecture.
+
+    PACKWISE_LLAMA_PYTHON names a Python with llama-cpp-python, which then stands in for the tests' older llama.cpp.
+    """
+    if python := os.environ.get("PACKWISE_LLAMA_PYTHON"):
+        with tempfile.NamedTemporaryFile(suffix=".npy") as output:
+            arguments = [path, ",".join(map(str, ids)), output.name, *["--float32"] * float32]
+            subprocess.run([python, ROOT / "tools" / "llama_logits.py", *arguments], check=True)
+            return np.load(output.name)
+    if not case.in_old_peer:
+        return None
+    its_ids, logits = llama_cpp.logits(path, TEXT, *(llama_cpp.FLOAT32 if float32 else llama_cpp.QUANTIZED_ACTIVATIONS))
+    assert its_ids == ids
+    return logits
+
+
+def check_peer(case, path, ids, dense):
+    """Requires llama.cpp to compute what the case says that it does."""
+    peer = peer_logits(case, path, ids, float32=True)
+    if peer is None:
+        with pytest.raises(AssertionError, match="unknown model architecture"):
+            llama_cpp.logits(path, TEXT)
+    elif case.peer is None:
+        assert mean_kl(dense, peer) > 1e-6, "llama.cpp now agrees: give the case a tolerance"
+    else:
+        assert mean_kl(dense, peer) < case.peer
 
 
 def save_tokenizer(folder):

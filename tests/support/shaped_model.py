@@ -56,9 +56,14 @@ class Shape:
     expert_ffn: int = 0
     delta_key_heads: int = 0  # gated delta net: three layers in four, where non-zero
     delta_value_heads: int = 0
+    latent: int = 0  # latent attention, where non-zero; then the first layer is dense, with the width `dense_ffn`
+    dense_ffn: int = 0
+    mamba_heads: int = 0  # Mamba-2: nine layers in ten, where non-zero
 
 
 DELTA_HEAD_DIM, DELTA_CONV, FULL_ATTENTION_EVERY = 128, 4, 4
+LATENT_ROPE_DIM = 64
+MAMBA_HEAD_DIM, MAMBA_STATE, MAMBA_CONV = 64, 128, 4
 
 TINY_QWEN35 = Shape("qwen35", 256, 4, 4, 2, 256, 512, 1024, delta_key_heads=2, delta_value_heads=4)
 TINY_EXPERTS: dict[str, Any] = {"tied": False, "experts": 8, "experts_used": 2, "expert_ffn": 256}
@@ -70,6 +75,9 @@ SHAPES = {
     "qwen3.5-4b": Shape("qwen35", 2560, 32, 16, 4, 256, 9216, 248320, delta_key_heads=16, delta_value_heads=32),
     # Qwen3.5-35B-A3B cut from 40 layers to 8, so that it fits beside a peer in 24 GiB.
     "qwen3.5-35b-a3b-8l": Shape("qwen35moe", 2048, 8, 16, 2, 256, 512, 248320, False, 256, 8, 512, 16, 32),
+    # DeepSeek-V2-Lite cut from 27 layers to 6, and Granite 4.0 H Micro from 40 to 10.
+    "deepseek-v2-lite-6l": Shape("deepseek2", 2048, 6, 16, 1, 128, 2816, 102400, False, 64, 6, 1408, 0, 0, 512, 10944),
+    "granite-4.0-h-micro-10l": Shape("granitehybrid", 2048, 10, 32, 8, 64, 8192, 100352, mamba_heads=64),
     # Llama-3.2-1B cut to 4 layers and a quarter of its vocabulary, for comparing block formats.
     "llama-3.2-1b-4l": Shape("llama", 2048, 4, 32, 8, 64, 8192, 32064),
     "tiny-llama": Shape("llama", 256, 4, 4, 2, 64, 512, 1024),
@@ -115,11 +123,46 @@ def delta_net_tensors(s: Shape) -> Iterator[tuple[str, Dims]]:
     yield "ssm_out.weight", (s.hidden, value)
 
 
-def feed_forward_tensors(s: Shape) -> Iterator[tuple[str, Dims]]:
-    banks: list[tuple[str, Dims, int]] = [("", (), s.ffn)]
-    if s.experts:
+def latent_attention_tensors(s: Shape) -> Iterator[tuple[str, Dims]]:
+    yield "attn_q.weight", (s.heads * (s.head_dim + LATENT_ROPE_DIM), s.hidden)
+    yield "attn_kv_a_mqa.weight", (s.latent + LATENT_ROPE_DIM, s.hidden)
+    yield "attn_kv_a_norm.weight", (s.latent,)
+    yield "attn_k_b.weight", (s.heads, s.latent, s.head_dim)
+    yield "attn_v_b.weight", (s.heads, s.head_dim, s.latent)
+    yield "attn_output.weight", (s.hidden, s.heads * s.head_dim)
+
+
+def mamba_tensors(s: Shape) -> Iterator[tuple[str, Dims]]:
+    inner = s.mamba_heads * MAMBA_HEAD_DIM
+    channels = inner + 2 * MAMBA_STATE
+    yield "ssm_in.weight", (inner + channels + s.mamba_heads, s.hidden)
+    yield "ssm_conv1d.weight", (channels, MAMBA_CONV)
+    yield "ssm_conv1d.bias", (channels,)
+    yield "ssm_dt.bias", (s.mamba_heads,)
+    yield "ssm_a", (s.mamba_heads, 1)
+    yield "ssm_d", (s.mamba_heads, 1)
+    yield "ssm_norm.weight", (1, inner)
+    yield "ssm_out.weight", (s.hidden, inner)
+
+
+def is_mamba(s: Shape, layer: int) -> bool:
+    return bool(s.mamba_heads) and layer % 10 != 5
+
+
+def mixer_tensors(s: Shape, layer: int) -> Iterator[tuple[str, Dims]]:
+    if s.delta_key_heads and (layer + 1) % FULL_ATTENTION_EVERY:
+        return delta_net_tensors(s)
+    if is_mamba(s, layer):
+        return mamba_tensors(s)
+    return latent_attention_tensors(s) if s.latent else attention_tensors(s)
+
+
+def feed_forward_tensors(s: Shape, layer: int) -> Iterator[tuple[str, Dims]]:
+    banks: list[tuple[str, Dims, int]] = [("", (), s.dense_ffn or s.ffn)]
+    if s.experts and (layer or not s.dense_ffn):
         yield "ffn_gate_inp.weight", (s.experts, s.hidden)
-        yield "ffn_gate_inp_shexp.weight", (s.hidden,)
+        if not s.latent:
+            yield "ffn_gate_inp_shexp.weight", (s.hidden,)
         banks = [("_exps", (s.experts,), s.expert_ffn), ("_shexp", (), s.ffn)]
     for suffix, stack, width in banks:
         yield f"ffn_gate{suffix}.weight", (*stack, width, s.hidden)
@@ -134,16 +177,14 @@ def tensors(s: Shape) -> Iterator[tuple[str, Dims]]:
         yield "output.weight", (s.vocab, s.hidden)
     second_norm = "post_attention_norm" if s.delta_key_heads else "ffn_norm"
     for layer in range(s.layers):
-        linear = s.delta_key_heads and (layer + 1) % FULL_ATTENTION_EVERY
         norms = [("attn_norm.weight", (s.hidden,)), (f"{second_norm}.weight", (s.hidden,))]
-        mixer = delta_net_tensors(s) if linear else attention_tensors(s)
-        for name, dims in itertools.chain(norms, mixer, feed_forward_tensors(s)):
+        for name, dims in itertools.chain(norms, mixer_tensors(s, layer), feed_forward_tensors(s, layer)):
             yield f"blk.{layer}.{name}", dims
 
 
 def tensor_type(s: Shape, mix: str, name: str, dims: Dims) -> Kind:
     """The Q4_K_M mix keeps the output head, and half of the value and down projections, at six bits."""
-    if len(dims) == 1 or "conv1d" in name or "gate_inp" in name:
+    if len(dims) == 1 or 1 in dims or "conv1d" in name or "gate_inp" in name:
         return T.F32
     head = name == ("token_embd.weight" if s.tied else "output.weight")
     if mix in Newer.__members__:
@@ -258,19 +299,36 @@ def add_hyperparameters(writer: gguf.GGUFWriter, s: Shape) -> None:
     writer.add_block_count(s.layers)
     writer.add_context_length(32768)
     writer.add_embedding_length(s.hidden)
-    writer.add_feed_forward_length(s.ffn)
+    writer.add_feed_forward_length(s.dense_ffn or s.ffn)
     writer.add_head_count(s.heads)
-    writer.add_head_count_kv(s.kv_heads)
-    writer.add_key_length(s.head_dim)
-    writer.add_value_length(s.head_dim)
+    kv_heads = [0 if is_mamba(s, layer) else s.kv_heads for layer in range(s.layers)]
+    writer.add_head_count_kv(kv_heads if s.mamba_heads else s.kv_heads)
+    writer.add_key_length(s.latent + LATENT_ROPE_DIM if s.latent else s.head_dim)
+    writer.add_value_length(s.latent or s.head_dim)
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_rope_freq_base(1e7 if s.delta_key_heads else 5e5)
-    writer.add_rope_dimension_count(s.head_dim // 4 if s.delta_key_heads else s.head_dim)
+    writer.add_rope_dimension_count(LATENT_ROPE_DIM if s.latent else s.head_dim // (4 if s.delta_key_heads else 1))
     if s.experts:
         writer.add_expert_count(s.experts)
         writer.add_expert_used_count(s.experts_used)
         writer.add_expert_feed_forward_length(s.expert_ffn)
+    if s.latent:
+        writer.add_leading_dense_block_count(1)
+        writer.add_expert_shared_count(s.ffn // s.expert_ffn)
+        writer.add_q_lora_rank(0)
+        writer.add_kv_lora_rank(s.latent)
+        writer.add_key_length_mla(s.head_dim + LATENT_ROPE_DIM)
+        writer.add_value_length_mla(s.head_dim)
+    elif s.experts:
         writer.add_expert_shared_feed_forward_length(s.ffn)
+    if s.mamba_heads:
+        writer.add_rope_scaling_finetuned(False)
+        writer.add_residual_scale(0.22)
+        writer.add_ssm_conv_kernel(MAMBA_CONV)
+        writer.add_ssm_state_size(MAMBA_STATE)
+        writer.add_ssm_group_count(1)
+        writer.add_ssm_time_step_rank(s.mamba_heads)
+        writer.add_ssm_inner_size(s.mamba_heads * MAMBA_HEAD_DIM)
     if s.delta_key_heads:
         writer.add_rope_dimension_sections([11, 11, 10, 0])
         writer.add_full_attention_interval(FULL_ATTENTION_EVERY)

@@ -13,7 +13,6 @@ const RENAMED: &[(&str, &str)] = &[
     ("model.language_model.", "model."),
     ("language_model.model.", "model."),
     ("language_model.lm_head.", "lm_head."),
-    (".block_sparse_moe.", ".mlp."),
     ("LayerNorm.gamma", "LayerNorm.weight"),
     ("LayerNorm.beta", "LayerNorm.bias"),
 ];
@@ -31,7 +30,12 @@ const IGNORED: &[&str] = &[
     "rotary_emb.inv_freq",
 ];
 
+/// Multimodal types whose text model may be of several types, which the text model's own config names.
+const WRAPPERS: &[&str] = &["mistral3"];
+
 pub(crate) struct Checkpoint<'a> {
+    /// Whether this is a model in memory, whose layers are to be computed from its own parameters.
+    pub is_live: bool,
     pub family: &'static Family,
     pub class: &'static Class,
     /// The text model's settings, with the class's defaults filled in.
@@ -42,7 +46,12 @@ pub(crate) struct Checkpoint<'a> {
 
 impl<'a> Checkpoint<'a> {
     pub fn new(config: &Json, tensors: impl IntoIterator<Item = (&'a str, &'a [usize])>) -> Result<Self> {
-        let model_type = config["model_type"].as_str();
+        let model_type = match config["model_type"].as_str() {
+            Some(outer) if WRAPPERS.contains(&outer) => config["text_config"]["model_type"].as_str(),
+            // Kimi K2 is DeepSeek V3 under another name.
+            Some("kimi_k2") => Some("deepseek_v3"),
+            other => other,
+        };
         let model_type = model_type.ok_or_else(|| Error::MissingSetting("config.json's model_type".into()))?;
         let (family, class) =
             families::encoders::by_config(config).map_or_else(|| families::by_model_type(model_type), Ok)?;
@@ -58,7 +67,7 @@ impl<'a> Checkpoint<'a> {
 
         let tensors = tensors.into_iter().filter(|(name, _)| !is_ignored(name));
         let tensors = tensors.map(|(name, shape)| (canonical_name(name, class), (name, shape))).collect();
-        Ok(Self { family, class, config: settings, tensors })
+        Ok(Self { is_live: false, family, class, config: settings, tensors })
     }
 }
 
@@ -67,7 +76,8 @@ pub(crate) fn is_ignored(name: &str) -> bool {
 }
 
 pub(crate) fn canonical_name(on_disk: &str, class: &Class) -> String {
-    let name = RENAMED.iter().fold(on_disk.to_owned(), |name, (old, new)| name.replacen(old, new, 1));
+    let name =
+        RENAMED.iter().chain(class.renamed).fold(on_disk.to_owned(), |name, (old, new)| name.replacen(old, new, 1));
     // A checkpoint of the bare body lacks the prefix that the body has in a model with a head, and the reverse.
     match name.strip_prefix(class.body) {
         Some(bare) if !class.has_head => bare.to_owned(),

@@ -87,7 +87,7 @@ impl Conversion {
     fn add_mtp(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let source = Source::Checkpoint(checkpoint);
         let Some(block) = Describer::run_mtp(checkpoint.family, checkpoint.class, source)? else { return Ok(()) };
-        let own = block.links.iter().filter(|link| link.parameter.starts_with(mtp::PARAMETERS));
+        let own = block.links.iter().filter(|link| link.tensor.starts_with("blk."));
         let recipes = own.map(|link| recipe(link, checkpoint, check_shape)).collect::<Result<Vec<_>>>();
         let Ok(recipes) = recipes else { return Ok(()) };
         self.recipes.extend(recipes);
@@ -133,6 +133,7 @@ fn per_expert_names(link: &Link) -> Option<(&str, [&'static str; 2])> {
         _ if link.transform.transposed => return None,
         ("gate_up_proj", Some(Order::Half { second: false, .. })) => ["gate_proj.weight", "w1.weight"],
         ("gate_up_proj", Some(Order::Half { second: true, .. })) => ["up_proj.weight", "w3.weight"],
+        ("up_proj", None) => ["up_proj.weight"; 2],
         ("down_proj", None) => ["down_proj.weight", "w2.weight"],
         _ => return None,
     };

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use packwise_gguf::{Gguf, Metadata, Tensor};
 use serde_json::{Map, Value as Json, json};
 
+use crate::blueprint::{Body, Layer, TensorId};
 use crate::describer::{Describer, Source};
 use crate::families::{self, Class};
 use crate::{Blueprint, Error, Link, Result, ollama, storage};
@@ -64,6 +65,16 @@ impl Description {
     /// Every tensor that the model computes with.
     pub fn links(&self) -> &[Link] {
         &self.links
+    }
+
+    /// Whether a tensor has a matrix for each head. Such a tensor takes no adapter and cannot be folded.
+    pub fn is_per_head(&self, tensor: TensorId) -> bool {
+        self.blueprint.layers.iter().flat_map(Layer::bodies).any(|body| match body {
+            Body::LatentAttention(attention) => {
+                [attention.query_to_latent.weight, attention.latent_to_value.weight].contains(&tensor)
+            }
+            _ => false,
+        })
     }
 
     /// What the transformers loader needs: `architecture`, the model's `class`, its `config` and the `links`.

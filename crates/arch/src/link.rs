@@ -80,6 +80,9 @@ pub enum Order {
     Alternate { odd: bool, length: usize },
     /// `length` consecutive indices of `total`.
     Run { first: usize, length: usize, total: usize },
+    /// The parameter has `groups` groups, each of four runs of these lengths. The tensor has the runs from `first` to
+    /// before `end`: one of them from every group, and then the next.
+    Ungrouped { groups: usize, runs: [usize; 4], first: usize, end: usize },
 }
 
 impl Values {
@@ -113,6 +116,12 @@ impl Order {
             Self::Half { second, length } => (0..length).map(|index| index + usize::from(second) * length).collect(),
             Self::Alternate { odd, length } => (0..length).map(|index| 2 * index + usize::from(odd)).collect(),
             Self::Run { first, length, .. } => (first..first + length).collect(),
+            Self::Ungrouped { groups, runs, first, end } => {
+                let start =
+                    |group: usize, run: usize| group * runs.iter().sum::<usize>() + runs[..run].iter().sum::<usize>();
+                let of_run = |run| (0..groups).flat_map(move |group| start(group, run)..start(group, run + 1));
+                (first..end).flat_map(of_run).collect()
+            }
         }
     }
 
@@ -121,6 +130,7 @@ impl Order {
         match order {
             Some(Self::Half { .. } | Self::Alternate { .. }) => 2 * length,
             Some(Self::Run { total, .. }) => total,
+            Some(Self::Ungrouped { groups, runs, .. }) => groups * runs.iter().sum::<usize>(),
             Some(Self::Swapped { .. }) | None => length,
         }
     }
@@ -163,6 +173,11 @@ impl Transform {
 }
 
 impl Link {
+    /// Whether the tensor is a stack with a matrix for each head, where the parameter is one matrix for them all.
+    pub fn stacks_heads(&self) -> bool {
+        self.shape.len() == 3 && self.parameter_shape.len() == 2
+    }
+
     /// Makes the tensor's values from the parameter's. Any whole number of a stack's matrices may be passed.
     pub fn apply(&self, parameter: Vec<f32>) -> Vec<f32> {
         let Transform { transposed, rows, columns, values } = self.transform;
@@ -214,6 +229,12 @@ mod tests {
     fn grouped_value_heads_become_tiled() {
         let order = Order::Swapped { skip: 1, groups: 1, outer: 2, inner: 3, run: 2 };
         assert_eq!(order.indices(), [0, 1, 2, 7, 8, 3, 4, 9, 10, 5, 6, 11, 12]);
+    }
+
+    #[test]
+    fn runs_are_collected_from_every_group() {
+        let order = |first, end| Order::Ungrouped { groups: 2, runs: [1, 1, 2, 2], first, end }.indices();
+        assert_eq!((order(0, 3), order(3, 4)), (vec![0, 6, 1, 7, 2, 3, 8, 9], vec![4, 5, 10, 11]));
     }
 
     #[test]

@@ -22,7 +22,9 @@ impl Description {
     /// result must not be used.
     pub fn of_live_model(config: &Json) -> Result<Self> {
         let mut config = config.clone();
-        if let Some(kind) = config.pointer_mut("/rope_parameters/rope_type").filter(|kind| **kind != "proportional") {
+        if let Some(kind) = config.pointer_mut("/rope_parameters/rope_type")
+            && !matches!(kind.as_str(), Some("proportional" | "yarn"))
+        {
             *kind = "default".into();
         }
         if let Some(settings) = config.as_object_mut()
@@ -31,7 +33,8 @@ impl Description {
             settings.remove("layer_types");
         }
 
-        let mut description = Self::from_config(&config)?;
+        let checkpoint = Checkpoint { is_live: true, ..Checkpoint::new(&config, [])? };
+        let mut description = Describer::run(checkpoint.family, checkpoint.class, Source::Checkpoint(&checkpoint))?;
         let Self { blueprint, links, .. } = &mut description;
         for block in blueprint.layers.iter_mut().flat_map(|layer| &mut layer.blocks) {
             block.body.visit_mut(&mut |body| match body {
@@ -60,6 +63,11 @@ impl Description {
     /// out attention, which always does.
     pub fn returns_tuple(&self, module: &str) -> bool {
         self.class.returns_tuple.contains(&module)
+    }
+
+    /// Whether the class gives its layers their RoPE angles as one complex tensor.
+    pub fn has_complex_angles(&self) -> bool {
+        self.class.has_complex_angles
     }
 
     /// The same model with a tensor of its own for its head.

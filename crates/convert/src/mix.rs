@@ -167,7 +167,7 @@ fn is_token_embedding(name: &str) -> bool {
 }
 
 fn is_attn_v(part: &str) -> bool {
-    matches!(part, "attn_v" | "attn_qkv" | "attn_qkv_gate")
+    matches!(part, "attn_v" | "attn_qkv" | "attn_qkv_gate" | "attn_kv_b")
 }
 
 /// The first and the last eighth of the layers, and every third one between.

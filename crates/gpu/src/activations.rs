@@ -28,11 +28,13 @@ pub enum Function {
     SigmoidGate,
     /// `cap * tanh(x / cap)`
     SoftCap(f32),
-    /// `silu(x) * y`, and likewise the next three.
+    /// `silu(x) * y`, and likewise the next five.
     Silu,
     Sigmoid,
     GeluTanh,
     GeluErf,
+    Relu,
+    Softplus,
     /// `x * sigmoid(alpha * x) * (y + 1)`, with `x` at most `limit` and `y` within `±limit`.
     ClampedSwiglu {
         alpha: f32,
@@ -75,7 +77,9 @@ impl Function {
             Self::GeluTanh => (5, 0.0, 0.0),
             Self::GeluErf => (6, 0.0, 0.0),
             Self::Sigmoid => (7, 0.0, 0.0),
-            Self::ClampedSwiglu { alpha, limit } => (8, alpha, limit),
+            Self::Relu => (8, 0.0, 0.0),
+            Self::Softplus => (9, 0.0, 0.0),
+            Self::ClampedSwiglu { alpha, limit } => (10, alpha, limit),
         }
     }
 }
@@ -86,9 +90,9 @@ impl Gpu {
         self.write(&mut rows.buffer, bytemuck::cast_slice(values));
     }
 
-    /// Changes each value in place. `other` has the same shape, or one value for each row.
+    /// Changes each value in place. If `other` is narrower, each of its values meets a run of them.
     pub fn map(&mut self, function: Function, values: &mut Activations, other: Option<&Activations>) {
-        let repeat = other.map_or(0, |other| if other.width == values.width { 1 } else { values.width });
+        let repeat = other.map_or(0, |other| values.width / other.width);
         self.map_repeating(function, values, other.map(|other| &other.buffer), repeat);
     }
 

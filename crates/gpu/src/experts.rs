@@ -5,14 +5,22 @@ use crate::matrix::MAX_GEMV_ROWS;
 use crate::memory::or_placeholder;
 use crate::{Activations, Buffer, Error, Gpu, Result};
 
-/// The routing kernel has a lane for each of a token's experts.
+/// The routing kernel has a lane for each of a token's experts, and for each group.
 const MAX_EXPERTS_PER_TOKEN: usize = 64;
 
 #[derive(Clone, Copy)]
 pub struct Router<'a> {
     pub used: usize,
+    /// Whether the scores are sigmoids, which serve as weights, and not logits for a softmax.
+    pub sigmoid: bool,
+    /// Added to the scores for the choice, but not for the weights.
+    pub bias: Option<&'a Buffer>,
+    /// The number of groups of experts, and among how many of the best a token chooses.
+    pub groups: Option<[usize; 2]>,
     /// Whether the chosen experts' weights are scaled to sum to one.
     pub renormalize: bool,
+    /// A factor for all weights.
+    pub scale: f32,
     /// A factor for each expert.
     pub scales: Option<&'a Buffer>,
 }
@@ -29,9 +37,11 @@ pub struct Routes {
 }
 
 impl Router<'_> {
-    pub fn check(used: usize) -> Result<()> {
-        if used > MAX_EXPERTS_PER_TOKEN {
-            let wanted = format!("at most {MAX_EXPERTS_PER_TOKEN} experts for a token, not {used}");
+    pub fn check(used: usize, groups: usize) -> Result<()> {
+        if used.max(groups) > MAX_EXPERTS_PER_TOKEN {
+            let wanted = format!(
+                "at most {MAX_EXPERTS_PER_TOKEN} experts for a token and groups of them, not {used} and {groups}"
+            );
             return Err(Error::UnsupportedShape(wanted));
         }
         Ok(())
@@ -47,12 +57,25 @@ impl Routes {
 
 impl Gpu {
     pub fn route(&mut self, router: Router, scores: &Activations, routes: &mut Routes) {
-        let (Router { used, renormalize, scales }, tokens, experts) = (router, scores.count, scores.width);
+        let Router { used, sigmoid, bias, groups, renormalize, scale, scales } = router;
+        let (tokens, experts, [groups, groups_used]) = (scores.count, scores.width, groups.unwrap_or([1, 1]));
         (routes.tokens, routes.used, routes.experts) = (tokens, used, experts);
         self.reserve(&mut routes.chosen, 4 * tokens * used);
         self.reserve(&mut routes.weights, 4 * tokens * used);
-        let (inputs, outputs) = ([&scores.buffer, or_placeholder(scales)], [&routes.chosen, &routes.weights]);
-        let parameters = parameters![tokens, experts, used, renormalize, scales.is_some()];
+        let (inputs, outputs) =
+            ([&scores.buffer, or_placeholder(scales), or_placeholder(bias)], [&routes.chosen, &routes.weights]);
+        let parameters = parameters![
+            tokens,
+            experts,
+            used,
+            renormalize,
+            scales.is_some(),
+            sigmoid,
+            bias.is_some(),
+            groups,
+            groups_used,
+            scale
+        ];
         self.dispatch(Kernel::MoeRoute, &inputs, &outputs, parameters, [tokens, 1]);
         if routes.are_grouped() {
             self.reserve(&mut routes.groups, 4 * experts * (tokens + 1));

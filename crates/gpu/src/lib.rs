@@ -49,6 +49,8 @@ pub enum Error {
     UnsupportedType(TensorType),
     #[error("the GPU's kernels need {0}; use --device cpu")]
     UnsupportedShape(String),
+    #[error("packwise has no GPU kernel for {0}; use --device cpu")]
+    UnsupportedOperation(String),
     #[error(
         "the GPU is out of memory with {:.1} MB in use; shorten the context, or use --kv-type q8_0 or --device cpu",
         *.used as f64 / 1e6

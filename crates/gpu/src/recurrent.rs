@@ -17,13 +17,14 @@ pub struct Spans {
     count: usize,
 }
 
-/// Value head `h` uses key head `h % key_heads`.
 #[derive(Clone, Copy)]
 pub struct DeltaNet<'a> {
     pub key_heads: usize,
     pub value_heads: usize,
     pub key_dim: usize,
     pub value_dim: usize,
+    /// Whether value head `h` uses key head `h % key_heads`. Otherwise consecutive value heads share a key head.
+    pub tiled: bool,
     /// The state decays by `exp(decay_rate * softplus(decay + decay_bias))`.
     pub decay_rate: &'a Buffer,
     pub decay_bias: &'a Buffer,
@@ -74,11 +75,11 @@ impl Gpu {
         states: &mut Slots,
         output: &mut Activations,
     ) {
-        let DeltaNet { key_heads, value_heads, key_dim, value_dim, decay_rate, decay_bias } = net;
+        let DeltaNet { key_heads, value_heads, key_dim, value_dim, tiled, decay_rate, decay_bias } = net;
         self.shape(output, inputs[0].count, value_heads * value_dim);
         let [qkv, decays, betas] = inputs.map(|rows| &rows.buffer);
         let inputs = [qkv, decays, betas, decay_rate, decay_bias, &spans.buffer];
-        let parameters = parameters![key_heads, value_heads, value_dim, states.words];
+        let parameters = parameters![key_heads, value_heads, value_dim, tiled, states.words];
         let grid = [output.width / COLUMNS, spans.count];
         self.dispatch(Kernel::DeltaNet { key_dim }, &inputs, &[&states.buffer, &output.buffer], parameters, grid);
     }

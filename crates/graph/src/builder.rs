@@ -44,8 +44,12 @@ impl Builder {
     pub fn map(&mut self, op: Op, inputs: &[Value]) -> Value {
         assert!(matches!(op.aliasing(), Aliasing::InPlace | Aliasing::OptionallyInPlace), "{op:?} is not a map");
         let x = inputs[0];
-        let other_width = if matches!(op, Op::RowGate) { 1 } else { x.width };
-        assert!(inputs[1..].iter().all(|other| other.width == other_width), "{op:?} cannot combine {inputs:?}");
+        let fits = |other: &Value| match op {
+            Op::RowGate => other.width == 1,
+            Op::Mul => x.width.is_multiple_of(other.width),
+            _ => other.width == x.width,
+        };
+        assert!(inputs[1..].iter().all(fits), "{op:?} cannot combine {inputs:?}");
         self.compute(x.name, x.width, op, inputs)
     }
 

@@ -20,7 +20,7 @@ mod op;
 
 use packwise_arch::blueprint::TensorId;
 
-pub use self::op::{AttentionOp, Boundary, DeltaRule, HostOp, Input, Moe, Op, RowIndex};
+pub use self::op::{AttentionOp, Boundary, DeltaRule, HostOp, Input, Moe, Op, RowIndex, Scan};
 
 /// A buffer of activations, with one row for each token. An operation gives its outputs the shapes that they need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use packwise_arch::blueprint::{Activation, Conv, Experts, Linear, Norm, TensorId};
-use packwise_kernels::DeltaNet;
+use packwise_arch::blueprint::{Activation, Conv, Experts, Linear, Norm, PerHead, Temperature, TensorId};
+use packwise_kernels::{DeltaNet, StateSpace};
 
 use crate::{KvId, StateId};
 
@@ -19,6 +19,12 @@ pub enum Op {
     },
     /// `x -> y0, y1, ...`: one product for each projection, as one job.
     Matmul(Vec<Linear>),
+    /// `x -> y`: the product of each head with its own matrix.
+    PerHead(PerHead),
+    /// `x, y -> z`: cuts both rows into this many equal runs, and puts each run of `y` after that of `x`.
+    Join {
+        runs: usize,
+    },
     /// `x -> y`: these columns of each group of `period` columns.
     Columns {
         columns: Range<usize>,
@@ -35,12 +41,16 @@ pub enum Op {
     RowGate,
     /// `x, y -> x`
     Add,
-    /// `x, y -> x`
+    /// `x, y -> x`. If `y` is narrower, each of its values multiplies a run of `x`.
     Mul,
     /// `x -> x`
     Scale(f32),
     /// `x -> x`: multiplies by the one value of a tensor.
     ScaleBy(TensorId),
+    /// `x -> x`: multiplies each column by its value in a tensor.
+    ScaleColumns(TensorId),
+    /// `x -> x`: multiplies each row by a factor that depends on its position.
+    Temperature(Temperature),
     /// `x -> x`: `cap * tanh(x / cap)`.
     SoftCap(f32),
 
@@ -67,7 +77,9 @@ pub enum Op {
     },
     /// `qkv, decay, beta -> y`. It overwrites all three inputs.
     DeltaRule(DeltaRule),
-    /// `x, router logits -> y`: routes each row, and sums its experts' weighted results.
+    /// `x B C, dt -> y`. It overwrites both inputs.
+    Scan(Scan),
+    /// `x, router logits or sigmoid scores -> y`: routes each row, and sums its experts' weighted results.
     Moe(Box<Moe>),
 }
 
@@ -121,6 +133,18 @@ pub struct AttentionOp {
     pub soft_cap: Option<f32>,
     pub sinks: Option<TensorId>,
     pub causal: bool,
+    /// Whether a key is the cached key and value side by side, and a value is the cached key.
+    pub latent: bool,
+}
+
+/// The selective scan of Mamba-2. The state is `[heads, head_dim, state_size]`.
+#[derive(Clone, Copy, Debug)]
+pub struct Scan {
+    pub shape: StateSpace,
+    pub state: StateId,
+    pub time_step_bias: TensorId,
+    pub decay_rate: TensorId,
+    pub skip: TensorId,
 }
 
 /// The recurrence of a gated delta net. The state is `[value_heads, key_dim, value_dim]`.
@@ -134,7 +158,7 @@ pub struct DeltaRule {
 
 #[derive(Clone, Debug)]
 pub struct Moe {
-    /// Its router has already been applied.
+    /// Its router and any latent projections are steps of their own.
     pub experts: Experts,
     /// The LoRA matrices A and B of the gate, up and down projections.
     pub lora: [Option<[Linear; 2]>; 3],
@@ -164,14 +188,18 @@ impl Op {
             | Self::Mul
             | Self::Scale(_)
             | Self::ScaleBy(_)
+            | Self::ScaleColumns(_)
+            | Self::Temperature(_)
             | Self::SoftCap(_)
             | Self::Rope { .. }
             | Self::Hadamard { .. } => Aliasing::InPlace,
             Self::Norm(_) => Aliasing::OptionallyInPlace,
-            Self::DeltaRule(_) => Aliasing::OverwritesInputs,
+            Self::DeltaRule(_) | Self::Scan(_) => Aliasing::OverwritesInputs,
             Self::Host(HostOp::Input(_) | HostOp::Concat | HostOp::Boundary(_))
             | Self::GetRows { .. }
             | Self::Matmul(_)
+            | Self::PerHead(_)
+            | Self::Join { .. }
             | Self::Columns { .. }
             | Self::WriteKv(_)
             | Self::Attention(_)
@@ -184,17 +212,21 @@ impl Op {
     pub fn tensors(&self) -> Vec<TensorId> {
         let of_linear = |linear: &Linear| [Some(linear.weight), linear.bias].into_iter().flatten();
         match self {
-            Self::GetRows { table: tensor, .. } | Self::ScaleBy(tensor) => vec![*tensor],
+            Self::GetRows { table: tensor, .. } | Self::ScaleBy(tensor) | Self::ScaleColumns(tensor) => vec![*tensor],
+            Self::PerHead(product) => vec![product.weight],
             Self::Matmul(linears) => linears.iter().flat_map(of_linear).collect(),
             Self::Norm(norm) => norm.weight.into_iter().chain(norm.bias).collect(),
             Self::Attention(attention) => attention.sinks.into_iter().collect(),
-            Self::Conv { conv, .. } => vec![conv.weight],
+            Self::Conv { conv, .. } => [conv.weight].into_iter().chain(conv.bias).collect(),
+            Self::Scan(scan) => vec![scan.time_step_bias, scan.decay_rate, scan.skip],
             Self::DeltaRule(rule) => vec![rule.decay_bias, rule.decay_rate],
             Self::Moe(moe) => {
                 let linears = moe.projections().into_iter().chain(moe.lora.iter().flatten().flatten());
-                linears.flat_map(of_linear).chain(moe.experts.scales).collect()
+                linears.flat_map(of_linear).chain(moe.experts.scales).chain(moe.experts.routing.bias).collect()
             }
             Self::Host(_)
+            | Self::Join { .. }
+            | Self::Temperature(_)
             | Self::Columns { .. }
             | Self::Activation(_)
             | Self::Glu(_)

@@ -26,9 +26,9 @@ impl Cpu {
         assert!(queries.len() == tokens * shape.heads * shape.head_dim);
         assert!(out.len() == tokens * shape.heads * shape.output_dim());
         assert!(shape.kv_heads > 0 && shape.heads > 0 && shape.heads.is_multiple_of(shape.kv_heads));
+        assert!(!shape.latent || shape.output_dim() < shape.head_dim);
         assert!(
-            supports(shape.kv_type)
-                && [shape.head_dim, shape.output_dim()].iter().all(|&dim| shape.kv_type.row_bytes(dim).is_some())
+            supports(shape.kv_type) && shape.cached_dims().iter().all(|&dim| shape.kv_type.row_bytes(dim).is_some())
         );
         assert!(shape.window != Some(0));
         assert!(shape.sinks.is_none_or(|sinks| sinks.len() == shape.heads));

@@ -16,7 +16,7 @@ pub struct Projection<'a> {
     pub bias: Option<&'a [f32]>,
 }
 
-/// `count` gated feed-forward networks.
+/// `count` gated feed-forward networks. If `gate` and `up` are the same projection, it is computed once.
 #[derive(Clone, Copy)]
 pub struct Experts<'a> {
     pub count: usize,
@@ -46,6 +46,13 @@ type Part<'a> = (Projection<'a>, Option<&'a [f32]>, &'a mut [f32]);
 pub struct Route {
     pub expert: usize,
     pub weight: f32,
+}
+
+impl Projection<'_> {
+    fn is(&self, other: &Self) -> bool {
+        let place = |it: &Self| (it.matrix.0.data.as_ptr_range(), it.matrix.0.kind, it.first_row);
+        place(self) == place(other) && self.bias == other.bias
+    }
 }
 
 impl Cpu {
@@ -91,12 +98,13 @@ impl Cpu {
             (rows.resize(routes.len() * hidden), gate.resize(routes.len() * inner), up.resize(routes.len() * inner));
         self.pool.for_rows(rows, hidden, |at, row| row.copy_from_slice(&x[order[at] / top_k * hidden..][..hidden]));
         let [gate_scales, up_scales, down_scales] = adjustments.scales;
-        self.project(
-            experts.count,
-            &sorted,
-            rows,
-            &mut [(experts.gate, gate_scales, gate), (experts.up, up_scales, up)],
-        );
+        if experts.gate.is(&experts.up) && gate_scales == up_scales {
+            self.project(experts.count, &sorted, rows, &mut [(experts.up, up_scales, up)]);
+            gate.copy_from_slice(up);
+        } else {
+            let mut parts = [(experts.gate, gate_scales, &mut *gate), (experts.up, up_scales, &mut *up)];
+            self.project(experts.count, &sorted, rows, &mut parts);
+        }
         self.gate(experts.activation, gate, up);
         if let Some(change) = adjustments.before_down {
             self.pool.for_rows(gate, inner, |_, row| change(row));

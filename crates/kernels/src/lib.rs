@@ -15,6 +15,7 @@ mod compat;
 mod convolution;
 mod delta_net;
 mod experts;
+mod heads;
 mod isa_level;
 mod matmul;
 mod matrix;
@@ -22,6 +23,7 @@ mod norm;
 mod pool;
 mod rope;
 mod self_check;
+mod state_space;
 mod tuning;
 
 use packwise_gguf::TensorType;
@@ -37,6 +39,8 @@ pub use packwise_simd::activation::Activation;
 pub use packwise_simd::attention::{Attention, KV_TILE, KvCache, KvTile, Queries};
 pub use packwise_simd::delta_net::DeltaNet;
 pub use packwise_simd::rope::Pairing;
+#[doc(hidden)]
+pub use packwise_simd::state_space::StateSpace;
 pub use pool::{Launcher, ThreadPool};
 
 use self::isa_level::IsaLevel;

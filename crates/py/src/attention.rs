@@ -99,7 +99,7 @@ pub fn attend(
         shape.window = if let Pattern::Window(window) = first.pattern { Some(window) } else { None };
         let copies: [Vec<u8>; 2];
         let sequences = if let Some(positions) = &first.gathered {
-            let row_bytes = [shape.head_dim, shape.output_dim()].map(|dim| dim * kv.kind.block_bytes());
+            let row_bytes = shape.cached_dims().map(|dim| dim * kv.kind.block_bytes());
             copies = [(kv.keys, row_bytes[0]), (kv.values, row_bytes[1])]
                 .map(|(part, row_bytes)| part.gather(first.batch, shape.kv_heads, positions, row_bytes));
             let [keys, values] = [0, 1].map(|part| Strided {

@@ -20,6 +20,7 @@ impl FromPyObject<'_, '_> for NamedActivation {
         let (name, numbers): (String, Vec<f32>) = pair.extract()?;
         Ok(Self(match (&name[..], &numbers[..]) {
             ("silu", []) => Activation::Silu,
+            ("relu", []) => Activation::Relu,
             ("gelu_tanh", []) => Activation::GeluTanh,
             ("clamped_silu", &[alpha, limit]) => Activation::ClampedSwiglu { alpha, limit },
             _ => return Err(refusal(format!("there is no activation {name:?} with {} numbers", numbers.len()))),

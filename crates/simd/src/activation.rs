@@ -11,6 +11,9 @@ pub enum Activation {
     Gelu,
     /// GELU by its `tanh` approximation.
     GeluTanh,
+    Relu,
+    /// `log(1 + exp(x))`
+    Softplus,
     /// `x * sigmoid(alpha * x)` with `x` at most `limit`. As a gate, it multiplies one plus the value clamped to
     /// `-limit..=limit`.
     ClampedSilu {
@@ -72,6 +75,20 @@ fn normal_cdf<V: Floats>(x: V) -> V {
     x.select_if_less(x.splat(0.0), tail, one - tail)
 }
 
+/// `max(x, 0) + log(1 + t)` with `t = exp(-|x|)`, by the series of `2 atanh(t / (2 + t))`.
+#[inline(always)]
+fn softplus<V: Floats>(x: V) -> V {
+    let t = exp(x.splat(0.0) - x.as_ints().mask(0x7FFF_FFFF).as_floats());
+    let z = t / (t + x.splat(2.0));
+    let series = polynomial(z * z, &[2.0 / 13.0, 2.0 / 11.0, 2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0]);
+    z.mul_add(series, relu(x))
+}
+
+#[inline(always)]
+fn relu<V: Floats>(x: V) -> V {
+    x.select_if_less(x.splat(0.0), x.splat(0.0), x)
+}
+
 impl Activation {
     #[inline(always)]
     fn apply<V: Floats>(self, x: V, gated: Option<V>) -> V {
@@ -83,6 +100,8 @@ impl Activation {
                 const TWICE_ROOT_2_OVER_PI: f32 = 1.595_769_2;
                 times_sigmoid(x, x * polynomial(x * x, &[0.044_715 * TWICE_ROOT_2_OVER_PI, TWICE_ROOT_2_OVER_PI]))
             }
+            Self::Relu => relu(x),
+            Self::Softplus => softplus(x),
             Self::ClampedSilu { alpha, limit } => times_sigmoid(at_most(x, limit), at_most(x, limit) * x.splat(alpha)),
         };
         match (self, gated) {

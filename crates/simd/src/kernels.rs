@@ -106,6 +106,8 @@ macro_rules! with_float_operations {
             convolve(history: &[f32], x: &[f32], taps: &[f32], token: usize, out: &mut [f32]) = convolution::convolve;
             normalize_heads(shape: &$crate::delta_net::DeltaNet, row: &mut [f32]) = delta_net::normalize_heads;
             delta_net(args: &$crate::delta_net::DeltaNetArgs, head: &mut $crate::delta_net::Head, scratch: &mut $crate::AlignedBuffer) = delta_net::run;
+            state_space(args: &$crate::state_space::StateSpaceArgs, head: &mut $crate::delta_net::Head, scratch: &mut $crate::AlignedBuffer) = state_space::run;
+            combine_rows(factors: &[f32], rows: &[f32], width: usize, out: &mut [f32]) = attention::combine_rows;
         }
     };
 }

@@ -37,6 +37,7 @@ pub mod norm;
 mod output;
 pub mod quantize;
 pub mod rope;
+pub mod state_space;
 
 pub use aligned::AlignedBuffer;
 pub use output::Output;

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from packwise import _native
 from packwise._fusion.sites import Site
 from packwise._integrations import hf
-from packwise._modules import PackedConv1D, PackedExperts, PackedLinear
+from packwise._modules import PackedConv1D, PackedExperts, PackedLinear, PackedUngatedExperts
 from packwise._modules.activations import activation_of
 
 _FLOAT_KINDS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _PROJECTIONS = (PackedLinear, PackedConv1D)
+_EXPERTS = (PackedExperts, PackedUngatedExperts)
 _SETTING_TYPES = (bool, int, float, str, tuple, type(None))
 # These are read from the module at each call.
 _LIVE_SETTINGS = ("training", "layer_idx")
@@ -88,7 +89,7 @@ def _require_like(module: Any, reference: Any) -> None:
     if type(module) in _PROJECTIONS:
         _require(module.blocks is not None, "a weight is unpacked")
         return
-    if type(module) is PackedExperts:
+    if type(module) in _EXPERTS:
         _require(module.has_own_activation(), "the experts' activation is hooked or replaced")
         _require(module.is_packed() and not module.has_low_rank_update(), "the experts are unpacked or adapted")
         return
@@ -131,14 +132,14 @@ def _weight(module: nn.Module, parameter: Any) -> tuple[Any, object]:
     """The module's tensor for one of the site's parameters, and the form in which the extension takes it."""
     path, _, name = parameter.name.rpartition(".")
     owner = _submodule(module, path)
-    if type(owner) is PackedExperts:
+    if type(owner) in _EXPERTS:
         # In the order of `PackedExperts.parts`: gate, up, down.
         index = 2 if name.startswith("down_proj") else int(parameter.is_second_half)
         name = owner.names[index]
         if parameter.role == "vector":
             bias = getattr(owner, f"{name}_bias")
             return bias, _alias(bias)
-        blocks, stack = owner.parts()[0][index], owner.matrix("down_proj" if index == 2 else "gate_up_proj")
+        blocks, stack = owner.parts()[0][index], owner.matrix(owner.weight_names[index // 2])
         factors = _factors(stack, -1 if index == 1 else 0)
         return getattr(owner, name), ((_alias(blocks), owner.kinds[index]), owner.activation, factors)
 

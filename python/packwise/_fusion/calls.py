@@ -17,6 +17,7 @@ class LayerInputs(NamedTuple):
     sin: Tensor | None = None
     mask: Tensor | None = None
     per_layer_input: Tensor | None = None
+    position_ids: Tensor | None = None
     shared_keys: Tensor | None = None
     shared_values: Tensor | None = None
 
@@ -40,16 +41,18 @@ def run(x: Tensor, calls: list[Call]) -> Tensor:
 
 def _run_eagerly(x: Tensor, calls: list[Call]) -> Tensor:
     native_calls = []
-    for plan, (cos, sin, mask, per_layer_input, keys, values), state in calls:
+    for plan, (cos, sin, mask, per_layer_input, position_ids, keys, values), state in calls:
         if cos is not None and sin is not None:
             cos, sin = cos.contiguous(), sin.contiguous()
         if mask is not None:
             mask = _ops.last_dim_contiguous(mask) if plan.spec.kv_shape else mask.bool().contiguous()
         if per_layer_input is not None:
             per_layer_input = per_layer_input.contiguous()
+        if position_ids is not None:
+            position_ids = position_ids.long().contiguous()
         if keys is not None and values is not None:
             state = [_ops.last_dim_contiguous(keys), _ops.last_dim_contiguous(values)]
-        native_calls.append((plan.kernel, (cos, sin, mask, per_layer_input, state)))
+        native_calls.append((plan.kernel, (cos, sin, mask, per_layer_input, position_ids, state)))
     out = _ops.new_like(x)
     _native.run_fused(x.contiguous(), native_calls, out)
     return out
@@ -81,8 +84,12 @@ def _run_compiled_mixers(x: Tensor, inputs: list[Any], state: list[Tensor], modu
 
 def _run_unfused(forward: Any, x: Tensor, inputs: LayerInputs, state: list[Tensor]) -> Tensor:
     spec = forward.compiled_spec
+    angles: Any = (inputs.cos, inputs.sin)
+    if spec.has_complex_angles:
+        angles = torch.complex(*angles)
     arguments = {
-        "position_embeddings": (inputs.cos, inputs.sin),
+        "position_embeddings": angles,
+        "position_ids": inputs.position_ids,
         "attention_mask": inputs.mask,
         "per_layer_input": inputs.per_layer_input,
         "shared_kv_states": {spec.reads_shared_kv: (inputs.shared_keys, inputs.shared_values)},

@@ -184,7 +184,8 @@ class MixingForward(Forward):
 
     def _prepare(self, x: Any, arguments: dict[str, Any], queue: LayerQueue | None) -> tuple[Call, CallSpec] | None:
         """The call, with room made in the cache for its tokens, or None if it cannot be fused."""
-        cos, sin = arguments.get("position_embeddings") or (None, None)
+        angles = arguments.get("position_embeddings")
+        cos, sin = (angles.real, angles.imag) if isinstance(angles, Tensor) else angles or (None, None)
         mask, per_layer_input = arguments.get("attention_mask"), arguments.get("per_layer_input")
         plan: Any
         if torch.compiler.is_compiling():
@@ -196,8 +197,10 @@ class MixingForward(Forward):
         else:
             return None
 
+        position_ids = arguments.get("position_ids") if spec.needs_position_ids else None
         if (
             x.ndim != 3
+            or (spec.needs_position_ids and position_ids is None)
             or (spec.needs_angles and cos is None)
             or (spec.needs_per_layer_input and per_layer_input is None)
         ):
@@ -211,7 +214,7 @@ class MixingForward(Forward):
             keys, values = shared[spec.reads_shared_kv]
             if _ops.needs_gradient(keys, values):
                 return None
-            return Call(plan, LayerInputs(cos, sin, mask, per_layer_input, keys, values), []), spec
+            return Call(plan, LayerInputs(cos, sin, mask, per_layer_input, position_ids, keys, values), []), spec
 
         cache = arguments.get("cache")
         if cache is not None and queue is not None and spec.cache_layer >= 0 and not queue.claim(spec.cache_layer):
@@ -221,7 +224,7 @@ class MixingForward(Forward):
             return None
         if spec.writes_shared_kv:
             shared[spec.writes_shared_kv] = (state[0], state[1])
-        return Call(plan, LayerInputs(cos, sin, mask, per_layer_input), state), spec
+        return Call(plan, LayerInputs(cos, sin, mask, per_layer_input, position_ids), state), spec
 
 
 def _takes_mask(spec: CallSpec, mask: Any, x: Tensor) -> bool:

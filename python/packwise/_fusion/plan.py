@@ -36,6 +36,9 @@ class CallSpec(NamedTuple):
 
     returns_weights: bool = False
     needs_angles: bool = False
+    # Whether they come as one complex tensor, and not as cosines and sines.
+    has_complex_angles: bool = False
+    needs_position_ids: bool = False
     needs_per_layer_input: bool = False
     cache_layer: int = -1
     # For attention: the KV heads, and the widths of a key and of a value.
@@ -57,6 +60,8 @@ def _call_spec(module: nn.Module, site: Site | None) -> CallSpec:
     mixer, kv_shape = binding.mixer_of(module, site), tuple(native.mixer.kv_shape or ())
     return spec._replace(
         needs_angles=native.mixer.rope_pairs > 0,
+        has_complex_angles=native.mixer.has_complex_angles,
+        needs_position_ids=native.mixer.needs_positions,
         cache_layer=mixer.layer_idx,
         kv_shape=kv_shape,
         state_shapes=tuple(map(tuple, native.mixer.state_shapes)),

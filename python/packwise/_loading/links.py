@@ -49,6 +49,18 @@ class TensorLink:
         """Its rows of the file's tensor."""
         return slice(None) if self.first_row is None else slice(self.first_row, self.first_row + self.shape[0])
 
+    @property
+    def stacks_heads(self) -> bool:
+        """Whether the tensor is a stack with a matrix for each head, where the parameter is one matrix for them all."""
+        return len(self.shape) == 3 and len(self.parameter_shape) == 2
+
+    @property
+    def unpicked_shape(self) -> list[int]:
+        """The parameter's shape, with as many axes as the tensor has."""
+        if self.stacks_heads:
+            return [self.shape[0], self.parameter_shape[0] // self.shape[0], self.parameter_shape[1]]
+        return self.parameter_shape if len(self.shape) == len(self.parameter_shape) else self.shape
+
     def signs(self) -> Tensor | None:
         return None if self.fold is None else encoding.signs_from_text(self.fold["signs"], self.fold["block_size"])
 
@@ -99,7 +111,6 @@ def _index_tensor(indices: list[int] | None) -> Tensor | None:
 def dequantize_parameter(file: GgufFile, links: list[TensorLink]) -> Tensor:
     """The dense float32 parameter that these links make up."""
     first = links[0]
-    shape = first.parameter_shape if len(first.shape) == len(first.parameter_shape) else first.shape
     parameter = None
     for link in links:
         values = link.read(file)
@@ -107,7 +118,7 @@ def dequantize_parameter(file: GgufFile, links: list[TensorLink]) -> Tensor:
             values = {"plus_one": lambda x: x - 1, "negative_exp": lambda x: (-x).log()}[link.values](values)
         if not link.transposed and link.rows is None and link.columns is None:
             return values.view(link.parameter_shape)
-        parameter = torch.empty(shape, dtype=torch.float32) if parameter is None else parameter
+        parameter = torch.empty(first.unpicked_shape, dtype=torch.float32) if parameter is None else parameter
         target = parameter.mT if link.transposed else parameter
         if link.rows is not None:
             target.index_copy_(max(target.ndim - 2, 0), _index_tensor(link.rows), values)
@@ -120,7 +131,7 @@ def dequantize_parameter(file: GgufFile, links: list[TensorLink]) -> Tensor:
 
 
 def packed_parameter(file: GgufFile, links: list[TensorLink]) -> PackedMatrix | None:
-    """The same as blocks, or None if the links' tensors differ too much to be one matrix. They are in row order."""
+    """The same as blocks, or None if the links' tensors differ too much to be one matrix."""
     first = links[0]
     parts, kinds = tuple(link.blocks(file) for link in links), tuple(file.tensors[link.tensor].kind for link in links)
     if any(link.fold != first.fold for link in links):
@@ -133,6 +144,8 @@ def packed_parameter(file: GgufFile, links: list[TensorLink]) -> PackedMatrix | 
     if len(links) > 1:
         if len(set(kinds)) > 1 or is_scaled:
             return None
-        return matrix._replace(parts=(torch.cat(parts),), kinds=kinds[:1])
+        joined = [row for link in links for row in link.rows or ()]
+        order = None if joined == sorted(joined) else torch.tensor(joined, device="cpu").argsort()
+        return matrix._replace(parts=(torch.cat(parts),), kinds=kinds[:1], output_order=order)
     rows, columns = _index_tensor(first.rows), _index_tensor(first.input_order())
     return matrix._replace(input_order=columns, output_order=None if rows is None else rows.argsort())

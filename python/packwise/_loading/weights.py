@@ -55,7 +55,10 @@ def _links_by_parameter(model: Any, links: list[TensorLink]) -> dict[str, list[T
 def _packed(module: Any, file: GgufFile, parameters: dict[str, list[TensorLink]], exact: bool, prepare: Any) -> Any:
     """The module's packed replacement, or None if it stays dense."""
     names = [name for name, links in parameters.items() if links[0].role in ("matrix", "table")]
-    if sorted(names) not in (["weight"], ["down_proj", "gate_up_proj"]):
+    if sorted(names) not in (["weight"], ["down_proj", "gate_up_proj"], ["down_proj", "up_proj"]):
+        return None
+    # Latent attention's `kv_b_proj` is partly transposed in a file, where its blocks lie along the other axis.
+    if parameters[names[0]][0].stacks_heads:
         return None
     matrices: dict[str, Any] = {name: packed_parameter(file, parameters[name]) for name in names}
     if None in matrices.values():

@@ -4,7 +4,7 @@ import packwise._integrations.hf  # noqa: F401 (it refuses another version of tr
 from packwise import _integrations
 from packwise._modules.base import PackedModule
 from packwise._modules.embedding import PackedEmbedding
-from packwise._modules.experts import PackedExperts
+from packwise._modules.experts import PackedExperts, PackedUngatedExperts
 from packwise._modules.linear import PackedConv1D, PackedLinear, PackedProjection
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "PackedExperts",
     "PackedLinear",
     "PackedModule",
+    "PackedUngatedExperts",
     "PackedProjection",
 ]
 

@@ -6,7 +6,7 @@ from transformers import activations
 # A name that the extension knows, and the function's constants.
 Activation = tuple[str, tuple[float, ...]]
 
-_NAMES = {
+_NAMES: dict[type, str] = {
     nn.SiLU: "silu",
     activations.SiLUActivation: "silu",
     activations.GELUTanh: "gelu_tanh",
@@ -14,5 +14,7 @@ _NAMES = {
 }
 
 
-def activation_of(module: nn.Module | None) -> Activation | None:
+def activation_of(module: object) -> Activation | None:
+    if module is nn.functional.silu:
+        return "silu", ()
     return (_NAMES[type(module)], ()) if type(module) in _NAMES else None

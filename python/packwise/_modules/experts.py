@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -53,7 +53,7 @@ class PackedExperts(PackedModule):
     `down_proj`. With float weights they are the dense module's: `gate_up_proj` and `down_proj`.
     """
 
-    weight_names = ("gate_up_proj", "down_proj")
+    weight_names: ClassVar[tuple[str, ...]] = ("gate_up_proj", "down_proj")
     kinds: Any = FromWeight(lambda module: module._float_arguments()[1] if module.is_packed() else None)
     _low_rank: tuple[tuple[str, LowRank], ...] = ()
 
@@ -66,7 +66,7 @@ class PackedExperts(PackedModule):
         exact: bool,
     ) -> None:
         super().__init__()
-        first = ("gate_up_proj",) * 2 if "gate_up_proj" in stacks else _SEPARATE
+        first = self.weight_names[:1] * 2 if self.weight_names[0] in stacks else _SEPARATE
         self.names = (*first, "down_proj")
         self.kinds = tuple(stacks[name][1] for name in self.names)
         self.num_experts, self.activation, self.exact = len(stacks["down_proj"][0]), activation, exact
@@ -106,7 +106,10 @@ class PackedExperts(PackedModule):
 
     def _float_arguments(self) -> Any:
         gate_up, down = self.matrices().values()
-        return _kernel_arguments(gate_up, down, [self.gate_up_proj_bias, self.down_proj_bias])
+        return _kernel_arguments(gate_up, down, self._float_biases())
+
+    def _float_biases(self) -> list[Any]:
+        return [getattr(self, f"{name}_bias") for name in self.weight_names]
 
     def parts(self) -> tuple[list[Tensor], list[Tensor | None]]:
         """The blocks and the biases of the gate, up and down projections, for fusion. It needs `is_packed()`."""
@@ -128,7 +131,7 @@ class PackedExperts(PackedModule):
         self._parameters.clear()
         del self.kinds
         self.__dict__.pop("_encodings", None)
-        self.names = ("gate_up_proj", "gate_up_proj", "down_proj")
+        self.names = (self.weight_names[0], *self.weight_names)
         for name, matrix in matrices.items():
             bias = biases[name]
             self.register_parameter(name, self._float_weight(path, name, matrix, shared))
@@ -169,7 +172,7 @@ class PackedExperts(PackedModule):
                 return _ops.experts(*inputs, blocks, " ".join(self.kinds), biases, *self.activation, self.exact)
         else:
             weights = [self.current(name) for name in self.weight_names]
-            biases = [self.gate_up_proj_bias, self.down_proj_bias]
+            biases = self._float_biases()
             is_packed = all(isinstance(weight, PackedWeight) for weight in weights)
             is_packed = is_packed and (torch.compiler.is_compiling() or self.is_packed())
             is_plain = is_plain and is_packed and not any(map(_is_encoded, weights))
@@ -185,12 +188,14 @@ class PackedExperts(PackedModule):
         total = torch.zeros_like(hidden_states)
         for expert in top_k_index.unique().tolist():
             tokens, slots = torch.where(top_k_index == expert)
-            both = gate_up(expert, hidden_states[tokens])
-            gate, up = (both[..., ::2], both[..., 1::2]) if self.is_transposed else both.chunk(2, -1)
-            gated = devices.gated(*self.activation, gate, up) if self.act_fn is None else self.act_fn(gate) * up
-            result = down(expert, gated) * top_k_weights[tokens, slots, None]
+            activated = self._activate(gate_up(expert, hidden_states[tokens]))
+            result = down(expert, activated) * top_k_weights[tokens, slots, None]
             total = total.index_add(0, tokens, result.to(total.dtype))
         return total
+
+    def _activate(self, both: Tensor) -> Tensor:
+        gate, up = (both[..., ::2], both[..., 1::2]) if self.is_transposed else both.chunk(2, -1)
+        return devices.gated(*self.activation, gate, up) if self.act_fn is None else self.act_fn(gate) * up
 
     def _projection(self, name: str) -> Any:
         """A function of an expert's index and its inputs."""
@@ -213,3 +218,13 @@ class PackedExperts(PackedModule):
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, kinds={self.kinds}"
+
+
+class PackedUngatedExperts(PackedExperts):
+    """Experts with a squared ReLU and no gate. The kernels take `up_proj` as its own ReLU gate, and compute it once."""
+
+    weight_names = ("up_proj", "down_proj")
+
+    def _activate(self, both: Tensor) -> Tensor:
+        assert self.act_fn is not None
+        return self.act_fn(both)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.activations import ReLUSquaredActivation
 from transformers.pytorch_utils import Conv1D
 
 from packwise import _analysis
@@ -14,7 +15,7 @@ from packwise._integrations import hf
 from packwise._modules.activations import Activation, activation_of
 from packwise._modules.base import PackedModule, holds_blocks
 from packwise._modules.embedding import PackedEmbedding
-from packwise._modules.experts import PackedExperts
+from packwise._modules.experts import PackedExperts, PackedUngatedExperts
 from packwise._modules.linear import PackedConv1D, PackedLinear, PackedMultiheadAttention, PackedProjection
 from packwise._modules.matrix import PackedMatrix
 from packwise._modules.weight import PackedWeight, make_ordinary, packed_matrix
@@ -58,7 +59,11 @@ def expert_activation(module: Any) -> Activation | None:
         return module.activation
     if type(module).__name__ == "GptOssExperts":
         return "clamped_silu", (module.alpha, module.limit)
-    return activation_of(getattr(module, "act_fn", None)) if hf.is_standard_experts(module) else None
+    if not hf.is_standard_experts(module):
+        return None
+    if not module.has_gate:
+        return ("relu", ()) if type(getattr(module, "act_fn", None)) is ReLUSquaredActivation else None
+    return activation_of(getattr(module, "act_fn", None))
 
 
 def to_packed_module(module: Any, matrices: dict[str, PackedMatrix], exact: bool) -> Any:
@@ -82,6 +87,7 @@ def to_packed_module(module: Any, matrices: dict[str, PackedMatrix], exact: bool
 
 def _packed_experts(module: Any, matrices: dict[str, PackedMatrix], activation: Activation, exact: bool) -> Any:
     act_fn = getattr(module, "act_fn", None)
+    act_fn = nn.SiLU() if act_fn is nn.functional.silu else act_fn
     stacks: dict[str, tuple[torch.Tensor, str]] = {}
     biases: dict[str, torch.Tensor] = {}
     for name, matrix in matrices.items():
@@ -90,7 +96,8 @@ def _packed_experts(module: Any, matrices: dict[str, PackedMatrix], activation: 
         if (bias := getattr(module, f"{name}_bias", None)) is not None:
             shares = matrix._replace(interleaved=act_fn is None).split(bias.detach())
             biases |= {each: share.contiguous() for each, share in zip(names, shares, strict=True)}
-    return PackedExperts(stacks, biases, activation, act_fn, exact)
+    cls = PackedUngatedExperts if "up_proj" in matrices else PackedExperts
+    return cls(stacks, biases, activation, act_fn, exact)
 
 
 def packed_modules(model: nn.Module) -> Iterator[tuple[str, PackedModule]]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from packwise import _native, _ops
-from packwise._modules import PackedExperts, PackedModule
+from packwise._modules import PackedExperts, PackedModule, PackedUngatedExperts
 from packwise._modules.linear import PackedMultiheadAttention
 from packwise._modules.replace import expert_activation, is_embedding, is_linear, matching_modules
 
@@ -43,7 +43,8 @@ def as_rows(module: nn.Module, weight: Tensor) -> Tensor:
 
 
 def is_packable_experts(module: Any) -> bool:
-    has_stacks = {name for name, _ in module.named_parameters(recurse=False)} == set(PackedExperts.weight_names)
+    names = {name for name, _ in module.named_parameters(recurse=False)}
+    has_stacks = names in (set(PackedExperts.weight_names), set(PackedUngatedExperts.weight_names))
     return has_stacks and expert_activation(module) is not None
 
 

@@ -77,7 +77,7 @@ class ParameterRef:
         # With uint8 weights, a packed module is a linear one even where the dense module keeps its matrix transposed.
         values = (
             values.T
-            if isinstance(self.module, PackedLinear) and self.attribute == "weight" and link.transposed
+            if isinstance(self.module, PackedLinear) and self.attribute == "weight" and link.transposed and not link.stacks_heads
             else values
         )
         if list(values.shape) != link.parameter_shape:
@@ -126,8 +126,8 @@ def _active_version(module: Any) -> Any:
 
 def _attributes(module: Any) -> list[str]:
     if isinstance(module, PackedExperts):
-        biases = [] if module.down_proj_bias is None else ["gate_up_proj_bias", "down_proj_bias"]
-        return ["gate_up_proj", "down_proj", *biases]
+        biases = [] if module.down_proj_bias is None else [f"{name}_bias" for name in module.weight_names]
+        return [*module.weight_names, *biases]
     buffers = {name: value for name, value in module._buffers.items() if name not in module._non_persistent_buffers_set}
     return [name for name, value in (module._parameters | buffers).items() if value is not None]
 

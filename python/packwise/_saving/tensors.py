@@ -25,9 +25,8 @@ Blocks = tuple[str, Tensor]
 
 def _to_gguf_layout(values: Tensor, link: TensorLink) -> Tensor:
     """The stored values that a link makes of its parameter: the inverse of `dequantize_parameter`."""
+    values = values.reshape(link.unpicked_shape)
     values = values.mT if link.transposed else values
-    if len(link.shape) != len(link.parameter_shape):
-        values = values.reshape(link.shape)
     if link.rows is not None:
         values = values.index_select(max(values.ndim - 2, 0), torch.tensor(link.rows))
     if link.columns is not None:
@@ -44,7 +43,7 @@ def _as_blocks(values: Tensor) -> Blocks:
 
 def _expert_blocks(matrix: PackedMatrix, link: TensorLink) -> Blocks | None:
     projection = link.tensor.split(".")[-2].removeprefix("ffn_").removesuffix("_exps")
-    if projection in ("down", "gate_up"):
+    if link.rows is None:
         return (matrix.kinds[0], matrix.parts[0].cpu()) if len(matrix.parts) == 1 else None
     index = ("gate", "up").index(projection)
     if len(matrix.parts) == 2:
@@ -67,13 +66,15 @@ def _has_encoding_of(matrix: PackedMatrix, link: TensorLink) -> bool:
 def _packed_blocks(ref: ParameterRef, link: TensorLink) -> Blocks | None:
     """A packed module's own blocks, unless the file needs its columns in another order, which would break them up."""
     matrix = ref.matrix
-    if matrix is None or not _has_encoding_of(matrix, link):
+    if matrix is None or link.stacks_heads or not _has_encoding_of(matrix, link):
         return None
     blocks = ref.tensor
     if blocks.ndim == 3:
         return _expert_blocks(matrix, link)
     rows, columns = (None if order is None else order.tolist() for order in (matrix.output_order, matrix.input_order))
-    if columns != link.input_order() or [matrix.outputs, matrix.inputs] != link.shape:
+    if columns != link.input_order() or [matrix.inputs] != link.shape[1:]:
+        return None
+    if matrix.outputs != link.parameter_shape[int(link.transposed)]:
         return None
     identity = list(range(len(blocks)))
     picked = [(rows or identity)[row] for row in link.rows or identity]

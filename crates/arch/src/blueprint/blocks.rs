@@ -11,13 +11,14 @@ pub struct Layer {
     pub output_scale: Option<TensorId>,
 }
 
-/// `x = residual_norm(x + post_norm(body(pre_norm(x))))`
+/// `x = residual_norm(x + scale * post_norm(body(pre_norm(x))))`
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Block {
     pub pre_norm: Option<Norm>,
     pub body: Body,
     pub post_norm: Option<Norm>,
+    pub scale: f32,
     pub residual_norm: Option<Norm>,
 }
 
@@ -26,7 +27,9 @@ pub struct Block {
 #[allow(clippy::large_enum_variant)] // A layer has only a few.
 pub enum Body {
     Attention(Attention),
+    LatentAttention(LatentAttention),
     DeltaNet(DeltaNet),
+    Mamba(Mamba),
     ShortConv(ShortConv),
     Mlp(Mlp),
     Experts(Experts),
@@ -53,7 +56,12 @@ pub struct Attention {
     /// Each head's query is followed by `value_dim` gate values, whose sigmoid scales that head's result.
     pub gated: bool,
     pub query_norm: Option<Norm>,
+    /// Whether queries and keys are normalized after RoPE, and not before it.
+    pub norms_follow_rope: bool,
+    pub temperature: Option<Temperature>,
     pub kv: KvSource,
+    /// The softplus of this scales the heads' results. It has an output for each head, or for each of their values.
+    pub softplus_gate: Option<Linear>,
     pub output: Linear,
     /// An index into [`Blueprint::ropes`](super::Blueprint::ropes).
     pub rope: Option<usize>,
@@ -76,6 +84,52 @@ pub enum KvSource {
     SharedWith(usize),
 }
 
+/// Scales a query by `1 + beta * log(1 + floor(position / period))`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Temperature {
+    pub beta: f32,
+    pub period: usize,
+}
+
+/// Multi-head latent attention (MLA). All heads' keys and values are projections of one latent vector, and only that
+/// and one rotated key are cached.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LatentAttention {
+    pub heads: usize,
+    /// A low-rank projection and its norm, which come before `query`.
+    pub query_down: Option<(Linear, Norm)>,
+    /// For each head: the part that is not rotated, and then as many values as `rope_key` has.
+    pub query: Linear,
+    pub latent: Linear,
+    pub latent_norm: Norm,
+    pub rope_key: Linear,
+    /// From the part of a query that is not rotated to the latent space: the transpose of the projection to keys.
+    pub query_to_latent: PerHead,
+    pub latent_to_value: PerHead,
+    pub output: Linear,
+    /// An index into [`Blueprint::ropes`](super::Blueprint::ropes).
+    pub rope: usize,
+    /// Whether neighbouring values are moved half a head apart before RoPE, as some of transformers' classes do.
+    pub separates_pairs: bool,
+    pub scale: f32,
+}
+
+/// A product of each head with a matrix of its own. The tensor has the same number of rows for every head.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct PerHead {
+    pub weight: TensorId,
+    pub heads: usize,
+    /// Where the matrix starts among its head's rows.
+    pub first_row: usize,
+    pub rows: usize,
+    pub columns: usize,
+    /// Whether the matrix has a row for each input, and not for each output.
+    pub transposed: bool,
+}
+
 /// A gated delta net.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -86,17 +140,48 @@ pub struct DeltaNet {
     pub value_dim: usize,
     /// Whether value head `h` uses key head `h % key_heads`, as in GGUF. Otherwise value heads are grouped by key head.
     pub tiled: bool,
-    /// Queries, keys and values, side by side.
-    pub qkv: Linear,
+    /// Queries, keys and values side by side, and the gate of the result.
+    pub qkv_gate: ProjectionPair,
     pub conv: Conv,
-    /// The state decays by `exp(decay_rate * softplus(decay(x) + decay_bias))`.
-    pub decay: Linear,
+    /// The sigmoid of `beta` is the delta rule's learning rate. The state decays by
+    /// `exp(decay_rate * softplus(decay + decay_bias))`.
+    pub beta_decay: ProjectionPair,
     pub decay_bias: TensorId,
     pub decay_rate: TensorId,
-    /// The sigmoid of this is the delta rule's learning rate.
-    pub beta: Linear,
     pub norm: Norm,
+    pub output: Linear,
+}
+
+/// Two projections of a delta net's input.
+#[derive(Clone, Copy, Debug)]
+pub enum ProjectionPair {
+    Apart([Linear; 2]),
+    /// One projection, which gives all the outputs of one key head and then all those of the next.
+    ByKeyHead(Linear),
+}
+
+/// Mamba-2: `output(norm(scan(silu(conv(input(x))), time_step(x)) * silu(gate(x))))`
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Mamba {
+    pub heads: usize,
+    pub head_dim: usize,
+    /// Consecutive heads share `B` and `C`, and are normalized together, in this many groups.
+    pub groups: usize,
+    pub state_size: usize,
     pub gate: Linear,
+    /// `x`, `B` and `C`, side by side.
+    pub input: Linear,
+    pub conv: Conv,
+    /// `dt = softplus(time_step(x) + time_step_bias)`, and the state decays by `exp(dt * decay_rate)`.
+    pub time_step: Linear,
+    pub time_step_bias: TensorId,
+    pub decay_rate: TensorId,
+    /// `D`: how much of each head's input is added to its result.
+    pub skip: TensorId,
+    /// The norm of one group. It has no weight of its own, since `norm_weight` differs between the groups.
+    pub norm: Norm,
+    pub norm_weight: TensorId,
     pub output: Linear,
 }
 
@@ -116,11 +201,14 @@ pub struct ShortConv {
 #[non_exhaustive]
 pub struct Conv {
     pub weight: TensorId,
+    pub bias: Option<TensorId>,
     pub channels: usize,
     pub kernel_size: usize,
 }
 
 /// `down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))` without a gate.
+///
+/// Here and in [`Experts`], `gate` may be `up` itself, which is then computed once. With ReLU that gives a squared ReLU.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Mlp {
@@ -140,16 +228,41 @@ pub struct Experts {
     pub router: Linear,
     /// If set, the router reads the block's input through this norm and not through the block's `pre_norm`.
     pub router_norm: Option<Norm>,
-    /// Multiplies the router's logits before the softmax.
+    /// Multiplies the router's logits.
     pub router_scale: f32,
-    /// Whether the chosen experts' weights are scaled to sum to one.
-    pub renormalize: bool,
+    pub routing: Routing,
     /// A factor for each expert's result.
     pub scales: Option<TensorId>,
+    /// Projections to and from a narrower space in which the experts work.
+    pub latent: Option<[Linear; 2]>,
     pub gate: Linear,
     pub up: Linear,
     pub down: Linear,
     pub activation: Activation,
+}
+
+/// How a router's logits become the choice of experts and their weights.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Routing {
+    /// Whether an expert's score is the sigmoid of its logit, and not the softmax over all.
+    pub sigmoid: bool,
+    /// Added to sigmoid scores for the choice, but not for the weights.
+    pub bias: Option<TensorId>,
+    pub groups: Option<ExpertGroups>,
+    /// Whether the chosen experts' weights are scaled to sum to one.
+    pub renormalize: bool,
+    /// Multiplies the weights at the end.
+    pub scale: f32,
+}
+
+/// A token chooses only among the `used` best of `count` groups of consecutive experts. A group is as good as the sum of
+/// its two best sigmoid scores, or as its one best softmax score.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ExpertGroups {
+    pub count: usize,
+    pub used: usize,
 }
 
 /// `output(activation(gate(x)) * per_layer_input)`; see [`PerLayerEmbedding`](super::PerLayerEmbedding).
@@ -167,11 +280,26 @@ pub enum Activation {
     Sigmoid,
     GeluTanh,
     GeluErf,
+    Relu,
+    Softplus,
     /// `g * sigmoid(alpha * g) * (u + 1)`, with the gate `g` at most `limit` and `u` within `±limit`.
     ClampedSwiglu {
         alpha: f32,
         limit: f32,
     },
+}
+
+impl Temperature {
+    pub fn factor(self, position: usize) -> f32 {
+        1.0 + self.beta * libm::logf(1.0 + (position / self.period) as f32)
+    }
+}
+
+impl Linear {
+    /// Whether both are the same rows of the same matrix.
+    pub fn is(&self, other: &Self) -> bool {
+        (self.weight, self.first_row) == (other.weight, other.first_row)
+    }
 }
 
 impl Layer {
@@ -204,7 +332,7 @@ impl Layer {
 impl Block {
     /// A block with no norms.
     pub(crate) fn plain(body: Body) -> Self {
-        Self { pre_norm: None, body, post_norm: None, residual_norm: None }
+        Self { pre_norm: None, body, post_norm: None, scale: 1.0, residual_norm: None }
     }
 
     /// The usual block, with a norm before its body.

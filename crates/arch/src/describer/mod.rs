@@ -2,8 +2,10 @@
 //!
 //! Every method takes a GGUF name first and a transformers name second. It reads from whichever of the two the
 //! source has, and records the value under both. This file holds the settings; tensors, RoPE and the usual
-//! attention and MLP modules have files of their own.
+//! modules have files of their own.
 
+mod experts;
+mod mamba;
 pub(crate) mod mtp;
 mod parts;
 mod pooled;
@@ -16,7 +18,9 @@ use std::collections::HashSet;
 use packwise_gguf::{Gguf, Metadata, Value};
 use serde_json::{Map, Value as Json};
 
-pub(crate) use self::parts::{AttentionStyle, ExpertSizes, Heads};
+pub(crate) use self::experts::ExpertSizes;
+pub(crate) use self::mamba::{MambaNames, MambaSizes};
+pub(crate) use self::parts::{AttentionStyle, Heads};
 pub(crate) use self::rope::RopeStyle;
 pub(crate) use self::setting::Setting;
 use crate::blueprint::Rope;
@@ -65,9 +69,13 @@ pub(crate) struct Describer<'a> {
     pub norm_values: Values,
 
     source: Source<'a>,
-    family: &'static Family,
+    architecture: &'static str,
     class: &'static Class,
     wants_mtp: bool,
+    /// Whether a checkpoint numbers its MTP block as one more layer.
+    mtp_follows_layers: bool,
+    /// Settings that take the place of the config's.
+    config_overrides: Map<String, Json>,
     /// A file's own keys, under their usual names.
     file_settings: Metadata,
     read_keys: HashSet<String>,
@@ -106,9 +114,11 @@ impl<'a> Describer<'a> {
             epsilon: 0.0,
             norm_values: Values::Same,
             source,
-            family,
+            architecture: family.architecture,
             class,
             wants_mtp,
+            mtp_follows_layers: false,
+            config_overrides: Map::new(),
             file_settings: if let Source::Gguf(file) = source { usual_settings(file) } else { Metadata::new() },
             read_keys: HashSet::new(),
             scope: Default::default(),
@@ -130,10 +140,10 @@ impl<'a> Describer<'a> {
             describer.gguf_value("rope.freq_base_swa").require_absent_or(base)?;
         }
         describer.refuse_other_keys()?;
-        let Self { class, links, config, metadata, generated, ignored, ropes, .. } = describer;
+        let Self { architecture, class, links, config, metadata, generated, ignored, ropes, .. } = describer;
         let blueprint = Blueprint { ropes, ..blueprint };
         Ok(Description {
-            architecture: family.architecture,
+            architecture,
             class,
             blueprint,
             links,
@@ -147,6 +157,19 @@ impl<'a> Describer<'a> {
 
     pub fn reads_gguf(&self) -> bool {
         matches!(self.source, Source::Gguf(_))
+    }
+
+    /// Whether the source is a model in memory. Its parameters are then described whole, even where a file splits them.
+    pub fn is_live(&self) -> bool {
+        matches!(self.source, Source::Checkpoint(checkpoint) if checkpoint.is_live)
+    }
+
+    /// Chooses the architecture that a checkpoint converts to, before any key is stored. A file has made its own choice.
+    pub fn choose_architecture(&mut self, architecture: &'static str) {
+        if !self.reads_gguf() {
+            self.architecture = architecture;
+            self.metadata.set("general.architecture", architecture);
+        }
     }
 
     /// Whether the source is a checkpoint of this class.
@@ -163,7 +186,7 @@ impl<'a> Describer<'a> {
 
     /// A key of the file, without the architecture's prefix. Absent when the source is a checkpoint.
     pub fn gguf_value(&mut self, key: &str) -> Setting {
-        let name = format!("{}.{key}", self.family.architecture);
+        let name = format!("{}.{key}", self.architecture);
         let value = self.file_settings.get(&name);
         self.read_keys.insert(key.to_owned());
         Setting::from_gguf(name, value)
@@ -171,7 +194,7 @@ impl<'a> Describer<'a> {
 
     /// Takes a file that lacks this key to have this value.
     pub fn gguf_default(&mut self, key: &str, value: impl Into<Value>) {
-        let name = format!("{}.{key}", self.family.architecture);
+        let name = format!("{}.{key}", self.architecture);
         if self.reads_gguf() && self.file_settings.get(&name).is_none() {
             self.file_settings.set(name, value);
         }
@@ -179,8 +202,30 @@ impl<'a> Describer<'a> {
 
     /// A setting of the config. Absent when the source is a GGUF file.
     pub fn config_value(&self, name: &str) -> Setting {
-        let value = if let Source::Checkpoint(checkpoint) = self.source { checkpoint.config.get(name) } else { None };
+        let value = if let Source::Checkpoint(checkpoint) = self.source {
+            self.config_overrides.get(name).or(checkpoint.config.get(name))
+        } else {
+            None
+        };
         Setting { name: format!("config.json's {name}"), value: value.cloned().unwrap_or_default() }
+    }
+
+    /// Takes the config to have this value, which its class derives from other settings.
+    pub fn override_config(&mut self, name: &str, value: impl Into<Json>) {
+        self.config_overrides.insert(name.into(), value.into());
+    }
+
+    /// Takes a setting from another name for it, if the config has that.
+    pub fn config_alias(&mut self, name: &str, alias: &str) {
+        let alias = self.config_value(alias);
+        if alias.is_set() {
+            self.override_config(name, alias.value);
+        }
+    }
+
+    /// Accepts keys that a file may have although no layer depends on them.
+    pub fn ignore_keys(&mut self, keys: &[&str]) {
+        self.read_keys.extend(keys.iter().map(|&key| key.to_owned()));
     }
 
     pub fn setting(&mut self, key: &str, name: &str) -> Setting {
@@ -188,7 +233,7 @@ impl<'a> Describer<'a> {
     }
 
     pub fn set_gguf(&mut self, key: &str, value: impl Into<Value>) {
-        self.metadata.set(format!("{}.{key}", self.family.architecture), value);
+        self.metadata.set(format!("{}.{key}", self.architecture), value);
     }
 
     /// Stores a key that lacks the architecture's prefix.
@@ -232,6 +277,16 @@ impl<'a> Describer<'a> {
         }
         self.set_config(name, number);
         Ok(number.map(|number| number as f32))
+    }
+
+    /// A positive factor. In a file, 0 or no value stands for `default`.
+    pub fn factor(&mut self, key: &str, name: &str, default: f64) -> Result<f32> {
+        let setting = self.setting(key, name).or_value(default);
+        let factor =
+            if self.reads_gguf() && setting.value.as_f64() == Some(0.0) { default } else { setting.positive()? };
+        self.set_gguf(key, factor as f32);
+        self.set_config(name, factor);
+        Ok(factor as f32)
     }
 
     /// A setting that GGUF cannot store, and which must therefore have this value.
@@ -285,7 +340,8 @@ impl<'a> Describer<'a> {
     /// For each layer, whether the config's `layer_types` calls it `kind` and not `full_attention`.
     pub fn config_layer_types(&self, kind: &str) -> Result<Option<Vec<bool>>> {
         let is_kind = |item: &Setting| match item.text()? {
-            "full_attention" => Ok(false),
+            "full_attention" | "attention" => Ok(false),
+            "mamba" if kind == "linear_attention" => Ok(true),
             other if other == kind => Ok(true),
             _ => Err(item.unsupported()),
         };
@@ -295,6 +351,18 @@ impl<'a> Describer<'a> {
     pub fn set_config_layer_types(&mut self, kind: &str, layers: &[bool]) {
         let types: Json = layers.iter().map(|&is_kind| if is_kind { kind } else { "full_attention" }).collect();
         self.set_config("layer_types", types);
+    }
+
+    /// For each layer, whether a file gives this key the value 0 there. A list may go on with MTP blocks.
+    pub fn gguf_zeros(&mut self, key: &str) -> Result<Vec<bool>> {
+        let setting = self.gguf_value(key);
+        let length = setting.value.as_array().map_or(0, Vec::len).max(self.layers);
+        Ok(setting.per_layer(length, |count| Ok(count.value == 0))?[..self.layers].to_vec())
+    }
+
+    /// Stores `count` for the layers that have something, and 0 for the others.
+    pub fn set_gguf_count_where(&mut self, key: &str, count: usize, has: impl Iterator<Item = bool>) {
+        self.set_gguf_counts(key, &has.map(|has| if has { count } else { 0 }).collect::<Vec<_>>());
     }
 
     /// For each layer, true unless it is the last of a `period`.
@@ -322,7 +390,7 @@ impl<'a> Describer<'a> {
     }
 
     fn refuse_other_keys(&self) -> Result<()> {
-        let prefix = format!("{}.", self.family.architecture);
+        let prefix = format!("{}.", self.architecture);
         for (name, value) in self.file_settings.iter() {
             let Some(key) = name.strip_prefix(&prefix) else { continue };
             let neutral = value.as_float() == Some(NEUTRAL_AT_ONE.contains(&key).into())

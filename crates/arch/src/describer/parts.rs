@@ -1,8 +1,8 @@
 //! Attention and feed-forward parts under the names that most families give them.
 
 use super::{Describer, Setting};
-use crate::blueprint::{Activation, Attention, Block, Body, Experts, KvSource, Linear, Mlp};
-use crate::{Order, Result, Role, Transform};
+use crate::blueprint::{Activation, Attention, KvSource, Linear, Mlp};
+use crate::{Order, Result, Transform};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Heads {
@@ -21,14 +21,10 @@ pub(crate) struct AttentionStyle {
     /// Whether each head's query and key are normalized.
     pub qk_norm: bool,
     pub gated: bool,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct ExpertSizes {
-    pub count: usize,
-    pub used: usize,
-    pub width: usize,
-    pub renormalize: bool,
+    /// Whether a file interleaves the two halves of each query and key. By default it does if the RoPE is interleaved.
+    pub permuted: Option<bool>,
+    /// The module's name, if it is not `self_attn`.
+    pub module: Option<&'static str>,
 }
 
 impl Heads {
@@ -46,7 +42,10 @@ impl Heads {
             query,
             gated: false,
             query_norm: None,
+            norms_follow_rope: false,
+            temperature: None,
             kv,
+            softplus_gate: None,
             output,
             rope: None,
             scale: (self.dim as f64).sqrt().recip() as f32,
@@ -124,20 +123,31 @@ impl Describer<'_> {
     /// The `self_attn` module.
     pub fn attention(&mut self, heads: Heads, style: AttentionStyle) -> Attention {
         let (hidden, [queries, keys, values], bias) = (self.hidden, heads.widths(), style.qkv_bias);
-        let interleaved = style.rope.is_some_and(|rope| self.ropes[rope].interleaved);
+        let interleaved = style.permuted.unwrap_or(style.rope.is_some_and(|rope| self.ropes[rope].interleaved));
+        let module = |name: &str| format!("{}.{name}", style.module.unwrap_or("self_attn"));
         let pairs = |count| Transform {
             rows: interleaved.then(|| Order::interleaved_rope(count, heads.dim)),
             ..Transform::NONE
         };
         let query_rows = if style.gated { 2 * queries } else { queries };
-        let query = self.linear_as("attn_q", "self_attn.q_proj", [query_rows, hidden], bias, pairs(heads.query));
-        let key = self.linear_as("attn_k", "self_attn.k_proj", [keys, hidden], bias, pairs(heads.kv));
-        let value = Some(self.linear("attn_v", "self_attn.v_proj", [values, hidden], bias));
-        let output = self.linear("attn_output", "self_attn.o_proj", [hidden, queries], style.output_bias);
-        let query_norm = style.qk_norm.then(|| self.norm_of("attn_q_norm", "self_attn.q_norm", heads.dim));
-        let key_norm = style.qk_norm.then(|| self.norm_of("attn_k_norm", "self_attn.k_norm", heads.dim));
+        let query = self.linear_as("attn_q", &module("q_proj"), [query_rows, hidden], bias, pairs(heads.query));
+        let key = self.linear_as("attn_k", &module("k_proj"), [keys, hidden], bias, pairs(heads.kv));
+        let value = Some(self.linear("attn_v", &module("v_proj"), [values, hidden], bias));
+        let output = self.linear("attn_output", &module("o_proj"), [hidden, queries], style.output_bias);
+        let query_norm = style.qk_norm.then(|| self.norm_of("attn_q_norm", &module("q_norm"), heads.dim));
+        let key_norm = style.qk_norm.then(|| self.norm_of("attn_k_norm", &module("k_norm"), heads.dim));
         let attention = heads.attention_to(query, KvSource::Own { key, value, key_norm, value_norm: None }, output);
         Attention { query_norm, gated: style.gated, rope: style.rope, window: style.window, ..attention }
+    }
+
+    /// The `self_attn` module, with one norm over the queries of all heads and another over their keys.
+    pub fn attention_with_wide_norms(&mut self, heads: Heads, style: AttentionStyle) -> Attention {
+        let ([queries, keys, _], mut attention) = (heads.widths(), self.attention(heads, style));
+        attention.query_norm = Some(self.norm_of("attn_q_norm", "self_attn.q_norm", queries));
+        if let KvSource::Own { key_norm, .. } = &mut attention.kv {
+            *key_norm = Some(self.norm_of("attn_k_norm", "self_attn.k_norm", keys));
+        }
+        attention
     }
 
     /// The `mlp` module.
@@ -160,75 +170,5 @@ impl Describer<'_> {
             down: self.linear(&format!("ffn_down{suffix}"), down, [self.hidden, width], bias),
             activation,
         }
-    }
-
-    /// Reads the number of experts, how many a token uses, and their width, from settings of these names.
-    pub fn expert_sizes(&mut self, [count, used, width]: [&str; 3], renormalize: bool) -> Result<ExpertSizes> {
-        // transformers takes two names for the number of experts, and checkpoints use both.
-        let alias =
-            self.config_value("num_experts").or(self.config_value("num_local_experts")).optional(Setting::count)?;
-        let count = self.count_or("expert_count", count, alias)?;
-        self.setting("expert_used_count", used).within(1, count)?;
-        let used = self.count("expert_used_count", used)?;
-        let width =
-            self.count_or("expert_feed_forward_length", width, self.file_columns("blk.0.ffn_down_exps.weight"))?;
-        self.gguf_value("expert_weights_norm").require_absent_or(renormalize)?;
-        self.gguf_value("expert_gating_func").require_absent_or(1)?; // softmax
-        Ok(ExpertSizes { count, used, width, renormalize })
-    }
-
-    /// The length of a tensor's rows, for sizes that older files do not store.
-    pub fn file_columns(&self, tensor: &str) -> Option<usize> {
-        self.file_shape(tensor)?.pop()
-    }
-
-    /// A stack of experts whose parameters are `gate_up_proj` and `down_proj` in `module`.
-    pub fn experts(&mut self, module: &str, sizes: ExpertSizes, router: Linear, activation: Activation) -> Experts {
-        let (ExpertSizes { count, used, width, renormalize }, hidden) = (sizes, self.hidden);
-        let fused = self.file_has("ffn_gate_up_exps.weight");
-        let mut stack = |tensor: &str, parameter: &str, [outputs, inputs]: [usize; 2], transform| {
-            let parameter = format!("{module}.{parameter}");
-            let weight =
-                self.link(&format!("{tensor}.weight"), &parameter, &[count, outputs, inputs], Role::Matrix, transform);
-            Linear { weight, bias: None, first_row: 0, outputs, inputs }
-        };
-        let [gate, up] = if fused {
-            stack("ffn_gate_up_exps", "gate_up_proj", [2 * width, hidden], Transform::NONE).split([width; 2])
-        } else {
-            [("ffn_gate_exps", false), ("ffn_up_exps", true)].map(|(tensor, second)| {
-                stack(tensor, "gate_up_proj", [width, hidden], Transform::rows(Order::Half { second, length: width }))
-            })
-        };
-        let down = stack("ffn_down_exps", "down_proj", [hidden, width], Transform::NONE);
-        Experts {
-            count,
-            used,
-            router,
-            router_norm: None,
-            router_scale: 1.0,
-            renormalize,
-            scales: None,
-            gate,
-            up,
-            down,
-            activation,
-        }
-    }
-
-    /// The `mlp` module of an MoE layer, with a gated shared expert if `shared_width` is given.
-    pub fn moe(&mut self, sizes: ExpertSizes, shared_width: Option<usize>) -> Body {
-        let router = self.router("ffn_gate_inp", "mlp.gate", sizes.count, false);
-        let routed = Body::Experts(self.experts("mlp.experts", sizes, router, Activation::Silu));
-        let Some(width) = shared_width else { return routed };
-        let modules = ["mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj", "mlp.shared_expert.down_proj"];
-        let gate = self.router("ffn_gate_inp_shexp", "mlp.shared_expert_gate", 1, false);
-        let body = Box::new(Body::Mlp(self.gated_mlp("_shexp", modules, width, Activation::Silu, false)));
-        Body::Parallel(vec![Block::plain(routed), Block::plain(Body::Gated { gate, body })])
-    }
-
-    /// The width of the shared expert.
-    pub fn shared_width(&mut self) -> Result<usize> {
-        let in_file = self.file_columns("blk.0.ffn_down_shexp.weight");
-        self.count_or("expert_shared_feed_forward_length", "shared_expert_intermediate_size", in_file)
     }
 }

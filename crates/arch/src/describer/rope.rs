@@ -32,12 +32,26 @@ pub(crate) struct RopeStyle {
     pub layer_type: Option<&'static str>,
     /// The base, for a file that has none.
     pub base: f64,
+    /// YaRN's `mscale` and `mscale_all_dim`, which give the magnitude that a file implies.
+    pub mscales: [f64; 2],
 }
 
 impl RopeStyle {
     /// Pairs made of one value from each half of the head, as in transformers.
     pub fn halves(head_dim: usize) -> Self {
-        Self { head_dim, interleaved: false, partial: false, round_ramp: true, layer_type: None, base: 10_000.0 }
+        Self {
+            head_dim,
+            interleaved: false,
+            partial: false,
+            round_ramp: true,
+            layer_type: None,
+            base: 10_000.0,
+            mscales: [1.0, 0.0],
+        }
+    }
+
+    fn yarn_magnitude(self, scaling_factor: f64) -> f64 {
+        yarn_mscale(scaling_factor, self.mscales[0]) / yarn_mscale(scaling_factor, self.mscales[1])
     }
 
     /// Sliding layers with a base of their own are never scaled, and their keys end in `_swa`.
@@ -91,6 +105,18 @@ impl Describer<'_> {
         Ok(Some(self.ropes.len() - 1))
     }
 
+    /// The config's RoPE settings, under their present or their older name.
+    pub fn config_rope(&self) -> Setting {
+        self.config_value("rope_scaling").or(self.config_value("rope_parameters"))
+    }
+
+    /// YaRN's `mscale` of this weight for the RoPE that [`Self::rope`] added, or `None` if that is not plain YaRN.
+    pub fn yarn_mscale(&self, weight: f64) -> Option<f64> {
+        let parameters = &self.config["rope_parameters"];
+        let factor = parameters["factor"].as_f64().filter(|_| parameters["rope_type"] == "yarn")?;
+        Some(yarn_mscale(factor, weight))
+    }
+
     /// Adds to the `rope_parameters` that [`Self::rope`] wrote.
     pub fn set_config_rope(&mut self, name: &str, value: impl Into<Json>) {
         self.config["rope_parameters"][name] = value.into();
@@ -139,7 +165,7 @@ impl Describer<'_> {
                 rope.ramp = Some((fast.positive()?, slow.positive()?));
                 rope.round_ramp = scaling("yarn_truncate").or_value(style.round_ramp).flag()?;
                 rope.magnitude *=
-                    scaling("yarn_attn_factor").or_value(yarn_mscale(rope.scaling_factor, 1.0)).positive()?;
+                    scaling("yarn_attn_factor").or_value(style.yarn_magnitude(rope.scaling_factor)).positive()?;
                 scaling("yarn_ext_factor").require_absent_or(1)?;
             }
             _ => return Err(kind.unsupported()),
@@ -229,7 +255,7 @@ impl Describer<'_> {
             self.set_gguf("rope.scaling.factor", rope.scaling_factor as f32);
         }
         if let Some((fast, slow)) = rope.ramp {
-            magnitude /= yarn_mscale(rope.scaling_factor, 1.0);
+            magnitude /= style.yarn_magnitude(rope.scaling_factor);
             self.set_gguf("rope.scaling.yarn_beta_fast", fast as f32);
             self.set_gguf("rope.scaling.yarn_beta_slow", slow as f32);
             if rope.round_ramp != style.round_ramp {

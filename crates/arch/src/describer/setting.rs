@@ -75,6 +75,11 @@ impl Setting {
         number.ok_or_else(|| self.bad("a positive number"))
     }
 
+    /// Zero if the setting is absent.
+    pub fn positive_or_zero(&self) -> Result<f64> {
+        if !self.is_set() || self.value.as_f64() == Some(0.0) { Ok(0.0) } else { self.positive() }
+    }
+
     pub fn flag(&self) -> Result<bool> {
         let number = self.value.as_u64().filter(|&number| number <= 1).map(|number| number == 1);
         self.value.as_bool().or(number).ok_or_else(|| self.bad("true or false"))

@@ -1,7 +1,7 @@
 //! Tensor and parameter names. These methods only record links; the source is checked against them all at the end.
 
 use super::{Describer, Source};
-use crate::blueprint::{Conv, Embedding, Layer, Linear, Norm, TensorId};
+use crate::blueprint::{Block, Body, Conv, Embedding, Layer, Linear, Norm, TensorId};
 use crate::description::shape_of;
 use crate::{Blueprint, Error, Link, Order, Result, Role, Storage, Transform, fused_name};
 
@@ -82,6 +82,18 @@ impl Describer<'_> {
         })
     }
 
+    /// A module that computes a gate and an up projection together, which a file stores as these two tensors.
+    pub fn gate_and_up(&mut self, tensors: [&str; 2], module: &str, width: usize) -> [Linear; 2] {
+        let hidden = self.hidden;
+        if self.is_live() {
+            return self.linear(tensors[0], module, [2 * width, hidden], false).split([width; 2]);
+        }
+        [false, true].map(|second| {
+            let half = Transform::rows(Order::Half { second, length: width });
+            self.linear_as(tensors[usize::from(second)], module, [width, hidden], false, half)
+        })
+    }
+
     /// An MoE router or gate, which is never quantized.
     pub fn router(&mut self, tensor: &str, module: &str, outputs: usize, bias: bool) -> Linear {
         let router = self.linear(tensor, module, [outputs, self.hidden], bias);
@@ -106,7 +118,7 @@ impl Describer<'_> {
     ) -> Conv {
         let weight = self.weight(tensor, module, &[channels, kernel_size], Role::Vector, transform);
         self.reshape_parameter(weight, &[channels, 1, kernel_size]);
-        Conv { weight, channels, kernel_size }
+        Conv { weight, bias: None, channels, kernel_size }
     }
 
     /// An RMS norm of the residual stream.
@@ -210,6 +222,27 @@ impl Describer<'_> {
             pooling,
             pooled_head: Default::default(),
         }
+    }
+
+    /// A language model under Llama's names, whose layers are two blocks with a norm before each. `second_norm` is the
+    /// file's name for the second. An MTP block has the index that follows the last layer's.
+    pub fn usual_decoder(
+        &mut self,
+        second_norm: &str,
+        mut bodies: impl FnMut(&mut Self, usize) -> [Body; 2],
+    ) -> Result<Blueprint> {
+        let embedding = self.embedding("model.embed_tokens");
+        let mut layer = |d: &mut Self, index| {
+            let norms = [d.norm("attn_norm", "input_layernorm"), d.norm(second_norm, "post_attention_layernorm")];
+            let [mixer, feed_forward] = bodies(d, index);
+            Layer::new([Block::new(norms[0], mixer), Block::new(norms[1], feed_forward)])
+        };
+        if self.mtp_follows_layers && self.describes_mtp() {
+            return self.mtp(embedding, |d| layer(d, d.layers));
+        }
+        let layers = self.each_layer("model.layers", layer);
+        let norm = self.norm("output_norm", "model.norm");
+        self.decoder(embedding, layers, norm)
     }
 
     /// A language model. Its head is the embedding table unless the source holds another.

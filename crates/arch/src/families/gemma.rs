@@ -65,7 +65,8 @@ fn describe(d: &mut Describer, is_v3: bool) -> Result<Blueprint> {
     let embedding = Embedding { scale: (d.hidden as f32).sqrt(), ..d.embedding("model.embed_tokens") };
     let layers = d.each_layer("model.layers", |d, layer| {
         let (window, rope) = (windows[layer], if windows[layer].is_some() { local } else { global });
-        let style = AttentionStyle { rope, window, qkv_bias: bias, output_bias: bias, qk_norm: is_v3, gated: false };
+        let style =
+            AttentionStyle { rope, window, qkv_bias: bias, output_bias: bias, qk_norm: is_v3, ..Default::default() };
         let mixer = Block::sandwiched(
             d.norm("attn_norm", "input_layernorm"),
             Body::Attention(Attention { scale, soft_cap, ..d.attention(heads, style) }),

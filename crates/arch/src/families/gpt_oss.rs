@@ -45,7 +45,8 @@ fn describe(d: &mut Describer) -> Result<Blueprint> {
 }
 
 /// transformers keeps these matrices transposed, with the gate's and the up projection's outputs alternating.
-fn experts(d: &mut Describer, ExpertSizes { count, used, width, renormalize }: ExpertSizes) -> Experts {
+fn experts(d: &mut Describer, sizes: ExpertSizes) -> Experts {
+    let ExpertSizes { count, width, .. } = sizes;
     let (hidden, router) = (d.hidden, d.router("ffn_gate_inp", "mlp.router", count, true));
     let mut stack = |tensor: &str, parameter: &str, [outputs, inputs]: [usize; 2], rows: Option<Order>| {
         let (parameter, transform) = (format!("mlp.experts.{parameter}"), Transform { rows, ..Transform::TRANSPOSED });
@@ -61,17 +62,5 @@ fn experts(d: &mut Describer, ExpertSizes { count, used, width, renormalize }: E
     let up = stack("ffn_up_exps", "gate_up_proj", [width, hidden], alternate(true));
     let down = stack("ffn_down_exps", "down_proj", [hidden, width], None);
     let activation = Activation::ClampedSwiglu { alpha: ALPHA as f32, limit: LIMIT as f32 };
-    Experts {
-        count,
-        used,
-        router,
-        router_norm: None,
-        router_scale: 1.0,
-        renormalize,
-        scales: None,
-        gate,
-        up,
-        down,
-        activation,
-    }
+    sizes.experts(router, [gate, up, down], activation)
 }

@@ -1,11 +1,14 @@
-//! LFM2: gated short convolutions, with attention in some layers.
+//! LFM2: gated short convolutions, with attention in some layers, and in the mixtures experts with sigmoid scores.
 
 use super::{Class, Family};
 use crate::blueprint::{Activation, Attention, Block, Body, KvSource, Layer, ShortConv};
-use crate::describer::{Describer, Heads, RopeStyle, Setting};
+use crate::describer::{Describer, ExpertSizes, Heads, RopeStyle, Setting};
 use crate::{Blueprint, Result, Transform};
 
-pub(super) const FAMILIES: &[Family] = &[Family { architecture: "lfm2", classes: &[LFM2], describe }];
+pub(super) const FAMILIES: &[Family] = &[
+    Family { architecture: "lfm2", classes: &[LFM2], describe: |d| describe(d, false) },
+    Family { architecture: "lfm2moe", classes: &[LFM2_MOE], describe: |d| describe(d, true) },
+];
 
 const LFM2: Class = Class::new(
     "lfm2",
@@ -13,14 +16,22 @@ const LFM2: Class = Class::new(
     r#"{"norm_eps": 1e-5, "rope_theta": 1e6, "conv_L_cache": 3, "block_auto_adjust_ff_dim": true,
         "block_ffn_dim_multiplier": 1, "block_multiple_of": 256, "tie_word_embeddings": true}"#,
 );
+const LFM2_MOE: Class = Class::new(
+    "lfm2_moe",
+    "Lfm2MoeForCausalLM",
+    r#"{"norm_eps": 1e-5, "rope_theta": 1e6, "conv_L_cache": 3, "num_key_value_heads": 8, "num_dense_layers": 2,
+        "tie_word_embeddings": true}"#,
+);
 
-fn describe(d: &mut Describer) -> Result<Blueprint> {
+fn describe(d: &mut Describer, is_moe: bool) -> Result<Blueprint> {
     d.sizes_named(["num_hidden_layers", "hidden_size", "max_position_embeddings"])?;
     d.norm_epsilon("attention.layer_norm_rms_epsilon", "norm_eps")?;
     d.require_config("conv_bias", false)?;
     let heads = d.heads()?;
     let rope = d.rope(RopeStyle::halves(heads.dim))?;
-    let (is_conv, width) = (conv_layers(d, heads)?, width(d)?);
+    let is_conv = conv_layers(d, heads)?;
+    let width = if is_moe { d.count("feed_forward_length", "intermediate_size")? } else { width(d)? };
+    let mixture = is_moe.then(|| mixture(d)).transpose()?;
     let kernel_size = d.count("shortconv.l_cache", "conv_L_cache")?;
 
     let embedding = d.embedding("model.embed_tokens");
@@ -32,26 +43,38 @@ fn describe(d: &mut Describer) -> Result<Blueprint> {
         };
         let second_norm = d.norm("ffn_norm", "ffn_norm");
         let modules = ["feed_forward.w1", "feed_forward.w3", "feed_forward.w2"];
-        let mlp = d.gated_mlp("", modules, width, Activation::Silu, false);
-        Layer::new([Block::new(norm, mixer), Block::new(second_norm, Body::Mlp(mlp))])
+        let feed_forward = match mixture {
+            Some((dense_layers, sizes)) if layer >= dense_layers => {
+                Body::Experts(d.routed_experts("feed_forward", sizes, Some("expert_bias")))
+            }
+            _ => Body::Mlp(d.gated_mlp("", modules, width, Activation::Silu, false)),
+        };
+        Layer::new([Block::new(norm, mixer), Block::new(second_norm, feed_forward)])
     });
     // This is the final norm, whatever its names suggest.
     let norm = d.norm("token_embd_norm", "model.embedding_norm");
     d.decoder(embedding, layers, norm)
 }
 
+/// The number of dense layers at the start, and the other layers' experts.
+fn mixture(d: &mut Describer) -> Result<(usize, ExpertSizes)> {
+    d.config_alias("tie_word_embeddings", "tie_embedding");
+    d.require_config("use_expert_bias", true)?;
+    d.require_config("norm_topk_prob", true)?;
+    d.require_config("routed_scaling_factor", 1.0)?;
+    let names = ["num_experts", "num_experts_per_tok", "moe_intermediate_size"];
+    Ok((d.dense_layers("num_dense_layers")?, d.sigmoid_expert_sizes(names, true)?))
+}
+
 /// A file marks a convolution by giving its layer no key and value heads.
 fn conv_layers(d: &mut Describer, heads: Heads) -> Result<Vec<bool>> {
     let attending = d.config_value("full_attn_idxs");
     let is_conv = match (d.config_layer_types("conv")?, attending.value.as_array()) {
-        _ if d.reads_gguf() => {
-            d.gguf_value("attention.head_count_kv").per_layer(d.layers, |count| Ok(count.value == 0))?
-        }
+        _ if d.reads_gguf() => d.gguf_zeros("attention.head_count_kv")?,
         (Some(is_conv), _) => is_conv,
         (None, list) => (0..d.layers).map(|layer| list.is_some_and(|list| !list.contains(&layer.into()))).collect(),
     };
-    let counts: Vec<usize> = is_conv.iter().map(|&is_conv| if is_conv { 0 } else { heads.kv }).collect();
-    d.set_gguf_counts("attention.head_count_kv", &counts);
+    d.set_gguf_count_where("attention.head_count_kv", heads.kv, is_conv.iter().map(|is_conv| !is_conv));
     d.set_config_layer_types("conv", &is_conv);
     Ok(is_conv)
 }

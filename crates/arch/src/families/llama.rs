@@ -10,16 +10,19 @@ pub(super) const FAMILIES: &[Family] =
 
 const LLAMA: Class =
     Class::new("llama", "LlamaForCausalLM", r#"{"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}"#);
-const MISTRAL: Class = Class::new(
+pub(super) const MISTRAL: Class = Class::new(
     "mistral",
     "MistralForCausalLM",
     r#"{"num_key_value_heads": 8, "rms_norm_eps": 1e-6, "sliding_window": 4096}"#,
 );
-const MIXTRAL: Class = Class::new(
-    "mixtral",
-    "MixtralForCausalLM",
-    r#"{"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6}"#,
-);
+const MIXTRAL: Class = Class {
+    renamed: &[(".block_sparse_moe.", ".mlp.")],
+    ..Class::new(
+        "mixtral",
+        "MixtralForCausalLM",
+        r#"{"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6}"#,
+    )
+};
 
 fn describe(d: &mut Describer) -> Result<Blueprint> {
     d.sizes()?;

@@ -1,24 +1,39 @@
 //! The families, and the list that registers them.
 
+use std::collections::HashSet;
+
 use crate::describer::Describer;
 use crate::{Blueprint, Error, Result};
 
 mod bert;
+mod deepseek2;
 pub(crate) mod encoders;
 mod gemma;
 mod gemma4;
+mod glm4;
 mod gpt2;
 mod gpt_oss;
+mod granite;
+mod hunyuan;
+mod laguna;
 mod lfm2;
 mod llama;
+mod minimax;
+mod mistral3;
+mod nemotron_h;
 mod olmo2;
 mod phi3;
 mod qwen;
 mod qwen35;
+mod qwen3next;
+mod smollm3;
 
 const FAMILIES: &[&[Family]] = &[
     llama::FAMILIES,
+    mistral3::FAMILIES,
+    smollm3::FAMILIES,
     qwen::FAMILIES,
+    qwen3next::FAMILIES,
     qwen35::FAMILIES,
     gemma::FAMILIES,
     gemma4::FAMILIES,
@@ -26,6 +41,13 @@ const FAMILIES: &[&[Family]] = &[
     olmo2::FAMILIES,
     gpt_oss::FAMILIES,
     lfm2::FAMILIES,
+    granite::FAMILIES,
+    nemotron_h::FAMILIES,
+    deepseek2::FAMILIES,
+    glm4::FAMILIES,
+    minimax::FAMILIES,
+    laguna::FAMILIES,
+    hunyuan::FAMILIES,
     gpt2::FAMILIES,
     encoders::FAMILIES,
 ];
@@ -50,11 +72,24 @@ pub(crate) struct Class {
     /// Modules of a layer, other than attention, whose `forward` returns more than their result. They are fused only
     /// as part of the layer.
     pub returns_tuple: &'static [&'static str],
+    /// Whether layers take their RoPE angles as one complex tensor, and not as cosines and sines.
+    pub has_complex_angles: bool,
+    /// Parts of parameters' names on disk, and what they are in a loaded model.
+    pub renamed: &'static [(&'static str, &'static str)],
 }
 
 impl Class {
     const fn new(model_type: &'static str, name: &'static str, defaults: &'static str) -> Self {
-        Self { model_type, name, defaults, body: "model.", has_head: true, returns_tuple: &[] }
+        Self {
+            model_type,
+            name,
+            defaults,
+            body: "model.",
+            has_head: true,
+            returns_tuple: &[],
+            has_complex_angles: false,
+            renamed: &[],
+        }
     }
 }
 
@@ -76,7 +111,8 @@ pub(crate) fn by_model_type(name: &str) -> Result<(&'static Family, &'static Cla
     let classes = || families().flat_map(|family| family.classes.iter().map(move |class| (family, class)));
     let short = |class: &Class| class.model_type.trim_end_matches("_text");
     let found = classes().find(|(_, class)| class.model_type == name || short(class) == name);
-    found.ok_or_else(|| unknown(name, classes().map(|(_, class)| short(class))))
+    let mut seen = HashSet::new();
+    found.ok_or_else(|| unknown(name, classes().map(|(_, class)| short(class)).filter(|name| seen.insert(*name))))
 }
 
 fn unknown<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Error {

@@ -1,7 +1,7 @@
 //! OLMo 2 and 3: norms after each block and not before it, and over all heads' queries and keys together.
 
 use super::{Class, Family};
-use crate::blueprint::{Activation, Block, Body, KvSource, Layer};
+use crate::blueprint::{Activation, Block, Body, Layer};
 use crate::describer::{AttentionStyle, Describer, RopeStyle};
 use crate::{Blueprint, Result};
 
@@ -33,16 +33,11 @@ fn describe(d: &mut Describer) -> Result<Blueprint> {
         (windows, global, local) = (vec![None; d.layers], d.rope(plain)?, None);
     }
     let width = d.count("feed_forward_length", "intermediate_size")?;
-    let [query_width, key_width, _] = heads.widths();
 
     let embedding = d.embedding("model.embed_tokens");
     let layers = d.each_layer("model.layers", |d, layer| {
         let (window, rope) = (windows[layer], if windows[layer].is_some() { local } else { global });
-        let mut attention = d.attention(heads, AttentionStyle { rope, window, ..Default::default() });
-        attention.query_norm = Some(d.norm_of("attn_q_norm", "self_attn.q_norm", query_width));
-        if let KvSource::Own { key_norm, .. } = &mut attention.kv {
-            *key_norm = Some(d.norm_of("attn_k_norm", "self_attn.k_norm", key_width));
-        }
+        let attention = d.attention_with_wide_norms(heads, AttentionStyle { rope, window, ..Default::default() });
         let post_norm = Some(d.norm("post_attention_norm", "post_attention_layernorm"));
         let attention = Block { post_norm, ..Block::plain(Body::Attention(attention)) };
 

@@ -1,7 +1,7 @@
 //! Qwen3.5, dense and as a mixture: gated delta nets, with gated attention in every few layers.
 
 use super::{Class, Family};
-use crate::blueprint::{Activation, Block, Body, DeltaNet, Layer, Norm};
+use crate::blueprint::{Activation, Block, Body, DeltaNet, Layer, Norm, ProjectionPair};
 use crate::describer::{AttentionStyle, Describer, RopeStyle, Setting};
 use crate::{Blueprint, Order, Result, Role, Transform, Values};
 
@@ -9,37 +9,45 @@ pub(super) const FAMILIES: &[Family] = &[
     Family {
         architecture: "qwen35",
         classes: &[Class::new("qwen3_5_text", "Qwen3_5ForCausalLM", DEFAULTS)],
-        describe: |d| describe(d, false),
+        describe: |d| describe(d, false, true, delta_net),
     },
     Family {
         architecture: "qwen35moe",
         classes: &[Class::new("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", DEFAULTS)],
-        describe: |d| describe(d, true),
+        describe: |d| describe(d, true, true, delta_net),
     },
 ];
 
-const DEFAULTS: &str = r#"{"rms_norm_eps": 1e-6, "head_dim": 256, "partial_rotary_factor": 0.25}"#;
+pub(super) const DEFAULTS: &str = r#"{"rms_norm_eps": 1e-6, "head_dim": 256, "partial_rotary_factor": 0.25}"#;
 
 #[derive(Clone, Copy)]
-struct DeltaSizes {
-    key_heads: usize,
-    value_heads: usize,
-    key_dim: usize,
-    value_dim: usize,
+pub(super) struct DeltaSizes {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
     kernel_size: usize,
 }
 
-fn describe(d: &mut Describer, is_moe: bool) -> Result<Blueprint> {
+pub(super) fn describe(
+    d: &mut Describer,
+    is_moe: bool,
+    has_mrope: bool,
+    delta_net: fn(&mut Describer, DeltaSizes) -> DeltaNet,
+) -> Result<Blueprint> {
     d.sizes()?;
     d.norm_values = Values::PlusOne;
     d.require_config("hidden_act", "silu")?;
     let heads = d.heads()?;
     let rope = d.rope(RopeStyle { partial: true, ..RopeStyle::halves(heads.dim) })?;
-    rope_sections(d)?;
+    if has_mrope {
+        rope_sections(d)?;
+    }
     let (recurrent, delta) = (recurrent_layers(d)?, delta_sizes(d)?);
     let first_attention = recurrent.iter().take_while(|&&recurrent| recurrent).count();
     let bias = d.flag_or_tensor(&format!("blk.{first_attention}.attn_q.bias"), "attention_bias")?;
-    let style = AttentionStyle { rope, qkv_bias: bias, output_bias: bias, qk_norm: true, gated: true, window: None };
+    let style =
+        AttentionStyle { rope, qkv_bias: bias, output_bias: bias, qk_norm: true, gated: true, ..Default::default() };
 
     let names = ["num_experts", "num_experts_per_tok", "moe_intermediate_size"];
     let experts = is_moe.then(|| d.expert_sizes(names, true)).transpose()?;
@@ -70,7 +78,7 @@ fn describe(d: &mut Describer, is_moe: bool) -> Result<Blueprint> {
 
 /// M-RoPE's sections divide the rotated pairs among the time, height and width axes.
 fn rope_sections(d: &mut Describer) -> Result<()> {
-    let configured = d.config_value("rope_scaling").or(d.config_value("rope_parameters")).field("mrope_section");
+    let configured = d.config_rope().field("mrope_section");
     let sections = d.gguf_value("rope.dimension_sections").or(configured).or_value(vec![11, 11, 10]);
     let length = if sections.value.get(3).is_some() { 4 } else { 3 };
     let mut sections = sections.list(length, |item| Ok(item.count_or_zero()? as i32))?;
@@ -113,13 +121,7 @@ fn delta_sizes(d: &mut Describer) -> Result<DeltaSizes> {
         return Err(d.setting("ssm.time_step_rank", "linear_num_value_heads").bad("a multiple of the key heads"));
     }
     let key_dim = d.count("ssm.state_size", "linear_key_head_dim")?;
-    let value_dim = match d.gguf_value("ssm.inner_size") {
-        _ if !d.reads_gguf() => d.config_value("linear_value_head_dim").count()?,
-        total if total.count()?.is_multiple_of(value_heads) => total.count()? / value_heads,
-        total => return Err(total.bad("a multiple of the value heads")),
-    };
-    d.set_gguf_count("ssm.inner_size", value_heads * value_dim);
-    d.set_config("linear_value_head_dim", value_dim);
+    let value_dim = d.ssm_head_dim(value_heads, "linear_value_head_dim")?;
     let reordered = d.gguf_value("ssm.v_head_reordered");
     if value_heads != key_heads {
         reordered.require_absent_or(true)?;
@@ -134,30 +136,50 @@ fn delta_sizes(d: &mut Describer) -> Result<DeltaSizes> {
 }
 
 fn delta_net(d: &mut Describer, sizes: DeltaSizes) -> DeltaNet {
-    let DeltaSizes { key_heads, value_heads, key_dim, value_dim, kernel_size } = sizes;
-    let (hidden, keys, values) = (d.hidden, key_heads * key_dim, value_heads * value_dim);
-    // transformers groups the value heads by key head. GGUF tiles them: value head `h` has key head `h % key_heads`.
-    let inner = value_heads / key_heads;
-    let tiled = |skip, run| (inner > 1).then_some(Order::Swapped { skip, groups: 1, outer: key_heads, inner, run });
-    let rows = |skip, run| Transform { rows: tiled(skip, run), ..Transform::NONE };
-    let (channels, by_channel, by_head) = (2 * keys + values, rows(2 * keys, value_dim), rows(0, 1));
-    let columns = Transform { columns: tiled(0, value_dim), ..Transform::NONE };
-    let rate = Transform { values: Values::NegativeExp, ..by_head };
-    let norm_weight = d.vector("ssm_norm.weight", "linear_attn.norm.weight", value_dim);
-    DeltaNet {
-        key_heads,
-        value_heads,
-        key_dim,
-        value_dim,
-        tiled: true,
-        qkv: d.linear_as("attn_qkv", "linear_attn.in_proj_qkv", [channels, hidden], false, by_channel),
-        gate: d.linear_as("attn_gate", "linear_attn.in_proj_z", [values, hidden], false, rows(0, value_dim)),
-        decay: d.linear_as("ssm_alpha", "linear_attn.in_proj_a", [value_heads, hidden], false, by_head),
-        beta: d.linear_as("ssm_beta", "linear_attn.in_proj_b", [value_heads, hidden], false, by_head),
-        conv: d.conv("ssm_conv1d", "linear_attn.conv1d", [channels, kernel_size], by_channel),
-        decay_bias: d.link("ssm_dt.bias", "linear_attn.dt_bias", &[value_heads], Role::Vector, by_head),
-        decay_rate: d.link("ssm_a", "linear_attn.A_log", &[value_heads], Role::Vector, rate),
-        norm: Norm { weight: Some(norm_weight), ..d.unweighted_norm(value_dim) },
-        output: d.linear_as("ssm_out", "linear_attn.out_proj", [hidden, values], false, columns),
+    let DeltaSizes { key_heads, value_heads, key_dim, value_dim, .. } = sizes;
+    let (keys, values) = (key_heads * key_dim, value_heads * value_dim);
+    let mut projection = |tensor, name, outputs, skip, run| {
+        let transform = Transform { rows: sizes.tiled(skip, run), ..Transform::NONE };
+        d.linear_as(tensor, &format!("linear_attn.in_proj_{name}"), [outputs, d.hidden], false, transform)
+    };
+    let qkv = projection("attn_qkv", "qkv", 2 * keys + values, 2 * keys, value_dim);
+    let gate = projection("attn_gate", "z", values, 0, value_dim);
+    let decay = projection("ssm_alpha", "a", value_heads, 0, 1);
+    let beta = projection("ssm_beta", "b", value_heads, 0, 1);
+    sizes.delta_net(d, [[qkv, gate], [beta, decay]].map(ProjectionPair::Apart), true)
+}
+
+impl DeltaSizes {
+    /// transformers groups the value heads by key head. Qwen3.5's files tile them: value head `h` has key head
+    /// `h % key_heads`.
+    fn tiled(self, skip: usize, run: usize) -> Option<Order> {
+        let inner = self.value_heads / self.key_heads;
+        (inner > 1).then_some(Order::Swapped { skip, groups: 1, outer: self.key_heads, inner, run })
+    }
+
+    /// The rest of the `linear_attn` module, after its projections.
+    pub fn delta_net(self, d: &mut Describer, [qkv_gate, beta_decay]: [ProjectionPair; 2], tiled: bool) -> DeltaNet {
+        let Self { key_heads, value_heads, key_dim, value_dim, kernel_size } = self;
+        let (hidden, keys, values) = (d.hidden, key_heads * key_dim, value_heads * value_dim);
+        let order = |skip, run| self.tiled(skip, run).filter(|_| tiled);
+        let rows = |skip, run| Transform { rows: order(skip, run), ..Transform::NONE };
+        let (channels, by_channel, by_head) = (2 * keys + values, rows(2 * keys, value_dim), rows(0, 1));
+        let columns = Transform { columns: order(0, value_dim), ..Transform::NONE };
+        let rate = Transform { values: Values::NegativeExp, ..by_head };
+        let norm_weight = d.vector("ssm_norm.weight", "linear_attn.norm.weight", value_dim);
+        DeltaNet {
+            key_heads,
+            value_heads,
+            key_dim,
+            value_dim,
+            tiled,
+            qkv_gate,
+            beta_decay,
+            conv: d.conv("ssm_conv1d", "linear_attn.conv1d", [channels, kernel_size], by_channel),
+            decay_bias: d.link("ssm_dt.bias", "linear_attn.dt_bias", &[value_heads], Role::Vector, by_head),
+            decay_rate: d.link("ssm_a", "linear_attn.A_log", &[value_heads], Role::Vector, rate),
+            norm: Norm { weight: Some(norm_weight), ..d.unweighted_norm(value_dim) },
+            output: d.linear_as("ssm_out", "linear_attn.out_proj", [hidden, values], false, columns),
+        }
     }
 }

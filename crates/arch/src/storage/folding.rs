@@ -9,7 +9,7 @@ use std::sync::Arc;
 use packwise_gguf::{FromValue, Gguf, Metadata};
 use serde::{Serialize, Serializer};
 
-use crate::blueprint::{Body, Layer};
+use crate::blueprint::{Body, Layer, TensorId};
 use crate::describer::Setting;
 use crate::{Description, Error, Order, Result, Role, hadamard};
 
@@ -164,6 +164,10 @@ pub(super) fn locate(description: &mut Description, file: &Gguf) -> Result<()> {
             if !width.is_multiple_of(block_size) {
                 return Err(listed(&format!("its rows of {width} are not whole blocks of {block_size}")));
             }
+            let id = description.links.iter().position(|link| link.tensor == name);
+            if id.is_some_and(|id| description.is_per_head(TensorId(id))) {
+                return Err(listed("packwise cannot unfold a matrix for each head"));
+            }
             for (id, link) in description.links.iter_mut().enumerate().filter(|(_, link)| link.tensor == name) {
                 if link.role != role || link.shape.last() != Some(&width) {
                     return Err(listed("the model does not use it in that way"));
@@ -183,7 +187,9 @@ pub(super) fn locate(description: &mut Description, file: &Gguf) -> Result<()> {
 fn grouped_orders(layers: &[Layer]) -> HashMap<usize, Order> {
     let mut orders = HashMap::new();
     for body in layers.iter().flat_map(Layer::bodies) {
-        if let Body::DeltaNet(net) = body {
+        if let Body::DeltaNet(net) = body
+            && net.tiled
+        {
             let (outer, inner) = (net.value_heads / net.key_heads, net.key_heads);
             orders.insert(net.output.weight.0, Order::Swapped { skip: 0, groups: 1, outer, inner, run: net.value_dim });
         }

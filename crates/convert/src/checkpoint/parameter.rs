@@ -1,7 +1,7 @@
 //! A checkpoint's parameters, and the GGUF weights that are made from them.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use packwise_arch::{Link, Order, Recipe, Role, Transform, Values};
 use packwise_gguf::{Tensor, TensorInfo, TensorType};
@@ -134,7 +134,10 @@ pub(super) fn weights(recipes: Vec<Recipe>, parameters: &Parameters) -> Result<V
 }
 
 fn weight(mut recipe: Recipe, sources: Vec<Parameter>) -> Result<Weight> {
-    if let [Parameter::Quantized { .. }] = sources[..] {
+    if let [source @ Parameter::Quantized { .. }] = &sources[..] {
+        if recipe.link.stacks_heads() {
+            return stack_of_heads(recipe, source.clone());
+        }
         recipe.link.transform.transposed = false;
     }
     let link = &recipe.link;
@@ -145,6 +148,23 @@ fn weight(mut recipe: Recipe, sources: Vec<Parameter>) -> Result<Weight> {
     let (role, one) = (Some(link.role), TensorInfo::new(&link.tensor, info.kind(), &[dims[0], matrix_rows(&info)])?);
     let per_source = dims.iter().skip(2).product::<usize>() / sources.len();
     let read = move |index| matrix(&recipe, &sources[index / per_source], index % per_source, per_source, &one);
+    Ok(Weight { info, role, read: Box::new(read) })
+}
+
+/// Cuts one quantized matrix into a float32 one for each head. Its values are kept only until every head has been read.
+fn stack_of_heads(recipe: Recipe, source: Parameter) -> Result<Weight> {
+    let dims: Vec<usize> = recipe.link.shape.iter().rev().copied().collect();
+    let (info, role) = (TensorInfo::new(&recipe.link.tensor, TensorType::F32, &dims)?, Some(recipe.link.role));
+    let unread: Mutex<BTreeMap<usize, Vec<f32>>> = Mutex::default();
+    let read = move |head| {
+        let mut unread = unread.lock().expect("no reader panics");
+        if !unread.contains_key(&head) {
+            let values = source.values(0, 1)?;
+            unread.extend(values.chunks_exact(values.len() / dims[2]).map(<[f32]>::to_vec).enumerate());
+        }
+        let values = unread.remove(&head).expect("the stack has this head");
+        from_floats(&recipe.link.tensor, &dims[..2], recipe.apply(values))
+    };
     Ok(Weight { info, role, read: Box::new(read) })
 }
 

@@ -23,3 +23,10 @@ fn sum4(x: vec4f) -> f32 {
 fn dot16(a: mat4x4f, b: mat4x4f) -> f32 {
     return sum4(a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]);
 }
+
+fn softplus(x: f32) -> f32 {
+    let small = exp(-abs(x));
+    // Near 1, a device's logarithm has too few good digits.
+    let series = small * (1.0 - small * (1.0 / 2.0 - small * (1.0 / 3.0 - small * (1.0 / 4.0 - small / 5.0))));
+    return max(x, 0.0) + select(log(1.0 + small), series, small < 0.05);
+}

@@ -3,7 +3,7 @@
 // A workgroup keeps 16 columns of one head's S in registers across all the tokens, each column spread over 8 lanes.
 // As `out` is also `decay * q.S + q.k * delta` with the old S, one exchange between lanes serves a token.
 
-struct Parameters { key_heads: u32, value_heads: u32, value_dim: u32, state_size: u32 }
+struct Parameters { key_heads: u32, value_heads: u32, value_dim: u32, tiled: u32, state_size: u32 }
 
 var<immediate> p: Parameters;
 @group(0) @binding(0) var<storage> qkv: array<f32>;
@@ -24,13 +24,6 @@ const KEYS_PER_LANE = KEY_DIM / SLICES;
 var<workgroup> state_dots: array<vec2f, COLUMNS * SLICES>;
 var<workgroup> qk_dots: array<vec3f, COLUMNS * SLICES>;
 
-fn softplus(x: f32) -> f32 {
-    let small = exp(-abs(x));
-    // Near 1, a device's logarithm has too few good digits.
-    let series = small * (1.0 - small * (1.0 / 2.0 - small * (1.0 / 3.0 - small * (1.0 / 4.0 - small / 5.0))));
-    return max(x, 0.0) + select(log(1.0 + small), series, small < 0.05);
-}
-
 @compute @workgroup_size(COLUMNS * SLICES)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
     let span = spans[group.y];
@@ -38,6 +31,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     let head = output_column / p.value_dim;
     let first_key = lane / COLUMNS * KEYS_PER_LANE;
     let first_cell = span.z * p.state_size + (head * KEY_DIM + first_key) * p.value_dim + output_column % p.value_dim;
+    let key_head = select(head / (p.value_heads / p.key_heads), head % p.key_heads, p.tiled != 0u);
     let keys = p.key_heads * KEY_DIM;
     let width = p.value_heads * p.value_dim;
 
@@ -47,7 +41,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     }
     for (var token = span.x; token < span.x + span.y; token++) {
         let row = token * (2u * keys + width);
-        let query = row + head % p.key_heads * KEY_DIM + first_key;
+        let query = row + key_head * KEY_DIM + first_key;
         var reads = vec2f();
         var products = vec3f();
         for (var i = 0u; i < KEYS_PER_LANE; i++) {

@@ -31,6 +31,8 @@ fn apply(x: f32, other: f32) -> f32 {
         case 5u { return x * sigmoid(1.5957692 * x * (1.0 + 0.044715 * x * x)) * other; }
         case 6u { return x * normal_cdf(x) * other; }
         case 7u { return sigmoid(x) * other; }
+        case 8u { return max(x, 0.0) * other; }
+        case 9u { return softplus(x) * other; }
         default {
             let gate = min(x, p.b);
             return gate * sigmoid(p.a * gate) * select(clamp(other, -p.b, p.b) + 1.0, 1.0, p.repeat == 0u);

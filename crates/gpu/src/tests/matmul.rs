@@ -96,6 +96,9 @@ fn a_matrix_larger_than_a_buffer_is_split() {
 }
 
 /// Each route's expert and weight.
+const SOFTMAX: Router =
+    Router { used: 2, sigmoid: false, bias: None, groups: None, renormalize: true, scale: 1.0, scales: None };
+
 fn reference_routes(scores: &[f32], router: Router, scales: &[f32]) -> Vec<(usize, f64)> {
     let mut order: Vec<usize> = (0..scores.len()).collect();
     order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
@@ -121,7 +124,7 @@ fn experts_are_routed_multiplied_and_combined() {
             (gpu.upload_matrix(kind, size, &blocks).unwrap(), gpu.vector(&bias), gpu.vector(&scales));
         let (input, gpu_scores) = (gpu.rows(&x, size), gpu.rows(&scores, experts));
 
-        let router = Router { used, renormalize, scales: Some(&gpu_scales) };
+        let router = Router { used, renormalize, scales: Some(&gpu_scales), ..SOFTMAX };
         let projection = Projection { matrix: &matrix, bias: Some(&gpu_bias), first_row: 1, outputs: size };
         let (mut routes, [mut once, mut twice, mut output]) = (Routes::default(), <[Activations; 3]>::default());
         gpu.route(router, &gpu_scores, &mut routes);
@@ -151,6 +154,6 @@ fn experts_are_routed_multiplied_and_combined() {
 fn scores_that_are_not_numbers_still_give_real_experts() {
     let (mut gpu, mut routes) = (gpu(), Routes::default());
     let scores = gpu.rows(&[f32::NAN; 4], 4);
-    gpu.route(Router { used: 2, renormalize: true, scales: None }, &scores, &mut routes);
+    gpu.route(SOFTMAX, &scores, &mut routes);
     assert_eq!(gpu.read_routes(&routes).unwrap(), [0, 1]);
 }

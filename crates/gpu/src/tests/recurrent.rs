@@ -67,7 +67,7 @@ fn the_delta_net_follows_its_recurrence() {
         let [qkv, decays, betas] = [width, heads, heads].map(|width| noise(&mut rng, owners.len() * width));
         let inputs = [(&qkv, width), (&decays, heads), (&betas, heads)].map(|(x, width)| gpu.rows(x, width));
         let (decay_rate, decay_bias, mut output) = (&gpu.vector(&rates), &gpu.vector(&biases), Activations::default());
-        let net = DeltaNet { key_heads, value_heads: heads, key_dim, value_dim, decay_rate, decay_bias };
+        let net = DeltaNet { key_heads, value_heads: heads, key_dim, value_dim, tiled: true, decay_rate, decay_bias };
         gpu.delta_net(net, spans, inputs.each_ref(), slots, &mut output);
 
         let mut expected = Vec::new();

@@ -1,6 +1,6 @@
 //! Products of one input with several matrices.
 
-use packwise_arch::blueprint::Linear;
+use packwise_arch::blueprint::{Linear, PerHead};
 use packwise_kernels::{Cpu, Matrix};
 
 use super::{Activations, Executor, InputTransform, Workspace, scale_rows};
@@ -26,6 +26,27 @@ pub fn matmul_in_chunks(cpu: &mut Cpu, x: &[f32], products: &mut [(Matrix, &mut 
 }
 
 impl Executor<'_> {
+    pub(super) fn per_head(&mut self, product: &PerHead, input: BufferId, output: BufferId) {
+        let PerHead { weight, heads, first_row, rows, columns, transposed, .. } = *product;
+        let stack = self.weights.matrix(weight, columns);
+        let starts = (0..heads).map(|head| head * (stack.rows() / heads) + first_row);
+        let matrices: Vec<Matrix> = starts.map(|start| stack.slice(start..start + rows)).collect();
+        let ([x, y], outputs) =
+            (self.workspace.buffers.disjoint([input, output]), if transposed { columns } else { rows });
+        let y = y.reshape(x.rows(), heads * outputs);
+        for (x, y) in x.chunks(CHUNK_ROWS * x.width()).zip(y.chunks_mut(CHUNK_ROWS * heads * outputs)) {
+            if transposed {
+                self.cpu.matmul_heads_transposed(x, &matrices, y);
+            } else {
+                self.cpu.matmul_heads(x, &matrices, y);
+            }
+        }
+        // There is one factor for the tensor, or one for each head.
+        if let Some(scale) = self.weights.encoding(weight).scale {
+            self.cpu.pool().for_rows(y, outputs, |head, y| y.iter_mut().for_each(|y| *y *= scale[head % scale.len()]));
+        }
+    }
+
     pub(super) fn matmul(&mut self, linears: &[Linear], input: BufferId, outputs: &[BufferId]) {
         let (cpu, weights) = (&mut *self.cpu, self.weights);
         let Workspace { buffers, transformed, .. } = self.workspace;

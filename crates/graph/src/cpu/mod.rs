@@ -7,6 +7,7 @@ mod buffers;
 mod encoding;
 mod linear;
 mod moe;
+mod routing;
 
 use std::borrow::Cow;
 
@@ -18,7 +19,7 @@ use packwise_kernels::{self as kernels, Cpu, Matrix, Route};
 pub use self::buffers::{Activations, Buffers};
 pub use self::encoding::{Encoding, Hadamard, InputTransform};
 pub use self::linear::{CHUNK_ROWS, matmul_in_chunks};
-use crate::{AttentionOp, BufferId, DeltaRule, Graph, KvId, KvSpec, Op, StateId, Step};
+use crate::{AttentionOp, BufferId, DeltaRule, Graph, KvId, KvSpec, Op, Scan, StateId, Step};
 
 pub trait Weights {
     /// A whole tensor, with the matrices of a stack one below the other.
@@ -39,6 +40,8 @@ pub type StateSlices<'a, 'b> = &'a mut [(usize, &'b mut [f32])];
 /// The positions, KV caches and recurrent states of a batch's sequences.
 pub trait SequenceState {
     fn rope(&mut self, cpu: &Cpu, rope: usize, head_dim: usize, x: &mut Activations);
+    /// A row's position on the first axis.
+    fn position(&self, row: usize) -> usize;
     fn write_kv(&mut self, cpu: &Cpu, cache: KvId, keys: &Activations, values: &Activations);
     /// `shape` is complete but for its `kv_type`.
     fn attend(&mut self, cpu: &mut Cpu, cache: KvId, shape: kernels::Attention, queries: &[f32], out: &mut [f32]);
@@ -75,6 +78,15 @@ impl Executor<'_> {
         let buffers = &mut workspace.buffers;
         match (&step.op, &step.inputs[..], &step.outputs[..]) {
             (Op::Matmul(linears), &[x], outputs) => self.matmul(linears, x, outputs),
+            (Op::PerHead(product), &[x], &[y]) => self.per_head(product, x, y),
+            (&Op::Join { runs }, &[x, y], &[z]) => {
+                let [x, y, z] = buffers.disjoint([x, y, z]);
+                let (first, second) = (x.width() / runs, y.width() / runs);
+                cpu.pool().for_rows(z.reshape(x.rows(), x.width() + y.width()), first + second, |run, z| {
+                    z[..first].copy_from_slice(&x[run * first..][..first]);
+                    z[first..].copy_from_slice(&y[run * second..][..second]);
+                });
+            }
             (Op::Columns { columns, period }, &[x], &[y]) => {
                 let [x, y] = buffers.disjoint([x, y]);
                 let y = y.reshape(x.rows(), x.width() / period * columns.len());
@@ -98,7 +110,19 @@ impl Executor<'_> {
             }
             (Op::Mul, &[x, y], _) => {
                 let [x, y] = buffers.disjoint([x, y]);
-                cpu.pool().for_rows(x, y.width(), |row, x| x.iter_mut().zip(y.row(row)).for_each(|(x, y)| *x *= y));
+                match x.width() / y.width() {
+                    1 => cpu.pool().for_rows(x, y.width(), |row, x| multiply(x, y.row(row))),
+                    run => cpu.pool().for_rows(x, run, |index, x| x.iter_mut().for_each(|x| *x *= y[index])),
+                }
+            }
+            (&Op::ScaleColumns(tensor), &[x], _) => {
+                let factors = weights.vector(tensor);
+                cpu.pool().for_rows(&mut buffers[x], factors.len(), |_, x| multiply(x, &factors));
+            }
+            (&Op::Temperature(temperature), &[x], _) => {
+                let factors: Vec<f32> =
+                    (0..buffers[x].rows()).map(|row| temperature.factor(sequences.position(row))).collect();
+                scale_rows(cpu, &mut buffers[x], |row| factors[row]);
             }
             (&Op::Scale(factor), &[x], _) => scale_rows(cpu, &mut buffers[x], |_| factor),
             (&Op::ScaleBy(tensor), &[x], _) => {
@@ -120,10 +144,22 @@ impl Executor<'_> {
                 let y = y.reshape(x.rows(), x.width());
                 let (kernel, activation) = (weights.conv_kernel(conv), silu.then_some(kernels::Activation::Silu));
                 sequences.with_conv_history(cpu, history, x, &mut |histories| {
-                    cpu.causal_conv(x, &kernel, conv.channels, activation, histories, y);
+                    cpu.causal_conv(
+                        x,
+                        &kernel,
+                        conv.channels,
+                        activation.filter(|_| conv.bias.is_none()),
+                        histories,
+                        y,
+                    );
                 });
+                if let Some(bias) = conv.bias {
+                    cpu.add(y, &weights.vector(bias));
+                    activation.into_iter().for_each(|activation| cpu.activate(activation, y));
+                }
             }
             (Op::DeltaRule(rule), &[qkv, decay, beta], &[y]) => self.delta_rule(rule, [qkv, decay, beta, y]),
+            (Op::Scan(scan), &[inputs, time_steps], &[y]) => self.scan(scan, [inputs, time_steps, y]),
             (Op::Moe(moe), &[x, logits], &[y]) => self.moe(moe, [x, logits, y], observer),
             _ => unreachable!("the CPU executor cannot run {step:?}"),
         }
@@ -154,16 +190,30 @@ impl Executor<'_> {
 
     fn attention(&mut self, op: &AttentionOp, cache: KvSpec, queries: BufferId, output: BufferId) {
         let sinks = op.sinks.map(|sinks| self.weights.vector(sinks));
-        let mut shape = kernels::Attention::new(op.heads, cache.heads, cache.key_dim, TensorType::F32);
-        shape.value_dim = Some(cache.value_dim);
+        let (key_dim, value_dim) =
+            if op.latent { (cache.key_dim + cache.value_dim, cache.key_dim) } else { (cache.key_dim, cache.value_dim) };
+        let mut shape = kernels::Attention::new(op.heads, cache.heads, key_dim, TensorType::F32);
+        shape.value_dim = Some(value_dim);
+        shape.latent = op.latent;
         shape.scale = op.scale;
         shape.soft_cap = op.soft_cap;
         shape.causal = op.causal;
         shape.window = cache.window;
         shape.sinks = sinks.as_deref();
         let [queries, output] = self.workspace.buffers.disjoint([queries, output]);
-        let output = output.reshape(queries.rows(), op.heads * cache.value_dim);
+        let output = output.reshape(queries.rows(), op.heads * value_dim);
         self.sequences.attend(self.cpu, op.cache, shape, queries, output);
+    }
+
+    fn scan(&mut self, scan: &Scan, buffers: [BufferId; 3]) {
+        let (cpu, [inputs, time_steps, output]) = (&*self.cpu, self.workspace.buffers.disjoint(buffers));
+        cpu.add(time_steps, &self.weights.vector(scan.time_step_bias));
+        cpu.activate(kernels::Activation::Softplus, time_steps);
+        let (rates, skip) = (self.weights.vector(scan.decay_rate), self.weights.vector(scan.skip));
+        let output = output.reshape(inputs.rows(), scan.shape.heads * scan.shape.head_dim);
+        self.sequences.with_state(scan.state, &mut |states| {
+            cpu.state_space(&scan.shape, inputs, time_steps, [&rates, &skip], states, output);
+        });
     }
 
     fn delta_rule(&mut self, rule: &DeltaRule, buffers: [BufferId; 4]) {
@@ -203,8 +253,14 @@ pub fn kernel_activation(activation: Activation) -> kernels::Activation {
         Activation::Sigmoid => kernels::Activation::Sigmoid,
         Activation::GeluTanh => kernels::Activation::GeluTanh,
         Activation::GeluErf => kernels::Activation::Gelu,
+        Activation::Relu => kernels::Activation::Relu,
+        Activation::Softplus => kernels::Activation::Softplus,
         Activation::ClampedSwiglu { alpha, limit } => kernels::Activation::ClampedSilu { alpha, limit },
     }
+}
+
+fn multiply(x: &mut [f32], factors: &[f32]) {
+    x.iter_mut().zip(factors).for_each(|(x, factor)| *x *= factor);
 }
 
 fn scale_rows(cpu: &Cpu, x: &mut Activations, factor_of_row: impl Fn(usize) -> f32 + Sync) {

@@ -2,9 +2,10 @@
 
 use std::borrow::Cow;
 
-use packwise_arch::blueprint::{Experts, Linear};
+use packwise_arch::blueprint::Linear;
 use packwise_kernels::{self as kernels, Cpu, Projection, Route};
 
+use super::routing::route;
 use super::{Activations, Executor, ExpertObserver, Weights, Workspace, kernel_activation};
 use crate::{BufferId, Moe};
 
@@ -15,10 +16,13 @@ impl Executor<'_> {
         let [x, logits, y] = all_buffers.disjoint(buffers);
         let y = y.reshape(x.rows(), x.width());
 
-        let scales = experts.scales.map(|scales| weights.vector(scales));
+        let [scales, bias] = [experts.scales, experts.routing.bias].map(|id| id.map(|id| weights.vector(id)));
         routes.resize(x.rows() * experts.used, Route::default());
         self.cpu.pool().for_chunks(routes, experts.used, |token, chosen| {
-            route(experts, scales.as_deref(), logits.row(token), chosen);
+            route(&experts.routing, bias.as_deref(), logits.row(token), chosen);
+            if let Some(scales) = &scales {
+                chosen.iter_mut().for_each(|route| route.weight *= scales[route.expert]);
+            }
         });
 
         let linears = moe.projections();
@@ -49,29 +53,6 @@ impl Executor<'_> {
     }
 }
 
-/// Fills `chosen` with the top experts for one token's logits, best first. Of equal logits the earlier wins.
-fn route(experts: &Experts, scales: Option<&[f32]>, logits: &[f32], chosen: &mut [Route]) {
-    let last = chosen.len() - 1;
-    for (expert, &logit) in logits.iter().enumerate() {
-        if expert > last && chosen[last].weight >= logit {
-            continue;
-        }
-        let kept = expert.min(last);
-        let rank = chosen[..kept].partition_point(|route| route.weight >= logit);
-        chosen.copy_within(rank..kept, rank + 1);
-        chosen[rank] = Route { expert, weight: logit };
-    }
-    let best = chosen[0].weight;
-    let total: f32 = if experts.renormalize {
-        chosen.iter().map(|route| libm::expf(route.weight - best)).sum()
-    } else {
-        logits.iter().map(|logit| libm::expf(logit - best)).sum()
-    };
-    for route in chosen {
-        route.weight = libm::expf(route.weight - best) / total * scales.map_or(1.0, |scales| scales[route.expert]);
-    }
-}
-
 /// Runs one expert at a time, so that it can show each expert's inputs and apply its LoRA. Without LoRA the result is
 /// the kernel's, to the bit.
 struct ExpertLoop<'a, 'o> {
@@ -92,7 +73,11 @@ impl ExpertLoop<'_, '_> {
             }
             let rows: Vec<f32> = routed.iter().flat_map(|index| x.row(index / experts.used)).copied().collect();
             let mut gate = self.project(&experts.gate, gate_lora, expert, &rows);
-            let up = self.project(&experts.up, up_lora, expert, &rows);
+            let up = if experts.up.is(&experts.gate) {
+                gate.clone()
+            } else {
+                self.project(&experts.up, up_lora, expert, &rows)
+            };
             self.cpu.gate(kernel_activation(experts.activation), &mut gate, &up);
             let down = self.project(&experts.down, down_lora, expert, &gate);
             for (index, row) in routed.iter().zip(down.chunks_exact(hidden)) {

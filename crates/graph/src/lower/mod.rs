@@ -1,8 +1,10 @@
 //! Lowers a model, or a part of one, to a [`Graph`]. This is the only forward pass.
 
+mod attention;
 mod blocks;
 mod embedding;
 mod pooled;
+mod recurrent;
 
 use packwise_arch::Description;
 use packwise_arch::blueprint::{Activation, Body, Layer, Linear, Norm};
@@ -47,6 +49,7 @@ pub fn head(description: &Description, model: &Graph) -> Option<Graph> {
     let mut lowering = Lowering::new(description);
     let hidden = lowering.input(Input::Hidden, "hidden", blueprint.hidden);
     let mut logits = lowering.linear("logits", &blueprint.head?, hidden);
+    logits = lowering.scale(blueprint.logit_scale, logits);
     if let Some(cap) = blueprint.logit_cap {
         logits = lowering.graph.map(Op::SoftCap(cap), &[logits]);
     }
@@ -91,7 +94,7 @@ fn part(description: &Description, width: usize, lower: impl FnOnce(&mut Lowerin
 
 fn mixes_tokens(body: &Body) -> bool {
     match body {
-        Body::Attention(_) | Body::DeltaNet(_) | Body::ShortConv(_) => true,
+        Body::Attention(_) | Body::LatentAttention(_) | Body::DeltaNet(_) | Body::Mamba(_) | Body::ShortConv(_) => true,
         Body::Mlp(_) | Body::Experts(_) | Body::PerLayerGate(_) => false,
         Body::Gated { body, .. } => mixes_tokens(body),
         Body::Parallel(blocks) => blocks.iter().any(|block| mixes_tokens(&block.body)),

@@ -24,7 +24,7 @@ impl KvCache for Cache {
 }
 
 pub fn cache(rng: &mut Rng, shape: &Attention, length: usize) -> Cache {
-    let dims = [shape.head_dim, shape.output_dim()];
+    let dims = shape.cached_dims();
     let [keys, values] = dims.map(|dim| pack(shape.kv_type, &noise(rng, length * shape.kv_heads * dim)));
     Cache { keys, values, row_bytes: dims.map(|dim| shape.kv_type.row_bytes(dim).unwrap()), kv_heads: shape.kv_heads }
 }
@@ -36,8 +36,13 @@ pub fn attend(cpu: &mut Cpu, shape: &Attention, cache: &Cache, queries: &[f32], 
 }
 
 fn reference(shape: &Attention, cache: &Cache, queries: &[f32], Queries { tokens, length }: Queries) -> Vec<f64> {
-    let (keys, values, dim) =
+    let (mut keys, mut values, dim) =
         (unpack(shape.kv_type, &cache.keys), unpack(shape.kv_type, &cache.values), shape.head_dim);
+    if shape.latent {
+        let [latent_dim, rest_dim] = shape.cached_dims();
+        let parts = keys.chunks(latent_dim).zip(values.chunks(rest_dim));
+        (keys, values) = (parts.flat_map(|(latent, rest)| [latent, rest].concat()).collect(), keys);
+    }
     let mut out = Vec::new();
     for (index, query) in queries.chunks(dim).enumerate() {
         let (head, position) = (index % shape.heads, length - tokens + index / shape.heads);
@@ -90,7 +95,12 @@ fn attention_matches_a_plain_softmax() {
         shape.value_dim = Some(value_dim);
         shape
     });
-    for shape in shapes().into_iter().chain(unequal_widths) {
+    let latent = [(96, 64, F16), (45, 35, F16), (96, 32, Q8_0)].map(|(key_dim, value_dim, kind)| {
+        let mut shape = Attention::new(5, 1, key_dim, kind);
+        (shape.value_dim, shape.latent) = (Some(value_dim), true);
+        shape
+    });
+    for shape in shapes().into_iter().chain(unequal_widths).chain(latent) {
         for (tokens, length) in [(1, 1), (37, 37), (3, 64), (2, 1025), (40, 530)] {
             let (cache, queries) =
                 (cache(&mut rng, &shape, length), noise(&mut rng, tokens * shape.heads * shape.head_dim));

@@ -20,7 +20,7 @@ fn activations_match_their_definitions() {
     let x: Vec<f32> = (-150..=150).map(|i| (i as f32 / 25.0).powi(3)).collect();
     let up: Vec<f32> = noise(&mut Rng::with_seed(1), x.len()).iter().map(|value| 9.0 * value).collect();
     let clamped = Activation::ClampedSilu { alpha: 1.702, limit: 7.0 };
-    for activation in [Activation::Silu, Activation::Sigmoid, Activation::Gelu, Activation::GeluTanh, clamped] {
+    for activation in [Activation::Silu, Activation::Sigmoid, Activation::Gelu, Activation::GeluTanh, Activation::Relu, Activation::Softplus, clamped] {
         let function = |x: f64| match activation {
             Activation::Silu => x * sigmoid(x),
             Activation::Sigmoid => sigmoid(x),
@@ -28,6 +28,8 @@ fn activations_match_their_definitions() {
             Activation::GeluTanh => {
                 x / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
             }
+            Activation::Relu => x.max(0.0),
+            Activation::Softplus => x.exp().ln_1p(),
             _ => x.min(7.0) * sigmoid(1.702 * x.min(7.0)),
         };
         let expected: Vec<f64> = x.iter().map(|&x| function(f64::from(x))).collect();

@@ -1,5 +1,5 @@
 use fastrand::Rng;
-use packwise_kernels::DeltaNet;
+use packwise_kernels::{DeltaNet, StateSpace};
 
 use crate::support::*;
 
@@ -53,6 +53,41 @@ fn the_delta_net_matches_its_recurrence_however_it_is_chunked() {
                 out
             };
             assert_close(&run(TOKENS), &delta_reference(&shape, &qkv, &log_decay, &beta), 1e-6, (cpu.isa(), shape));
+            assert!([1, 3].iter().all(|&step| bits(&run(step)) == bits(&run(TOKENS))));
+        }
+    }
+}
+
+#[test]
+fn the_selective_scan_matches_its_recurrence_however_it_is_chunked() {
+    let mut rng = Rng::with_seed(3);
+    for (head_dim, groups, state_size) in [(8, 1, 64), (5, 3, 37), (1, 6, 3)] {
+        let shape = StateSpace { heads: 6, head_dim, groups, state_size };
+        let (width, inner) = (shape.row_len(), 6 * head_dim);
+        let (inputs, skip) = (noise(&mut rng, TOKENS * width), noise(&mut rng, 6));
+        let [steps, rates] = [(TOKENS * 6, 1.0), (6, -2.0)].map(|(len, top)| (0..len).map(|_| top * rng.f32()).collect::<Vec<_>>());
+        let (mut states, mut expected) = (vec![vec![0.0; state_size]; inner], Vec::new());
+        for (row, steps) in inputs.chunks(width).zip(steps.chunks(6)) {
+            for (index, state) in states.iter_mut().enumerate() {
+                let (head, x) = (index / head_dim, f64::from(row[index]));
+                let [b, c] = [0, groups].map(|first| &row[inner + (first + head * groups / 6) * state_size..]);
+                let (step, mut result) = (f64::from(steps[head]), f64::from(skip[head]) * x);
+                for (value, (&b, &c)) in state.iter_mut().zip(b.iter().zip(c)) {
+                    *value = *value * (step * f64::from(rates[head])).exp() + step * x * f64::from(b);
+                    result += *value * f64::from(c);
+                }
+                expected.push(result);
+            }
+        }
+        for cpu in cpus(2) {
+            let run = |step: usize| {
+                let (mut state, mut out) = (vec![0.0; inner * state_size], vec![0.0; TOKENS * inner]);
+                for ((inputs, steps), out) in inputs.chunks(step * width).zip(steps.chunks(step * 6)).zip(out.chunks_mut(step * inner)) {
+                    cpu.state_space(&shape, inputs, steps, [&rates, &skip], &mut [(steps.len() / 6, &mut state)], out);
+                }
+                out
+            };
+            assert_close(&run(TOKENS), &expected, 3e-6, (cpu.isa(), shape));
             assert!([1, 3].iter().all(|&step| bits(&run(step)) == bits(&run(TOKENS))));
         }
     }

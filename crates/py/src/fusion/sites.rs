@@ -45,7 +45,7 @@ pub struct FusionSite {
 pub struct Parameter {
     /// Within the site's module.
     name: String,
-    /// `matrix`, which must be packed; `router`, which may be dense; or `vector`.
+    /// `matrix`, which must be packed; `router`, which may be dense, as may a matrix for each head; or `vector`.
     role: &'static str,
     /// For a stack of experts or its bias, whether this is the up projection's half of `gate_up_proj`.
     is_second_half: bool,
@@ -67,6 +67,12 @@ pub struct Mixer {
     /// The pairs that RoPE rotates in each head, or 0 without RoPE.
     #[pyo3(get)]
     pub rope_pairs: usize,
+    /// Whether the module takes its angles as one complex tensor.
+    #[pyo3(get)]
+    has_complex_angles: bool,
+    /// Whether its queries depend on their positions in another way too.
+    #[pyo3(get)]
+    pub needs_positions: bool,
     pub pairing: Option<Pairing>,
     pub causal: bool,
     /// For a recurrent block, the shapes of one sequence's states: the convolution's, then any other.
@@ -130,7 +136,10 @@ impl<'a> SiteFinder<'a> {
         for body in layer.bodies() {
             let site = self.site(vec![lower::body(self.description, body)], &body.with_nested());
             let site = site.filter(|site| !self.description.returns_tuple(within(&site.path, layer_path)));
-            self.add(site.map(|site| FusionSite { is_attention: matches!(body, Body::Attention(_)), ..site }));
+            self.add(site.map(|site| FusionSite {
+                is_attention: matches!(body, Body::Attention(_) | Body::LatentAttention(_)),
+                ..site
+            }));
         }
     }
 
@@ -175,6 +184,7 @@ impl<'a> SiteFinder<'a> {
         let role = match link.role {
             Role::Vector => "vector",
             Role::Precise => "router",
+            _ if self.description.is_per_head(tensor) => "router",
             _ => "matrix",
         };
         let is_second_half = [link.transform.rows, link.transform.columns]
@@ -184,12 +194,15 @@ impl<'a> SiteFinder<'a> {
     }
 
     fn mixer(&self, body: &Body, site_path: &str) -> Option<Mixer> {
-        if !matches!(body, Body::Attention(_) | Body::DeltaNet(_) | Body::ShortConv(_)) {
+        if !matches!(
+            body,
+            Body::Attention(_) | Body::LatentAttention(_) | Body::DeltaNet(_) | Body::Mamba(_) | Body::ShortConv(_)
+        ) {
             return None;
         }
         let graph = lower::body(self.description, body);
         let path = within(self.common_module(graph.tensors()), site_path).to_owned();
-        let mut mixer = Mixer { path, ..Mixer::default() };
+        let mut mixer = Mixer { path, has_complex_angles: self.description.has_complex_angles(), ..Mixer::default() };
         for step in &graph.steps {
             match step.op {
                 Op::Attention(attention) => {
@@ -202,6 +215,10 @@ impl<'a> SiteFinder<'a> {
                     let rope = &self.description.blueprint().ropes[rope];
                     mixer.rope_pairs = rope.frequencies.len();
                     mixer.pairing = Some(if rope.interleaved { Pairing::Adjacent } else { Pairing::Halves });
+                }
+                Op::Temperature(_) => mixer.needs_positions = true,
+                Op::Scan(scan) => {
+                    mixer.state_shapes.push(vec![scan.shape.heads, scan.shape.head_dim, scan.shape.state_size])
                 }
                 Op::Conv { conv, .. } => mixer.state_shapes.push(vec![conv.channels, conv.kernel_size]),
                 Op::DeltaRule(rule) => {

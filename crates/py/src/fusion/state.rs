@@ -23,6 +23,8 @@ pub struct CallInputs(
     Option<Tensor>,
     /// The per-layer embedding.
     Option<Tensor>,
+    /// The position ids.
+    Option<Tensor>,
     /// Keys and values, or recurrent states. If the number of tokens that they have seen follows, the new tokens go after
     /// those and the number is updated. Otherwise the keys and values end with the slots for the new tokens.
     Vec<Tensor>,
@@ -33,6 +35,8 @@ pub struct TorchState<'a> {
     batches: usize,
     tokens: usize,
     angles: Option<Angles>,
+    /// For each token of one sequence, or of them all.
+    positions: &'a [i64],
     padding: Option<&'a [u8]>,
     per_layer_input: Vec<f32>,
     tensors: &'a mut [Tensor],
@@ -53,12 +57,13 @@ struct Angles {
 
 impl<'a> TorchState<'a> {
     pub fn new(module: &FusedModule, inputs: &'a mut CallInputs, [batches, tokens]: [usize; 2]) -> PyResult<Self> {
-        let CallInputs(cos, sin, mask, per_layer_input, state) = inputs;
+        let CallInputs(cos, sin, mask, per_layer_input, positions, state) = inputs;
         let (tensors, counter) = split_counter(state)?;
         let mut state = Self {
             batches,
             tokens,
             angles: None,
+            positions: &[],
             padding: None,
             per_layer_input: Vec::new(),
             tensors,
@@ -76,6 +81,11 @@ impl<'a> TorchState<'a> {
         if let Some(pairing) = mixer.pairing {
             let (Some(cos), Some(sin)) = (cos, sin) else { return Err(refusal("attention needs position embeddings")) };
             state.angles = Some(Angles::new(cos, sin, pairing, mixer.rope_pairs, [batches, tokens])?);
+        }
+        if mixer.needs_positions {
+            let fits = |ids: &&Tensor| ids.shape == [1, tokens] || ids.shape == [batches, tokens];
+            let expected = || refusal(format!("the position ids must have the shape {:?}", [batches, tokens]));
+            state.positions = positions.as_ref().filter(fits).ok_or_else(expected)?.indices()?;
         }
         match mixer.kv_shape {
             Some(kv_shape) => state.prepare_attention(mixer, kv_shape, mask.as_ref())?,
@@ -202,6 +212,10 @@ impl SequenceState for TorchState<'_> {
         for (head, second) in x.chunks_exact_mut(head_dim).zip(second.unwrap_or_default().chunks_exact(head_dim)) {
             head[pairs..2 * pairs].copy_from_slice(&second[pairs..2 * pairs]);
         }
+    }
+
+    fn position(&self, row: usize) -> usize {
+        usize::try_from(self.positions[row % self.positions.len()]).unwrap_or(0)
     }
 
     fn write_kv(&mut self, cpu: &Cpu, _cache: KvId, keys: &Activations, values: &Activations) {

@@ -120,6 +120,13 @@ impl TorchWeights {
                     );
                 }
             }
+            Op::PerHead(product) => {
+                let Encoding { input, output_order, .. } = self.encoding(product.weight);
+                ensure!(
+                    input == InputTransform::default() && output_order.is_none(),
+                    "a matrix for each head is reordered"
+                );
+            }
             Op::Moe(moe) => {
                 for linear in moe.projections() {
                     let Weight::Experts { activation, .. } = self.get(linear.weight) else {

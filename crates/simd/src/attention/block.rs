@@ -27,8 +27,9 @@ pub fn attend<I: Isa>(
     let (rows, state_len) = (task.tokens.len() * group, SoftmaxState::len(value_dim));
     let (padded, padded_values) = (dim.next_multiple_of(PADDING), value_dim.next_multiple_of(PADDING));
     let widest = padded.max(padded_values);
-    let scratch = scratch.resize(KV_TILE * (padded + widest + rows) + rows * dim);
-    let (keys, scratch) = scratch.split_at_mut(KV_TILE * padded);
+    let scratch = scratch.resize(KV_TILE * (padded + PADDING + widest + rows) + rows * dim);
+    // A key that is cached in two parts may end with the padding of the second.
+    let (keys, scratch) = scratch.split_at_mut(KV_TILE * (padded + PADDING));
     // It holds a tile's keys before they are transposed, and then its values.
     let (tile_rows, scratch) = scratch.split_at_mut(KV_TILE * widest);
     let (scores, scaled) = scratch.split_at_mut(KV_TILE * rows);
@@ -45,20 +46,21 @@ pub fn attend<I: Isa>(
         tile_rows.fill(0.0);
     }
 
-    let row_bytes = shape.kv_type.row_bytes(dim).unwrap_or(0);
-    let (value_row_bytes, value_stride) = (shape.kv_type.row_bytes(value_dim).unwrap_or(0), cache.value_stride());
+    let ([cached_key_dim, cached_value_dim], value_stride) = (shape.cached_dims(), cache.value_stride());
+    let row_bytes = shape.kv_type.row_bytes(cached_key_dim).unwrap_or(0);
+    let value_row_bytes = shape.kv_type.row_bytes(cached_value_dim).unwrap_or(0);
     let tiles = task.positions.start / KV_TILE..task.positions.end.div_ceil(KV_TILE);
     for index in tiles.clone() {
         let (tile, first) = (cache.tile(task.sequence, task.kv_head, index), index * KV_TILE);
         let next = cache.tile(task.sequence, task.kv_head, (index + 1).min(tiles.end - 1));
         let count = KV_TILE.min(task.positions.end - first);
-        let source = CachedTile { blocks, kind: shape.kv_type, dim, count, row_bytes };
-        if shape.kv_type == TensorType::F16 && count == KV_TILE && dim.is_multiple_of(8) {
-            transpose::<I, 2>(isa, tile.keys, tile.stride, dim, keys);
-        } else {
-            let key_rows = &mut tile_rows[..KV_TILE * padded];
-            source.dequantize_rows(isa, tile.keys, tile.stride, key_rows);
-            transpose::<I, 1>(isa, bytemuck::cast_slice(key_rows), 4 * padded, dim.next_multiple_of(4), keys);
+        let (kind, stride) = (shape.kv_type, tile.stride);
+        let key_tile = CachedTile { blocks, kind, dim: cached_key_dim, count, row_bytes, data: tile.keys, stride };
+        let (data, stride) = (tile.values, value_stride.unwrap_or(tile.stride));
+        let value_tile = CachedTile { dim: cached_value_dim, row_bytes: value_row_bytes, data, stride, ..key_tile };
+        let key_parts = [(&key_tile, 0), (&value_tile, cached_key_dim)];
+        for &(part, first_dim) in &key_parts[..1 + usize::from(shape.latent)] {
+            part.transpose(isa, tile_rows, &mut keys[first_dim * KV_TILE..]);
         }
         let next_keys = NextTile { start: next.keys.as_ptr(), stride: next.stride, row_bytes, wanted: true };
         let (scaled, keys) = (&*scaled, &*keys);
@@ -81,8 +83,8 @@ pub fn attend<I: Isa>(
             online_softmax(isa, scores, visible, shape.soft_cap, SoftmaxState(state));
         }
         let values = &mut tile_rows[..KV_TILE * padded_values];
-        let source = CachedTile { dim: value_dim, row_bytes: value_row_bytes, ..source };
-        source.dequantize_rows(isa, tile.values, value_stride.unwrap_or(tile.stride), values);
+        let source = if shape.latent { &key_tile } else { &value_tile };
+        source.dequantize_rows(isa, values);
         let stride = value_stride.unwrap_or(next.stride);
         let next_values = NextTile { start: next.values.as_ptr(), stride, row_bytes: value_row_bytes, wanted: true };
         for (row, height) in RowBlocks::of::<I>(rows) {
@@ -99,20 +101,46 @@ pub fn attend<I: Isa>(
     }
 }
 
-/// The format of a tile's rows in the KV cache.
+/// `out = factors rows`: each row of `out` is a weighted sum of all of `rows`, taken first to last. `width` is a multiple
+/// of [`PADDING`].
+#[inline(always)]
+pub fn combine_rows<I: Isa>(isa: I, factors: &[f32], rows: &[f32], width: usize, out: &mut [f32]) {
+    let depth = rows.len() / width;
+    let no_tile = NextTile { start: std::ptr::null(), stride: 0, row_bytes: 0, wanted: false };
+    for (row, height) in RowBlocks::of::<I>(out.len() / width) {
+        let out = Out { data: &mut out[row * width..], stride: width, add: false };
+        matmul(isa, height, (&factors[row * depth..], depth), (rows, width), out, no_tile);
+    }
+}
+
+/// A tile's keys or values in the KV cache.
 struct CachedTile<'a> {
     blocks: &'a dyn BlockKernels,
     kind: TensorType,
     dim: usize,
     count: usize,
     row_bytes: usize,
+    data: &'a [u8],
+    stride: usize,
 }
 
 impl CachedTile<'_> {
+    /// Writes the tile to `out` as `[dim][KV_TILE]` floats.
+    #[inline(always)]
+    fn transpose<I: Isa>(&self, isa: I, scratch: &mut [f32], out: &mut [f32]) {
+        if self.kind == TensorType::F16 && self.count == KV_TILE && self.dim.is_multiple_of(8) {
+            return transpose::<I, 2>(isa, self.data, self.stride, self.dim, out);
+        }
+        let padded = self.dim.next_multiple_of(PADDING);
+        let rows = &mut scratch[..KV_TILE * padded];
+        self.dequantize_rows(isa, rows);
+        transpose::<I, 1>(isa, bytemuck::cast_slice(rows), 4 * padded, self.dim.next_multiple_of(4), out);
+    }
+
     /// Writes the rows to `out`, and zeros for the positions that the sequence lacks.
     #[inline(always)]
-    fn dequantize_rows<I: Isa>(&self, isa: I, data: &[u8], stride: usize, out: &mut [f32]) {
-        let padded = out.len() / KV_TILE;
+    fn dequantize_rows<I: Isa>(&self, isa: I, out: &mut [f32]) {
+        let (data, stride, padded) = (self.data, self.stride, out.len() / KV_TILE);
         // If the rows are contiguous in both the cache and `out`, they are converted as one long row.
         let joined = stride == self.row_bytes && padded == self.dim;
         let (runs, length) = if joined { (1, self.count) } else { (self.count, 1) };

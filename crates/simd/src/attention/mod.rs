@@ -13,8 +13,8 @@ use packwise_gguf::TensorType;
 
 use crate::Output;
 use crate::kernels::BlockKernels;
-pub use block::attend;
-pub use state::SoftmaxState;
+pub use block::{attend, combine_rows};
+pub use state::{PADDING, SoftmaxState};
 
 /// Keys and values are read in tiles of this many positions.
 pub const KV_TILE: usize = 32;
@@ -43,6 +43,9 @@ pub struct Attention<'a> {
     /// Attention sinks: for each head, the score of an extra position whose value is zero.
     pub sinks: Option<&'a [f32]>,
     pub causal: bool,
+    /// Latent attention (MLA), where a position's value is the start of its key and is cached once. The cache's keys
+    /// hold that part, and its values the rest of the key.
+    pub latent: bool,
 }
 
 /// A sequence's part in a call: its last `tokens` positions out of `length`, all of which are already in the cache.
@@ -109,6 +112,7 @@ impl Attention<'_> {
             soft_cap: None,
             sinks: None,
             causal: true,
+            latent: false,
         }
     }
 
@@ -116,6 +120,13 @@ impl Attention<'_> {
     #[inline(always)]
     pub fn output_dim(&self) -> usize {
         self.value_dim.unwrap_or(self.head_dim)
+    }
+
+    /// The widths of a row of the cache's keys, and of its values.
+    #[inline(always)]
+    pub fn cached_dims(&self) -> [usize; 2] {
+        let (key, value) = (self.head_dim, self.output_dim());
+        if self.latent { [value, key - value] } else { [key, value] }
     }
 
     /// The number of query heads that share a KV head.

@@ -3,7 +3,7 @@
 use crate::isa::MAX_LANES;
 
 /// Heads are padded with zeros to a multiple of this many values.
-pub(super) const PADDING: usize = 32;
+pub const PADDING: usize = 32;
 
 /// The weighted sum of the values so far, the weights' sum in 16 parts, and the maximum score. The
 /// weights are `exp(score - max_score)`.

@@ -113,6 +113,8 @@ def gated(activation: str, constants: Sequence[float], gate: Tensor, up: Tensor)
     match activation, tuple(constants):
         case "silu", ():
             return torch.nn.functional.silu(gate) * up
+        case "relu", ():
+            return gate.relu() * up
         case "gelu_tanh", ():
             return torch.nn.functional.gelu(gate, approximate="tanh") * up
         case "clamped_silu", (alpha, limit):

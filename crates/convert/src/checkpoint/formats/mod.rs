@@ -133,7 +133,7 @@ impl Quantization {
             parameters = exl2_model::restore(parameters, model)?;
         }
 
-        let links = model.links().iter().filter(|link| link.transform.transposed);
+        let links = model.links().iter().filter(|link| link.transform.transposed && !link.stacks_heads());
         let transposed: HashSet<&str> = links.map(|link| link.parameter.as_str()).collect();
         for (name, parameter) in &mut parameters {
             if transposed.contains(&*model.linked_name(name)) {

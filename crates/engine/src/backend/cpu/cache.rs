@@ -127,6 +127,10 @@ impl SequenceState for BatchState<'_> {
         cpu.rope(x, heads, head_dim, table.pairing, &table.cos, &table.sin);
     }
 
+    fn position(&self, row: usize) -> usize {
+        self.batch.positions[row][0] as usize
+    }
+
     fn write_kv(&mut self, cpu: &Cpu, cache: KvId, keys: &Activations, values: &Activations) {
         let (kv, kind) = (self.cache.layout.kv[cache.0], self.cache.layout.kv_type);
         let store = |floats: &[f32], tile: &mut [u8], row_bytes: usize, offset: usize| {

@@ -10,7 +10,7 @@ mod weights;
 
 use std::ops::Range;
 
-use packwise_arch::blueprint::{Activation, Norm};
+use packwise_arch::blueprint::{Activation, Norm, Temperature};
 use packwise_gpu::{self as gpu, Activations, Function, Gpu, Settings};
 use packwise_graph::cpu::ExpertObserver;
 use packwise_graph::{AttentionOp, BufferId, DeltaRule, Graph, Op, RowIndex, Step};
@@ -33,6 +33,8 @@ struct GpuBackend {
     moe: MoeBuffers,
     /// Each RoPE's angles, on the host and on the device.
     ropes: Vec<(RopeTable, Activations)>,
+    /// What the model scales its queries by, and the factor of each of the batch's tokens.
+    temperature: Option<(Temperature, Activations)>,
     indices: BatchIndices,
     /// What was last read.
     host: Vec<f32>,
@@ -63,12 +65,18 @@ impl Buffers {
 pub(super) fn open(program: &Program, options: &Options) -> Result<Box<dyn Backend>> {
     // What the kernels cannot do is refused before any time goes into the upload.
     weights::check(program)?;
-    GpuCache::new(program, 0)?;
+    let lacks = |what: &str| Err(gpu::Error::UnsupportedOperation(what.to_owned()));
     program.steps().try_for_each(|step| match &step.op {
-        Op::Moe(moe) => gpu::Router::check(moe.experts.used),
+        Op::Moe(moe) => {
+            gpu::Router::check(moe.experts.used, moe.experts.routing.groups.map_or(1, |groups| groups.count))
+        }
         Op::DeltaRule(rule) => gpu::DeltaNet::check(rule.shape.key_dim, rule.shape.value_dim),
+        Op::PerHead(_) => lacks("latent attention"),
+        Op::Scan(_) => lacks("Mamba-2"),
+        Op::Join { .. } => lacks("a delta net whose projections are fused as ssm_in"),
         _ => Ok(()),
     })?;
+    GpuCache::new(program, 0)?;
 
     let mut gpu = Gpu::open(&Settings::from_env()?)?;
     let weights = GpuWeights::upload(&mut gpu, program)?;
@@ -80,6 +88,10 @@ pub(super) fn open(program: &Program, options: &Options) -> Result<Box<dyn Backe
         buffers: Buffers((0..program.buffers()).map(|_| Activations::default()).collect()),
         moe: MoeBuffers::default(),
         ropes: blueprint.ropes.iter().map(|rope| (RopeTable::new(rope, program.context), Default::default())).collect(),
+        temperature: blueprint
+            .layers
+            .iter()
+            .find_map(|layer| Some((layer.attention()?.temperature?, Default::default()))),
         indices: BatchIndices::default(),
         host: Vec::new(),
     };
@@ -118,9 +130,8 @@ impl GpuBackend {
 
     fn delta_rule(&mut self, rule: &DeltaRule, buffers: [BufferId; 4]) {
         let packwise_kernels::DeltaNet { key_heads, value_heads, key_dim, value_dim, tiled } = rule.shape;
-        assert!(tiled, "the GPU's kernel takes value heads in GGUF's order");
         let (decay_rate, decay_bias) = (self.weights.vector(rule.decay_rate), self.weights.vector(rule.decay_bias));
-        let net = gpu::DeltaNet { key_heads, value_heads, key_dim, value_dim, decay_rate, decay_bias };
+        let net = gpu::DeltaNet { key_heads, value_heads, key_dim, value_dim, tiled, decay_rate, decay_bias };
         let [qkv, decay, beta, output] = self.buffers.disjoint(buffers);
         let (spans, slots) = self.cache.state(rule.state);
         self.gpu.delta_net(net, spans, [qkv, decay, beta], slots, output);
@@ -165,6 +176,10 @@ impl Backend for GpuBackend {
             let angles: Vec<f32> = table.cos.iter().zip(&table.sin).flat_map(|(&cos, &sin)| [cos, sin]).collect();
             self.gpu.write_rows(&angles, angles.len() / batch.tokens.len(), on_device);
         }
+        if let Some((temperature, on_device)) = &mut self.temperature {
+            let factors: Vec<f32> = positions.iter().map(|&position| temperature.factor(position as usize)).collect();
+            self.gpu.write_rows(&factors, 1, on_device);
+        }
         self.cache.begin(&mut self.gpu, batch);
     }
 
@@ -198,6 +213,10 @@ impl Backend for GpuBackend {
             (Op::Mul, &[x, y], _) => self.map_with(Function::Multiply(1.0), x, y),
             (&Op::Scale(factor), &[x], _) => self.map(Function::Multiply(factor), x),
             (&Op::ScaleBy(tensor), &[x], _) => gpu.scale_by(weights.vector(tensor), buffers.get(x)),
+            (Op::Temperature(_), &[x], _) => {
+                let factors = self.temperature.as_ref().map(|(_, factors)| factors);
+                gpu.map(Function::Multiply(1.0), buffers.get(x), factors);
+            }
             (&Op::SoftCap(cap), &[x], _) => self.map(Function::SoftCap(cap), x),
             (&Op::Rope { rope, head_dim }, &[x], _) => {
                 let (table, angles) = &self.ropes[rope];
@@ -266,6 +285,8 @@ fn function(activation: Activation) -> Function {
         Activation::Sigmoid => Function::Sigmoid,
         Activation::GeluTanh => Function::GeluTanh,
         Activation::GeluErf => Function::GeluErf,
+        Activation::Relu => Function::Relu,
+        Activation::Softplus => Function::Softplus,
         Activation::ClampedSwiglu { alpha, limit } => Function::ClampedSwiglu { alpha, limit },
     }
 }

@@ -1,6 +1,6 @@
 //! Routed experts, as products whose matrix the device chooses for each row.
 
-use packwise_arch::blueprint::{Experts, Linear};
+use packwise_arch::blueprint::{Experts, Linear, Routing};
 use packwise_gpu::{self as gpu, Activations, Function, Gpu, Router, Routes};
 use packwise_graph::Moe;
 use packwise_graph::cpu::ExpertObserver;
@@ -23,8 +23,10 @@ impl MoeBuffers {
     pub fn run(&mut self, gpu: &mut Gpu, weights: &GpuWeights, moe: &Moe, [x, logits, y]: [&mut Activations; 3]) {
         let Self { routes, gate, projected, low_rank, lora_update } = self;
         let Moe { experts, lora: [gate_lora, up_lora, down_lora] } = moe;
-        let scales = experts.scales.map(|scales| weights.vector(scales));
-        gpu.route(Router { used: experts.used, renormalize: experts.renormalize, scales }, logits, routes);
+        let Routing { sigmoid, renormalize, scale, bias, groups, .. } = experts.routing;
+        let [scales, bias] = [experts.scales, bias].map(|id| id.map(|id| weights.vector(id)));
+        let groups = groups.map(|groups| [groups.count, groups.used]);
+        gpu.route(Router { used: experts.used, sigmoid, bias, groups, renormalize, scale, scales }, logits, routes);
         let mut project = |gpu: &mut Gpu, linear, lora: &Option<[Linear; 2]>, x: &Activations, y: &mut Activations| {
             gpu.project_encoded(weights.projection(linear), x, Some(routes), y);
             if let Some([a, b]) = lora {
@@ -34,7 +36,11 @@ impl MoeBuffers {
             }
         };
         project(gpu, &experts.gate, gate_lora, x, gate);
-        project(gpu, &experts.up, up_lora, x, projected);
+        if experts.up.is(&experts.gate) {
+            gpu.copy_rows(gate, 0..gate.count(), projected);
+        } else {
+            project(gpu, &experts.up, up_lora, x, projected);
+        }
         gpu.map(function(experts.activation), gate, Some(projected));
         project(gpu, &experts.down, down_lora, gate, projected);
         gpu.combine_experts(routes, projected, y);
