@@ -20,7 +20,15 @@ fn activations_match_their_definitions() {
     let x: Vec<f32> = (-150..=150).map(|i| (i as f32 / 25.0).powi(3)).collect();
     let up: Vec<f32> = noise(&mut Rng::with_seed(1), x.len()).iter().map(|value| 9.0 * value).collect();
     let clamped = Activation::ClampedSilu { alpha: 1.702, limit: 7.0 };
-    for activation in [Activation::Silu, Activation::Sigmoid, Activation::Gelu, Activation::GeluTanh, Activation::Relu, Activation::Softplus, clamped] {
+    for activation in [
+        Activation::Silu,
+        Activation::Sigmoid,
+        Activation::Gelu,
+        Activation::GeluTanh,
+        Activation::Relu,
+        Activation::Softplus,
+        clamped,
+    ] {
         let function = |x: f64| match activation {
             Activation::Silu => x * sigmoid(x),
             Activation::Sigmoid => sigmoid(x),

@@ -259,10 +259,18 @@ fn each_head_is_multiplied_by_its_own_matrix_or_by_its_transpose() {
         let (stack, values) = (Matrix::new(kind, 3 * rows, columns, &bytes).unwrap(), unpack(kind, &bytes));
         let matrices = [0, 1, 2].map(|head| stack.slice(head * rows..(head + 1) * rows));
         let (x, y) = (noise(&mut rng, tokens * 3 * columns), noise(&mut rng, tokens * 3 * rows));
-        let column = |head: usize, at: usize| values[head * rows * columns + at..].iter().step_by(columns).copied().collect::<Vec<_>>();
-        let transposed: Vec<f64> = (0..x.len()).map(|at| dot(&y[at / columns * rows..][..rows], &column(at / columns % 3, at % columns))).collect();
+        let column = |head: usize, at: usize| {
+            values[head * rows * columns + at..].iter().step_by(columns).copied().collect::<Vec<_>>()
+        };
+        let transposed: Vec<f64> = (0..x.len())
+            .map(|at| dot(&y[at / columns * rows..][..rows], &column(at / columns % 3, at % columns)))
+            .collect();
         for cpu in &mut cpus(2) {
-            let apart: Vec<f32> = x.chunks(columns).zip(matrices.iter().cycle()).flat_map(|(x, &matrix)| multiply(cpu, matrix, x)).collect();
+            let apart: Vec<f32> = x
+                .chunks(columns)
+                .zip(matrices.iter().cycle())
+                .flat_map(|(x, &matrix)| multiply(cpu, matrix, x))
+                .collect();
             let (mut out, mut back) = (vec![f32::NAN; y.len()], vec![f32::NAN; x.len()]);
             cpu.matmul_heads(&x, &matrices, &mut out);
             assert!(bits(&out) == bits(&apart), "{} {kind}", cpu.isa());

@@ -65,7 +65,8 @@ fn the_selective_scan_matches_its_recurrence_however_it_is_chunked() {
         let shape = StateSpace { heads: 6, head_dim, groups, state_size };
         let (width, inner) = (shape.row_len(), 6 * head_dim);
         let (inputs, skip) = (noise(&mut rng, TOKENS * width), noise(&mut rng, 6));
-        let [steps, rates] = [(TOKENS * 6, 1.0), (6, -2.0)].map(|(len, top)| (0..len).map(|_| top * rng.f32()).collect::<Vec<_>>());
+        let [steps, rates] =
+            [(TOKENS * 6, 1.0), (6, -2.0)].map(|(len, top)| (0..len).map(|_| top * rng.f32()).collect::<Vec<_>>());
         let (mut states, mut expected) = (vec![vec![0.0; state_size]; inner], Vec::new());
         for (row, steps) in inputs.chunks(width).zip(steps.chunks(6)) {
             for (index, state) in states.iter_mut().enumerate() {
@@ -82,7 +83,9 @@ fn the_selective_scan_matches_its_recurrence_however_it_is_chunked() {
         for cpu in cpus(2) {
             let run = |step: usize| {
                 let (mut state, mut out) = (vec![0.0; inner * state_size], vec![0.0; TOKENS * inner]);
-                for ((inputs, steps), out) in inputs.chunks(step * width).zip(steps.chunks(step * 6)).zip(out.chunks_mut(step * inner)) {
+                for ((inputs, steps), out) in
+                    inputs.chunks(step * width).zip(steps.chunks(step * 6)).zip(out.chunks_mut(step * inner))
+                {
                     cpu.state_space(&shape, inputs, steps, [&rates, &skip], &mut [(steps.len() / 6, &mut state)], out);
                 }
                 out

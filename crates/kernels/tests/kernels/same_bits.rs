@@ -89,7 +89,9 @@ fn operations_on_rows() {
         });
     };
     let clamped = Activation::ClampedSilu { alpha: 1.702, limit: 7.0 };
-    for activation in [Activation::Silu, Activation::Sigmoid, Activation::Gelu, Activation::GeluTanh, Activation::Softplus, clamped] {
+    for activation in
+        [Activation::Silu, Activation::Sigmoid, Activation::Gelu, Activation::GeluTanh, Activation::Softplus, clamped]
+    {
         on_copy("gate", &|cpu, values| cpu.gate(activation, values, &up));
     }
     on_copy("soft_cap", &|cpu, values| cpu.soft_cap(3.0, values));
@@ -103,8 +105,16 @@ fn operations_on_rows() {
         cpu.causal_conv(&x, &up, WIDTH, Some(Activation::Silu), sequences, values);
     });
     on_copy("state_space", &|cpu, values| {
-        let (shape, mut state) = (StateSpace { heads: 2, head_dim: 38, groups: 1, state_size: 37 }, vec![0.25; 76 * 37]);
-        cpu.state_space(&shape, &x, &[0.3; 6], [&[-0.7, -2.0], &up[..2]], &mut [(3, &mut state)], &mut values[..3 * 76]);
+        let (shape, mut state) =
+            (StateSpace { heads: 2, head_dim: 38, groups: 1, state_size: 37 }, vec![0.25; 76 * 37]);
+        cpu.state_space(
+            &shape,
+            &x,
+            &[0.3; 6],
+            [&[-0.7, -2.0], &up[..2]],
+            &mut [(3, &mut state)],
+            &mut values[..3 * 76],
+        );
     });
     on_copy("delta_net", &|cpu, values| {
         let shape = DeltaNet { key_heads: 1, value_heads: 2, key_dim: 38, value_dim: 37, tiled: true };
