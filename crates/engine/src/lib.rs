@@ -36,7 +36,7 @@ pub use cache::{PAGE_TOKENS, Sequence, Usage};
 pub use compat::Guesses;
 pub use disk_cache::DiskCache;
 pub use error::{Error, Result};
-pub use model::{Feed, Model, PendingEmbedding, Position, Want};
+pub use model::{Feed, Model, Position, Want};
 pub use observer::Observer;
 pub use options::{Device, KvType, Options};
 pub use sampler::{Sampler, Sampling, SamplingError, log_probabilities};

@@ -142,6 +142,7 @@ impl Model {
 
     fn run_pooled_head(&mut self, texts: &[PendingEmbedding]) -> Result<Vec<Vec<f32>>> {
         let blueprint = self.description.blueprint();
+        let truncation = blueprint.pooled_head.truncation;
         let mut rows: Vec<f32> = texts.iter().flat_map(|text| &text.mean).copied().collect();
         if let Some(head) = &self.pooled_head {
             for step in &head.steps {
@@ -154,7 +155,7 @@ impl Model {
             self.end_batch()?;
         }
         let rows = rows.chunks_exact(rows.len() / texts.len());
-        Ok(rows.map(|row| truncated(row, blueprint.pooled_head.truncation)).collect())
+        Ok(rows.map(|row| truncated(row, truncation)).collect())
     }
 }
 

@@ -188,7 +188,7 @@ impl Model {
         self.end_batch().map(|()| None)
     }
 
-    fn end_batch(&mut self) -> Result<()> {
+    pub(super) fn end_batch(&mut self) -> Result<()> {
         self.backend.end()?;
         Ok(self.file.check_unchanged()?)
     }
