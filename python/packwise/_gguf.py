@@ -104,6 +104,11 @@ class GgufFile:
         data = self._mappings[tensor.path].tensor(tensor.offset + start * step, (stop - start) * step)
         return data.view(stop - start, *shape[1:-1], -1) if len(shape) > 1 else data
 
+    def indices(self, name: str) -> torch.Tensor:
+        """A copy of an I32 tensor's values."""
+        tensor = self.tensors[name]
+        return MappedFile(tensor.path).tensor(tensor.offset, tensor.size).clone().view(torch.int32)
+
     def dequantize(self, name: str, shape: list[int]) -> torch.Tensor:
         """The tensor, expanded to float32."""
         tensor = self.tensors[name]

@@ -104,7 +104,10 @@ impl Description {
             let (outputs, inputs) = if is_table { (columns, rows) } else { (rows, columns) };
             Target { link, count, outputs, inputs, is_table, id }
         };
-        links.filter(|(id, link)| link.role != Role::Vector && !self.is_per_head(*id)).map(target).collect()
+        links
+            .filter(|(id, link)| !matches!(link.role, Role::Vector | Role::Indices) && !self.is_per_head(*id))
+            .map(target)
+            .collect()
     }
 
     /// The link that the head would have if it were not the table of tokens.

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use packwise_gguf::{Gguf, Metadata, Tensor};
+use packwise_gguf::{Gguf, Metadata, Tensor, TensorType};
 use serde_json::{Map, Value as Json, json};
 
 use crate::blueprint::{Body, Layer, TensorId};
@@ -36,6 +36,7 @@ impl Description {
         let mut description = Describer::run(family, &family.classes[0], Source::Gguf(file))?;
         let companions = storage::locate(&mut description, file)?;
         description.refuse_other_tensors(file, &companions)?;
+        description.check_expert_tables(file)?;
         for (name, key) in [("bos_token_id", "bos"), ("eos_token_id", "eos"), ("pad_token_id", "padding")] {
             let id = file.metadata().optional::<usize>(&format!("tokenizer.ggml.{key}_token_id")).unwrap_or(None);
             description.config.insert(name.into(), id.filter(|&id| id < description.blueprint.vocabulary).into());
@@ -73,6 +74,7 @@ impl Description {
             Body::LatentAttention(attention) => {
                 [attention.query_to_latent.weight, attention.latent_to_value.weight].contains(&tensor)
             }
+            Body::CompressedAttention(attention) => attention.output_down.weight == tensor,
             _ => false,
         })
     }
@@ -85,6 +87,18 @@ impl Description {
         config.insert("model_type".into(), self.class.model_type.into());
         config.entry("architectures").or_insert(json!([self.class.name]));
         json!({"architecture": self.architecture, "class": self.class.name, "config": config, "links": self.links})
+    }
+
+    fn check_expert_tables(&self, file: &Gguf) -> Result<()> {
+        for experts in self.blueprint.layers.iter().filter_map(Layer::experts) {
+            let Some(table) = experts.routing.by_token.map(|id| self.links[id.0].stored(file)) else { continue };
+            let is_expert = |&bytes| (u32::from_le_bytes(bytes) as usize) < experts.count;
+            if table.kind() != TensorType::I32 || !table.data().as_chunks().0.iter().all(is_expert) {
+                let problem = format!("must hold I32 indices of the {} experts", experts.count);
+                return Err(Error::BadTensor { name: table.name().into(), problem });
+            }
+        }
+        Ok(())
     }
 
     fn refuse_other_tensors(&self, file: &Gguf, companions: &[String]) -> Result<()> {

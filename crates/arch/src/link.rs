@@ -41,6 +41,8 @@ pub enum Role {
     Precise,
     /// Norm weights, biases, convolution taps and the like. Always F32 in a converted file.
     Vector,
+    /// A table of the experts of each token. Always I32 in a file.
+    Indices,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]

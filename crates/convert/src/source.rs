@@ -97,6 +97,7 @@ impl Weight {
     pub fn fixed_kind(&self) -> Option<TensorType> {
         match self.role {
             Some(Role::Matrix | Role::Table) => None,
+            Some(Role::Indices) => Some(TensorType::I32),
             Some(_) => Some(TensorType::F32),
             None => Some(self.info.kind()),
         }

@@ -20,7 +20,9 @@ mod op;
 
 use packwise_arch::blueprint::TensorId;
 
-pub use self::op::{AttentionOp, Boundary, DeltaRule, HostOp, Input, Moe, Op, RowIndex, Scan};
+pub use self::op::{
+    AttentionOp, Boundary, Compress, DeltaRule, HostOp, Input, Moe, Op, RowIndex, Scan, SparseAttention, Visible,
+};
 
 /// A buffer of activations, with one row for each token. An operation gives its outputs the shapes that they need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,9 +62,12 @@ pub struct KvSpec {
     pub layer: usize,
     pub heads: usize,
     pub key_dim: usize,
+    /// Zero if the keys serve as the values too.
     pub value_dim: usize,
     /// If set, only this many of the latest tokens are read.
     pub window: Option<usize>,
+    /// Only the last of every `ratio` tokens has a row.
+    pub ratio: usize,
 }
 
 /// A recurrent state: float32 values that a block keeps for each sequence, and which start as zeros.

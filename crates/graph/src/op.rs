@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
-use packwise_arch::blueprint::{Activation, Conv, Experts, Linear, Norm, PerHead, Temperature, TensorId};
+use packwise_arch::blueprint::{
+    Activation, ConstrainedConnection, Conv, Experts, Linear, Norm, PerHead, Temperature, TensorId,
+};
 use packwise_kernels::{DeltaNet, StateSpace};
 
 use crate::{KvId, StateId};
 
-/// Each comment gives the inputs and the outputs. `x` on both sides means that the operation works in place.
+/// Each comment gives the inputs and the outputs. `x` on both sides means that the operation works in place. A buffer
+/// of indices holds each in the bits of a float.
 #[derive(Clone, Debug)]
 pub enum Op {
     Host(HostOp),
@@ -30,6 +33,12 @@ pub enum Op {
         columns: Range<usize>,
         period: usize,
     },
+    /// `x -> y`: this many copies of the row, side by side.
+    Repeat(usize),
+    /// `x, weights -> y`: weighted sums of this many streams. `weights` is `[streams, sums]`.
+    CombineStreams(usize),
+    /// `x -> x`: turns the outputs of the connection's projection into its weights.
+    StreamWeights(ConstrainedConnection),
     /// `x -> y`, where `y` may be the buffer of `x`.
     Norm(Norm),
 
@@ -65,10 +74,19 @@ pub enum Op {
         cache: KvId,
         head_dim: usize,
     },
-    /// `keys, values ->`
+    /// `keys, values ->`, or `keys ->` if the cache has no values.
     WriteKv(KvId),
     /// `queries -> y`
     Attention(AttentionOp),
+    /// `queries, any selected indices -> y`
+    SparseAttention(SparseAttention),
+    /// `values, any gates -> y`: the pooled group in the row of its last token, and zeros in the other rows.
+    Compress(Compress),
+    /// `queries, any weights of their heads -> indices`: each token's best entries of a cache, in ascending order.
+    Select {
+        cache: KvId,
+        count: usize,
+    },
     /// `x -> y`. The state is each sequence's last `kernel_size - 1` inputs.
     Conv {
         conv: Conv,
@@ -79,7 +97,8 @@ pub enum Op {
     DeltaRule(DeltaRule),
     /// `x B C, dt -> y`. It overwrites both inputs.
     Scan(Scan),
-    /// `x, router logits or sigmoid scores -> y`: routes each row, and sums its experts' weighted results.
+    /// `x, scores -> y`: routes each row, and sums its experts' weighted results. `scores` are the router's logits, after
+    /// any sigmoid or softplus.
     Moe(Box<Moe>),
 }
 
@@ -137,6 +156,33 @@ pub struct AttentionOp {
     pub latent: bool,
 }
 
+/// Attention in which each token sees rows of its own.
+#[derive(Clone, Copy, Debug)]
+pub struct SparseAttention {
+    pub dense: AttentionOp,
+    pub visible: Visible,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Visible {
+    /// The cache's window, and the selected entries of any second cache. Without a selection, all its entries.
+    WindowAnd(Option<KvId>),
+}
+
+/// The pooling of a [`Compressor`](packwise_arch::blueprint::Compressor). The state holds the unfinished groups.
+#[derive(Clone, Copy, Debug)]
+pub struct Compress {
+    pub ratio: usize,
+    /// The width of an entry.
+    pub width: usize,
+    pub bias: Option<TensorId>,
+    pub state: StateId,
+}
+
+impl Compress {
+    pub(crate) const STATE_PER_VALUE: usize = 3;
+}
+
 /// The selective scan of Mamba-2. The state is `[heads, head_dim, state_size]`.
 #[derive(Clone, Copy, Debug)]
 pub struct Scan {
@@ -190,6 +236,7 @@ impl Op {
             | Self::ScaleBy(_)
             | Self::ScaleColumns(_)
             | Self::Temperature(_)
+            | Self::StreamWeights(_)
             | Self::SoftCap(_)
             | Self::Rope { .. }
             | Self::Hadamard { .. } => Aliasing::InPlace,
@@ -202,7 +249,12 @@ impl Op {
             | Self::Join { .. }
             | Self::Columns { .. }
             | Self::WriteKv(_)
+            | Self::Repeat(_)
+            | Self::CombineStreams(_)
             | Self::Attention(_)
+            | Self::SparseAttention(_)
+            | Self::Compress(_)
+            | Self::Select { .. }
             | Self::Conv { .. }
             | Self::Moe(_) => Aliasing::None,
         }
@@ -217,15 +269,22 @@ impl Op {
             Self::Matmul(linears) => linears.iter().flat_map(of_linear).collect(),
             Self::Norm(norm) => norm.weight.into_iter().chain(norm.bias).collect(),
             Self::Attention(attention) => attention.sinks.into_iter().collect(),
+            Self::SparseAttention(attention) => attention.dense.sinks.into_iter().collect(),
+            Self::Compress(compress) => compress.bias.into_iter().collect(),
+            Self::StreamWeights(connection) => vec![connection.scales, connection.bias],
             Self::Conv { conv, .. } => [conv.weight].into_iter().chain(conv.bias).collect(),
             Self::Scan(scan) => vec![scan.time_step_bias, scan.decay_rate, scan.skip],
             Self::DeltaRule(rule) => vec![rule.decay_bias, rule.decay_rate],
             Self::Moe(moe) => {
                 let linears = moe.projections().into_iter().chain(moe.lora.iter().flatten().flatten());
-                linears.flat_map(of_linear).chain(moe.experts.scales).chain(moe.experts.routing.bias).collect()
+                let Experts { scales, routing, .. } = moe.experts;
+                linears.flat_map(of_linear).chain(scales).chain(routing.bias).chain(routing.by_token).collect()
             }
             Self::Host(_)
             | Self::Join { .. }
+            | Self::Repeat(_)
+            | Self::CombineStreams(_)
+            | Self::Select { .. }
             | Self::Temperature(_)
             | Self::Columns { .. }
             | Self::Activation(_)

@@ -23,6 +23,7 @@ impl FromPyObject<'_, '_> for NamedActivation {
             ("relu", []) => Activation::Relu,
             ("gelu_tanh", []) => Activation::GeluTanh,
             ("clamped_silu", &[alpha, limit]) => Activation::ClampedSwiglu { alpha, limit },
+            ("limited_silu", &[limit]) => Activation::LimitedSwiglu { limit },
             _ => return Err(refusal(format!("there is no activation {name:?} with {} numbers", numbers.len()))),
         }))
     }

@@ -20,6 +20,10 @@ pub enum Activation {
         alpha: f32,
         limit: f32,
     },
+    /// SiLU with `x` at most `limit`. As a gate, it multiplies the value clamped to `-limit..=limit`.
+    LimitedSilu {
+        limit: f32,
+    },
 }
 
 /// `e^x`, within two units in the last place. It is 0 below -87, constant above 88, and NaN for NaN.
@@ -49,6 +53,11 @@ fn polynomial<V: Floats>(x: V, coefficients: &[f32]) -> V {
 #[inline(always)]
 fn at_most<V: Floats>(x: V, limit: f32) -> V {
     x.splat(limit).select_if_less(x, x.splat(limit), x)
+}
+
+#[inline(always)]
+fn within<V: Floats>(x: V, limit: f32) -> V {
+    x.select_if_less(x.splat(-limit), x.splat(-limit), at_most(x, limit))
 }
 
 /// `numerator * sigmoid(x)`.
@@ -103,12 +112,12 @@ impl Activation {
             Self::Relu => relu(x),
             Self::Softplus => softplus(x),
             Self::ClampedSilu { alpha, limit } => times_sigmoid(at_most(x, limit), at_most(x, limit) * x.splat(alpha)),
+            Self::LimitedSilu { limit } => times_sigmoid(at_most(x, limit), at_most(x, limit)),
         };
         match (self, gated) {
             (_, None) => value,
-            (Self::ClampedSilu { limit, .. }, Some(up)) => {
-                value * (up.select_if_less(x.splat(-limit), x.splat(-limit), at_most(up, limit)) + x.splat(1.0))
-            }
+            (Self::ClampedSilu { limit, .. }, Some(up)) => value * (within(up, limit) + x.splat(1.0)),
+            (Self::LimitedSilu { limit }, Some(up)) => value * within(up, limit),
             (_, Some(up)) => value * up,
         }
     }

@@ -85,6 +85,8 @@ class TensorLink:
 
     def read(self, file: GgufFile) -> Tensor:
         """The float32 values that a plain tensor would hold."""
+        if self.role == "indices":
+            return file.indices(self.tensor).view(self.shape).float()
         if self.role in ("matrix", "table"):
             values = _ops.dequantize(self.blocks(file), file.tensors[self.tensor].kind)
         elif self.first_row is None:

@@ -195,6 +195,9 @@ class PackedExperts(PackedModule):
 
     def _activate(self, both: Tensor) -> Tensor:
         gate, up = (both[..., ::2], both[..., 1::2]) if self.is_transposed else both.chunk(2, -1)
+        if self.activation[0] == "limited_silu":
+            (limit,) = self.activation[1]
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         return devices.gated(*self.activation, gate, up) if self.act_fn is None else self.act_fn(gate) * up
 
     def _projection(self, name: str) -> Any:

@@ -89,6 +89,20 @@ class PackedLinear(PackedProjection, nn.Linear):
         return f"{super().extra_repr()}, kind={self.kind}"
 
 
+class PackedGroupedLinear(PackedLinear):
+    """A block-diagonal projection: each group of the input's second last axis has its own rows of the weight."""
+
+    n_groups: int
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, rows = self.current(), self.out_features // self.n_groups
+        matrix = None if _ops.needs_gradient(weight) else self.matrix()
+        if matrix is None:
+            return torch.einsum("...gi,goi->...go", input, weight.unflatten(0, (self.n_groups, rows)))
+        groups = [matrix.rows(slice(first, first + rows)) for first in range(0, self.out_features, rows)]
+        return torch.stack([group.matmul(x, self.exact) for group, x in zip(groups, input.unbind(-2), strict=True)], -2)
+
+
 class PackedConv1D(PackedProjection, Conv1D):
     """GPT-2's linear module with a float weight, which is `[inputs, outputs]`."""
 

@@ -16,7 +16,7 @@ from packwise._modules.activations import Activation, activation_of
 from packwise._modules.base import PackedModule, holds_blocks
 from packwise._modules.embedding import PackedEmbedding
 from packwise._modules.experts import PackedExperts, PackedUngatedExperts
-from packwise._modules.linear import PackedConv1D, PackedLinear, PackedMultiheadAttention, PackedProjection
+from packwise._modules.linear import PackedConv1D, PackedGroupedLinear, PackedLinear, PackedMultiheadAttention, PackedProjection
 from packwise._modules.matrix import PackedMatrix
 from packwise._modules.weight import PackedWeight, make_ordinary, packed_matrix
 
@@ -33,8 +33,13 @@ def _is_plain(module: nn.Module, cls: type[nn.Module]) -> bool:
     return isinstance(module, cls) and type(module).forward is cls.forward
 
 
+def _is_grouped(module: nn.Module) -> bool:
+    return type(module).__name__ == "DeepseekV4GroupedLinear" or isinstance(module, PackedGroupedLinear)
+
+
 def is_linear(module: nn.Module) -> bool:
-    return _is_plain(module, nn.Linear) or _is_plain(module, Conv1D) or isinstance(module, PackedProjection)
+    is_dense = _is_plain(module, nn.Linear) or _is_plain(module, Conv1D) or _is_grouped(module)
+    return is_dense or isinstance(module, PackedProjection)
 
 
 def is_embedding(module: nn.Module) -> bool:
@@ -59,6 +64,8 @@ def expert_activation(module: Any) -> Activation | None:
         return module.activation
     if type(module).__name__ == "GptOssExperts":
         return "clamped_silu", (module.alpha, module.limit)
+    if type(module).__name__ == "DeepseekV4Experts" and activation_of(module.act_fn) == ("silu", ()):
+        return "limited_silu", (module.limit,)
     if not hf.is_standard_experts(module):
         return None
     if not module.has_gate:
@@ -69,7 +76,10 @@ def expert_activation(module: Any) -> Activation | None:
 def to_packed_module(module: Any, matrices: dict[str, PackedMatrix], exact: bool) -> Any:
     """The replacement, with uint8 weights, for a dense module; or None for one whose `forward` is not known."""
     packed: PackedModule
-    if is_linear(module):
+    if _is_grouped(module):
+        packed = PackedGroupedLinear(matrices["weight"], module.bias, exact)
+        packed.n_groups = module.n_groups
+    elif is_linear(module):
         packed = PackedLinear(matrices["weight"], module.bias, exact)
         packed.replaces_conv1d = isinstance(module, Conv1D)
     elif is_embedding(module) and module.max_norm is None:

@@ -59,7 +59,7 @@ class ParameterRef:
         tensor = tensor.dense() if isinstance(tensor, PackedWeight) else tensor
         if tensor.is_meta or type(tensor) not in (Tensor, nn.Parameter):
             raise ValueError(f"{self.name} is offloaded or sharded; gather the model in one process's memory first")
-        if self.matrix is None and not tensor.is_floating_point():
+        if self.matrix is None and not tensor.is_floating_point() and tensor.dtype != torch.long:
             raise ValueError(f"{self.name} is {tensor.dtype}, packed by another library; load the model without that")
         return tensor.detach()
 

@@ -37,6 +37,8 @@ def _to_gguf_layout(values: Tensor, link: TensorLink) -> Tensor:
 
 
 def _as_blocks(values: Tensor) -> Blocks:
+    if values.dtype == torch.long:
+        return "I32", values.int().view(torch.uint8)
     values = values if values.dtype in _FLOAT_KINDS else values.float()
     return _FLOAT_KINDS[values.dtype], values.contiguous().view(torch.uint8)
 
@@ -204,6 +206,8 @@ class ChangedTensors:
         values = ref.values(link, merged=False) if adapted is None else adapted
         if adapted is None and self._is_unchanged(link, values):
             return None
+        if link.role == "indices":
+            return "I32"
         if not math.isfinite(_abs_max(values)):
             raise ValueError(f"{ref.name} holds NaN or infinity: its training diverged")
         if link.role not in ("matrix", "table"):

@@ -1,6 +1,6 @@
 //! Layers, and the blocks that they are made of.
 
-use super::{Linear, Norm, TensorId};
+use super::{CompressedAttention, HyperConnection, Linear, Norm, TensorId};
 
 /// Any number of blocks, applied to the residual stream one after the other.
 #[derive(Clone, Debug)]
@@ -20,6 +20,8 @@ pub struct Block {
     pub post_norm: Option<Norm>,
     pub scale: f32,
     pub residual_norm: Option<Norm>,
+    /// Takes the place of the residual connection.
+    pub connection: Option<HyperConnection>,
 }
 
 /// What a block computes. Its result is as wide as its input.
@@ -28,6 +30,7 @@ pub struct Block {
 pub enum Body {
     Attention(Attention),
     LatentAttention(LatentAttention),
+    CompressedAttention(CompressedAttention),
     DeltaNet(DeltaNet),
     Mamba(Mamba),
     ShortConv(ShortConv),
@@ -245,15 +248,24 @@ pub struct Experts {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Routing {
-    /// Whether an expert's score is the sigmoid of its logit, and not the softmax over all.
-    pub sigmoid: bool,
-    /// Added to sigmoid scores for the choice, but not for the weights.
+    pub scoring: Scoring,
+    /// Added to scores other than a softmax's for the choice, but not for the weights.
     pub bias: Option<TensorId>,
+    /// A table of each token's experts. With one, the scores give only the weights.
+    pub by_token: Option<TensorId>,
     pub groups: Option<ExpertGroups>,
     /// Whether the chosen experts' weights are scaled to sum to one.
     pub renormalize: bool,
     /// Multiplies the weights at the end.
     pub scale: f32,
+}
+
+/// How logits become the experts' scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scoring {
+    Softmax,
+    Sigmoid,
+    SqrtSoftplus,
 }
 
 /// A token chooses only among the `used` best of `count` groups of consecutive experts. A group is as good as the sum of
@@ -285,6 +297,10 @@ pub enum Activation {
     /// `g * sigmoid(alpha * g) * (u + 1)`, with the gate `g` at most `limit` and `u` within `±limit`.
     ClampedSwiglu {
         alpha: f32,
+        limit: f32,
+    },
+    /// `silu(g) * u`, within the same limits.
+    LimitedSwiglu {
         limit: f32,
     },
 }
@@ -332,7 +348,7 @@ impl Layer {
 impl Block {
     /// A block with no norms.
     pub(crate) fn plain(body: Body) -> Self {
-        Self { pre_norm: None, body, post_norm: None, scale: 1.0, residual_norm: None }
+        Self { pre_norm: None, body, post_norm: None, scale: 1.0, residual_norm: None, connection: None }
     }
 
     /// The usual block, with a norm before its body.

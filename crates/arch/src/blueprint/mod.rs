@@ -5,9 +5,13 @@
 
 mod blocks;
 mod pooled;
+mod sparse;
+mod streams;
 
 pub use self::blocks::*;
 pub use self::pooled::{Dense, DenseActivation, PooledHead, Truncation};
+pub use self::sparse::*;
+pub use self::streams::*;
 
 /// A tensor's index in [`Description::links`](crate::Description::links).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,6 +23,8 @@ pub struct TensorId(pub usize);
 pub struct Blueprint {
     /// The width of the residual stream.
     pub hidden: usize,
+    /// How many such streams there are. With several, blocks have a [`HyperConnection`].
+    pub streams: usize,
     pub vocabulary: usize,
     /// The context length that the model was trained for.
     pub context: usize,
@@ -26,6 +32,8 @@ pub struct Blueprint {
     /// The rotary position embeddings that attention blocks refer to.
     pub ropes: Vec<Rope>,
     pub layers: Vec<Layer>,
+    /// Mixes the streams into one, before the final norm.
+    pub final_connection: Option<HyperConnection>,
     pub final_norm: Option<Norm>,
     /// The projection to logits. An encoder has none.
     pub head: Option<Linear>,
@@ -109,8 +117,8 @@ pub struct Linear {
 /// The axes of a position in M-RoPE: time, height and width. Text has the same position on all three.
 pub const POSITION_AXES: usize = 3;
 
-/// Pair `i` of each head is rotated by `position[axes[i]] * frequencies[i]`.
-#[derive(Clone, Debug)]
+/// Pair `i` of each head is rotated by `(position[axes[i]] - lag) * frequencies[i]`.
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Rope {
     /// Whether a pair is two neighbours, or one value from each half of the rotated part.
@@ -122,6 +130,19 @@ pub struct Rope {
     pub long_context: Option<(usize, Vec<f32>)>,
     /// Multiplies the sines and cosines.
     pub magnitude: f32,
+    pub lag: usize,
+}
+
+impl Rope {
+    /// The same rotation of the last pairs of a head, and not of the first. It needs an interleaved RoPE of magnitude 1.
+    pub(crate) fn at_end_of(&self, head_dim: usize) -> Self {
+        let still = vec![0.0; head_dim / 2 - self.frequencies.len()];
+        Self { frequencies: [&still[..], &self.frequencies].concat(), axes: vec![0; head_dim / 2], ..self.clone() }
+    }
+
+    pub(crate) fn inverse(&self) -> Self {
+        Self { frequencies: self.frequencies.iter().map(|frequency| -frequency).collect(), ..self.clone() }
+    }
 }
 
 impl Blueprint {

@@ -3,12 +3,13 @@
 use serde_json::Value as Json;
 
 use super::{Describer, Setting};
-use crate::blueprint::{Activation, Block, Body, ExpertGroups, Experts, Linear, Mlp, Routing};
+use crate::blueprint::{Activation, Block, Body, ExpertGroups, Experts, Linear, Mlp, Routing, Scoring};
 use crate::{Order, Result, Role, Transform};
 
 /// The values of `expert_gating_func`.
 const SOFTMAX: u32 = 1;
 const SIGMOID: u32 = 2;
+const SQRT_SOFTPLUS: u32 = 4;
 
 #[derive(Clone, Copy)]
 pub(crate) struct ExpertSizes {
@@ -40,7 +41,7 @@ impl Describer<'_> {
     /// are a softmax.
     pub fn expert_sizes(&mut self, names: [&str; 3], renormalize: bool) -> Result<ExpertSizes> {
         self.gguf_value("expert_gating_func").require_absent_or(SOFTMAX)?;
-        self.scored_experts(names, false, renormalize)
+        self.scored_experts(names, Scoring::Softmax, renormalize)
     }
 
     /// The same for sigmoid scores.
@@ -49,13 +50,22 @@ impl Describer<'_> {
         self.config_value("scoring_func").require_absent_or("sigmoid")?;
         self.set_gguf("expert_gating_func", SIGMOID);
         self.set_gguf("expert_weights_norm", renormalize);
-        self.scored_experts(names, true, renormalize)
+        self.scored_experts(names, Scoring::Sigmoid, renormalize)
+    }
+
+    /// The same for scores that are the square root of a softplus.
+    pub fn softplus_expert_sizes(&mut self, names: [&str; 3]) -> Result<ExpertSizes> {
+        self.gguf_value("expert_gating_func").require_absent_or(SQRT_SOFTPLUS)?;
+        self.require_config("scoring_func", "sqrtsoftplus")?;
+        self.set_gguf("expert_gating_func", SQRT_SOFTPLUS);
+        self.set_gguf("expert_weights_norm", true);
+        self.scored_experts(names, Scoring::SqrtSoftplus, true)
     }
 
     fn scored_experts(
         &mut self,
         [count, used, width]: [&str; 3],
-        sigmoid: bool,
+        scoring: Scoring,
         renormalize: bool,
     ) -> Result<ExpertSizes> {
         // transformers takes two names for the number of experts, and checkpoints use both.
@@ -67,7 +77,7 @@ impl Describer<'_> {
         let width =
             self.count_or("expert_feed_forward_length", width, self.file_columns("blk.0.ffn_down_exps.weight"))?;
         self.gguf_value("expert_weights_norm").require_absent_or(renormalize)?;
-        let routing = Routing { sigmoid, bias: None, groups: None, renormalize, scale: 1.0 };
+        let routing = Routing { scoring, bias: None, by_token: None, groups: None, renormalize, scale: 1.0 };
         Ok(ExpertSizes { count, used, width, routing })
     }
 
@@ -170,7 +180,7 @@ impl Describer<'_> {
 
     /// The `mlp` module as DeepSeek has it: with a shared expert that has no gate, and a bias of sigmoid scores.
     pub fn deepseek_moe(&mut self, sizes: ExpertSizes, shared_width: usize) -> Body {
-        let bias = sizes.routing.sigmoid.then_some("gate.e_score_correction_bias");
+        let bias = (sizes.routing.scoring == Scoring::Sigmoid).then_some("gate.e_score_correction_bias");
         let routed = self.routed_experts("mlp", sizes, bias);
         let modules = ["mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj", "mlp.shared_experts.down_proj"];
         routed.beside(self.gated_mlp("_shexp", modules, shared_width, Activation::Silu, false))

@@ -29,6 +29,7 @@ use crate::families::{Class, Family};
 use crate::{Blueprint, Description, Link, Result, Values, usual_settings};
 
 const MAX_LAYERS: usize = 1024;
+const MAX_STREAMS: usize = 64;
 
 /// Prefixes of keys that do not change what a text model computes.
 const HARMLESS_KEYS: &[&str] = &[
@@ -327,6 +328,16 @@ impl<'a> Describer<'a> {
             self.set_config(name, size);
         }
         Ok(())
+    }
+
+    /// The number of residual streams of a model with hyper-connections.
+    pub fn streams(&mut self, name: &str) -> Result<usize> {
+        self.setting("hyper_connection.count", name).within(2, MAX_STREAMS)?;
+        let streams = self.count("hyper_connection.count", name)?;
+        // Here this key is the width of all streams, and not that of a pooled embedding.
+        self.gguf_value("embedding_length_out").require_absent_or(streams * self.hidden)?;
+        self.file_settings.remove(&format!("{}.embedding_length_out", self.architecture));
+        Ok(streams)
     }
 
     pub fn norm_epsilon(&mut self, key: &str, name: &str) -> Result<()> {

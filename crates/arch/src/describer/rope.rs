@@ -30,6 +30,10 @@ pub(crate) struct RopeStyle {
     pub round_ramp: bool,
     /// The kind of layer, where the config has settings for each kind.
     pub layer_type: Option<&'static str>,
+    /// Whether the model's scaling applies to it.
+    pub scales: bool,
+    /// The key of the base, if it is not the usual one.
+    pub base_key: Option<&'static str>,
     /// The base, for a file that has none.
     pub base: f64,
     /// YaRN's `mscale` and `mscale_all_dim`, which give the magnitude that a file implies.
@@ -45,6 +49,8 @@ impl RopeStyle {
             partial: false,
             round_ramp: true,
             layer_type: None,
+            scales: true,
+            base_key: None,
             base: 10_000.0,
             mscales: [1.0, 0.0],
         }
@@ -57,6 +63,14 @@ impl RopeStyle {
     /// Sliding layers with a base of their own are never scaled, and their keys end in `_swa`.
     fn is_local(self) -> bool {
         self.layer_type == Some("sliding_attention")
+    }
+
+    fn is_unscaled(self) -> bool {
+        self.is_local() || !self.scales
+    }
+
+    fn key_of_base(self) -> String {
+        self.base_key.map_or_else(|| self.key("freq_base"), Into::into)
     }
 
     fn key(self, name: &str) -> String {
@@ -84,6 +98,21 @@ struct RopeParameters {
 impl Describer<'_> {
     /// Adds a RoPE, and returns the index by which layers refer to it.
     pub fn rope(&mut self, style: RopeStyle) -> Result<Option<usize>> {
+        let rope = self.read_rope(style)?;
+        self.ropes.push(rope);
+        Ok(Some(self.ropes.len() - 1))
+    }
+
+    /// The index of a RoPE that is derived from another. It is added if it is new.
+    pub fn add_rope(&mut self, rope: Rope) -> usize {
+        self.ropes.iter().position(|known| *known == rope).unwrap_or_else(|| {
+            self.ropes.push(rope);
+            self.ropes.len() - 1
+        })
+    }
+
+    /// Reads a RoPE's settings, without adding it.
+    pub fn read_rope(&mut self, style: RopeStyle) -> Result<Rope> {
         let rope = if self.reads_gguf() { self.rope_from_gguf(style)? } else { self.rope_from_config(style)? };
         self.set_gguf_rope(&rope, style);
         let parameters = rope.parameters(style, self.context);
@@ -95,14 +124,14 @@ impl Describer<'_> {
         let long_context =
             rope.long_factors.is_some().then(|| (rope.original_context, frequencies(&rope.long_factors)));
         let (interleaved, magnitude) = (style.interleaved, rope.magnitude as f32);
-        self.ropes.push(Rope {
+        Ok(Rope {
             interleaved,
             frequencies: frequencies(&rope.factors),
             axes: vec![0; rope.dims / 2],
             long_context,
             magnitude,
-        });
-        Ok(Some(self.ropes.len() - 1))
+            lag: 0,
+        })
     }
 
     /// The config's RoPE settings, under their present or their older name.
@@ -141,10 +170,10 @@ impl Describer<'_> {
     }
 
     fn rope_from_gguf(&mut self, style: RopeStyle) -> Result<RopeParameters> {
-        let base = self.gguf_value(&style.key("freq_base")).or_value(style.base).positive()?;
+        let base = self.gguf_value(&style.key_of_base()).or_value(style.base).positive()?;
         let dims = self.gguf_value(&style.key("dimension_count")).or_value(style.head_dim);
         let mut rope = RopeParameters::plain(base, checked_dims(dims.count()?, &dims, style)?, self.context);
-        if style.is_local() {
+        if style.is_unscaled() {
             return Ok(rope);
         }
         let legacy_factor = self.gguf_value("rope.scale_linear");
@@ -215,7 +244,7 @@ impl Describer<'_> {
         let attention_factor = |default: f64| settings.field("attention_factor").or_value(default).positive();
         match kind.text()? {
             "default" => {}
-            _ if style.is_local() => return Err(kind.unsupported()),
+            _ if style.is_unscaled() => return Err(kind.unsupported()),
             "linear" => rope.scaling_factor = number("factor")?,
             "llama3" => {
                 let band = (number("low_freq_factor")?, number("high_freq_factor")?);
@@ -247,7 +276,7 @@ impl Describer<'_> {
     }
 
     fn set_gguf_rope(&mut self, rope: &RopeParameters, style: RopeStyle) {
-        self.set_gguf(&style.key("freq_base"), rope.base as f32);
+        self.set_gguf(&style.key_of_base(), rope.base as f32);
         self.set_gguf_count(&style.key("dimension_count"), rope.dims);
         let mut magnitude = rope.magnitude;
         if rope.scaling_factor != 1.0 || rope.ramp.is_some() {

@@ -210,11 +210,13 @@ impl Describer<'_> {
         let (final_norm, head, logit_cap, pooling) = (None, None, None, None);
         Blueprint {
             hidden,
+            streams: 1,
             vocabulary,
             context,
             embedding,
             ropes: Vec::new(),
             layers,
+            final_connection: None,
             final_norm,
             head,
             logit_scale: 1.0,

@@ -7,6 +7,7 @@ use crate::{Blueprint, Error, Result};
 
 mod bert;
 mod deepseek2;
+mod deepseek4;
 pub(crate) mod encoders;
 mod gemma;
 mod gemma4;
@@ -44,6 +45,7 @@ const FAMILIES: &[&[Family]] = &[
     granite::FAMILIES,
     nemotron_h::FAMILIES,
     deepseek2::FAMILIES,
+    deepseek4::FAMILIES,
     glm4::FAMILIES,
     minimax::FAMILIES,
     laguna::FAMILIES,

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use packwise_arch::{Link, Order, Recipe, Role, Transform, Values};
 use packwise_gguf::{Tensor, TensorInfo, TensorType};
+use safetensors::Dtype;
 
 use super::from_floats;
 use super::shards::SafeTensor;
@@ -92,6 +93,18 @@ impl Parameter {
         }
     }
 
+    /// Its values, if they are integers.
+    pub fn integers(&self) -> Option<Vec<i64>> {
+        let Self::Plain(tensor) = self else { return None };
+        match tensor.dtype {
+            Dtype::I32 => {
+                Some(tensor.bytes().as_chunks().0.iter().map(|&item| i32::from_le_bytes(item).into()).collect())
+            }
+            Dtype::I64 => Some(tensor.bytes().as_chunks().0.iter().map(|&item| i64::from_le_bytes(item)).collect()),
+            _ => None,
+        }
+    }
+
     /// The smallest type that holds the values exactly, as the link's tensor has them.
     fn kind(&self, link: &Link) -> Result<TensorType> {
         match self {
@@ -134,6 +147,9 @@ pub(super) fn weights(recipes: Vec<Recipe>, parameters: &Parameters) -> Result<V
 }
 
 fn weight(mut recipe: Recipe, sources: Vec<Parameter>) -> Result<Weight> {
+    if recipe.link.role == Role::Indices {
+        return indices(&recipe.link, &sources[0]);
+    }
     if let [source @ Parameter::Quantized { .. }] = &sources[..] {
         if recipe.link.stacks_heads() {
             return stack_of_heads(recipe, source.clone());
@@ -149,6 +165,15 @@ fn weight(mut recipe: Recipe, sources: Vec<Parameter>) -> Result<Weight> {
     let per_source = dims.iter().skip(2).product::<usize>() / sources.len();
     let read = move |index| matrix(&recipe, &sources[index / per_source], index % per_source, per_source, &one);
     Ok(Weight { info, role, read: Box::new(read) })
+}
+
+fn indices(link: &Link, source: &Parameter) -> Result<Weight> {
+    let narrow = |integer: i64| i32::try_from(integer).ok().map(i32::to_le_bytes);
+    let words: Option<Vec<[u8; 4]>> = source.integers().and_then(|integers| integers.into_iter().map(narrow).collect());
+    let words =
+        words.ok_or_else(|| Error::tensor(&link.parameter, "must hold the indices of experts, as I32 or I64"))?;
+    let info = TensorInfo::new(&link.tensor, TensorType::I32, &[link.shape[1], link.shape[0]])?;
+    Ok(Weight::stored(Tensor::from_bytes(info, words.into_flattened())?, Some(link.role)))
 }
 
 /// Cuts one quantized matrix into a float32 one for each head. Its values are kept only until every head has been read.

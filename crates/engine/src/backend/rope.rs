@@ -9,6 +9,7 @@ pub(super) struct RopeTable {
     frequencies: Vec<f32>,
     axes: Vec<usize>,
     magnitude: f32,
+    lag: f32,
     pub pairing: Pairing,
     /// Both are `[tokens, pairs]`.
     pub cos: Vec<f32>,
@@ -26,6 +27,7 @@ impl RopeTable {
             frequencies: frequencies.clone(),
             axes: rope.axes.clone(),
             magnitude: rope.magnitude,
+            lag: rope.lag as f32,
             pairing: if rope.interleaved { Pairing::Adjacent } else { Pairing::Halves },
             cos: Vec::new(),
             sin: Vec::new(),
@@ -34,7 +36,7 @@ impl RopeTable {
 
     pub fn fill(&mut self, positions: &[Position], pool: Option<&ThreadPool>) {
         const TASK_TOKENS: usize = 8;
-        let Self { frequencies, axes, magnitude, cos, sin, .. } = self;
+        let Self { frequencies, axes, magnitude, lag, cos, sin, .. } = self;
         let pairs = frequencies.len();
         cos.resize(positions.len() * pairs, 0.0);
         sin.resize(positions.len() * pairs, 0.0);
@@ -42,7 +44,7 @@ impl RopeTable {
         let fill_rows = |task: usize, rows: &mut [(&mut [f32], &mut [f32])]| {
             for ((cos, sin), position) in rows.iter_mut().zip(&positions[task * TASK_TOKENS..]) {
                 for (pair, (frequency, &axis)) in frequencies.iter().zip(axes.iter()).enumerate() {
-                    let (sine, cosine) = libm::sincosf(position[axis] as f32 * frequency);
+                    let (sine, cosine) = libm::sincosf((position[axis] as f32 - *lag) * frequency);
                     cos[pair] = cosine * *magnitude;
                     sin[pair] = sine * *magnitude;
                 }

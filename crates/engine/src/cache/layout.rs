@@ -26,7 +26,8 @@ pub(crate) struct PageGroup {
     pub page_bytes: usize,
 }
 
-/// From `offset`, a page holds for each head a tile of keys and then a tile of values, each of `PAGE_TOKENS` rows.
+/// From `offset`, a page holds for each head a tile of keys and then a tile of values, each of `PAGE_TOKENS` rows,
+/// or of fewer if only some tokens have a row.
 #[derive(Clone, Copy)]
 pub(crate) struct KvLayout {
     pub spec: KvSpec,
@@ -41,16 +42,20 @@ impl KvLayout {
     /// The bytes of one head's keys in a page.
     pub fn keys(&self, head: usize) -> Range<usize> {
         let start = self.offset + head * self.head_bytes();
-        start..start + PAGE_TOKENS * self.key_row_bytes
+        start..start + self.rows() * self.key_row_bytes
     }
 
     pub fn values(&self, head: usize) -> Range<usize> {
         let start = self.keys(head).end;
-        start..start + PAGE_TOKENS * self.value_row_bytes
+        start..start + self.rows() * self.value_row_bytes
+    }
+
+    fn rows(&self) -> usize {
+        PAGE_TOKENS.div_ceil(self.spec.ratio)
     }
 
     fn head_bytes(&self) -> usize {
-        PAGE_TOKENS * (self.key_row_bytes + self.value_row_bytes)
+        self.rows() * (self.key_row_bytes + self.value_row_bytes)
     }
 }
 

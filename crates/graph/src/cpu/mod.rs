@@ -4,17 +4,20 @@
 //! cache, and the Python module in torch's tensors. All the arithmetic is here.
 
 mod buffers;
+mod compress;
 mod encoding;
 mod linear;
 mod moe;
 mod routing;
+mod sparse;
+mod streams;
 
 use std::borrow::Cow;
 
 use packwise_arch::blueprint::{Activation, Conv, Linear, Norm, TensorId};
 use packwise_arch::hadamard;
 use packwise_gguf::TensorType;
-use packwise_kernels::{self as kernels, Cpu, Matrix, Route};
+use packwise_kernels::{self as kernels, Cpu, Matrix, Queries, Route};
 
 pub use self::buffers::{Activations, Buffers};
 pub use self::encoding::{Encoding, Hadamard, InputTransform};
@@ -24,6 +27,7 @@ use crate::{AttentionOp, BufferId, DeltaRule, Graph, KvId, KvSpec, Op, Scan, Sta
 pub trait Weights {
     /// A whole tensor, with the matrices of a stack one below the other.
     fn matrix(&self, id: TensorId, columns: usize) -> Matrix<'_>;
+    /// A table of indices has each in the bits of a float.
     fn vector(&self, id: TensorId) -> Cow<'_, [f32]>;
     /// A convolution's weight as the kernel takes it; see [`conv_kernel_layout`].
     fn conv_kernel(&self, conv: Conv) -> Cow<'_, [f32]>;
@@ -42,12 +46,30 @@ pub trait SequenceState {
     fn rope(&mut self, cpu: &Cpu, rope: usize, head_dim: usize, x: &mut Activations);
     /// A row's position on the first axis.
     fn position(&self, row: usize) -> usize;
+    /// `values` are not read if the cache has none.
     fn write_kv(&mut self, cpu: &Cpu, cache: KvId, keys: &Activations, values: &Activations);
     /// `shape` is complete but for its `kv_type`.
     fn attend(&mut self, cpu: &mut Cpu, cache: KvId, shape: kernels::Attention, queries: &[f32], out: &mut [f32]);
     /// Lets `convolve` read and update each sequence's last inputs, `[kernel_size - 1, channels]`. The new inputs are `x`.
     fn with_conv_history(&mut self, cpu: &Cpu, id: StateId, x: &Activations, convolve: &mut dyn FnMut(StateSlices));
     fn with_state(&mut self, id: StateId, update: &mut dyn FnMut(StateSlices));
+    /// Without this, steps that read token ids or single rows of a cache cannot run.
+    fn paged(&self) -> Option<&dyn PagedSequences> {
+        None
+    }
+}
+
+/// A batch's token ids, and the rows of its KV caches one by one.
+pub trait PagedSequences: Sync {
+    fn tokens(&self) -> &[u32];
+    fn sequences(&self) -> &[Queries];
+    fn kv_type(&self) -> TensorType;
+    /// The key and the value that a token wrote.
+    fn row(&self, cache: KvId, sequence: usize, head: usize, slot: usize) -> [&[u8]; 2];
+}
+
+fn paged(sequences: &dyn SequenceState) -> &dyn PagedSequences {
+    sequences.paged().expect("only a paged cache is given such a step")
 }
 
 /// Is called with a stack of experts, one expert's index, and the rows that are about to be multiplied by that expert.
@@ -60,6 +82,8 @@ pub struct Workspace {
     routes: Vec<Route>,
     /// Activations on their way through a matrix's [`Encoding`].
     transformed: Activations,
+    /// Rows that are copied out of a KV cache.
+    gathered: Vec<u8>,
     /// The weight of norms that have none.
     ones: Vec<f32>,
 }
@@ -94,6 +118,13 @@ impl Executor<'_> {
                     y.copy_from_slice(&x[group * period..][columns.clone()]);
                 });
             }
+            (&Op::Repeat(count), &[x], &[y]) => {
+                let [x, y] = buffers.disjoint([x, y]);
+                let y = y.reshape(x.rows(), count * x.width());
+                cpu.pool().for_rows(y, x.width(), |copy, y| y.copy_from_slice(x.row(copy / count)));
+            }
+            (&Op::CombineStreams(streams), &[x, factors], &[y]) => self.combine_streams(streams, [x, factors, y]),
+            (Op::StreamWeights(connection), &[x], _) => self.stream_weights(connection, x),
             (Op::Norm(norm), &[x], &[y]) => self.norm(norm, x, y),
             (&Op::Activation(activation), &[x], _) => cpu.activate(kernel_activation(activation), &mut buffers[x]),
             (&Op::Glu(activation), &[x, up], _) => {
@@ -135,10 +166,13 @@ impl Executor<'_> {
                 let (task_values, length) = (4 * buffers[x].width(), 1 << head_dim.trailing_zeros());
                 cpu.pool().for_chunks(&mut buffers[x], task_values, |_, x| hadamard(x, length));
             }
-            (&Op::WriteKv(cache), &[keys, values], _) => {
+            (&Op::WriteKv(cache), &[keys, values] | &[keys @ values], _) => {
                 sequences.write_kv(cpu, cache, &buffers[keys], &buffers[values]);
             }
             (Op::Attention(op), &[queries], &[y]) => self.attention(op, graph.kv_caches[op.cache.0], queries, y),
+            (Op::SparseAttention(op), inputs, &[y]) => self.sparse_attention(graph, op, inputs, y),
+            (Op::Compress(op), inputs, &[y]) => self.compress(op, inputs, y),
+            (&Op::Select { cache, count }, inputs, &[y]) => self.select(graph, (cache, count), inputs, y),
             (&Op::Conv { conv, history, silu }, &[x], &[y]) => {
                 let [x, y] = buffers.disjoint([x, y]);
                 let y = y.reshape(x.rows(), x.width());
@@ -190,18 +224,9 @@ impl Executor<'_> {
 
     fn attention(&mut self, op: &AttentionOp, cache: KvSpec, queries: BufferId, output: BufferId) {
         let sinks = op.sinks.map(|sinks| self.weights.vector(sinks));
-        let (key_dim, value_dim) =
-            if op.latent { (cache.key_dim + cache.value_dim, cache.key_dim) } else { (cache.key_dim, cache.value_dim) };
-        let mut shape = kernels::Attention::new(op.heads, cache.heads, key_dim, TensorType::F32);
-        shape.value_dim = Some(value_dim);
-        shape.latent = op.latent;
-        shape.scale = op.scale;
-        shape.soft_cap = op.soft_cap;
-        shape.causal = op.causal;
-        shape.window = cache.window;
-        shape.sinks = sinks.as_deref();
+        let shape = attention_shape(op, cache, sinks.as_deref());
         let [queries, output] = self.workspace.buffers.disjoint([queries, output]);
-        let output = output.reshape(queries.rows(), op.heads * value_dim);
+        let output = output.reshape(queries.rows(), op.heads * shape.output_dim());
         self.sequences.attend(self.cpu, op.cache, shape, queries, output);
     }
 
@@ -233,6 +258,24 @@ impl Executor<'_> {
     }
 }
 
+/// It is complete but for its `kv_type`.
+fn attention_shape<'a>(op: &AttentionOp, cache: KvSpec, sinks: Option<&'a [f32]>) -> kernels::Attention<'a> {
+    let (key_dim, value_dim) = match cache.value_dim {
+        0 => (cache.key_dim, cache.key_dim),
+        rotated if op.latent => (cache.key_dim + rotated, cache.key_dim),
+        value_dim => (cache.key_dim, value_dim),
+    };
+    let mut shape = kernels::Attention::new(op.heads, cache.heads, key_dim, TensorType::F32);
+    shape.value_dim = Some(value_dim);
+    shape.latent = op.latent;
+    shape.scale = op.scale;
+    shape.soft_cap = op.soft_cap;
+    shape.causal = op.causal;
+    shape.window = cache.window;
+    shape.sinks = sinks;
+    shape
+}
+
 /// Transposes a convolution's weight from `[channels, kernel_size]` to the kernel's `[kernel_size, channels]`.
 pub fn conv_kernel_layout(conv: Conv, weight: &[f32]) -> Vec<f32> {
     let mut kernel = vec![0.0; weight.len()];
@@ -256,6 +299,7 @@ pub fn kernel_activation(activation: Activation) -> kernels::Activation {
         Activation::Relu => kernels::Activation::Relu,
         Activation::Softplus => kernels::Activation::Softplus,
         Activation::ClampedSwiglu { alpha, limit } => kernels::Activation::ClampedSilu { alpha, limit },
+        Activation::LimitedSwiglu { limit } => kernels::Activation::LimitedSilu { limit },
     }
 }
 

@@ -5,8 +5,8 @@ use std::borrow::Cow;
 use packwise_arch::blueprint::Linear;
 use packwise_kernels::{self as kernels, Cpu, Projection, Route};
 
-use super::routing::route;
-use super::{Activations, Executor, ExpertObserver, Weights, Workspace, kernel_activation};
+use super::routing::{Choice, route};
+use super::{Activations, Executor, ExpertObserver, Weights, Workspace, kernel_activation, paged};
 use crate::{BufferId, Moe};
 
 impl Executor<'_> {
@@ -17,9 +17,14 @@ impl Executor<'_> {
         let y = y.reshape(x.rows(), x.width());
 
         let [scales, bias] = [experts.scales, experts.routing.bias].map(|id| id.map(|id| weights.vector(id)));
+        let table = experts.routing.by_token.map(|table| (weights.vector(table), paged(self.sequences).tokens()));
         routes.resize(x.rows() * experts.used, Route::default());
         self.cpu.pool().for_chunks(routes, experts.used, |token, chosen| {
-            route(&experts.routing, bias.as_deref(), logits.row(token), chosen);
+            let choice = match &table {
+                Some((table, ids)) => Choice::Listed(&table[ids[token] as usize * experts.used..]),
+                None => Choice::Best(bias.as_deref()),
+            };
+            route(&experts.routing, choice, logits.row(token), chosen);
             if let Some(scales) = &scales {
                 chosen.iter_mut().for_each(|route| route.weight *= scales[route.expert]);
             }

@@ -2,27 +2,49 @@
 
 use std::borrow::Cow;
 
-use packwise_arch::blueprint::{ExpertGroups, Routing};
+use packwise_arch::blueprint::{ExpertGroups, Routing, Scoring};
 use packwise_kernels::Route;
 
-/// Fills `chosen`, best first. `scores` are one token's logits, or with sigmoid routing their sigmoids.
-pub(super) fn route(routing: &Routing, bias: Option<&[f32]>, scores: &[f32], chosen: &mut [Route]) {
-    let mut ranked = Cow::from(scores);
-    if let Some(bias) = bias {
-        ranked.to_mut().iter_mut().zip(bias).for_each(|(score, bias)| *score += bias);
+/// What decides a token's experts.
+pub(super) enum Choice<'a> {
+    /// Its scores, with any bias.
+    Best(Option<&'a [f32]>),
+    /// Its row of a table.
+    Listed(&'a [f32]),
+}
+
+/// Fills `chosen`. `scores` are one token's logits, after any sigmoid or softplus.
+pub(super) fn route(routing: &Routing, choice: Choice, scores: &[f32], chosen: &mut [Route]) {
+    let is_softmax = routing.scoring == Scoring::Softmax;
+    let scores: Cow<[f32]> = match routing.scoring {
+        Scoring::SqrtSoftplus => scores.iter().map(|score| score.sqrt()).collect(),
+        Scoring::Softmax | Scoring::Sigmoid => scores.into(),
+    };
+    match choice {
+        Choice::Best(bias) => {
+            let mut ranked = Cow::from(&*scores);
+            if let Some(bias) = bias {
+                ranked.to_mut().iter_mut().zip(bias).for_each(|(score, bias)| *score += bias);
+            }
+            if let Some(groups) = routing.groups {
+                drop_other_groups(groups, if is_softmax { 1 } else { 2 }, ranked.to_mut());
+            }
+            top(&ranked, chosen);
+        }
+        Choice::Listed(experts) => {
+            for (route, expert) in chosen.iter_mut().zip(experts.iter().map(|bits| bits.to_bits() as usize)) {
+                *route = Route { expert, weight: scores[expert] };
+            }
+        }
     }
-    if let Some(groups) = routing.groups {
-        drop_other_groups(groups, if routing.sigmoid { 2 } else { 1 }, ranked.to_mut());
-    }
-    top(&ranked, chosen);
 
     let best = chosen[0].weight;
-    let weight = |score: f32| if routing.sigmoid { score } else { libm::expf(score - best) };
-    let total: f32 = match (routing.renormalize, routing.sigmoid) {
+    let weight = |score: f32| if is_softmax { libm::expf(score - best) } else { score };
+    let total: f32 = match (routing.renormalize, is_softmax) {
         // Every chosen sigmoid may have underflowed.
         (true, _) => chosen.iter().map(|route| weight(scores[route.expert])).sum::<f32>() + 1e-20,
-        (false, false) => scores.iter().copied().map(weight).sum(),
-        (false, true) => 1.0,
+        (false, true) => scores.iter().copied().map(weight).sum(),
+        (false, false) => 1.0,
     };
     chosen.iter_mut().for_each(|route| route.weight = weight(scores[route.expert]) / total * routing.scale);
 }

@@ -52,7 +52,8 @@ impl Lowering<'_> {
     /// themselves. The cache holds the latent as its key and the rotated key as its value, as transformers' does.
     pub(super) fn latent_attention(&mut self, attention: &LatentAttention, x: Value) -> Value {
         let (heads, latent_dim, rope_dim) = (attention.heads, attention.latent.outputs, attention.rope_key.outputs);
-        let spec = KvSpec { layer: self.layer, heads: 1, key_dim: latent_dim, value_dim: rope_dim, window: None };
+        let spec =
+            KvSpec { layer: self.layer, heads: 1, key_dim: latent_dim, value_dim: rope_dim, window: None, ratio: 1 };
         self.kv_caches.push(spec);
         let cache = KvId(self.kv_caches.len() - 1);
 
@@ -93,7 +94,7 @@ impl Lowering<'_> {
         self.hadamard(cache, head_dim, heads)
     }
 
-    fn per_head(&mut self, name: &'static str, product: PerHead, x: Value) -> Value {
+    pub(super) fn per_head(&mut self, name: &'static str, product: PerHead, x: Value) -> Value {
         let outputs = if product.transposed { product.columns } else { product.rows };
         self.graph.compute(name, product.heads * outputs, Op::PerHead(product), &[x])
     }
@@ -111,7 +112,7 @@ impl Lowering<'_> {
             }
         };
         let Attention { kv_heads, head_dim, value_dim, window, .. } = *attention;
-        self.kv_caches.push(KvSpec { layer, heads: kv_heads, key_dim: head_dim, value_dim, window });
+        self.kv_caches.push(KvSpec { layer, heads: kv_heads, key_dim: head_dim, value_dim, window, ratio: 1 });
         KvId(self.kv_caches.len() - 1)
     }
 
@@ -127,7 +128,7 @@ impl Lowering<'_> {
     /// A few channels of a trained model's keys are far larger than the rest, and would set the scale of their whole
     /// block in a quantized cache. The Hadamard transform evens them out. It is orthogonal and its own inverse, so
     /// attention is unchanged if it is applied to queries, keys and values, and once more to the result.
-    fn hadamard(&mut self, cache: KvId, head_dim: usize, heads: Value) -> Value {
+    pub(super) fn hadamard(&mut self, cache: KvId, head_dim: usize, heads: Value) -> Value {
         if self.quantized_kv { self.graph.map(Op::Hadamard { cache, head_dim }, &[heads]) } else { heads }
     }
 }

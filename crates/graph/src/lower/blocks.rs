@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use packwise_arch::blueprint::{Activation, Block, Body, Experts, Mlp, PerLayerGate};
+use packwise_arch::blueprint::{Activation, Block, Body, Experts, Mlp, PerLayerGate, Scoring};
 
 use super::Lowering;
 use crate::builder::Value;
@@ -10,13 +10,16 @@ use crate::{Input, Moe, Op};
 
 impl Lowering<'_> {
     pub(super) fn residual_block(&mut self, block: &Block, hidden: Value) -> Value {
+        if let Some(connection) = &block.connection {
+            return self.connected_block(connection, block, hidden);
+        }
         let update = self.branch(block, hidden);
         let sum = self.graph.map(Op::Add, &[hidden, update]);
         self.norm(&block.residual_norm, sum)
     }
 
     /// A block's body between its norms.
-    fn branch(&mut self, block: &Block, input: Value) -> Value {
+    pub(super) fn branch(&mut self, block: &Block, input: Value) -> Value {
         let x = self.norm(&block.pre_norm, input);
         let y = self.body(&block.body, x, input);
         let y = self.norm(&block.post_norm, y);
@@ -28,6 +31,7 @@ impl Lowering<'_> {
         match body {
             Body::Attention(attention) => self.attention(attention, x),
             Body::LatentAttention(attention) => self.latent_attention(attention, x),
+            Body::CompressedAttention(attention) => self.compressed_attention(attention, x),
             Body::DeltaNet(net) => self.delta_net(net, x),
             Body::Mamba(mamba) => self.mamba(mamba, x),
             Body::ShortConv(conv) => self.short_conv(conv, x),
@@ -67,9 +71,11 @@ impl Lowering<'_> {
         let router_input = if experts.router_norm.is_some() { self.norm(&experts.router_norm, block_input) } else { x };
         let mut logits = self.linear("router_logits", &experts.router, router_input); // experts.count
         logits = self.scale(experts.router_scale, logits);
-        if experts.routing.sigmoid {
-            logits = self.graph.map(Op::Activation(Activation::Sigmoid), &[logits]);
-        }
+        logits = match experts.routing.scoring {
+            Scoring::Softmax => logits,
+            Scoring::Sigmoid => self.graph.map(Op::Activation(Activation::Sigmoid), &[logits]),
+            Scoring::SqrtSoftplus => self.graph.map(Op::Activation(Activation::Softplus), &[logits]),
+        };
         let lora = [&experts.gate, &experts.up, &experts.down].map(|linear| self.description.lora_of(linear));
         let op = Op::Moe(Box::new(Moe { experts: experts.clone(), lora }));
         let x = experts.latent.map_or(x, |[down, _]| self.linear("latent", &down, x));

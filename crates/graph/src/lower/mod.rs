@@ -5,6 +5,8 @@ mod blocks;
 mod embedding;
 mod pooled;
 mod recurrent;
+mod sparse;
+mod streams;
 
 use packwise_arch::Description;
 use packwise_arch::blueprint::{Activation, Body, Layer, Linear, Norm};
@@ -21,6 +23,7 @@ pub fn model(description: &Description, quantized_kv: bool) -> Graph {
     let blueprint = description.blueprint();
     let mut lowering = Lowering { quantized_kv, ..Lowering::new(description) };
     let mut hidden = lowering.embedding(&blueprint.embedding);
+    hidden = lowering.spread(hidden);
     lowering.boundary(Boundary::AfterLayers(0), hidden);
     for (index, layer) in blueprint.layers.iter().enumerate() {
         lowering.layer = index;
@@ -38,6 +41,9 @@ pub fn model(description: &Description, quantized_kv: bool) -> Graph {
         }
         hidden = lowering.output_scale(layer, hidden);
         lowering.boundary(Boundary::AfterLayers(index + 1), hidden);
+    }
+    if let Some(connection) = &blueprint.final_connection {
+        hidden = lowering.final_mix(connection, hidden);
     }
     hidden = lowering.norm(&blueprint.final_norm, hidden);
     lowering.finish(hidden, 0)
@@ -58,8 +64,9 @@ pub fn head(description: &Description, model: &Graph) -> Option<Graph> {
 
 /// One graph for each block of a layer, for batches that may hold padding. Each graph's output is the next one's input.
 pub fn layer(description: &Description, layer: &Layer) -> Vec<Graph> {
+    let blueprint = description.blueprint();
     let graph_of = |(index, block)| {
-        part(description, description.blueprint().hidden, |lowering, x| {
+        part(description, blueprint.streams * blueprint.hidden, |lowering, x| {
             let hidden = lowering.residual_block(block, x);
             if index + 1 == layer.blocks.len() { lowering.output_scale(layer, hidden) } else { hidden }
         })
@@ -95,7 +102,10 @@ fn part(description: &Description, width: usize, lower: impl FnOnce(&mut Lowerin
 fn mixes_tokens(body: &Body) -> bool {
     match body {
         Body::Attention(_) | Body::LatentAttention(_) | Body::DeltaNet(_) | Body::Mamba(_) | Body::ShortConv(_) => true,
-        Body::Mlp(_) | Body::Experts(_) | Body::PerLayerGate(_) => false,
+        Body::CompressedAttention(_) => true,
+        // A table is read by the batch's tokens, so all of the batch's rows must still be there.
+        Body::Experts(experts) => experts.routing.by_token.is_some(),
+        Body::Mlp(_) | Body::PerLayerGate(_) => false,
         Body::Gated { body, .. } => mixes_tokens(body),
         Body::Parallel(blocks) => blocks.iter().any(|block| mixes_tokens(&block.body)),
     }

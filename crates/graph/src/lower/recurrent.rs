@@ -81,7 +81,7 @@ impl Lowering<'_> {
     }
 
     /// Declares a recurrent state.
-    fn state(&mut self, values: usize) -> StateId {
+    pub(super) fn state(&mut self, values: usize) -> StateId {
         self.states.push(StateSpec { layer: self.layer, values });
         StateId(self.states.len() - 1)
     }

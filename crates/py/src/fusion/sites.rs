@@ -130,10 +130,13 @@ impl<'a> SiteFinder<'a> {
     fn add_layer(&mut self, layer: &Layer) {
         let graphs = lower::layer(self.description, layer);
         let layer_path = self.common_module(graphs.iter().flat_map(Graph::tensors));
-        let site = self.site(graphs, &layer.bodies());
-        self.add(site.map(|site| FusionSite { is_layer: true, ..site }));
+        // With hyper-connections, each family's layers take their streams in a shape of their own.
+        if self.description.blueprint().streams == 1 {
+            let site = self.site(graphs, &layer.bodies());
+            self.add(site.map(|site| FusionSite { is_layer: true, ..site }));
+        }
 
-        for body in layer.bodies() {
+        for body in layer.bodies().into_iter().filter(|body| !body.with_nested().into_iter().any(needs_paged_cache)) {
             let site = self.site(vec![lower::body(self.description, body)], &body.with_nested());
             let site = site.filter(|site| !self.description.returns_tuple(within(&site.path, layer_path)));
             self.add(site.map(|site| FusionSite {
@@ -241,6 +244,15 @@ impl<'a> SiteFinder<'a> {
             }
         }
         module
+    }
+}
+
+/// Whether a body reads token ids or single rows of its cache, which a fused module is not given.
+fn needs_paged_cache(body: &Body) -> bool {
+    match body {
+        Body::CompressedAttention(_) => true,
+        Body::Experts(experts) => experts.routing.by_token.is_some(),
+        _ => false,
     }
 }
 

@@ -115,6 +115,8 @@ def gated(activation: str, constants: Sequence[float], gate: Tensor, up: Tensor)
             return torch.nn.functional.silu(gate) * up
         case "relu", ():
             return gate.relu() * up
+        case "limited_silu", (limit,):
+            return torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
         case "gelu_tanh", ():
             return torch.nn.functional.gelu(gate, approximate="tanh") * up
         case "clamped_silu", (alpha, limit):

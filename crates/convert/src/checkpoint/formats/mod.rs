@@ -5,6 +5,7 @@
 
 mod awq;
 mod compressed_tensors;
+mod deepseek;
 mod exl2;
 mod exl2_model;
 mod fp8;
@@ -52,7 +53,8 @@ const TELLTALE_ENDINGS: &[&str] = &[".qweight", "_packed", "_blocks", "weight_sc
 
 /// How a format names the tensors of one parameter. Each name is a common stem and one of these endings.
 struct Layout {
-    /// The ending of the tensor of codes. If that is empty, any tensor with one of the `others` beside it is one.
+    /// The ending of the tensor of codes. If that is the parameter's own, a tensor is one only with one of the `others`
+    /// beside it.
     codes: &'static str,
     others: &'static [&'static str],
     /// The ending of the parameter's own name.
@@ -82,13 +84,14 @@ pub(super) struct Quantization {
 impl Quantization {
     /// Refuses a method or a variant of one that cannot be read.
     pub fn read(folder: &Path, config: &Json) -> Result<Self> {
-        let config = merged_config(folder, config)?;
+        let (is_deepseek_v4, config) = (config["model_type"] == "deepseek_v4", merged_config(folder, config)?);
         match config["quant_method"].as_str().map(str::to_ascii_lowercase).as_deref() {
             None if is_unset(&config) => Ok(Self::default()),
             None => Err(Error::Quantized(format!("the settings {}", quoted(&config)))),
             Some("exl2" | "mxfp4") => Ok(Self { config, ..Self::default() }),
             Some("gptq") => gptq::settings(config),
             Some("awq") => awq::settings(config),
+            Some("fp8") if is_deepseek_v4 => deepseek::settings(config),
             Some("fp8" | "fbgemm_fp8" | "mxfp8") => fp8::settings(config),
             Some("compressed-tensors" | "compressed_tensors") => compressed_tensors::settings(config),
             Some("modelopt" | "modelopt_fp4" | "modelopt_mixed") => modelopt::settings(config),
@@ -164,7 +167,7 @@ impl Quantization {
         for layout in [&exl2::LAYOUT].into_iter().chain(gpt_oss).chain(self.layouts) {
             let has_others = |stem: &str| layout.others.iter().any(|end| stored.contains_key(&format!("{stem}{end}")));
             let stems = stored.keys().filter_map(|name| name.strip_suffix(layout.codes));
-            let stems = stems.filter(|stem| !layout.codes.is_empty() || has_others(stem));
+            let stems = stems.filter(|stem| layout.codes != layout.parameter || has_others(stem));
             for stem in stems.map(str::to_owned).collect::<Vec<_>>() {
                 let endings = layout.others.iter().copied().chain([layout.codes]);
                 let tensors = endings.filter_map(|end| Some((end, stored.remove(&format!("{stem}{end}"))?))).collect();

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use packwise_graph::cpu::{Activations, SequenceState, StateSlices};
+use packwise_gguf::TensorType;
+use packwise_graph::cpu::{Activations, PagedSequences, SequenceState, StateSlices};
 use packwise_graph::{KvId, StateId};
 use packwise_kernels::{AlignedBuffer, Attention, Cpu, KV_TILE, KvCache, KvTile, Queries, ThreadPool, quantize};
 
@@ -108,8 +109,8 @@ struct BatchState<'a> {
 struct PageWrite {
     page: usize,
     rows: Range<usize>,
-    /// The first row's index within the page.
-    offset: usize,
+    /// The first row's slot in its sequence.
+    slot: usize,
 }
 
 fn page_writes(batch: &Batch, group: usize) -> Vec<PageWrite> {
@@ -118,9 +119,8 @@ fn page_writes(batch: &Batch, group: usize) -> Vec<PageWrite> {
         let mut row = span.rows.start;
         while row < span.rows.end {
             let slot = span.first_slot + row - span.rows.start;
-            let offset = slot % PAGE_TOKENS;
-            let end = span.rows.end.min(row + PAGE_TOKENS - offset);
-            writes.push(PageWrite { page: batch.page_id(span, group, slot), rows: row..end, offset });
+            let end = span.rows.end.min(row + PAGE_TOKENS - slot % PAGE_TOKENS);
+            writes.push(PageWrite { page: batch.page_id(span, group, slot), rows: row..end, slot });
             row = end;
         }
     }
@@ -146,9 +146,14 @@ impl SequenceState for BatchState<'_> {
         self.cache.pages[kv.group].with_items(writes.iter().map(|write| write.page), |pages| {
             cpu.pool().for_chunks(pages, 1, |index, page| {
                 let (page, write) = (bytemuck::cast_slice_mut::<f32, u8>(&mut page[0]), &writes[index]);
-                for (row, offset) in write.rows.clone().zip(write.offset..) {
+                let slots = write.rows.clone().zip(write.slot..);
+                for (row, slot) in slots.filter(|(_, slot)| (slot + 1).is_multiple_of(kv.spec.ratio)) {
+                    let offset = slot % PAGE_TOKENS / kv.spec.ratio;
                     for (head, key) in keys.row(row).chunks_exact(kv.spec.key_dim).enumerate() {
                         store(key, &mut page[kv.keys(head)], kv.key_row_bytes, offset);
+                    }
+                    if kv.spec.value_dim == 0 {
+                        continue;
                     }
                     for (head, value) in values.row(row).chunks_exact(kv.spec.value_dim).enumerate() {
                         store(value, &mut page[kv.values(head)], kv.value_row_bytes, offset);
@@ -175,6 +180,32 @@ impl SequenceState for BatchState<'_> {
             let slices = spans.iter().zip(states).map(|(span, state)| (span.rows.len(), &mut state[range.clone()]));
             update(&mut slices.collect::<Vec<_>>());
         });
+    }
+
+    fn paged(&self) -> Option<&dyn PagedSequences> {
+        Some(self)
+    }
+}
+
+impl PagedSequences for BatchState<'_> {
+    fn tokens(&self) -> &[u32] {
+        &self.batch.tokens
+    }
+
+    fn sequences(&self) -> &[Queries] {
+        &self.cache.queries
+    }
+
+    fn kv_type(&self) -> TensorType {
+        self.cache.layout.kv_type
+    }
+
+    fn row(&self, cache: KvId, sequence: usize, head: usize, slot: usize) -> [&[u8]; 2] {
+        let (kv, span) = (&self.cache.layout.kv[cache.0], &self.batch.spans[sequence]);
+        let page = &self.cache.pages[kv.group].items[self.batch.page_id(span, kv.group, slot)];
+        let (page, row): (&[u8], _) = (bytemuck::cast_slice(page), slot % PAGE_TOKENS / kv.spec.ratio);
+        [(kv.keys(head), kv.key_row_bytes), (kv.values(head), kv.value_row_bytes)]
+            .map(|(tile, row_bytes)| &page[tile][row * row_bytes..][..row_bytes])
     }
 }
 

@@ -29,6 +29,11 @@ impl MappedWeights {
         let mut weights = Self(Vec::new());
         for link in program.description.links() {
             let tensor = link.stored(program.file);
+            if link.role == Role::Indices {
+                let floats = Some(tensor.data().as_chunks().0.iter().map(|&bits| f32::from_le_bytes(bits)).collect());
+                weights.0.push(Weight { tensor, floats, storage: Storage::default(), input_order: None });
+                continue;
+            }
             if !supports(tensor.kind()) {
                 return Err(Error::TensorType { name: link.tensor.clone(), kind: tensor.kind() });
             }

@@ -64,18 +64,19 @@ impl Buffers {
 /// Puts the model on the best GPU, or as many of its last layers as fit.
 pub(super) fn open(program: &Program, options: &Options) -> Result<Box<dyn Backend>> {
     // What the kernels cannot do is refused before any time goes into the upload.
-    weights::check(program)?;
     let lacks = |what: &str| Err(gpu::Error::UnsupportedOperation(what.to_owned()));
     program.steps().try_for_each(|step| match &step.op {
         Op::Moe(moe) => {
             gpu::Router::check(moe.experts.used, moe.experts.routing.groups.map_or(1, |groups| groups.count))
         }
         Op::DeltaRule(rule) => gpu::DeltaNet::check(rule.shape.key_dim, rule.shape.value_dim),
+        Op::Repeat(_) => lacks("hyper-connections"),
         Op::PerHead(_) => lacks("latent attention"),
         Op::Scan(_) => lacks("Mamba-2"),
         Op::Join { .. } => lacks("a delta net whose projections are fused as ssm_in"),
         _ => Ok(()),
     })?;
+    weights::check(program)?;
     GpuCache::new(program, 0)?;
 
     let mut gpu = Gpu::open(&Settings::from_env()?)?;
@@ -288,5 +289,6 @@ fn function(activation: Activation) -> Function {
         Activation::Relu => Function::Relu,
         Activation::Softplus => Function::Softplus,
         Activation::ClampedSwiglu { alpha, limit } => Function::ClampedSwiglu { alpha, limit },
+        Activation::LimitedSwiglu { .. } => unreachable!("its only family is refused for its hyper-connections"),
     }
 }

@@ -1,6 +1,6 @@
 //! Routed experts, as products whose matrix the device chooses for each row.
 
-use packwise_arch::blueprint::{Experts, Linear, Routing};
+use packwise_arch::blueprint::{Experts, Linear, Routing, Scoring};
 use packwise_gpu::{self as gpu, Activations, Function, Gpu, Router, Routes};
 use packwise_graph::Moe;
 use packwise_graph::cpu::ExpertObserver;
@@ -23,7 +23,8 @@ impl MoeBuffers {
     pub fn run(&mut self, gpu: &mut Gpu, weights: &GpuWeights, moe: &Moe, [x, logits, y]: [&mut Activations; 3]) {
         let Self { routes, gate, projected, low_rank, lora_update } = self;
         let Moe { experts, lora: [gate_lora, up_lora, down_lora] } = moe;
-        let Routing { sigmoid, renormalize, scale, bias, groups, .. } = experts.routing;
+        let Routing { scoring, renormalize, scale, bias, groups, .. } = experts.routing;
+        let sigmoid = scoring == Scoring::Sigmoid;
         let [scales, bias] = [experts.scales, bias].map(|id| id.map(|id| weights.vector(id)));
         let groups = groups.map(|groups| [groups.count, groups.used]);
         gpu.route(Router { used: experts.used, sigmoid, bias, groups, renormalize, scale, scales }, logits, routes);
