@@ -105,7 +105,7 @@ impl Description {
             Target { link, count, outputs, inputs, is_table, id }
         };
         links
-            .filter(|(id, link)| !matches!(link.role, Role::Vector | Role::Indices) && !self.is_per_head(*id))
+            .filter(|(id, link)| !matches!(link.role, Role::Vector | Role::Indices) && !self.is_read_directly(*id))
             .map(target)
             .collect()
     }

@@ -6,9 +6,9 @@ use packwise_gguf::Metadata;
 use serde_json::Value as Json;
 
 use crate::checkpoint::Checkpoint;
-use crate::describer::{Describer, Source, mtp};
+use crate::describer::{Describer, Source};
 use crate::description::check_shape;
-use crate::{Description, Error, Link, Order, Result, Transform};
+use crate::{Description, Error, Link, Order, Result, Role, Transform};
 
 /// Where a sentence-transformers model has a Pooling module, add its settings to the config under this name.
 pub const POOLING_SETTINGS: &str = "sentence_transformers_pooling";
@@ -34,7 +34,7 @@ pub struct Conversion {
 pub struct Recipe {
     /// The tensor's name, shape and role.
     pub link: Link,
-    /// Names in the checkpoint: one, or one for each expert.
+    /// Names in the checkpoint: one, one for each expert, or one for each shard of a table's rows.
     pub sources: Vec<String>,
     stacked: bool,
 }
@@ -43,6 +43,11 @@ impl Recipe {
     /// Turns one source's values into its share of the tensor's.
     pub fn apply(&self, source: Vec<f32>) -> Vec<f32> {
         if self.stacked { source } else { self.link.apply(source) }
+    }
+
+    /// Whether the sources are consecutive rows of one matrix.
+    pub fn is_sharded(&self) -> bool {
+        self.stacked && self.link.shape.len() == 2
     }
 
     /// Whether [`apply`](Self::apply) changes nothing, so that a source can be streamed or copied as it is.
@@ -69,8 +74,7 @@ impl Conversion {
             description.links.iter().map(|link| recipe(link, checkpoint, check)).collect::<Result<Vec<_>>>()?;
 
         let used: HashSet<&str> = recipes.iter().flat_map(|recipe| &recipe.sources).map(String::as_str).collect();
-        let ignored = || description.ignored.iter().map(String::as_str).chain([mtp::PARAMETERS]);
-        let ignored = |name: &str| ignored().any(|prefix| name.starts_with(prefix));
+        let ignored = |name: &str| description.unlinked().any(|prefix| name.starts_with(prefix));
         let unused = checkpoint.tensors.iter().filter(|(name, (on_disk, _))| !used.contains(on_disk) && !ignored(name));
         let unused: Vec<&str> = unused.map(|(_, &(on_disk, _))| on_disk).collect();
         if !unused.is_empty() {
@@ -113,6 +117,18 @@ fn recipe(link: &Link, checkpoint: &Checkpoint, check: ShapeCheck) -> Result<Rec
     {
         let sources = (0..link.shape[0]).map(|expert| source(&format!("{experts}.{expert}.{name}"), &link.shape[1..]));
         return Ok(Recipe { link: link.clone(), sources: sources.collect::<Result<_>>()?, stacked: true });
+    }
+    let shard = |index| checkpoint.tensors.get(&link.parameter.replace(".weight", &format!(".shard_{index}.weight")));
+    if link.role == Role::Table && shard(0).is_some() {
+        let (mut sources, mut rows) = (Vec::new(), 0);
+        for (on_disk, shape) in (0..).map_while(shard) {
+            let height = shape.first().copied().unwrap_or(0);
+            check(on_disk, shape, &[height, link.shape[1]])?;
+            sources.push((*on_disk).to_owned());
+            rows += height;
+        }
+        check(&link.parameter, &[rows, link.shape[1]], &link.shape)?;
+        return Ok(Recipe { link: link.clone(), sources, stacked: true });
     }
     Ok(Recipe { link: link.clone(), sources: vec![source(&link.parameter, &link.parameter_shape)?], stacked: false })
 }

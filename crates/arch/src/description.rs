@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use packwise_gguf::{Gguf, Metadata, Tensor, TensorType};
+use serde::Serialize;
 use serde_json::{Map, Value as Json, json};
 
 use crate::blueprint::{Body, Layer, TensorId};
@@ -24,9 +25,19 @@ pub struct Description {
     pub(crate) metadata: Metadata,
     /// Vectors that are settings to transformers and tensors to GGUF.
     pub(crate) generated: Vec<(String, Vec<f32>)>,
+    pub(crate) constants: Vec<Constant>,
     /// Names, or prefixes of names, of tensors that the source may hold and the result does not depend on.
     pub(crate) ignored: Vec<String>,
     pub(crate) adapter: crate::adapter::AttachedLora,
+}
+
+/// Integers that are a key to GGUF and a buffer to transformers.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Constant {
+    pub key: String,
+    pub parameter: String,
+    pub values: Vec<u64>,
 }
 
 impl Description {
@@ -39,7 +50,7 @@ impl Description {
         description.check_expert_tables(file)?;
         for (name, key) in [("bos_token_id", "bos"), ("eos_token_id", "eos"), ("pad_token_id", "padding")] {
             let id = file.metadata().optional::<usize>(&format!("tokenizer.ggml.{key}_token_id")).unwrap_or(None);
-            description.config.insert(name.into(), id.filter(|&id| id < description.blueprint.vocabulary).into());
+            description.config.entry(name).or_insert(id.filter(|&id| id < description.blueprint.vocabulary).into());
         }
         Ok(description)
     }
@@ -68,7 +79,17 @@ impl Description {
         &self.links
     }
 
-    /// Whether a tensor has a matrix for each head. Such a tensor takes no adapter and cannot be folded.
+    pub fn constants(&self) -> &[Constant] {
+        &self.constants
+    }
+
+    /// Whether an operation reads a tensor as it is, so that it takes no adapter and cannot be folded.
+    pub(crate) fn is_read_directly(&self, tensor: TensorId) -> bool {
+        let is_table = |body: &Body| matches!(body, Body::NgramEmbedding(ngrams) if ngrams.table.rows == tensor);
+        self.is_per_head(tensor) || self.blueprint.layers.iter().flat_map(Layer::bodies).any(is_table)
+    }
+
+    /// Whether a tensor has a matrix for each head.
     pub fn is_per_head(&self, tensor: TensorId) -> bool {
         self.blueprint.layers.iter().flat_map(Layer::bodies).any(|body| match body {
             Body::LatentAttention(attention) => {
@@ -79,14 +100,18 @@ impl Description {
         })
     }
 
-    /// What the transformers loader needs: `architecture`, the model's `class`, its `config` and the `links`.
+    /// What the transformers loader needs: `architecture`, the model's `class`, its `config`, the `links` and the
+    /// `constants`.
     ///
     /// A tied head has no link of its own; the config then has `tie_word_embeddings`.
     pub fn for_transformers(&self) -> Json {
         let mut config = self.config.clone();
         config.insert("model_type".into(), self.class.model_type.into());
         config.entry("architectures").or_insert(json!([self.class.name]));
-        json!({"architecture": self.architecture, "class": self.class.name, "config": config, "links": self.links})
+        json!({
+            "architecture": self.architecture, "class": self.class.name, "config": config, "links": self.links,
+            "constants": self.constants,
+        })
     }
 
     fn check_expert_tables(&self, file: &Gguf) -> Result<()> {

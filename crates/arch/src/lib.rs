@@ -30,7 +30,7 @@ mod storage;
 pub use adapter::{Adapter, LowRank, Target};
 pub use blueprint::Blueprint;
 pub use conversion::{Conversion, POOLING_SETTINGS, Recipe};
-pub use description::Description;
+pub use description::{Constant, Description};
 pub use error::{Error, Result};
 pub use families::architectures;
 pub use hadamard::hadamard;

@@ -97,7 +97,12 @@ impl Description {
 
     /// Whether a model may hold a parameter of this name although the text model does not use it.
     pub fn ignores(&self, name: &str) -> bool {
-        let mut prefixes = self.ignored.iter().map(String::as_str).chain([mtp::PARAMETERS]);
-        checkpoint::is_ignored(name) || prefixes.any(|prefix| self.linked_name(name).starts_with(prefix))
+        checkpoint::is_ignored(name) || self.unlinked().any(|prefix| self.linked_name(name).starts_with(prefix))
+    }
+
+    /// Prefixes of the parameters that have no link.
+    pub(crate) fn unlinked(&self) -> impl Iterator<Item = &str> {
+        let constants = self.constants.iter().map(|constant| &constant.parameter);
+        self.ignored.iter().chain(constants).map(String::as_str).chain([mtp::PARAMETERS])
     }
 }

@@ -5,7 +5,6 @@ use std::num::NonZeroUsize;
 use packwise_gguf::{Tensor, TensorInfo, TensorType};
 use packwise_kernels::{dequantize, quantize_weights};
 
-use crate::source::matrix_rows;
 use crate::{Error, Imatrix, Result, Weight, pipeline};
 
 /// Small enough for a core's cache, and large enough that handing it over costs nothing.
@@ -87,15 +86,15 @@ impl<'a> Encoder<'a> {
         kind: TensorType,
         stride: usize,
     ) -> impl Iterator<Item = Result<Slab<'s>>> + Send {
-        let (name, height) = (weight.info.name(), matrix_rows(&weight.info));
+        let name = weight.info.name();
         let step = SLAB_VALUES.div_ceil(weight.info.row_len().max(1)) * stride;
         (0..weight.matrices()).flat_map(move |index| {
             let imatrix = self.imatrix.and_then(|imatrix| imatrix.columns(name, index));
             let cut = |matrix: &Tensor, start| {
-                Ok(Slab { rows: matrix.slice_rows(start..height.min(start + step)), name, kind, imatrix })
+                Ok(Slab { rows: matrix.slice_rows(start..matrix.rows().min(start + step)), name, kind, imatrix })
             };
             match weight.matrix(index) {
-                Ok(matrix) => (0..height).step_by(step).map(|start| cut(&matrix, start)).collect(),
+                Ok(matrix) => (0..matrix.rows()).step_by(step).map(|start| cut(&matrix, start)).collect(),
                 Err(error) => vec![Err(error)],
             }
         })

@@ -168,5 +168,5 @@ fn supplied_weight(link: &Link, kind: TensorType, dims: &[usize], supplier: Arc<
         let (kind, bytes) = supplier(&name, index)?;
         Ok(Tensor::from_bytes(TensorInfo::new(&name, kind, &dims)?, bytes)?)
     };
-    Ok(Weight { info, role: Some(link.role), read: Box::new(read) })
+    Ok(Weight { info, role: Some(link.role), read: Box::new(read), shards: None })
 }

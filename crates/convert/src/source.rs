@@ -27,6 +27,8 @@ pub struct Weight {
     /// `None` for a tensor that the text model does not use, which is passed on as it is.
     pub(crate) role: Option<Role>,
     pub(crate) read: Box<ReadMatrix>,
+    /// For a table that is too large to read at once, the number of parts that its rows come in.
+    pub(crate) shards: Option<usize>,
 }
 
 impl Source {
@@ -85,7 +87,8 @@ impl Source {
 impl Weight {
     pub(crate) fn stored(tensor: Tensor, role: Option<Role>) -> Self {
         let (info, rows) = (tensor.info().clone(), matrix_rows(&tensor));
-        Self { info, role, read: Box::new(move |index| Ok(tensor.slice_rows(index * rows..(index + 1) * rows))) }
+        let read = move |index| Ok(tensor.slice_rows(index * rows..(index + 1) * rows));
+        Self { info, role, read: Box::new(read), shards: None }
     }
 
     /// The name, the shape, and the type that the source has it in.
@@ -103,9 +106,9 @@ impl Weight {
         }
     }
 
-    /// The number of matrices: one, or one for each expert.
+    /// The number of matrices: one, or one for each expert or shard.
     pub(crate) fn matrices(&self) -> usize {
-        self.info.dims().iter().skip(2).product()
+        self.shards.unwrap_or(self.info.dims().iter().skip(2).product())
     }
 
     /// One matrix, in any type that can be dequantized. It is a view of the file wherever no transform applies.

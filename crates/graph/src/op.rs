@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use packwise_arch::blueprint::{
-    Activation, ConstrainedConnection, Conv, Experts, Linear, Norm, PerHead, Temperature, TensorId,
+    Activation, ConstrainedConnection, Conv, Experts, Linear, NgramTable, Norm, PerHead, Temperature, TensorId,
 };
 use packwise_kernels::{DeltaNet, StateSpace};
 
@@ -19,6 +19,11 @@ pub enum Op {
         table: TensorId,
         width: usize,
         index: RowIndex,
+    },
+    /// `-> y`: the rows of each token's n-grams. The state is each sequence's last tokens.
+    NgramRows {
+        table: NgramTable,
+        state: StateId,
     },
     /// `x -> y0, y1, ...`: one product for each projection, as one job.
     Matmul(Vec<Linear>),
@@ -37,6 +42,11 @@ pub enum Op {
     Repeat(usize),
     /// `x, weights -> y`: weighted sums of this many streams. `weights` is `[streams, sums]`.
     CombineStreams(usize),
+    /// `x -> y`: the mean of this many streams.
+    MeanOfStreams(usize),
+    /// `keys, queries -> y`: for each of this many streams, the sigmoid of the signed square root of their scaled dot
+    /// product.
+    MatchStreams(usize),
     /// `x -> x`: turns the outputs of the connection's projection into its weights.
     StreamWeights(ConstrainedConnection),
     /// `x -> y`, where `y` may be the buffer of `x`.
@@ -87,7 +97,7 @@ pub enum Op {
         cache: KvId,
         count: usize,
     },
-    /// `x -> y`. The state is each sequence's last `kernel_size - 1` inputs.
+    /// `x -> y`. The state is each sequence's last [`Conv::history`] inputs.
     Conv {
         conv: Conv,
         history: StateId,
@@ -167,6 +177,8 @@ pub struct SparseAttention {
 pub enum Visible {
     /// The cache's window, and the selected entries of any second cache. Without a selection, all its entries.
     WindowAnd(Option<KvId>),
+    /// The tokens of the selected groups of this many, and those of the unfinished group.
+    Groups(usize),
 }
 
 /// The pooling of a [`Compressor`](packwise_arch::blueprint::Compressor). The state holds the unfinished groups.
@@ -244,6 +256,7 @@ impl Op {
             Self::DeltaRule(_) | Self::Scan(_) => Aliasing::OverwritesInputs,
             Self::Host(HostOp::Input(_) | HostOp::Concat | HostOp::Boundary(_))
             | Self::GetRows { .. }
+            | Self::NgramRows { .. }
             | Self::Matmul(_)
             | Self::PerHead(_)
             | Self::Join { .. }
@@ -251,6 +264,8 @@ impl Op {
             | Self::WriteKv(_)
             | Self::Repeat(_)
             | Self::CombineStreams(_)
+            | Self::MeanOfStreams(_)
+            | Self::MatchStreams(_)
             | Self::Attention(_)
             | Self::SparseAttention(_)
             | Self::Compress(_)
@@ -265,6 +280,7 @@ impl Op {
         let of_linear = |linear: &Linear| [Some(linear.weight), linear.bias].into_iter().flatten();
         match self {
             Self::GetRows { table: tensor, .. } | Self::ScaleBy(tensor) | Self::ScaleColumns(tensor) => vec![*tensor],
+            Self::NgramRows { table, .. } => vec![table.rows],
             Self::PerHead(product) => vec![product.weight],
             Self::Matmul(linears) => linears.iter().flat_map(of_linear).collect(),
             Self::Norm(norm) => norm.weight.into_iter().chain(norm.bias).collect(),
@@ -284,6 +300,8 @@ impl Op {
             | Self::Join { .. }
             | Self::Repeat(_)
             | Self::CombineStreams(_)
+            | Self::MeanOfStreams(_)
+            | Self::MatchStreams(_)
             | Self::Select { .. }
             | Self::Temperature(_)
             | Self::Columns { .. }

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from packwise._gguf import GgufFile
@@ -16,9 +17,9 @@ from packwise._modules.matrix import PackedMatrix
 from packwise._modules.replace import to_packed_module
 
 
-def _links_by_parameter(model: Any, links: list[TensorLink]) -> dict[str, list[TensorLink]]:
+def _links_by_parameter(model: Any, links: list[TensorLink], constants: dict[str, Tensor]) -> dict[str, list[TensorLink]]:
     """The links of each of the model's parameters. The model may have another head than the file, or none."""
-    shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
+    shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items() if name not in constants}
     body = f"{model.base_model_prefix}."
     matched, unused = defaultdict(list), []
     for link in links:
@@ -50,6 +51,13 @@ def _links_by_parameter(model: Any, links: list[TensorLink]) -> dict[str, list[T
             f"the file has no tensors for these parameters of {type(model).__name__}: {format_names(sorted(missing))}"
         )
     return matched
+
+
+def _constants(model: Any, file: GgufFile) -> dict[str, Tensor]:
+    """The buffers that the file holds as keys."""
+    prefix = f"{model.base_model_prefix}." if model.base_model is model else ""
+    constants = file.description["constants"] if file.description else []
+    return {each["parameter"].removeprefix(prefix): torch.tensor(each["values"], device="cpu") for each in constants}
 
 
 def _packed(module: Any, file: GgufFile, parameters: dict[str, list[TensorLink]], exact: bool, prepare: Any) -> Any:
@@ -88,12 +96,12 @@ def load(
 
     `prepare` may rearrange each matrix, or give None for one that is to be dense. Without it, all are dense.
     """
+    state = _constants(model, file)
     by_module: dict[str, dict[str, list[TensorLink]]] = defaultdict(dict)
-    for name, its_links in _links_by_parameter(model, links).items():
+    for name, its_links in _links_by_parameter(model, links, state).items():
         path, _, parameter = name.rpartition(".")
         by_module[path][parameter] = its_links
 
-    state: dict[str, Tensor] = {}
     for path, parameters in by_module.items():
         module, prefix = model.get_submodule(path), f"{path}." if path else ""
         packed = None if prepare is None else _packed(module, file, parameters, exact, prepare)

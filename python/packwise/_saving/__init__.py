@@ -70,6 +70,13 @@ def _links(export: Any) -> list[TensorLink]:
     return [TensorLink(**link) for link in json.loads(export.describe())["links"]]
 
 
+def _check_constants(model: Any, export: Any) -> None:
+    expected = {each["parameter"]: each["values"] for each in json.loads(export.describe())["constants"]}
+    for name, buffer in model.named_buffers():
+        if (values := expected.get(export.linked_name(name))) is not None and buffer.tolist() != values:
+            raise ValueError(f"{name} is not what the config implies; call save_pretrained, and convert that folder")
+
+
 @torch.no_grad()
 def save(model: Any, tokenizer: Any, path: str | os.PathLike[str], adapter: bool, kind: str | None) -> SaveReport:
     model, path = _transformers_model(model), Path(path)
@@ -85,6 +92,7 @@ def save(model: Any, tokenizer: Any, path: str | os.PathLike[str], adapter: bool
         export = _native.Export.from_gguf(base.path)
         if settings := _changed_settings(model.config, json.loads(export.describe())["config"]):
             export.reconfigure(model.config.to_json_string())
+    _check_constants(model, export)
     refs = parameters.by_linked_name(model, export)
 
     if adapter:

@@ -1,6 +1,6 @@
 //! Layers, and the blocks that they are made of.
 
-use super::{CompressedAttention, HyperConnection, Linear, Norm, TensorId};
+use super::{CompressedAttention, HyperConnection, Indexer, Linear, NgramEmbedding, Norm, TensorId};
 
 /// Any number of blocks, applied to the residual stream one after the other.
 #[derive(Clone, Debug)]
@@ -37,6 +37,8 @@ pub enum Body {
     Mlp(Mlp),
     Experts(Experts),
     PerLayerGate(PerLayerGate),
+    /// It takes and gives all the streams.
+    NgramEmbedding(NgramEmbedding),
     /// `sigmoid(gate(x)) * body(x)`, where the gate has one output.
     Gated {
         gate: Linear,
@@ -72,6 +74,8 @@ pub struct Attention {
     pub soft_cap: Option<f32>,
     /// A token sees itself and the `window - 1` tokens before it, and unless `causal` as many after it.
     pub window: Option<usize>,
+    /// With one, a token sees only the groups of tokens that it selects, and the unfinished group.
+    pub indexer: Option<Indexer>,
     /// One score per head that joins the softmax and has no value.
     pub sinks: Option<TensorId>,
     pub causal: bool,
@@ -145,6 +149,7 @@ pub struct DeltaNet {
     pub tiled: bool,
     /// Queries, keys and values side by side, and the gate of the result.
     pub qkv_gate: ProjectionPair,
+    pub gate_activation: Activation,
     pub conv: Conv,
     /// The sigmoid of `beta` is the delta rule's learning rate. The state decays by
     /// `exp(decay_rate * softplus(decay + decay_bias))`.
@@ -207,6 +212,8 @@ pub struct Conv {
     pub bias: Option<TensorId>,
     pub channels: usize,
     pub kernel_size: usize,
+    /// The distance in tokens from one tap to the next.
+    pub dilation: usize,
 }
 
 /// `down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))` without a gate.
@@ -303,6 +310,13 @@ pub enum Activation {
     LimitedSwiglu {
         limit: f32,
     },
+}
+
+impl Conv {
+    /// How many earlier tokens it reaches back over.
+    pub fn history(self) -> usize {
+        (self.kernel_size - 1) * self.dilation
+    }
 }
 
 impl Temperature {

@@ -4,11 +4,13 @@
 //! size in a blueprint has been checked against the shapes of the tensors that it names.
 
 mod blocks;
+mod ngrams;
 mod pooled;
 mod sparse;
 mod streams;
 
 pub use self::blocks::*;
+pub use self::ngrams::*;
 pub use self::pooled::{Dense, DenseActivation, PooledHead, Truncation};
 pub use self::sparse::*;
 pub use self::streams::*;

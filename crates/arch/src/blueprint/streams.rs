@@ -7,6 +7,7 @@ use super::{Linear, Norm, TensorId};
 #[derive(Clone, Copy, Debug)]
 pub enum HyperConnection {
     Constrained(ConstrainedConnection),
+    Gated(GatedConnection),
 }
 
 /// A manifold-constrained hyper-connection (mHC). For `n` streams, the projection has three parts, each with a scale:
@@ -25,4 +26,23 @@ pub struct ConstrainedConnection {
     pub bias: TensorId,
     pub iterations: usize,
     pub epsilon: f32,
+}
+
+/// With `x = norm(streams)` and `n` streams, the input is the mean over the streams of
+/// `x * sigmoid(up(silu(down(x) / n)))`. The result is added to each stream times `2 * sigmoid(inject(x) / n)`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct GatedConnection {
+    pub norm: StreamNorm,
+    pub down: Linear,
+    pub up: Linear,
+    pub inject: Option<Linear>,
+}
+
+/// A norm of each stream, with one weight over them all.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct StreamNorm {
+    pub norm: Norm,
+    pub weight: TensorId,
 }

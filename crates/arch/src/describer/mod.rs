@@ -7,6 +7,7 @@
 mod experts;
 mod mamba;
 pub(crate) mod mtp;
+mod ngrams;
 mod parts;
 mod pooled;
 mod rope;
@@ -26,7 +27,7 @@ pub(crate) use self::setting::Setting;
 use crate::blueprint::Rope;
 use crate::checkpoint::Checkpoint;
 use crate::families::{Class, Family};
-use crate::{Blueprint, Description, Link, Result, Values, usual_settings};
+use crate::{Blueprint, Constant, Description, Link, Result, Values, usual_settings};
 
 const MAX_LAYERS: usize = 1024;
 const MAX_STREAMS: usize = 64;
@@ -86,6 +87,7 @@ pub(crate) struct Describer<'a> {
     config: Map<String, Json>,
     links: Vec<Link>,
     generated: Vec<(String, Vec<f32>)>,
+    constants: Vec<Constant>,
     ignored: Vec<String>,
     ropes: Vec<Rope>,
 }
@@ -127,6 +129,7 @@ impl<'a> Describer<'a> {
             config: Map::new(),
             links: Vec::new(),
             generated: Vec::new(),
+            constants: Vec::new(),
             ignored: Vec::new(),
             ropes: Vec::new(),
         };
@@ -141,7 +144,7 @@ impl<'a> Describer<'a> {
             describer.gguf_value("rope.freq_base_swa").require_absent_or(base)?;
         }
         describer.refuse_other_keys()?;
-        let Self { architecture, class, links, config, metadata, generated, ignored, ropes, .. } = describer;
+        let Self { architecture, class, links, config, metadata, generated, constants, ignored, ropes, .. } = describer;
         let blueprint = Blueprint { ropes, ..blueprint };
         Ok(Description {
             architecture,
@@ -151,6 +154,7 @@ impl<'a> Describer<'a> {
             config,
             metadata,
             generated,
+            constants,
             ignored,
             adapter: Default::default(),
         })

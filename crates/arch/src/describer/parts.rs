@@ -51,6 +51,7 @@ impl Heads {
             scale: (self.dim as f64).sqrt().recip() as f32,
             soft_cap: None,
             window: None,
+            indexer: None,
             sinks: None,
             causal: true,
         }

@@ -111,6 +111,10 @@ impl Describer<'_> {
         })
     }
 
+    pub fn added_rope(&self, index: usize) -> &Rope {
+        &self.ropes[index]
+    }
+
     /// Reads a RoPE's settings, without adding it.
     pub fn read_rope(&mut self, style: RopeStyle) -> Result<Rope> {
         let rope = if self.reads_gguf() { self.rope_from_gguf(style)? } else { self.rope_from_config(style)? };

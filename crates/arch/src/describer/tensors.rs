@@ -118,7 +118,7 @@ impl Describer<'_> {
     ) -> Conv {
         let weight = self.weight(tensor, module, &[channels, kernel_size], Role::Vector, transform);
         self.reshape_parameter(weight, &[channels, 1, kernel_size]);
-        Conv { weight, bias: None, channels, kernel_size }
+        Conv { weight, bias: None, channels, kernel_size, dilation: 1 }
     }
 
     /// An RMS norm of the residual stream.

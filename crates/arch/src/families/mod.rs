@@ -27,6 +27,7 @@ mod phi3;
 mod qwen;
 mod qwen35;
 mod qwen3next;
+mod qwen4exp;
 mod smollm3;
 
 const FAMILIES: &[&[Family]] = &[
@@ -36,6 +37,7 @@ const FAMILIES: &[&[Family]] = &[
     qwen::FAMILIES,
     qwen3next::FAMILIES,
     qwen35::FAMILIES,
+    qwen4exp::FAMILIES,
     gemma::FAMILIES,
     gemma4::FAMILIES,
     phi3::FAMILIES,

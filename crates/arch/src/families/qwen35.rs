@@ -77,7 +77,7 @@ pub(super) fn describe(
 }
 
 /// M-RoPE's sections divide the rotated pairs among the time, height and width axes.
-fn rope_sections(d: &mut Describer) -> Result<()> {
+pub(super) fn rope_sections(d: &mut Describer) -> Result<()> {
     let configured = d.config_rope().field("mrope_section");
     let sections = d.gguf_value("rope.dimension_sections").or(configured).or_value(vec![11, 11, 10]);
     let length = if sections.value.get(3).is_some() { 4 } else { 3 };
@@ -90,7 +90,7 @@ fn rope_sections(d: &mut Describer) -> Result<()> {
     Ok(())
 }
 
-fn recurrent_layers(d: &mut Describer) -> Result<Vec<bool>> {
+pub(super) fn recurrent_layers(d: &mut Describer) -> Result<Vec<bool>> {
     let interval = d.setting("full_attention_interval", "full_attention_interval").or_value(4).count()?;
     let (listed, kv_heads) = (d.gguf_value("attention.recurrent_layers"), d.gguf_value("attention.head_count_kv"));
     let first_of = |list: &Setting, read: fn(&Setting) -> Result<bool>| {
@@ -114,7 +114,7 @@ fn recurrent_layers(d: &mut Describer) -> Result<Vec<bool>> {
     Ok(recurrent)
 }
 
-fn delta_sizes(d: &mut Describer) -> Result<DeltaSizes> {
+pub(super) fn delta_sizes(d: &mut Describer) -> Result<DeltaSizes> {
     let key_heads = d.count("ssm.group_count", "linear_num_key_heads")?;
     let value_heads = d.count("ssm.time_step_rank", "linear_num_value_heads")?;
     if !value_heads.is_multiple_of(key_heads) {
@@ -135,7 +135,7 @@ fn delta_sizes(d: &mut Describer) -> Result<DeltaSizes> {
     })
 }
 
-fn delta_net(d: &mut Describer, sizes: DeltaSizes) -> DeltaNet {
+pub(super) fn delta_net(d: &mut Describer, sizes: DeltaSizes) -> DeltaNet {
     let DeltaSizes { key_heads, value_heads, key_dim, value_dim, .. } = sizes;
     let (keys, values) = (key_heads * key_dim, value_heads * value_dim);
     let mut projection = |tensor, name, outputs, skip, run| {
@@ -174,6 +174,7 @@ impl DeltaSizes {
             value_dim,
             tiled,
             qkv_gate,
+            gate_activation: Activation::Silu,
             beta_decay,
             conv: d.conv("ssm_conv1d", "linear_attn.conv1d", [channels, kernel_size], by_channel),
             decay_bias: d.link("ssm_dt.bias", "linear_attn.dt_bias", &[value_heads], Role::Vector, by_head),

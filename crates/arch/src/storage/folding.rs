@@ -165,8 +165,8 @@ pub(super) fn locate(description: &mut Description, file: &Gguf) -> Result<()> {
                 return Err(listed(&format!("its rows of {width} are not whole blocks of {block_size}")));
             }
             let id = description.links.iter().position(|link| link.tensor == name);
-            if id.is_some_and(|id| description.is_per_head(TensorId(id))) {
-                return Err(listed("packwise cannot unfold a matrix for each head"));
+            if id.is_some_and(|id| description.is_read_directly(TensorId(id))) {
+                return Err(listed("packwise cannot unfold a matrix for each head, or a table of n-grams"));
             }
             for (id, link) in description.links.iter_mut().enumerate().filter(|(_, link)| link.tensor == name) {
                 if link.role != role || link.shape.last() != Some(&width) {

@@ -11,6 +11,8 @@ const FUSED: &[(&str, &[&str])] = &[
     ("attn_qkv", &["attn_q", "attn_k", "attn_v"]),
     ("attn_qkv_gate", &["attn_qkv", "attn_gate"]),
     ("ssm_beta_alpha", &["ssm_beta", "ssm_alpha"]),
+    ("hc_attn_down_inject", &["hc_attn_down", "hc_attn_inject"]),
+    ("hc_ffn_down_inject", &["hc_ffn_down", "hc_ffn_inject"]),
 ];
 
 /// The layer's prefix, the stem and the suffix of a name such as `blk.0.attn_q.weight`.

@@ -59,6 +59,7 @@ pub(crate) fn open(folder: &Path, name: &str) -> Result<Source> {
     let shapes = parameters.iter().map(|(name, parameter)| (name.as_str(), parameter.shape()));
     let Conversion { description, mut metadata, recipes, generated, .. } =
         Conversion::new(&settings.config, shapes).map_err(|error| settings.explain(folder, error))?;
+    parameter::copy_constants(&description, &parameters, &mut metadata)?;
     metadata.set("general.type", "model");
     metadata.set("general.name", name);
     metadata.extend(settings.tokenizer(folder)?);

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use packwise_arch::{Link, Order, Recipe, Role, Transform, Values};
-use packwise_gguf::{Tensor, TensorInfo, TensorType};
+use packwise_arch::{Description, Link, Order, Recipe, Role, Transform, Values};
+use packwise_gguf::{Metadata, Tensor, TensorInfo, TensorType};
 use safetensors::Dtype;
 
 use super::from_floats;
@@ -146,9 +146,26 @@ pub(super) fn weights(recipes: Vec<Recipe>, parameters: &Parameters) -> Result<V
     Ok(weights)
 }
 
+/// transformers derives these from the config, and then loads the checkpoint's own in their place.
+pub(super) fn copy_constants(model: &Description, parameters: &Parameters, metadata: &mut Metadata) -> Result<()> {
+    for constant in model.constants() {
+        let found = parameters.iter().find(|(name, _)| model.linked_name(name) == constant.parameter);
+        let Some((name, parameter)) = found else { continue };
+        let (integers, length) = (parameter.integers().unwrap_or_default(), constant.values.len());
+        let values: Option<Vec<u64>> = integers.into_iter().map(|integer| integer.try_into().ok()).collect();
+        let values = values.filter(|values| values.len() == length);
+        let problem = || Error::tensor(name, format!("must hold {length} integers, none of them negative"));
+        metadata.set(&constant.key, values.ok_or_else(problem)?);
+    }
+    Ok(())
+}
+
 fn weight(mut recipe: Recipe, sources: Vec<Parameter>) -> Result<Weight> {
     if recipe.link.role == Role::Indices {
         return indices(&recipe.link, &sources[0]);
+    }
+    if recipe.is_sharded() {
+        return sharded_table(&recipe.link, sources);
     }
     if let [source @ Parameter::Quantized { .. }] = &sources[..] {
         if recipe.link.stacks_heads() {
@@ -164,7 +181,22 @@ fn weight(mut recipe: Recipe, sources: Vec<Parameter>) -> Result<Weight> {
     let (role, one) = (Some(link.role), TensorInfo::new(&link.tensor, info.kind(), &[dims[0], matrix_rows(&info)])?);
     let per_source = dims.iter().skip(2).product::<usize>() / sources.len();
     let read = move |index| matrix(&recipe, &sources[index / per_source], index % per_source, per_source, &one);
-    Ok(Weight { info, role, read: Box::new(read) })
+    Ok(Weight { info, role, read: Box::new(read), shards: None })
+}
+
+fn sharded_table(link: &Link, sources: Vec<Parameter>) -> Result<Weight> {
+    let plain = |source| match source {
+        Parameter::Plain(tensor) => Ok(tensor),
+        Parameter::Quantized { .. } => {
+            Err(Error::tensor(&link.parameter, "has quantized shards; use the original checkpoint"))
+        }
+    };
+    let shards = sources.into_iter().map(plain).collect::<Result<Vec<SafeTensor>>>()?;
+    let is_uniform = shards.iter().all(|shard| shard.dtype == shards[0].dtype);
+    let (kind, width) = (if is_uniform { shards[0].float_kind()? } else { TensorType::F32 }, link.shape[1]);
+    let (info, count) = (TensorInfo::new(&link.tensor, kind, &[width, link.shape[0]])?, shards.len());
+    let read = move |index: usize| shards[index].part(0, [width, shards[index].count() / width]);
+    Ok(Weight { info, role: Some(link.role), read: Box::new(read), shards: Some(count) })
 }
 
 fn indices(link: &Link, source: &Parameter) -> Result<Weight> {
@@ -190,7 +222,7 @@ fn stack_of_heads(recipe: Recipe, source: Parameter) -> Result<Weight> {
         let values = unread.remove(&head).expect("the stack has this head");
         from_floats(&recipe.link.tensor, &dims[..2], recipe.apply(values))
     };
-    Ok(Weight { info, role, read: Box::new(read) })
+    Ok(Weight { info, role, read: Box::new(read), shards: None })
 }
 
 /// Matrix `index` of the `count` that `source` gives.

@@ -8,6 +8,7 @@ mod compress;
 mod encoding;
 mod linear;
 mod moe;
+mod ngrams;
 mod routing;
 mod sparse;
 mod streams;
@@ -124,6 +125,9 @@ impl Executor<'_> {
                 cpu.pool().for_rows(y, x.width(), |copy, y| y.copy_from_slice(x.row(copy / count)));
             }
             (&Op::CombineStreams(streams), &[x, factors], &[y]) => self.combine_streams(streams, [x, factors, y]),
+            (&Op::MeanOfStreams(streams), &[x], &[y]) => self.mean_of_streams(streams, [x, y]),
+            (&Op::MatchStreams(streams), &[keys, queries], &[y]) => self.match_streams(streams, [keys, queries, y]),
+            (Op::NgramRows { table, state }, _, &[y]) => self.ngram_rows(table, *state, y),
             (Op::StreamWeights(connection), &[x], _) => self.stream_weights(connection, x),
             (Op::Norm(norm), &[x], &[y]) => self.norm(norm, x, y),
             (&Op::Activation(activation), &[x], _) => cpu.activate(kernel_activation(activation), &mut buffers[x]),
@@ -276,10 +280,13 @@ fn attention_shape<'a>(op: &AttentionOp, cache: KvSpec, sinks: Option<&'a [f32]>
     shape
 }
 
-/// Transposes a convolution's weight from `[channels, kernel_size]` to the kernel's `[kernel_size, channels]`.
+/// Transposes a convolution's weight from `[channels, kernel_size]` to the kernel's `[taps, channels]`, with zeros between
+/// dilated taps.
 pub fn conv_kernel_layout(conv: Conv, weight: &[f32]) -> Vec<f32> {
-    let mut kernel = vec![0.0; weight.len()];
-    transpose(weight, conv.kernel_size, &mut kernel);
+    let mut kernel = vec![0.0; (conv.history() + 1) * conv.channels];
+    for (tap, out) in kernel.chunks_exact_mut(conv.channels).step_by(conv.dilation).enumerate() {
+        out.iter_mut().zip(weight.chunks_exact(conv.kernel_size)).for_each(|(out, taps)| *out = taps[tap]);
+    }
     kernel
 }
 

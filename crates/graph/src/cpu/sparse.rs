@@ -63,6 +63,10 @@ impl SparseAttention {
                 }
                 rows
             }
+            Visible::Groups(ratio) => {
+                let whole = groups(ratio).into_iter().flat_map(|group| group * ratio..(group + 1) * ratio);
+                whole.chain((slot + 1) / ratio * ratio..slot + 1).map(|slot| (cache, slot)).collect()
+            }
         }
     }
 }
@@ -70,6 +74,13 @@ impl SparseAttention {
 impl Executor<'_> {
     pub(super) fn sparse_attention(&mut self, graph: &Graph, op: &SparseAttention, inputs: &[BufferId], y: BufferId) {
         let (spec, cache) = (graph.kv_caches[op.dense.cache.0], paged(self.sequences));
+        if let Visible::Groups(ratio) = op.visible {
+            // Where every token sees all before it, dense attention gives the same bits without a copy.
+            let count = self.workspace.buffers[inputs[1]].width();
+            if cache.sequences().iter().all(|sequence| sequence.length / ratio <= count) {
+                return self.attention(&op.dense, spec, inputs[0], y);
+            }
+        }
         let sinks = op.dense.sinks.map(|sinks| self.weights.vector(sinks));
         let mut shape = attention_shape(&op.dense, spec, sinks.as_deref());
         (shape.kv_type, shape.window) = (cache.kv_type(), None);

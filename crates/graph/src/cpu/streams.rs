@@ -37,6 +37,29 @@ impl Executor<'_> {
             }
         });
     }
+
+    pub(super) fn mean_of_streams(&mut self, streams: usize, buffers: [BufferId; 2]) {
+        let [x, y] = self.workspace.buffers.disjoint(buffers);
+        let (width, share) = (x.width() / streams, (streams as f32).recip());
+        self.cpu.pool().for_rows(y.reshape(x.rows(), width), width, |row, y| {
+            y.fill(0.0);
+            for x in x.row(row).chunks_exact(width) {
+                y.iter_mut().zip(x).for_each(|(y, x)| *y += share * x);
+            }
+        });
+    }
+
+    pub(super) fn match_streams(&mut self, streams: usize, buffers: [BufferId; 3]) {
+        let [keys, queries, y] = self.workspace.buffers.disjoint(buffers);
+        let width = keys.width() / streams;
+        self.cpu.pool().for_chunks(y.reshape(keys.rows(), streams), streams, |row, gates| {
+            let pairs = keys.row(row).chunks_exact(width).zip(queries.row(row).chunks_exact(width));
+            for (gate, (key, query)) in gates.iter_mut().zip(pairs) {
+                let dot = key.iter().zip(query).map(|(key, query)| key * query).sum::<f32>() / (width as f32).sqrt();
+                *gate = sigmoid(if dot == 0.0 { 0.0 } else { dot.abs().max(1e-6).sqrt().copysign(dot) });
+            }
+        });
+    }
 }
 
 /// Takes the softmax of each row, and then normalizes columns and rows in turn, beginning and ending with the columns.

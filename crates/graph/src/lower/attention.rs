@@ -4,7 +4,7 @@ use packwise_arch::blueprint::{Activation, Attention, KvSource, LatentAttention,
 
 use super::Lowering;
 use crate::builder::Value;
-use crate::{AttentionOp, KvId, KvSpec, Op};
+use crate::{AttentionOp, KvId, KvSpec, Op, SparseAttention, Visible};
 
 impl Lowering<'_> {
     pub(super) fn attention(&mut self, attention: &Attention, x: Value) -> Value {
@@ -35,8 +35,15 @@ impl Lowering<'_> {
         }
         queries = self.hadamard(cache, head_dim, queries);
 
-        let op = Op::Attention(AttentionOp { cache, heads, scale, soft_cap, sinks, causal, latent: false });
-        let mut context = self.graph.compute("context", heads * value_dim, op, &[queries]);
+        let dense = AttentionOp { cache, heads, scale, soft_cap, sinks, causal, latent: false };
+        let (op, inputs) = match &attention.indexer {
+            Some(indexer) => {
+                let op = SparseAttention { dense, visible: Visible::Groups(indexer.keys.ratio) };
+                (Op::SparseAttention(op), vec![queries, self.select(indexer, x, x)])
+            }
+            None => (Op::Attention(dense), vec![queries]),
+        };
+        let mut context = self.graph.compute("context", heads * value_dim, op, &inputs);
         context = self.hadamard(cache, value_dim, context);
         if let Some(gates) = gates {
             context = self.graph.map(Op::Glu(Activation::Sigmoid), &[gates, context]);

@@ -38,6 +38,7 @@ impl Lowering<'_> {
             Body::Mlp(mlp) => self.mlp(mlp, x),
             Body::Experts(experts) => self.moe(experts, x, block_input),
             Body::PerLayerGate(gate) => self.per_layer_gate(gate, x),
+            Body::NgramEmbedding(ngrams) => self.ngram_embedding(ngrams, x),
             Body::Gated { gate, body } => {
                 let gate = self.linear("gate", gate, x); // 1
                 let y = self.body(body, x, block_input);

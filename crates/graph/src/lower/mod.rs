@@ -102,7 +102,7 @@ fn part(description: &Description, width: usize, lower: impl FnOnce(&mut Lowerin
 fn mixes_tokens(body: &Body) -> bool {
     match body {
         Body::Attention(_) | Body::LatentAttention(_) | Body::DeltaNet(_) | Body::Mamba(_) | Body::ShortConv(_) => true,
-        Body::CompressedAttention(_) => true,
+        Body::CompressedAttention(_) | Body::NgramEmbedding(_) => true,
         // A table is read by the batch's tokens, so all of the batch's rows must still be there.
         Body::Experts(experts) => experts.routing.by_token.is_some(),
         Body::Mlp(_) | Body::PerLayerGate(_) => false,

@@ -32,7 +32,7 @@ impl Lowering<'_> {
         let op = Op::DeltaRule(DeltaRule { shape, state, decay_bias, decay_rate });
         let mut context = self.graph.compute("context", value_heads * value_dim, op, &[qkv, decay, beta]);
         context = self.norm(&Some(net.norm), context);
-        context = self.graph.map(Op::Glu(Activation::Silu), &[gate, context]);
+        context = self.graph.map(Op::Glu(net.gate_activation), &[gate, context]);
         self.linear("delta_net_output", &net.output, context)
     }
 
@@ -75,8 +75,8 @@ impl Lowering<'_> {
         self.linear("conv_output", &block.output, y)
     }
 
-    fn conv(&mut self, conv: Conv, silu: bool, x: Value) -> Value {
-        let history = self.state((conv.kernel_size - 1) * conv.channels);
+    pub(super) fn conv(&mut self, conv: Conv, silu: bool, x: Value) -> Value {
+        let history = self.state(conv.history() * conv.channels);
         self.graph.compute(x.name, x.width, Op::Conv { conv, history, silu }, &[x])
     }
 

@@ -250,7 +250,8 @@ impl<'a> SiteFinder<'a> {
 /// Whether a body reads token ids or single rows of its cache, which a fused module is not given.
 fn needs_paged_cache(body: &Body) -> bool {
     match body {
-        Body::CompressedAttention(_) => true,
+        Body::CompressedAttention(_) | Body::NgramEmbedding(_) => true,
+        Body::Attention(attention) => attention.indexer.is_some(),
         Body::Experts(experts) => experts.routing.by_token.is_some(),
         _ => false,
     }
