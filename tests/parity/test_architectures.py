@@ -99,8 +99,9 @@ def test_speculation_and_prompt_reuse_change_no_token(tiny, monkeypatch):
 
     def conversation(*flags):
         with serve(tiny.float32, *flags) as server:
-            prompts = [families.TEXT[:70], families.TEXT] if "off" not in flags else [families.TEXT]
-            reply = [server.complete(prompt, max_tokens=24, logprobs=0) for prompt in prompts][-1]
+            if "off" not in flags:
+                server.complete(tiny.ids[:70], max_tokens=1)
+            reply = server.complete(tiny.ids, max_tokens=24, logprobs=0)
             return reply, server.metric("accepted_guesses_total")
 
     (plain, _), (reply, accepted) = conversation("--speculate", "off"), conversation("--speculate", tiny.packed)
@@ -113,6 +114,12 @@ def test_transformers_fuses_every_layer(tiny):
     model = python_door.load(tiny.packed)
     with python_door.calls_of(type(model.lm_head)) as linear_calls:
         python_door.run(model, tiny.ids[:40], stepwise=True, first=38)
+    if not tiny.case.fuses_layers:
+        mlp = next(module for module in model.modules() if type(module).__name__.endswith("MLP"))
+        with python_door.calls_of(type(mlp)) as unfused_calls:
+            python_door.run(model, tiny.ids[:3])
+        assert not unfused_calls
+        return
     outside_layers = 2 if tiny.case.settings.get("hidden_size_per_layer_input") else 1
     assert len(linear_calls) == 3 * outside_layers
 

@@ -314,7 +314,7 @@ def test_what_cannot_be_applied_is_refused_by_name(twin, message, tmp_path):
 
 @pytest.mark.parametrize(("change", "name"), [(Layout.fold, "prism.hadamard"), (Layout.scale, r"\.scale")])
 def test_transformers_refuses_them_in_an_architecture_that_is_not_described(twin, change, name, tmp_path):
-    path = change(Layout(twin("llama"))).rename_architecture("granite").write(tmp_path / "granite.gguf")
+    path = change(Layout(twin("llama"))).rename_architecture("arcee").write(tmp_path / "arcee.gguf")
     with pytest.raises(ValueError, match=name):
         door.load(path, config=transformers.AutoConfig.from_pretrained(twin("llama").with_name("checkpoint")))
 

@@ -13,8 +13,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import packwise as package
-from support import door, families, logits, mean_kl, packwise, refusal
+from support import door, families, logits, mean_kl, packers, packwise, refusal
 from support.awkward_files import F32, rewrite, u32
+from support.layouts import Layout
+from support.server import serve
 
 
 @pytest.fixture(scope="module")
@@ -135,6 +137,7 @@ def test_an_mtp_block_that_follows_the_layers_is_converted_and_drafts(built, nam
 
     def with_block(tensors):
         tensors = {key: values * ("o_proj" not in key and "down_proj" not in key) for key, values in tensors.items()}
+        tensors["lm_head.weight"][258:] = 0  # The ids that pad the vocabulary are never drafted.
         block = {key.split(".", 3)[3]: values.clone() for key, values in tensors.items() if ".layers.1." in key}
         block |= {"enorm.weight": torch.ones(hidden), "hnorm.weight": torch.ones(hidden)}
         block |= {"eh_proj.weight": torch.eye(hidden, 2 * hidden), "shared_head.norm.weight": tensors["model.norm.weight"].clone()}
@@ -146,11 +149,105 @@ def test_an_mtp_block_that_follows_the_layers_is_converted_and_drafts(built, nam
     plain, drafted = (packwise(*flags, how, env={"PACKWISE_TUNING": "off"}) for how in ("off", "mtp"))
     accepted, checked = re.search(r"(\d+) of (\d+) draft tokens accepted", drafted.stderr).groups()
     assert drafted.stdout == plain.stdout
-    assert int(accepted) == int(checked) > 0
+    assert int(accepted) >= int(checked) - 1 > 1  # A draft that ends the reply does not count as accepted.
     families.check_peer(tiny.case, path, tiny.ids, logits(path, tiny.ids, "--exact"))
 
 
-SPLIT_PARAMETERS = ["deepseek-v3", "qwen3next", "granitehybrid", "nemotron_h_moe"]
+@pytest.mark.parametrize("name", ["deepseek-v3", "nemotron_h", "deepseek4", "qwen4exp"])
+def test_each_kind_of_state_is_restored_from_the_disk_cache(built, name, tmp_path):
+    def reply(prompt):
+        with serve(built(name).path, "--disk-cache", tmp_path) as server:
+            return server.complete(prompt, max_tokens=8, logprobs=0)
+
+    computed, restored = reply(families.TEXT * 2), reply(families.TEXT * 2)
+    assert [each.usage.prompt_tokens_details.cached_tokens > 128 for each in (computed, restored)] == [False, True]
+    assert restored.choices[0].logprobs == computed.choices[0].logprobs
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "granitehybrid", "deepseek4", "qwen4exp"])
+def test_sequences_that_share_a_batch_give_what_they_give_alone(built, name):
+    prompts = [families.TEXT[:length] for length in (3, 45, 90)]
+    with serve(built(name).path) as server:
+        together = server.complete(prompts, max_tokens=8, logprobs=0).choices
+    with serve(built(name).path) as server:
+        alone = [server.complete(prompt, max_tokens=8, logprobs=0).choices[0] for prompt in prompts]
+    assert [choice.logprobs for choice in together] == [choice.logprobs for choice in alone]
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "nemotron_h_moe", "deepseek4", "qwen4exp"])
+def test_a_file_is_quantized_with_its_imatrix_and_compared(built, name, tmp_path):
+    tiny, text, imatrix = built(name), tmp_path / "text.txt", tmp_path / "imatrix.gguf"
+    text.write_text(families.TEXT * 3)
+    packwise("imatrix", tiny.path, "--file", text, "--ctx", 64, "-o", imatrix)
+    packwise("convert", tiny.path, "-o", packed := tmp_path / "packed.gguf", "--type", "Q5_K_M", "--imatrix", imatrix)
+    assert mean_kl(tiny.dense, logits(packed, tiny.ids)) < 0.3
+    assert "KL" in packwise("compare", tiny.path, packed, "--file", text, "--ctx", 64).stdout
+
+
+def test_deepseek_v4_sees_several_heavily_compressed_entries(built):
+    tiny = built("deepseek4")
+    ids = (tiny.ids * 4)[:400]
+    ours = logits(tiny.path, ids, "--exact")
+    assert mean_kl(door.run(tiny.model, ids), ours) < 1e-8
+    assert np.array_equal(ours, logits(tiny.path, ids, "--exact", "--step", 37))
+    families.check_peer(tiny.case, tiny.path, ids, ours)
+
+
+def test_deepseek_v4_converts_as_it_is_published(built, tmp_path):
+    """Its config has older spellings, its experts are MXFP4, and its other matrices FP8 with powers of two as scales."""
+    tiny, random = built("deepseek4"), np.random.default_rng(0)
+    stored, dense = (load_file(tiny.folder / "model.safetensors") for _ in range(2))
+    for name in [name for name in stored if re.search(r"\.(w[123]|wq_a|wo_a)\.weight", name)]:
+        is_expert = ".experts." in name
+        packer = packers.mxfp4("") if is_expert else packers.fp8([32, 32], exponents=True)
+        pieces, values = packer(random, stored[name].shape)
+        codes, dense[name] = torch.as_tensor(pieces[""]), torch.tensor(values, dtype=torch.float32)
+        stored[name] = codes.view(torch.int8) if is_expert else codes
+        stored[name.replace(".weight", ".scale")] = torch.tensor(pieces["_scale"]).view(torch.float8_e8m0fnu)
+
+    def older(config):
+        newer = ("layer_types", "mlp_layer_types", "compress_rates", "rope_parameters", "partial_rotary_factor")
+        return {name: value for name, value in config.items() if name not in newer} | {
+            "compress_ratios": [0, 128, 4, 0],
+            "num_hash_layers": 1,
+            "qk_rope_head_dim": 16,
+            "rope_scaling": {"type": "yarn", "factor": 8, **families.ORIGINAL},
+            "expert_dtype": "fp4",
+            "quantization_config": {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [32, 32]},
+        }
+
+    stored = {name.removeprefix("model."): values for name, values in stored.items()}
+    results = []
+    for name, tensors, edit in [("published", stored, older), ("dense", dense, dict)]:
+        folder = changed_checkpoint(tiny, tmp_path / name, lambda _, tensors=tensors: tensors, edit)
+        packwise("convert", folder, "-o", path := folder.with_suffix(".gguf"), "--type", "F32")
+        results.append(logits(path, tiny.ids))
+    assert np.array_equal(*results)
+
+
+def test_a_table_that_names_no_expert_is_refused(built, tmp_path):
+    name = "blk.0.ffn_gate_tid2eid.weight"
+    rewrite(built("deepseek4").path, path := tmp_path / "bad.gguf", edit=lambda tensors: tensors[name][0].fill(8))
+    assert name in refusal("logits", path, "--ids", "1", "-o", tmp_path / "logits.npy")
+
+
+def test_a_qwen4exp_file_with_fused_tensors_is_the_same_model(built, tmp_path):
+    tiny, layout = built("qwen4exp"), Layout(built("qwen4exp").path)
+    rules = {f"hc_{block}_down_inject": [f"hc_{block}_down", f"hc_{block}_inject"] for block in ("attn", "ffn")}
+    layout.fuse(rules=rules | {"attn_qkv_gate": ["attn_qkv", "attn_gate"]}).write(path := tmp_path / "fused.gguf")
+    assert mean_kl(tiny.dense, logits(path, tiny.ids, "--exact")) < 1e-8
+    assert mean_kl(tiny.dense, door.run(door.load(path, exact=True), tiny.ids)) < 1e-8
+    families.check_peer(tiny.case, path, tiny.ids, tiny.dense)
+
+
+def test_the_hash_multipliers_of_a_checkpoint_take_the_place_of_those_from_its_seed(built, tmp_path):
+    tiny = built("qwen4exp")
+    folder = changed_checkpoint(tiny, tmp_path / "model", dict, {"seed": 8}.__ror__)
+    packwise("convert", folder, "-o", path := tmp_path / "model.gguf", "--type", "F32")
+    assert np.array_equal(logits(path, tiny.ids), logits(tiny.path, tiny.ids))
+
+
+SPLIT_PARAMETERS = ["deepseek-v3", "qwen3next", "granitehybrid", "nemotron_h_moe", "deepseek4", "qwen4exp"]
 
 
 @pytest.mark.parametrize("name", SPLIT_PARAMETERS)
@@ -167,7 +264,7 @@ def test_a_model_that_is_saved_from_transformers_is_the_converted_one(built, nam
 @pytest.mark.parametrize("name", SPLIT_PARAMETERS)
 def test_a_model_that_is_packed_in_memory_runs_fused_as_it_does_unfused(built, name):
     tiny = built(name)
-    model = package.pack(copy.deepcopy(tiny.model), "Q8_0", exact=True)
+    package.pack(model := copy.deepcopy(tiny.model), "Q8_0", exact=True)
     with model.model.layers[1].register_forward_hook(lambda *_: None):
         fused = door.run(model, tiny.ids)
     with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
@@ -190,6 +287,12 @@ def test_a_model_that_is_packed_in_memory_runs_fused_as_it_does_unfused(built, n
         ("granitehybrid", {"time_step_limit": [0.0, 0.1]}),
         ("granitehybrid", {"mamba_n_groups": 3}),
         ("nemotron_h_moe", {"layers_block_type": ["mlp", "moe"]}),
+        ("deepseek4", {"scoring_func": "sigmoid"}),
+        ("deepseek4", {"compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 128}}),
+        ("deepseek4", {"mlp_layer_types": ["moe", "hash_moe", "moe"]}),
+        ("qwen4exp", {"output_gate_type": "silu"}),
+        ("qwen4exp", {"ple_layer_ids": [1, 2]}),
+        ("qwen4exp", {"indexer_budget": 35}),
     ],
     ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )

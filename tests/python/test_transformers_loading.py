@@ -217,20 +217,20 @@ def foreign(case, architecture, folder, pair_rows=False, extra=()):
 
 
 STABLELM = families.Case("stablelm", {"head_dim": 16}), gguf.MODEL_ARCH.STABLELM
-GRANITE = families.Case("granite", {"residual_multiplier": 0.5, "logits_scaling": 2.0}), gguf.MODEL_ARCH.GRANITE
+ARCEE = families.Case("arcee"), gguf.MODEL_ARCH.ARCEE
 OLMOE = families.Case("olmoe", {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2}), gguf.MODEL_ARCH.OLMOE
 
 
-@pytest.mark.parametrize("case", [STABLELM, GRANITE, OLMOE], ids=lambda case: case[0].model_type)
+@pytest.mark.parametrize("case", [STABLELM, ARCEE, OLMOE], ids=lambda case: case[0].model_type)
 def test_the_original_config_loads_an_undescribed_architecture_packed(case, tmp_path):
-    path, dense = foreign(*case, tmp_path, pair_rows=case is GRANITE)
+    path, dense = foreign(*case, tmp_path, pair_rows=case is ARCEE)
     model, ids = door.load(path, exact=True, config=transformers.AutoConfig.from_pretrained(tmp_path)), IDS[:12]
     assert all(value.dtype == torch.uint8 for value in model.parameters() if value.numel() > 1000)
     assert mean_kl(door.run(dense, ids), door.run(model, ids, stepwise=True)) < 1e-8
 
 
 def test_tensors_left_unmatched_are_listed(tmp_path):
-    path, dense = foreign(*GRANITE, tmp_path, extra=["blk.0.mystery.weight", "blk.1.riddle.bias"])
+    path, dense = foreign(*ARCEE, tmp_path, extra=["blk.0.mystery.weight", "blk.1.riddle.bias"])
     with pytest.raises(ValueError, match=r"blk\.0\.mystery\.weight, blk\.1\.riddle\.bias"):
         door.load(path, config=dense.config)
     with pytest.raises(ValueError, match="original model's config="):

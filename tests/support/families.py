@@ -49,6 +49,8 @@ class Case:
     """False if the llama.cpp that the tests use lacks the architecture; see `peer_logits`."""
     gpu_lacks: str | None = None
     """What the GPU refuses the model for."""
+    fuses_layers: bool = True
+    """False if only the smaller modules of a layer are fused in transformers."""
     base: dict = field(default_factory=lambda: DECODER)
 
 
@@ -128,7 +130,7 @@ GRANITE_MAMBA = {
     "shared_intermediate_size": 32,
     "mamba_n_heads": 4,
     "mamba_n_groups": 2,
-    "mamba_d_state": 48,
+    "mamba_d_state": 32,
     "mamba_d_conv": 3,
     "mamba_chunk_size": 16,
 }
@@ -175,7 +177,48 @@ LAGUNA = SHARED | {
         "sliding_attention": {"rope_type": "default", "rope_theta": 90.0, "partial_rotary_factor": 1.0},
     },
 }
+DEEPSEEK4 = SCALED | {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "heavily_compressed_attention", "compressed_sparse_attention"],
+    "mlp_layer_types": ["hash_moe", "moe", "moe"],
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "partial_rotary_factor": 0.25,
+    "max_position_embeddings": 512,
+    "rope_theta": 700.0,
+    "compress_rope_theta": 900.0,
+    "rope_parameters": {"rope_type": "yarn", "factor": 8.0, **ORIGINAL},
+    "q_lora_rank": 32,
+    "o_groups": 2,
+    "o_lora_rank": 48,
+    "sliding_window": 24,
+    # With fewer heads, groups would tie at a score of zero.
+    "index_n_heads": 16,
+    "index_head_dim": 64,
+    "index_topk": 9,
+    "hc_sinkhorn_iters": 3,
+    "hc_eps": 1e-2,
+    "swiglu_limit": 1.5,
+}
+QWEN4 = {
+    "output_gate_type": "sigmoid",
+    "hc_count": 3,
+    "hc_lowrank": 32,
+    "indexer_n_heads": 16,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 64,
+    "indexer_budget": 36,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [2],
+    "ple_conv_kernel_size": 3,
+    "heads_per_ngram": 1,
+    "ngram_vocab_size_base": 200,
+    "split_ngram_parts": 3,
+    "seed": 7,
+    "eos_token_id": 78,  # The letter o, so that the text has n-grams that it cuts short.
+}
 HALF_ROTATED = rope("default", partial_rotary_factor=0.5)
+HYPER_CONNECTED = {"in_old_peer": False, "gpu_lacks": "hyper-connections", "fuses_layers": False}
 GPT2 = {"n_embd": 64, "n_layer": 2, "n_head": 2, "n_inner": 96, "n_positions": 160, "layer_norm_epsilon": 3e-4}
 BERT = {key: DECODER[key] for key in ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]}
 TOKENS = {key: DECODER[key] for key in ["vocab_size", "bos_token_id", "eos_token_id"]}
@@ -247,6 +290,8 @@ CASES = {
     "nemotron_h_moe": Case("nemotron_h", NEMOTRON | NEMOTRON_EXPERTS, gpu_lacks="Mamba-2"),
     "deepseek-v2": Case("deepseek_v2", LATENT | SCALED | DEEPSEEK_YARN | {"q_lora_rank": None}, gpu_lacks="latent"),
     "deepseek-v3": Case("deepseek_v3", LATENT | GROUPED | DEEPSEEK_YARN, gpu_lacks="latent"),
+    "deepseek4": Case("deepseek_v4", DEEPSEEK4, **HYPER_CONNECTED),
+    "qwen4exp": Case("qwen4_exp_text", QWEN35 | SHARED | QWEN4, **HYPER_CONNECTED),
     "gpt2": Case("gpt2", GPT2, peer=GELU_TABLE, base=TOKENS),
 }
 ENCODER = Case("bert", BERT | {"max_position_embeddings": 160, "layer_norm_eps": 3e-4}, base=TOKENS)
@@ -284,6 +329,11 @@ def build(case, folder):
     model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
     generator = torch.Generator().manual_seed(0)
     for name, values in model.state_dict().items():
+        if name.endswith("tid2eid"):
+            order = torch.rand(len(values), config.num_local_experts, generator=generator).argsort()
+            values.copy_(order[:, : values.shape[1]])
+        if not values.is_floating_point():
+            continue
         noise = torch.randn(values.shape, generator=generator)
         if values.ndim == 1 or name.endswith("bias"):
             values.copy_((-2 if name.endswith("A_log") else values) + 0.2 * noise)
@@ -319,7 +369,7 @@ def check_peer(case, path, ids, dense):
     """Requires llama.cpp to compute what the case says that it does."""
     peer = peer_logits(case, path, ids, float32=True)
     if peer is None:
-        with pytest.raises(AssertionError, match="unknown model architecture"):
+        with pytest.raises(AssertionError, match="llama-results failed"):
             llama_cpp.logits(path, TEXT)
     elif case.peer is None:
         assert mean_kl(dense, peer) > 1e-6, "llama.cpp now agrees: give the case a tolerance"

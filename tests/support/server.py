@@ -2,47 +2,37 @@
 
 import contextlib
 import dataclasses
-import http.client
 import itertools
-import json
-import re
-import subprocess
 import time
 import warnings
 
 import gguf
+import local_server
 import numpy as np
 import openai
 import tokenizers
+from local_server import PATIENCE
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.binary import BINARY
 
-PATIENCE = 300
-"""Seconds after which something counts as stuck."""
-
 
 @dataclasses.dataclass
-class Server:
-    process: subprocess.Popen
-    port: int
+class Server(local_server.LocalServer):
     client: openai.OpenAI
     model: str
 
-    def send(self, path, body=None, headers=None, method=None):
-        """Start a request and return its connection. A `body` that is not bytes goes as JSON."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
-        body = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        headers = {"Content-Type": "application/json"} | (headers or {})
-        connection.request(method or ("GET" if body is None else "POST"), path, body, headers)
-        return connection
+    def anthropic(self, key="unused"):
+        import anthropic
 
-    def fetch(self, *arguments, **options):
-        """The response, with its body in `text`."""
-        with contextlib.closing(self.send(*arguments, **options)) as connection:
-            response = connection.getresponse()
-            response.text = response.read().decode()
-            return response
+        direct = anthropic.DefaultHttpxClient(trust_env=False)
+        options = {"api_key": key, "max_retries": 0, "timeout": PATIENCE, "_strict_response_validation": True}
+        return anthropic.Anthropic(base_url=f"http://127.0.0.1:{self.port}", http_client=direct, **options)
+
+    def ollama(self):
+        import ollama
+
+        return ollama.Client(f"http://127.0.0.1:{self.port}", timeout=PATIENCE, trust_env=False)
 
     def chat(self, messages, **request):
         """A greedy chat completion. A string is one user message."""
@@ -69,24 +59,14 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(*arguments, key="unused"):
-    """The server must end cleanly and quietly when the block does."""
-    command = [BINARY, "serve", "--port", "0", "--threads", "1", *map(str, arguments)]
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            greeting = ""
-            while not (address := re.search(r"http://127\.0\.0\.1:(\d+)/v1", greeting)):
-                line = process.stderr.readline()
-                assert line, greeting
-                greeting += line
-            direct = openai.DefaultHttpxClient(trust_env=False)
-            options = {"api_key": key, "max_retries": 0, "timeout": PATIENCE, "_strict_response_validation": True}
-            with openai.OpenAI(base_url=address[0], http_client=direct, **options) as client:
-                yield Server(process, int(address[1]), client, client.models.list().data[0].id)
-            process.terminate()
-            assert (process.wait(PATIENCE), process.stderr.read()) == (0, "")
-        finally:
-            process.kill()
+def serve(*arguments, key="unused", logs=False, address_space=None):
+    """The server must end cleanly when the block does. Unless `logs` is set, it is quiet and must not log anything."""
+    with local_server.start(BINARY, ["--threads", 1, *arguments, *["--quiet"] * (not logs)], address_space) as started:
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        options = {"api_key": key, "max_retries": 0, "timeout": PATIENCE, "_strict_response_validation": True}
+        with openai.OpenAI(base_url=f"http://127.0.0.1:{started.port}/v1", http_client=direct, **options) as client:
+            yield Server(**vars(started), client=client, model=client.models.list().data[0].id)
+    assert logs or started.log == []
 
 
 def write_parrot(path, template, scripts, control=()):

@@ -158,6 +158,9 @@ fn rounding_variance(mean_squares: &[f32]) -> f32 {
 
 /// A tensor's values.
 pub fn floats(tensor: &Tensor) -> Result<Vec<f32>> {
+    if tensor.kind() == TensorType::I32 {
+        return Ok(tensor.data().as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes) as f32).collect());
+    }
     let mut values = vec![0.0; tensor.values()];
     dequantize(tensor.kind(), tensor.data(), &mut values)?;
     Ok(values)

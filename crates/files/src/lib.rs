@@ -4,7 +4,9 @@
 #![forbid(unsafe_code)]
 
 mod identity;
+mod json;
 mod text;
 
 pub use identity::{is_same_file, is_standard_input, is_standard_output};
+pub use json::parse_python_json;
 pub use text::{MalformedText, decode_text};

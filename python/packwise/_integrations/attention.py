@@ -35,7 +35,7 @@ def attention_forward(
     use_kernel = (
         query.is_cpu
         and query.dtype in _ops.FLOATS
-        and key.dtype == value.dtype
+        and (key.dtype, key.shape) == (value.dtype, value.shape)
         and not dropout
         and kernel_supports_mask(attention_mask)
         and not _ops.needs_gradient(query, key, value, s_aux)

@@ -28,6 +28,12 @@ def uses_our_attention(config: Any) -> bool:
     return config._attn_implementation == ATTENTION
 
 
+def use_our_attention(model: Any) -> None:
+    """A class that has only eager attention may add to its mask, which ours makes boolean or leaves out."""
+    if model._supports_sdpa or model._supports_flash_attn:
+        model.set_attn_implementation(ATTENTION)
+
+
 def uses_default_attention(config: Any) -> bool:
     return config._attn_implementation == "sdpa"
 

@@ -13,12 +13,12 @@ from packwise._loading.links import TensorLink
 
 # What llama.cpp's converter does to these architectures' tensors, which their names do not show.
 _PERMUTED_QK = {
-    *("arcee", "arctic", "baichuan", "chameleon", "deci", "deepseek", "granite", "granitemoe", "internlm2"),
-    *("llama-embed", "minicpm", "mistral3", "olmo", "smollm3", "xverse"),
+    *("arcee", "arctic", "baichuan", "chameleon", "deci", "deepseek", "internlm2"),
+    *("llama-embed", "minicpm", "olmo", "xverse"),
 }
 _NORMS_PLUS_ONE = {"gemma", "gemma-embedding", "nemotron"}
 # These rearrange values in other ways as well.
-_UNSUPPORTED = re.compile(r"bloom|falcon.*|gptneox|.*mamba.*|.*rwkv.*|qwen3next|.*hybrid|nemotron_h.*")
+_UNSUPPORTED = re.compile(r"bloom|falcon.*|gptneox|.*mamba.*|.*rwkv.*|.*hybrid")
 
 # Rotary scaling comes from the config.
 _ROPE_TENSORS = ("rope_freqs.", "rope_factors_")

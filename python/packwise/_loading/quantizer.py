@@ -129,7 +129,7 @@ class PackedGgufQuantizer(PackwiseQuantizer):
             return model
         model._ddp_params_and_buffers_to_ignore = replace.DdpIgnoredParameters(model)
         if file.description is not None and not self.attn_requested:
-            model.set_attn_implementation(hf.ATTENTION)
+            hf.use_our_attention(model)
         if self.is_on_mps:
             mps.use_ggml_layers(model, file, choose_attention=not (self.attn_requested or self.exact))
         else:

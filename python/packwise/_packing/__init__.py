@@ -125,7 +125,7 @@ def fuse_if_known(model: Any, choose_attention: bool) -> None:
     """A language model of a family that the kernels know runs as it would from a GGUF file."""
     if hf.is_pretrained(model) and _fusion.describes(model.base_model):
         if choose_attention:
-            model.set_attn_implementation(hf.ATTENTION)
+            hf.use_our_attention(model)
         hf.disable_hub_kernels(model)
         _fusion.fuse(model)
 

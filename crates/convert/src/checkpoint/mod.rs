@@ -132,9 +132,7 @@ fn read_any_json(path: &Path) -> Result<Option<Json>> {
         _ => fs::read(path).map_err(|error| Error::file(path, error))?,
     };
     let text = packwise_files::decode_text(&bytes).map_err(|error| Error::file(path, error))?;
-    // Python writes an infinite number as a bare word, as in Mamba-2's `time_step_limit`.
-    let parsed = serde_json::from_str(&text)
-        .or_else(|error| serde_json::from_str(&text.replace(" Infinity", " \"Infinity\"")).or(Err(error)));
+    let parsed = packwise_files::parse_python_json(&text, |text| serde_json::from_str(text));
     parsed.map(Some).map_err(|error| Error::file(path, format!("it is not valid JSON: {error}")))
 }
 

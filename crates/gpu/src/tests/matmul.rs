@@ -95,10 +95,10 @@ fn a_matrix_larger_than_a_buffer_is_split() {
     assert!(gpu.values(&output).chunks(columns).zip(picked).all(|(row, index)| row == vec![index as f32; columns]));
 }
 
-/// Each route's expert and weight.
 const SOFTMAX: Router =
     Router { used: 2, sigmoid: false, bias: None, groups: None, renormalize: true, scale: 1.0, scales: None };
 
+/// Each route's expert and weight.
 fn reference_routes(scores: &[f32], router: Router, scales: &[f32]) -> Vec<(usize, f64)> {
     let mut order: Vec<usize> = (0..scores.len()).collect();
     order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));

@@ -20,6 +20,7 @@ fn activations_match_their_definitions() {
     let x: Vec<f32> = (-150..=150).map(|i| (i as f32 / 25.0).powi(3)).collect();
     let up: Vec<f32> = noise(&mut Rng::with_seed(1), x.len()).iter().map(|value| 9.0 * value).collect();
     let clamped = Activation::ClampedSilu { alpha: 1.702, limit: 7.0 };
+    let limited = Activation::LimitedSilu { limit: 7.0 };
     for activation in [
         Activation::Silu,
         Activation::Sigmoid,
@@ -28,6 +29,7 @@ fn activations_match_their_definitions() {
         Activation::Relu,
         Activation::Softplus,
         clamped,
+        limited,
     ] {
         let function = |x: f64| match activation {
             Activation::Silu => x * sigmoid(x),
@@ -38,6 +40,7 @@ fn activations_match_their_definitions() {
             }
             Activation::Relu => x.max(0.0),
             Activation::Softplus => x.exp().ln_1p(),
+            Activation::LimitedSilu { .. } => x.min(7.0) * sigmoid(x.min(7.0)),
             _ => x.min(7.0) * sigmoid(1.702 * x.min(7.0)),
         };
         let expected: Vec<f64> = x.iter().map(|&x| function(f64::from(x))).collect();
@@ -52,10 +55,12 @@ fn activations_match_their_definitions() {
                     6e-7 * (1.0 + expected.abs()),
                     (cpu.isa(), activation, x[at]),
                 );
-                assert_eq!(
-                    gated[at],
-                    plain[at] * if activation == clamped { up[at].clamp(-7.0, 7.0) + 1.0 } else { up[at] }
-                );
+                let factor = match activation {
+                    Activation::ClampedSilu { .. } => up[at].clamp(-7.0, 7.0) + 1.0,
+                    Activation::LimitedSilu { .. } => up[at].clamp(-7.0, 7.0),
+                    _ => up[at],
+                };
+                assert_eq!(gated[at], plain[at] * factor);
             }
             let mut bad = [f32::NAN];
             cpu.activate(activation, &mut bad);

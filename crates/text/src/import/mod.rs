@@ -121,7 +121,8 @@ impl CheckpointFiles<'_> {
     /// An absent file reads as null, in which every lookup finds null.
     fn json(&self, name: &str) -> Result<Value, Error> {
         let Some(text) = self.text(name)? else { return Ok(Value::Null) };
-        serde_json::from_str(&text).map_err(|error| self.error(name, format!("it is not valid JSON: {error}")))
+        let parsed = packwise_files::parse_python_json(&text, |text| serde_json::from_str(text));
+        parsed.map_err(|error| self.error(name, format!("it is not valid JSON: {error}")))
     }
 }
 
