@@ -62,7 +62,10 @@ def replacing(tiny, old_tensors, new_tensor, parameter):
 
 def test_an_older_deepseek_file_with_attn_kv_b_is_the_same_model(built, tmp_path):
     tiny, sizes = built("deepseek-v3"), {"head_count_kv": u32(4), "key_length": u32(96), "value_length": u32(48)}
-    keys = {f"deepseek2.attention.{key}": size for key, size in (sizes | dict.fromkeys(["key_length_mla", "value_length_mla"])).items()}
+    keys = {
+        f"deepseek2.attention.{key}": size
+        for key, size in (sizes | dict.fromkeys(["key_length_mla", "value_length_mla"])).items()
+    }
     edit = replacing(tiny, ["attn_k_b", "attn_v_b"], "attn_kv_b", "self_attn.kv_b_proj.weight")
     rewrite(tiny.path, path := tmp_path / "old.gguf", keys, edit)
     assert_same_in_both_doors(path, tiny)
@@ -140,7 +143,10 @@ def test_an_mtp_block_that_follows_the_layers_is_converted_and_drafts(built, nam
         tensors["lm_head.weight"][258:] = 0  # The ids that pad the vocabulary are never drafted.
         block = {key.split(".", 3)[3]: values.clone() for key, values in tensors.items() if ".layers.1." in key}
         block |= {"enorm.weight": torch.ones(hidden), "hnorm.weight": torch.ones(hidden)}
-        block |= {"eh_proj.weight": torch.eye(hidden, 2 * hidden), "shared_head.norm.weight": tensors["model.norm.weight"].clone()}
+        block |= {
+            "eh_proj.weight": torch.eye(hidden, 2 * hidden),
+            "shared_head.norm.weight": tensors["model.norm.weight"].clone(),
+        }
         return tensors | {f"model.layers.2.{key}": values for key, values in block.items()}
 
     folder = changed_checkpoint(tiny, tmp_path / "model", with_block, {"num_nextn_predict_layers": 1}.__ror__)

@@ -134,7 +134,9 @@ GRANITE_MAMBA = {
     "mamba_d_conv": 3,
     "mamba_chunk_size": 16,
 }
-GRANITE_DENSE = GRANITE | GRANITE_MAMBA | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"}
+GRANITE_DENSE = (
+    GRANITE | GRANITE_MAMBA | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"}
+)
 GRANITE_LEGACY = {"layer_types": ["mamba", "mamba", "attention"], "time_step_limit": [0.0, float("inf")]}
 SCALED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "routed_scaling_factor": 1.6}
 GROUPED = SCALED | {"n_group": 4, "topk_group": 2}
@@ -280,7 +282,9 @@ CASES = {
     "laguna": Case("laguna", LAGUNA, in_old_peer=False),
     "granite": Case("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
     "granitemoe": Case("granitemoe", GRANITE_EXPERTS),
-    "granitehybrid": Case("granitemoehybrid", GRANITE_EXPERTS | GRANITE_MAMBA, on_disk=GRANITE_LEGACY, gpu_lacks="Mamba-2"),
+    "granitehybrid": Case(
+        "granitemoehybrid", GRANITE_EXPERTS | GRANITE_MAMBA, on_disk=GRANITE_LEGACY, gpu_lacks="Mamba-2"
+    ),
     "nemotron_h": Case(
         "nemotron_h",
         NEMOTRON | NEMOTRON_DENSE | {"mlp_bias": True},
@@ -306,7 +310,9 @@ VARIANTS = {
     "laguna-per-element": Case(
         "laguna", LAGUNA | {"gating": "per-element", "layer_types": ["full_attention"] * 3}, in_old_peer=False
     ),
-    "nemotron_h_moe-plain": Case("nemotron_h", NEMOTRON | NEMOTRON_EXPERTS | {"moe_latent_size": None, "n_group": 1, "topk_group": 1}),
+    "nemotron_h_moe-plain": Case(
+        "nemotron_h", NEMOTRON | NEMOTRON_EXPERTS | {"moe_latent_size": None, "n_group": 1, "topk_group": 1}
+    ),
 }
 """Further classes and settings of those architectures, which get only the tests of their float32 logits."""
 

@@ -17,7 +17,9 @@ from packwise._modules.matrix import PackedMatrix
 from packwise._modules.replace import to_packed_module
 
 
-def _links_by_parameter(model: Any, links: list[TensorLink], constants: dict[str, Tensor]) -> dict[str, list[TensorLink]]:
+def _links_by_parameter(
+    model: Any, links: list[TensorLink], constants: dict[str, Tensor]
+) -> dict[str, list[TensorLink]]:
     """The links of each of the model's parameters. The model may have another head than the file, or none."""
     shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items() if name not in constants}
     body = f"{model.base_model_prefix}."

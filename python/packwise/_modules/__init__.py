@@ -13,8 +13,8 @@ __all__ = [
     "PackedExperts",
     "PackedLinear",
     "PackedModule",
-    "PackedUngatedExperts",
     "PackedProjection",
+    "PackedUngatedExperts",
 ]
 
 # Every way of getting a packed model imports this package, also unpickling one.

@@ -16,7 +16,13 @@ from packwise._modules.activations import Activation, activation_of
 from packwise._modules.base import PackedModule, holds_blocks
 from packwise._modules.embedding import PackedEmbedding
 from packwise._modules.experts import PackedExperts, PackedUngatedExperts
-from packwise._modules.linear import PackedConv1D, PackedGroupedLinear, PackedLinear, PackedMultiheadAttention, PackedProjection
+from packwise._modules.linear import (
+    PackedConv1D,
+    PackedGroupedLinear,
+    PackedLinear,
+    PackedMultiheadAttention,
+    PackedProjection,
+)
 from packwise._modules.matrix import PackedMatrix
 from packwise._modules.weight import PackedWeight, make_ordinary, packed_matrix
 

@@ -77,7 +77,10 @@ class ParameterRef:
         # With uint8 weights, a packed module is a linear one even where the dense module keeps its matrix transposed.
         values = (
             values.T
-            if isinstance(self.module, PackedLinear) and self.attribute == "weight" and link.transposed and not link.stacks_heads
+            if isinstance(self.module, PackedLinear)
+            and self.attribute == "weight"
+            and link.transposed
+            and not link.stacks_heads
             else values
         )
         if list(values.shape) != link.parameter_shape:
