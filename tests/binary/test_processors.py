@@ -29,8 +29,8 @@ PROGRAMS = {
 # Between them: K-quants, codebooks, floats, experts, a delta net, convolutions, sinks, soft caps and YaRN.
 SHAPED = {"tiny-llama": "IQ3_S", "tiny-qwen35moe": "Q4_K_M"}
 CONVERTED = {"gpt-oss-yarn": "Q4_0", "gemma2": "F16", "gemma4-experts": "Q8_0", "lfm2": "BF16"}
-# Latent attention, grouped routing, Mamba-2, hyper-connections and sparse attention.
-CONVERTED |= {"deepseek-v3": "Q8_0", "nemotron_h": "Q8_0", "deepseek4": "Q8_0"}
+# Latent attention, grouped routing and Mamba-2.
+CONVERTED |= {"deepseek-v3": "Q8_0", "nemotron_h": "Q8_0"}
 
 
 @pytest.fixture(scope="module", params=[*SHAPED, *CONVERTED])

@@ -101,7 +101,7 @@ def test_speculation_and_prompt_reuse_change_no_token(tiny, monkeypatch):
         with serve(tiny.float32, *flags) as server:
             if "off" not in flags:
                 server.complete(tiny.ids[:70], max_tokens=1)
-            reply = server.complete(tiny.ids, max_tokens=24, logprobs=0)
+            reply = server.complete(tiny.ids, max_tokens=24, logprobs=0, extra_body={"ignore_eos": True})
             return reply, server.metric("accepted_guesses_total")
 
     (plain, _), (reply, accepted) = conversation("--speculate", "off"), conversation("--speculate", tiny.packed)

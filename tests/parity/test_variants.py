@@ -1,6 +1,7 @@
 """Other classes and older files of the families that test_architectures.py has, and the rest of what is done with them."""
 
 import copy
+import dataclasses
 import functools
 import json
 import re
@@ -156,7 +157,8 @@ def test_an_mtp_block_that_follows_the_layers_is_converted_and_drafts(built, nam
     accepted, checked = re.search(r"(\d+) of (\d+) draft tokens accepted", drafted.stderr).groups()
     assert drafted.stdout == plain.stdout
     assert int(accepted) >= int(checked) - 1 > 1  # A draft that ends the reply does not count as accepted.
-    families.check_peer(tiny.case, path, tiny.ids, logits(path, tiny.ids, "--exact"))
+    case = dataclasses.replace(tiny.case, in_old_peer=name == "glm4moe")
+    families.check_peer(case, path, tiny.ids, logits(path, tiny.ids, "--exact"))
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3", "nemotron_h", "deepseek4", "qwen4exp"])
