@@ -81,6 +81,7 @@ REQUESTS: list[tuple[str, dict[str, Any]]] = [
     ("/v1/responses", {"input": ITEMS, "tools": RESPONSES_TOOLS, "tool_choice": "required", "truncation": "auto"}),
     ("/v1/responses", {"input": "Hi", "instructions": "Be brief.", "reasoning": {"effort": "low"}}),
     ("/v1/embeddings", {"input": ["Hi", "there"], "dimensions": 4, "encoding_format": "base64"}),
+    ("/v1/embeddings", {"input": [[5, 6]], "add_special_tokens": False, "truncate_prompt_tokens": 1}),
     ("/v1/messages", ANTHROPIC | {"stop_sequences": ["z"]}),
     ("/v1/messages/count_tokens", ANTHROPIC),
     ("/api/chat", {"messages": MESSAGES, "tools": TOOLS, "think": True, "keep_alive": "5m"}),

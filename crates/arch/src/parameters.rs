@@ -22,7 +22,9 @@ impl Description {
     /// result must not be used.
     pub fn of_live_model(config: &Json) -> Result<Self> {
         let mut config = config.clone();
-        if let Some(kind) = config.pointer_mut("/rope_parameters/rope_type").filter(|kind| **kind != "proportional") {
+        if let Some(kind) = config.pointer_mut("/rope_parameters/rope_type")
+            && !matches!(kind.as_str(), Some("proportional" | "yarn"))
+        {
             *kind = "default".into();
         }
         if let Some(settings) = config.as_object_mut()
@@ -31,7 +33,8 @@ impl Description {
             settings.remove("layer_types");
         }
 
-        let mut description = Self::from_config(&config)?;
+        let checkpoint = Checkpoint { is_live: true, ..Checkpoint::new(&config, [])? };
+        let mut description = Describer::run(checkpoint.family, checkpoint.class, Source::Checkpoint(&checkpoint))?;
         let Self { blueprint, links, .. } = &mut description;
         for block in blueprint.layers.iter_mut().flat_map(|layer| &mut layer.blocks) {
             block.body.visit_mut(&mut |body| match body {
@@ -62,6 +65,11 @@ impl Description {
         self.class.returns_tuple.contains(&module)
     }
 
+    /// Whether the class gives its layers their RoPE angles as one complex tensor.
+    pub fn has_complex_angles(&self) -> bool {
+        self.class.has_complex_angles
+    }
+
     /// The same model with a tensor of its own for its head.
     pub fn untied(mut self) -> Self {
         if let (Some(link), Some(head)) = (self.tied_head(), &mut self.blueprint.head) {
@@ -89,7 +97,12 @@ impl Description {
 
     /// Whether a model may hold a parameter of this name although the text model does not use it.
     pub fn ignores(&self, name: &str) -> bool {
-        let mut prefixes = self.ignored.iter().map(String::as_str).chain([mtp::PARAMETERS]);
-        checkpoint::is_ignored(name) || prefixes.any(|prefix| self.linked_name(name).starts_with(prefix))
+        checkpoint::is_ignored(name) || self.unlinked().any(|prefix| self.linked_name(name).starts_with(prefix))
+    }
+
+    /// Prefixes of the parameters that have no link.
+    pub(crate) fn unlinked(&self) -> impl Iterator<Item = &str> {
+        let constants = self.constants.iter().map(|constant| &constant.parameter);
+        self.ignored.iter().chain(constants).map(String::as_str).chain([mtp::PARAMETERS])
     }
 }

@@ -11,7 +11,7 @@ use crate::source::{self, Needs};
 pub(crate) struct SpeculationArgs {
     /// Speculative decoding: off, ngram, mtp, or a smaller draft MODEL. It changes the speed, not the text
     ///
-    /// ngram (prompt lookup) takes draft tokens from earlier in the text. mtp takes them from Qwen3.5's multi-token
+    /// ngram (prompt lookup) takes draft tokens from earlier in the text. mtp takes them from a multi-token
     /// prediction (MTP) block, in the model's file or in an mtp-*.gguf beside it.
     #[arg(long, value_name = "HOW", default_value = "ngram")]
     speculate: String,

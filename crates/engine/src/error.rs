@@ -44,7 +44,7 @@ pub enum Error {
     #[error("this is an embedding model: it gives no logits and cannot generate text")]
     NoLogits,
     #[error(
-        "this file has no MTP block that packwise knows; use a Qwen3.5 file that kept its block, \
+        "this file has no MTP block that packwise knows; use a Qwen3.5, DeepSeek V3 or GLM file that kept its block, \
          put its mtp-*.gguf beside it, or speculate by ngram"
     )]
     NoPredictor,

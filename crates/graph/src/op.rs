@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
-use packwise_arch::blueprint::{Activation, Conv, Experts, Linear, Norm, TensorId};
-use packwise_kernels::DeltaNet;
+use packwise_arch::blueprint::{
+    Activation, ConstrainedConnection, Conv, Experts, Linear, NgramTable, Norm, PerHead, Temperature, TensorId,
+};
+use packwise_kernels::{DeltaNet, StateSpace};
 
 use crate::{KvId, StateId};
 
-/// Each comment gives the inputs and the outputs. `x` on both sides means that the operation works in place.
+/// Each comment gives the inputs and the outputs. `x` on both sides means that the operation works in place. A buffer
+/// of indices holds each in the bits of a float.
 #[derive(Clone, Debug)]
 pub enum Op {
     Host(HostOp),
@@ -17,13 +20,35 @@ pub enum Op {
         width: usize,
         index: RowIndex,
     },
+    /// `-> y`: the rows of each token's n-grams. The state is each sequence's last tokens.
+    NgramRows {
+        table: NgramTable,
+        state: StateId,
+    },
     /// `x -> y0, y1, ...`: one product for each projection, as one job.
     Matmul(Vec<Linear>),
+    /// `x -> y`: the product of each head with its own matrix.
+    PerHead(PerHead),
+    /// `x, y -> z`: cuts both rows into this many equal runs, and puts each run of `y` after that of `x`.
+    Join {
+        runs: usize,
+    },
     /// `x -> y`: these columns of each group of `period` columns.
     Columns {
         columns: Range<usize>,
         period: usize,
     },
+    /// `x -> y`: this many copies of the row, side by side.
+    Repeat(usize),
+    /// `x, weights -> y`: weighted sums of this many streams. `weights` is `[streams, sums]`.
+    CombineStreams(usize),
+    /// `x -> y`: the mean of this many streams.
+    MeanOfStreams(usize),
+    /// `keys, queries -> y`: for each of this many streams, the sigmoid of the signed square root of their scaled dot
+    /// product.
+    MatchStreams(usize),
+    /// `x -> x`: turns the outputs of the connection's projection into its weights.
+    StreamWeights(ConstrainedConnection),
     /// `x -> y`, where `y` may be the buffer of `x`.
     Norm(Norm),
 
@@ -35,12 +60,16 @@ pub enum Op {
     RowGate,
     /// `x, y -> x`
     Add,
-    /// `x, y -> x`
+    /// `x, y -> x`. If `y` is narrower, each of its values multiplies a run of `x`.
     Mul,
     /// `x -> x`
     Scale(f32),
     /// `x -> x`: multiplies by the one value of a tensor.
     ScaleBy(TensorId),
+    /// `x -> x`: multiplies each column by its value in a tensor.
+    ScaleColumns(TensorId),
+    /// `x -> x`: multiplies each row by a factor that depends on its position.
+    Temperature(Temperature),
     /// `x -> x`: `cap * tanh(x / cap)`.
     SoftCap(f32),
 
@@ -55,11 +84,20 @@ pub enum Op {
         cache: KvId,
         head_dim: usize,
     },
-    /// `keys, values ->`
+    /// `keys, values ->`, or `keys ->` if the cache has no values.
     WriteKv(KvId),
     /// `queries -> y`
     Attention(AttentionOp),
-    /// `x -> y`. The state is each sequence's last `kernel_size - 1` inputs.
+    /// `queries, any selected indices -> y`
+    SparseAttention(SparseAttention),
+    /// `values, any gates -> y`: the pooled group in the row of its last token, and zeros in the other rows.
+    Compress(Compress),
+    /// `queries, any weights of their heads -> indices`: each token's best entries of a cache, in ascending order.
+    Select {
+        cache: KvId,
+        count: usize,
+    },
+    /// `x -> y`. The state is each sequence's last [`Conv::history`] inputs.
     Conv {
         conv: Conv,
         history: StateId,
@@ -67,7 +105,10 @@ pub enum Op {
     },
     /// `qkv, decay, beta -> y`. It overwrites all three inputs.
     DeltaRule(DeltaRule),
-    /// `x, router logits -> y`: routes each row, and sums its experts' weighted results.
+    /// `x B C, dt -> y`. It overwrites both inputs.
+    Scan(Scan),
+    /// `x, scores -> y`: routes each row, and sums its experts' weighted results. `scores` are the router's logits, after
+    /// any sigmoid or softplus.
     Moe(Box<Moe>),
 }
 
@@ -121,6 +162,47 @@ pub struct AttentionOp {
     pub soft_cap: Option<f32>,
     pub sinks: Option<TensorId>,
     pub causal: bool,
+    /// Whether a key is the cached key and value side by side, and a value is the cached key.
+    pub latent: bool,
+}
+
+/// Attention in which each token sees rows of its own.
+#[derive(Clone, Copy, Debug)]
+pub struct SparseAttention {
+    pub dense: AttentionOp,
+    pub visible: Visible,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Visible {
+    /// The cache's window, and the selected entries of any second cache. Without a selection, all its entries.
+    WindowAnd(Option<KvId>),
+    /// The tokens of the selected groups of this many, and those of the unfinished group.
+    Groups(usize),
+}
+
+/// The pooling of a [`Compressor`](packwise_arch::blueprint::Compressor). The state holds the unfinished groups.
+#[derive(Clone, Copy, Debug)]
+pub struct Compress {
+    pub ratio: usize,
+    /// The width of an entry.
+    pub width: usize,
+    pub bias: Option<TensorId>,
+    pub state: StateId,
+}
+
+impl Compress {
+    pub(crate) const STATE_PER_VALUE: usize = 3;
+}
+
+/// The selective scan of Mamba-2. The state is `[heads, head_dim, state_size]`.
+#[derive(Clone, Copy, Debug)]
+pub struct Scan {
+    pub shape: StateSpace,
+    pub state: StateId,
+    pub time_step_bias: TensorId,
+    pub decay_rate: TensorId,
+    pub skip: TensorId,
 }
 
 /// The recurrence of a gated delta net. The state is `[value_heads, key_dim, value_dim]`.
@@ -134,7 +216,7 @@ pub struct DeltaRule {
 
 #[derive(Clone, Debug)]
 pub struct Moe {
-    /// Its router has already been applied.
+    /// Its router and any latent projections are steps of their own.
     pub experts: Experts,
     /// The LoRA matrices A and B of the gate, up and down projections.
     pub lora: [Option<[Linear; 2]>; 3],
@@ -164,17 +246,30 @@ impl Op {
             | Self::Mul
             | Self::Scale(_)
             | Self::ScaleBy(_)
+            | Self::ScaleColumns(_)
+            | Self::Temperature(_)
+            | Self::StreamWeights(_)
             | Self::SoftCap(_)
             | Self::Rope { .. }
             | Self::Hadamard { .. } => Aliasing::InPlace,
             Self::Norm(_) => Aliasing::OptionallyInPlace,
-            Self::DeltaRule(_) => Aliasing::OverwritesInputs,
+            Self::DeltaRule(_) | Self::Scan(_) => Aliasing::OverwritesInputs,
             Self::Host(HostOp::Input(_) | HostOp::Concat | HostOp::Boundary(_))
             | Self::GetRows { .. }
+            | Self::NgramRows { .. }
             | Self::Matmul(_)
+            | Self::PerHead(_)
+            | Self::Join { .. }
             | Self::Columns { .. }
             | Self::WriteKv(_)
+            | Self::Repeat(_)
+            | Self::CombineStreams(_)
+            | Self::MeanOfStreams(_)
+            | Self::MatchStreams(_)
             | Self::Attention(_)
+            | Self::SparseAttention(_)
+            | Self::Compress(_)
+            | Self::Select { .. }
             | Self::Conv { .. }
             | Self::Moe(_) => Aliasing::None,
         }
@@ -184,17 +279,31 @@ impl Op {
     pub fn tensors(&self) -> Vec<TensorId> {
         let of_linear = |linear: &Linear| [Some(linear.weight), linear.bias].into_iter().flatten();
         match self {
-            Self::GetRows { table: tensor, .. } | Self::ScaleBy(tensor) => vec![*tensor],
+            Self::GetRows { table: tensor, .. } | Self::ScaleBy(tensor) | Self::ScaleColumns(tensor) => vec![*tensor],
+            Self::NgramRows { table, .. } => vec![table.rows],
+            Self::PerHead(product) => vec![product.weight],
             Self::Matmul(linears) => linears.iter().flat_map(of_linear).collect(),
             Self::Norm(norm) => norm.weight.into_iter().chain(norm.bias).collect(),
             Self::Attention(attention) => attention.sinks.into_iter().collect(),
-            Self::Conv { conv, .. } => vec![conv.weight],
+            Self::SparseAttention(attention) => attention.dense.sinks.into_iter().collect(),
+            Self::Compress(compress) => compress.bias.into_iter().collect(),
+            Self::StreamWeights(connection) => vec![connection.scales, connection.bias],
+            Self::Conv { conv, .. } => [conv.weight].into_iter().chain(conv.bias).collect(),
+            Self::Scan(scan) => vec![scan.time_step_bias, scan.decay_rate, scan.skip],
             Self::DeltaRule(rule) => vec![rule.decay_bias, rule.decay_rate],
             Self::Moe(moe) => {
                 let linears = moe.projections().into_iter().chain(moe.lora.iter().flatten().flatten());
-                linears.flat_map(of_linear).chain(moe.experts.scales).collect()
+                let Experts { scales, routing, .. } = moe.experts;
+                linears.flat_map(of_linear).chain(scales).chain(routing.bias).chain(routing.by_token).collect()
             }
             Self::Host(_)
+            | Self::Join { .. }
+            | Self::Repeat(_)
+            | Self::CombineStreams(_)
+            | Self::MeanOfStreams(_)
+            | Self::MatchStreams(_)
+            | Self::Select { .. }
+            | Self::Temperature(_)
             | Self::Columns { .. }
             | Self::Activation(_)
             | Self::Glu(_)

@@ -20,8 +20,10 @@ impl FromPyObject<'_, '_> for NamedActivation {
         let (name, numbers): (String, Vec<f32>) = pair.extract()?;
         Ok(Self(match (&name[..], &numbers[..]) {
             ("silu", []) => Activation::Silu,
+            ("relu", []) => Activation::Relu,
             ("gelu_tanh", []) => Activation::GeluTanh,
             ("clamped_silu", &[alpha, limit]) => Activation::ClampedSwiglu { alpha, limit },
+            ("limited_silu", &[limit]) => Activation::LimitedSwiglu { limit },
             _ => return Err(refusal(format!("there is no activation {name:?} with {} numbers", numbers.len()))),
         }))
     }

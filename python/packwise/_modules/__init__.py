@@ -4,7 +4,7 @@ import packwise._integrations.hf  # noqa: F401 (it refuses another version of tr
 from packwise import _integrations
 from packwise._modules.base import PackedModule
 from packwise._modules.embedding import PackedEmbedding
-from packwise._modules.experts import PackedExperts
+from packwise._modules.experts import PackedExperts, PackedUngatedExperts
 from packwise._modules.linear import PackedConv1D, PackedLinear, PackedProjection
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "PackedLinear",
     "PackedModule",
     "PackedProjection",
+    "PackedUngatedExperts",
 ]
 
 # Every way of getting a packed model imports this package, also unpickling one.

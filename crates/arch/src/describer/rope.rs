@@ -30,19 +30,47 @@ pub(crate) struct RopeStyle {
     pub round_ramp: bool,
     /// The kind of layer, where the config has settings for each kind.
     pub layer_type: Option<&'static str>,
+    /// Whether the model's scaling applies to it.
+    pub scales: bool,
+    /// The key of the base, if it is not the usual one.
+    pub base_key: Option<&'static str>,
     /// The base, for a file that has none.
     pub base: f64,
+    /// YaRN's `mscale` and `mscale_all_dim`, which give the magnitude that a file implies.
+    pub mscales: [f64; 2],
 }
 
 impl RopeStyle {
     /// Pairs made of one value from each half of the head, as in transformers.
     pub fn halves(head_dim: usize) -> Self {
-        Self { head_dim, interleaved: false, partial: false, round_ramp: true, layer_type: None, base: 10_000.0 }
+        Self {
+            head_dim,
+            interleaved: false,
+            partial: false,
+            round_ramp: true,
+            layer_type: None,
+            scales: true,
+            base_key: None,
+            base: 10_000.0,
+            mscales: [1.0, 0.0],
+        }
+    }
+
+    fn yarn_magnitude(self, scaling_factor: f64) -> f64 {
+        yarn_mscale(scaling_factor, self.mscales[0]) / yarn_mscale(scaling_factor, self.mscales[1])
     }
 
     /// Sliding layers with a base of their own are never scaled, and their keys end in `_swa`.
     fn is_local(self) -> bool {
         self.layer_type == Some("sliding_attention")
+    }
+
+    fn is_unscaled(self) -> bool {
+        self.is_local() || !self.scales
+    }
+
+    fn key_of_base(self) -> String {
+        self.base_key.map_or_else(|| self.key("freq_base"), Into::into)
     }
 
     fn key(self, name: &str) -> String {
@@ -70,6 +98,25 @@ struct RopeParameters {
 impl Describer<'_> {
     /// Adds a RoPE, and returns the index by which layers refer to it.
     pub fn rope(&mut self, style: RopeStyle) -> Result<Option<usize>> {
+        let rope = self.read_rope(style)?;
+        self.ropes.push(rope);
+        Ok(Some(self.ropes.len() - 1))
+    }
+
+    /// The index of a RoPE that is derived from another. It is added if it is new.
+    pub fn add_rope(&mut self, rope: Rope) -> usize {
+        self.ropes.iter().position(|known| *known == rope).unwrap_or_else(|| {
+            self.ropes.push(rope);
+            self.ropes.len() - 1
+        })
+    }
+
+    pub fn added_rope(&self, index: usize) -> &Rope {
+        &self.ropes[index]
+    }
+
+    /// Reads a RoPE's settings, without adding it.
+    pub fn read_rope(&mut self, style: RopeStyle) -> Result<Rope> {
         let rope = if self.reads_gguf() { self.rope_from_gguf(style)? } else { self.rope_from_config(style)? };
         self.set_gguf_rope(&rope, style);
         let parameters = rope.parameters(style, self.context);
@@ -81,14 +128,26 @@ impl Describer<'_> {
         let long_context =
             rope.long_factors.is_some().then(|| (rope.original_context, frequencies(&rope.long_factors)));
         let (interleaved, magnitude) = (style.interleaved, rope.magnitude as f32);
-        self.ropes.push(Rope {
+        Ok(Rope {
             interleaved,
             frequencies: frequencies(&rope.factors),
             axes: vec![0; rope.dims / 2],
             long_context,
             magnitude,
-        });
-        Ok(Some(self.ropes.len() - 1))
+            lag: 0,
+        })
+    }
+
+    /// The config's RoPE settings, under their present or their older name.
+    pub fn config_rope(&self) -> Setting {
+        self.config_value("rope_scaling").or(self.config_value("rope_parameters"))
+    }
+
+    /// YaRN's `mscale` of this weight for the RoPE that [`Self::rope`] added, or `None` if that is not plain YaRN.
+    pub fn yarn_mscale(&self, weight: f64) -> Option<f64> {
+        let parameters = &self.config["rope_parameters"];
+        let factor = parameters["factor"].as_f64().filter(|_| parameters["rope_type"] == "yarn")?;
+        Some(yarn_mscale(factor, weight))
     }
 
     /// Adds to the `rope_parameters` that [`Self::rope`] wrote.
@@ -115,10 +174,10 @@ impl Describer<'_> {
     }
 
     fn rope_from_gguf(&mut self, style: RopeStyle) -> Result<RopeParameters> {
-        let base = self.gguf_value(&style.key("freq_base")).or_value(style.base).positive()?;
+        let base = self.gguf_value(&style.key_of_base()).or_value(style.base).positive()?;
         let dims = self.gguf_value(&style.key("dimension_count")).or_value(style.head_dim);
         let mut rope = RopeParameters::plain(base, checked_dims(dims.count()?, &dims, style)?, self.context);
-        if style.is_local() {
+        if style.is_unscaled() {
             return Ok(rope);
         }
         let legacy_factor = self.gguf_value("rope.scale_linear");
@@ -139,7 +198,7 @@ impl Describer<'_> {
                 rope.ramp = Some((fast.positive()?, slow.positive()?));
                 rope.round_ramp = scaling("yarn_truncate").or_value(style.round_ramp).flag()?;
                 rope.magnitude *=
-                    scaling("yarn_attn_factor").or_value(yarn_mscale(rope.scaling_factor, 1.0)).positive()?;
+                    scaling("yarn_attn_factor").or_value(style.yarn_magnitude(rope.scaling_factor)).positive()?;
                 scaling("yarn_ext_factor").require_absent_or(1)?;
             }
             _ => return Err(kind.unsupported()),
@@ -189,7 +248,7 @@ impl Describer<'_> {
         let attention_factor = |default: f64| settings.field("attention_factor").or_value(default).positive();
         match kind.text()? {
             "default" => {}
-            _ if style.is_local() => return Err(kind.unsupported()),
+            _ if style.is_unscaled() => return Err(kind.unsupported()),
             "linear" => rope.scaling_factor = number("factor")?,
             "llama3" => {
                 let band = (number("low_freq_factor")?, number("high_freq_factor")?);
@@ -221,7 +280,7 @@ impl Describer<'_> {
     }
 
     fn set_gguf_rope(&mut self, rope: &RopeParameters, style: RopeStyle) {
-        self.set_gguf(&style.key("freq_base"), rope.base as f32);
+        self.set_gguf(&style.key_of_base(), rope.base as f32);
         self.set_gguf_count(&style.key("dimension_count"), rope.dims);
         let mut magnitude = rope.magnitude;
         if rope.scaling_factor != 1.0 || rope.ramp.is_some() {
@@ -229,7 +288,7 @@ impl Describer<'_> {
             self.set_gguf("rope.scaling.factor", rope.scaling_factor as f32);
         }
         if let Some((fast, slow)) = rope.ramp {
-            magnitude /= yarn_mscale(rope.scaling_factor, 1.0);
+            magnitude /= style.yarn_magnitude(rope.scaling_factor);
             self.set_gguf("rope.scaling.yarn_beta_fast", fast as f32);
             self.set_gguf("rope.scaling.yarn_beta_slow", slow as f32);
             if rope.round_ramp != style.round_ramp {

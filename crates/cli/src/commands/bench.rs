@@ -173,7 +173,7 @@ fn weights_per_step<'a>(file: &'a Gguf, description: &Description, batch: usize)
         // A fused tensor counts once, with its first part.
         let is_counted = (link.role != Role::Table || is_head) && link.storage.first_row.unwrap_or(0) == 0;
         let Some(tensor) = file.tensor(&link.tensor).filter(|_| is_counted) else { continue };
-        if link.shape.len() == 3 {
+        if link.shape.len() == 3 && !link.stacks_heads() {
             bytes += share * tensor.byte_len() as f64;
         } else {
             bytes += tensor.byte_len() as f64;

@@ -65,6 +65,7 @@ pub(crate) fn open(folder: &Path, name: &str) -> Result<Source> {
     let shapes = parameters.iter().map(|(name, parameter)| (name.as_str(), parameter.shape()));
     let Conversion { description, mut metadata, recipes, generated, .. } =
         Conversion::new(&settings.config, shapes).map_err(|error| settings.explain(folder, error))?;
+    parameter::copy_constants(&description, &parameters, &mut metadata)?;
     metadata.set("general.type", "model");
     metadata.set("general.name", name);
     metadata.extend(settings.tokenizer(folder)?);
@@ -136,7 +137,8 @@ fn read_any_json(path: &Path) -> Result<Option<Json>> {
         _ => fs::read(path).map_err(|error| Error::file(path, error))?,
     };
     let text = packwise_files::decode_text(&bytes).map_err(|error| Error::file(path, error))?;
-    serde_json::from_str(&text).map(Some).map_err(|error| Error::file(path, format!("it is not valid JSON: {error}")))
+    let parsed = packwise_files::parse_python_json(&text, |text| serde_json::from_str(text));
+    parsed.map(Some).map_err(|error| Error::file(path, format!("it is not valid JSON: {error}")))
 }
 
 /// A setting's value for a message: escaped, and cut short.

@@ -1,10 +1,11 @@
 //! A checkpoint's parameters, and the GGUF weights that are made from them.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use packwise_arch::{Link, Order, Recipe, Role, Transform, Values};
-use packwise_gguf::{Tensor, TensorInfo, TensorType};
+use packwise_arch::{Description, Link, Order, Recipe, Role, Transform, Values};
+use packwise_gguf::{Metadata, Tensor, TensorInfo, TensorType};
+use safetensors::Dtype;
 
 use super::from_floats;
 use super::shards::SafeTensor;
@@ -92,6 +93,18 @@ impl Parameter {
         }
     }
 
+    /// Its values, if they are integers.
+    pub fn integers(&self) -> Option<Vec<i64>> {
+        let Self::Plain(tensor) = self else { return None };
+        match tensor.dtype {
+            Dtype::I32 => {
+                Some(tensor.bytes().as_chunks().0.iter().map(|&item| i32::from_le_bytes(item).into()).collect())
+            }
+            Dtype::I64 => Some(tensor.bytes().as_chunks().0.iter().map(|&item| i64::from_le_bytes(item)).collect()),
+            _ => None,
+        }
+    }
+
     /// The smallest type that holds the values exactly, as the link's tensor has them.
     fn kind(&self, link: &Link) -> Result<TensorType> {
         match self {
@@ -133,8 +146,31 @@ pub(super) fn weights(recipes: Vec<Recipe>, parameters: &Parameters) -> Result<V
     Ok(weights)
 }
 
+/// transformers derives these from the config, and then loads the checkpoint's own in their place.
+pub(super) fn copy_constants(model: &Description, parameters: &Parameters, metadata: &mut Metadata) -> Result<()> {
+    for constant in model.constants() {
+        let found = parameters.iter().find(|(name, _)| model.linked_name(name) == constant.parameter);
+        let Some((name, parameter)) = found else { continue };
+        let (integers, length) = (parameter.integers().unwrap_or_default(), constant.values.len());
+        let values: Option<Vec<u64>> = integers.into_iter().map(|integer| integer.try_into().ok()).collect();
+        let values = values.filter(|values| values.len() == length);
+        let problem = || Error::tensor(name, format!("must hold {length} integers, none of them negative"));
+        metadata.set(&constant.key, values.ok_or_else(problem)?);
+    }
+    Ok(())
+}
+
 fn weight(mut recipe: Recipe, sources: Vec<Parameter>) -> Result<Weight> {
-    if let [Parameter::Quantized { .. }] = sources[..] {
+    if recipe.link.role == Role::Indices {
+        return indices(&recipe.link, &sources[0]);
+    }
+    if recipe.is_sharded() {
+        return sharded_table(&recipe.link, sources);
+    }
+    if let [source @ Parameter::Quantized { .. }] = &sources[..] {
+        if recipe.link.stacks_heads() {
+            return stack_of_heads(recipe, source.clone());
+        }
         recipe.link.transform.transposed = false;
     }
     let link = &recipe.link;
@@ -145,7 +181,48 @@ fn weight(mut recipe: Recipe, sources: Vec<Parameter>) -> Result<Weight> {
     let (role, one) = (Some(link.role), TensorInfo::new(&link.tensor, info.kind(), &[dims[0], matrix_rows(&info)])?);
     let per_source = dims.iter().skip(2).product::<usize>() / sources.len();
     let read = move |index| matrix(&recipe, &sources[index / per_source], index % per_source, per_source, &one);
-    Ok(Weight { info, role, read: Box::new(read) })
+    Ok(Weight { info, role, read: Box::new(read), shards: None })
+}
+
+fn sharded_table(link: &Link, sources: Vec<Parameter>) -> Result<Weight> {
+    let plain = |source| match source {
+        Parameter::Plain(tensor) => Ok(tensor),
+        Parameter::Quantized { .. } => {
+            Err(Error::tensor(&link.parameter, "has quantized shards; use the original checkpoint"))
+        }
+    };
+    let shards = sources.into_iter().map(plain).collect::<Result<Vec<SafeTensor>>>()?;
+    let is_uniform = shards.iter().all(|shard| shard.dtype == shards[0].dtype);
+    let (kind, width) = (if is_uniform { shards[0].float_kind()? } else { TensorType::F32 }, link.shape[1]);
+    let (info, count) = (TensorInfo::new(&link.tensor, kind, &[width, link.shape[0]])?, shards.len());
+    let read = move |index: usize| shards[index].part(0, [width, shards[index].count() / width]);
+    Ok(Weight { info, role: Some(link.role), read: Box::new(read), shards: Some(count) })
+}
+
+fn indices(link: &Link, source: &Parameter) -> Result<Weight> {
+    let narrow = |integer: i64| i32::try_from(integer).ok().map(i32::to_le_bytes);
+    let words: Option<Vec<[u8; 4]>> = source.integers().and_then(|integers| integers.into_iter().map(narrow).collect());
+    let words =
+        words.ok_or_else(|| Error::tensor(&link.parameter, "must hold the indices of experts, as I32 or I64"))?;
+    let info = TensorInfo::new(&link.tensor, TensorType::I32, &[link.shape[1], link.shape[0]])?;
+    Ok(Weight::stored(Tensor::from_bytes(info, words.into_flattened())?, Some(link.role)))
+}
+
+/// Cuts one quantized matrix into a float32 one for each head. Its values are kept only until every head has been read.
+fn stack_of_heads(recipe: Recipe, source: Parameter) -> Result<Weight> {
+    let dims: Vec<usize> = recipe.link.shape.iter().rev().copied().collect();
+    let (info, role) = (TensorInfo::new(&recipe.link.tensor, TensorType::F32, &dims)?, Some(recipe.link.role));
+    let unread: Mutex<BTreeMap<usize, Vec<f32>>> = Mutex::default();
+    let read = move |head| {
+        let mut unread = unread.lock().expect("no reader panics");
+        if !unread.contains_key(&head) {
+            let values = source.values(0, 1)?;
+            unread.extend(values.chunks_exact(values.len() / dims[2]).map(<[f32]>::to_vec).enumerate());
+        }
+        let values = unread.remove(&head).expect("the stack has this head");
+        from_floats(&recipe.link.tensor, &dims[..2], recipe.apply(values))
+    };
+    Ok(Weight { info, role, read: Box::new(read), shards: None })
 }
 
 /// Matrix `index` of the `count` that `source` gives.

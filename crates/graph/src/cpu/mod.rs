@@ -4,25 +4,31 @@
 //! cache, and the Python module in torch's tensors. All the arithmetic is here.
 
 mod buffers;
+mod compress;
 mod encoding;
 mod linear;
 mod moe;
+mod ngrams;
+mod routing;
+mod sparse;
+mod streams;
 
 use std::borrow::Cow;
 
 use packwise_arch::blueprint::{Activation, Conv, Linear, Norm, TensorId};
 use packwise_arch::hadamard;
 use packwise_gguf::TensorType;
-use packwise_kernels::{self as kernels, Cpu, Matrix, Route};
+use packwise_kernels::{self as kernels, Cpu, Matrix, Queries, Route};
 
 pub use self::buffers::{Activations, Buffers};
 pub use self::encoding::{Encoding, Hadamard, InputTransform};
 pub use self::linear::{CHUNK_ROWS, matmul_in_chunks};
-use crate::{AttentionOp, BufferId, DeltaRule, Graph, KvId, KvSpec, Op, StateId, Step};
+use crate::{AttentionOp, BufferId, DeltaRule, Graph, KvId, KvSpec, Op, Scan, StateId, Step};
 
 pub trait Weights {
     /// A whole tensor, with the matrices of a stack one below the other.
     fn matrix(&self, id: TensorId, columns: usize) -> Matrix<'_>;
+    /// A table of indices has each in the bits of a float.
     fn vector(&self, id: TensorId) -> Cow<'_, [f32]>;
     /// A convolution's weight as the kernel takes it; see [`conv_kernel_layout`].
     fn conv_kernel(&self, conv: Conv) -> Cow<'_, [f32]>;
@@ -39,12 +45,32 @@ pub type StateSlices<'a, 'b> = &'a mut [(usize, &'b mut [f32])];
 /// The positions, KV caches and recurrent states of a batch's sequences.
 pub trait SequenceState {
     fn rope(&mut self, cpu: &Cpu, rope: usize, head_dim: usize, x: &mut Activations);
+    /// A row's position on the first axis.
+    fn position(&self, row: usize) -> usize;
+    /// `values` are not read if the cache has none.
     fn write_kv(&mut self, cpu: &Cpu, cache: KvId, keys: &Activations, values: &Activations);
     /// `shape` is complete but for its `kv_type`.
     fn attend(&mut self, cpu: &mut Cpu, cache: KvId, shape: kernels::Attention, queries: &[f32], out: &mut [f32]);
     /// Lets `convolve` read and update each sequence's last inputs, `[kernel_size - 1, channels]`. The new inputs are `x`.
     fn with_conv_history(&mut self, cpu: &Cpu, id: StateId, x: &Activations, convolve: &mut dyn FnMut(StateSlices));
     fn with_state(&mut self, id: StateId, update: &mut dyn FnMut(StateSlices));
+    /// Without this, steps that read token ids or single rows of a cache cannot run.
+    fn paged(&self) -> Option<&dyn PagedSequences> {
+        None
+    }
+}
+
+/// A batch's token ids, and the rows of its KV caches one by one.
+pub trait PagedSequences: Sync {
+    fn tokens(&self) -> &[u32];
+    fn sequences(&self) -> &[Queries];
+    fn kv_type(&self) -> TensorType;
+    /// The key and the value that a token wrote.
+    fn row(&self, cache: KvId, sequence: usize, head: usize, slot: usize) -> [&[u8]; 2];
+}
+
+fn paged(sequences: &dyn SequenceState) -> &dyn PagedSequences {
+    sequences.paged().expect("only a paged cache is given such a step")
 }
 
 /// Is called with a stack of experts, one expert's index, and the rows that are about to be multiplied by that expert.
@@ -57,6 +83,8 @@ pub struct Workspace {
     routes: Vec<Route>,
     /// Activations on their way through a matrix's [`Encoding`].
     transformed: Activations,
+    /// Rows that are copied out of a KV cache.
+    gathered: Vec<u8>,
     /// The weight of norms that have none.
     ones: Vec<f32>,
 }
@@ -75,6 +103,15 @@ impl Executor<'_> {
         let buffers = &mut workspace.buffers;
         match (&step.op, &step.inputs[..], &step.outputs[..]) {
             (Op::Matmul(linears), &[x], outputs) => self.matmul(linears, x, outputs),
+            (Op::PerHead(product), &[x], &[y]) => self.per_head(product, x, y),
+            (&Op::Join { runs }, &[x, y], &[z]) => {
+                let [x, y, z] = buffers.disjoint([x, y, z]);
+                let (first, second) = (x.width() / runs, y.width() / runs);
+                cpu.pool().for_rows(z.reshape(x.rows(), x.width() + y.width()), first + second, |run, z| {
+                    z[..first].copy_from_slice(&x[run * first..][..first]);
+                    z[first..].copy_from_slice(&y[run * second..][..second]);
+                });
+            }
             (Op::Columns { columns, period }, &[x], &[y]) => {
                 let [x, y] = buffers.disjoint([x, y]);
                 let y = y.reshape(x.rows(), x.width() / period * columns.len());
@@ -82,6 +119,16 @@ impl Executor<'_> {
                     y.copy_from_slice(&x[group * period..][columns.clone()]);
                 });
             }
+            (&Op::Repeat(count), &[x], &[y]) => {
+                let [x, y] = buffers.disjoint([x, y]);
+                let y = y.reshape(x.rows(), count * x.width());
+                cpu.pool().for_rows(y, x.width(), |copy, y| y.copy_from_slice(x.row(copy / count)));
+            }
+            (&Op::CombineStreams(streams), &[x, factors], &[y]) => self.combine_streams(streams, [x, factors, y]),
+            (&Op::MeanOfStreams(streams), &[x], &[y]) => self.mean_of_streams(streams, [x, y]),
+            (&Op::MatchStreams(streams), &[keys, queries], &[y]) => self.match_streams(streams, [keys, queries, y]),
+            (Op::NgramRows { table, state }, _, &[y]) => self.ngram_rows(table, *state, y),
+            (Op::StreamWeights(connection), &[x], _) => self.stream_weights(connection, x),
             (Op::Norm(norm), &[x], &[y]) => self.norm(norm, x, y),
             (&Op::Activation(activation), &[x], _) => cpu.activate(kernel_activation(activation), &mut buffers[x]),
             (&Op::Glu(activation), &[x, up], _) => {
@@ -98,7 +145,19 @@ impl Executor<'_> {
             }
             (Op::Mul, &[x, y], _) => {
                 let [x, y] = buffers.disjoint([x, y]);
-                cpu.pool().for_rows(x, y.width(), |row, x| x.iter_mut().zip(y.row(row)).for_each(|(x, y)| *x *= y));
+                match x.width() / y.width() {
+                    1 => cpu.pool().for_rows(x, y.width(), |row, x| multiply(x, y.row(row))),
+                    run => cpu.pool().for_rows(x, run, |index, x| x.iter_mut().for_each(|x| *x *= y[index])),
+                }
+            }
+            (&Op::ScaleColumns(tensor), &[x], _) => {
+                let factors = weights.vector(tensor);
+                cpu.pool().for_rows(&mut buffers[x], factors.len(), |_, x| multiply(x, &factors));
+            }
+            (&Op::Temperature(temperature), &[x], _) => {
+                let factors: Vec<f32> =
+                    (0..buffers[x].rows()).map(|row| temperature.factor(sequences.position(row))).collect();
+                scale_rows(cpu, &mut buffers[x], |row| factors[row]);
             }
             (&Op::Scale(factor), &[x], _) => scale_rows(cpu, &mut buffers[x], |_| factor),
             (&Op::ScaleBy(tensor), &[x], _) => {
@@ -111,19 +170,34 @@ impl Executor<'_> {
                 let (task_values, length) = (4 * buffers[x].width(), 1 << head_dim.trailing_zeros());
                 cpu.pool().for_chunks(&mut buffers[x], task_values, |_, x| hadamard(x, length));
             }
-            (&Op::WriteKv(cache), &[keys, values], _) => {
+            (&Op::WriteKv(cache), &[keys, values] | &[keys @ values], _) => {
                 sequences.write_kv(cpu, cache, &buffers[keys], &buffers[values]);
             }
             (Op::Attention(op), &[queries], &[y]) => self.attention(op, graph.kv_caches[op.cache.0], queries, y),
+            (Op::SparseAttention(op), inputs, &[y]) => self.sparse_attention(graph, op, inputs, y),
+            (Op::Compress(op), inputs, &[y]) => self.compress(op, inputs, y),
+            (&Op::Select { cache, count }, inputs, &[y]) => self.select(graph, (cache, count), inputs, y),
             (&Op::Conv { conv, history, silu }, &[x], &[y]) => {
                 let [x, y] = buffers.disjoint([x, y]);
                 let y = y.reshape(x.rows(), x.width());
                 let (kernel, activation) = (weights.conv_kernel(conv), silu.then_some(kernels::Activation::Silu));
                 sequences.with_conv_history(cpu, history, x, &mut |histories| {
-                    cpu.causal_conv(x, &kernel, conv.channels, activation, histories, y);
+                    cpu.causal_conv(
+                        x,
+                        &kernel,
+                        conv.channels,
+                        activation.filter(|_| conv.bias.is_none()),
+                        histories,
+                        y,
+                    );
                 });
+                if let Some(bias) = conv.bias {
+                    cpu.add(y, &weights.vector(bias));
+                    activation.into_iter().for_each(|activation| cpu.activate(activation, y));
+                }
             }
             (Op::DeltaRule(rule), &[qkv, decay, beta], &[y]) => self.delta_rule(rule, [qkv, decay, beta, y]),
+            (Op::Scan(scan), &[inputs, time_steps], &[y]) => self.scan(scan, [inputs, time_steps, y]),
             (Op::Moe(moe), &[x, logits], &[y]) => self.moe(moe, [x, logits, y], observer),
             _ => unreachable!("the CPU executor cannot run {step:?}"),
         }
@@ -154,16 +228,21 @@ impl Executor<'_> {
 
     fn attention(&mut self, op: &AttentionOp, cache: KvSpec, queries: BufferId, output: BufferId) {
         let sinks = op.sinks.map(|sinks| self.weights.vector(sinks));
-        let mut shape = kernels::Attention::new(op.heads, cache.heads, cache.key_dim, TensorType::F32);
-        shape.value_dim = Some(cache.value_dim);
-        shape.scale = op.scale;
-        shape.soft_cap = op.soft_cap;
-        shape.causal = op.causal;
-        shape.window = cache.window;
-        shape.sinks = sinks.as_deref();
+        let shape = attention_shape(op, cache, sinks.as_deref());
         let [queries, output] = self.workspace.buffers.disjoint([queries, output]);
-        let output = output.reshape(queries.rows(), op.heads * cache.value_dim);
+        let output = output.reshape(queries.rows(), op.heads * shape.output_dim());
         self.sequences.attend(self.cpu, op.cache, shape, queries, output);
+    }
+
+    fn scan(&mut self, scan: &Scan, buffers: [BufferId; 3]) {
+        let (cpu, [inputs, time_steps, output]) = (&*self.cpu, self.workspace.buffers.disjoint(buffers));
+        cpu.add(time_steps, &self.weights.vector(scan.time_step_bias));
+        cpu.activate(kernels::Activation::Softplus, time_steps);
+        let (rates, skip) = (self.weights.vector(scan.decay_rate), self.weights.vector(scan.skip));
+        let output = output.reshape(inputs.rows(), scan.shape.heads * scan.shape.head_dim);
+        self.sequences.with_state(scan.state, &mut |states| {
+            cpu.state_space(&scan.shape, inputs, time_steps, [&rates, &skip], states, output);
+        });
     }
 
     fn delta_rule(&mut self, rule: &DeltaRule, buffers: [BufferId; 4]) {
@@ -183,10 +262,31 @@ impl Executor<'_> {
     }
 }
 
-/// Transposes a convolution's weight from `[channels, kernel_size]` to the kernel's `[kernel_size, channels]`.
+/// It is complete but for its `kv_type`.
+fn attention_shape<'a>(op: &AttentionOp, cache: KvSpec, sinks: Option<&'a [f32]>) -> kernels::Attention<'a> {
+    let (key_dim, value_dim) = match cache.value_dim {
+        0 => (cache.key_dim, cache.key_dim),
+        rotated if op.latent => (cache.key_dim + rotated, cache.key_dim),
+        value_dim => (cache.key_dim, value_dim),
+    };
+    let mut shape = kernels::Attention::new(op.heads, cache.heads, key_dim, TensorType::F32);
+    shape.value_dim = Some(value_dim);
+    shape.latent = op.latent;
+    shape.scale = op.scale;
+    shape.soft_cap = op.soft_cap;
+    shape.causal = op.causal;
+    shape.window = cache.window;
+    shape.sinks = sinks;
+    shape
+}
+
+/// Transposes a convolution's weight from `[channels, kernel_size]` to the kernel's `[taps, channels]`, with zeros between
+/// dilated taps.
 pub fn conv_kernel_layout(conv: Conv, weight: &[f32]) -> Vec<f32> {
-    let mut kernel = vec![0.0; weight.len()];
-    transpose(weight, conv.kernel_size, &mut kernel);
+    let mut kernel = vec![0.0; (conv.history() + 1) * conv.channels];
+    for (tap, out) in kernel.chunks_exact_mut(conv.channels).step_by(conv.dilation).enumerate() {
+        out.iter_mut().zip(weight.chunks_exact(conv.kernel_size)).for_each(|(out, taps)| *out = taps[tap]);
+    }
     kernel
 }
 
@@ -203,8 +303,15 @@ pub fn kernel_activation(activation: Activation) -> kernels::Activation {
         Activation::Sigmoid => kernels::Activation::Sigmoid,
         Activation::GeluTanh => kernels::Activation::GeluTanh,
         Activation::GeluErf => kernels::Activation::Gelu,
+        Activation::Relu => kernels::Activation::Relu,
+        Activation::Softplus => kernels::Activation::Softplus,
         Activation::ClampedSwiglu { alpha, limit } => kernels::Activation::ClampedSilu { alpha, limit },
+        Activation::LimitedSwiglu { limit } => kernels::Activation::LimitedSilu { limit },
     }
+}
+
+fn multiply(x: &mut [f32], factors: &[f32]) {
+    x.iter_mut().zip(factors).for_each(|(x, factor)| *x *= factor);
 }
 
 fn scale_rows(cpu: &Cpu, x: &mut Activations, factor_of_row: impl Fn(usize) -> f32 + Sync) {

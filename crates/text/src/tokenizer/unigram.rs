@@ -58,7 +58,8 @@ impl Unigram {
         let mut paths = Vec::new();
         for (index, part) in parts.into_iter().enumerate().filter(|(_, part)| !part.is_empty()) {
             let mut marked = part.replace(' ', METASPACE);
-            if if self.space_prefix { !marked.starts_with(METASPACE) } else { index > 0 } {
+            let needs_space = if self.space_prefix { !marked.starts_with(METASPACE) } else { index > 0 };
+            if needs_space {
                 marked.insert_str(0, METASPACE);
             }
             let mut start = 0;

@@ -120,7 +120,7 @@ pub(super) fn weights_per_token(description: &Description) -> [f32; 2] {
     let (blueprint, mut weights) = (description.blueprint(), [0.0; 2]);
     for (index, link) in description.links().iter().enumerate() {
         let values = link.shape.iter().product::<usize>() as f32;
-        if link.shape.len() == 3 {
+        if link.shape.len() == 3 && !link.stacks_heads() {
             weights[1] += values * active_expert_fraction(blueprint);
         } else if link.role != Role::Table || blueprint.head.is_some_and(|head| head.weight.0 == index) {
             weights[0] += values;
