@@ -7,11 +7,9 @@ import time
 import warnings
 
 import gguf
-import local_server
 import numpy as np
 import openai
 import tokenizers
-from local_server import PATIENCE
 from prometheus_client.parser import text_string_to_metric_families
 
 import local_server
