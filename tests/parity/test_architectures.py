@@ -20,7 +20,8 @@ def binary(path, ids, *, exact, stepwise):
 def in_transformers(path, ids, *, exact, stepwise):
     model = python_door.load(path, exact=exact)
     large = {name: value for name, value in model.named_parameters() if value.ndim > 1 and value.numel() > 12_000}
-    assert all(value.dtype == torch.uint8 or "kv_b_proj" in name for name, value in large.items())
+    dense = [name for name, value in large.items() if value.dtype != torch.uint8]
+    assert all(name.endswith(("kv_b_proj.weight", "position_bias")) for name in dense)
     # transformers changes to LongRoPE's long factors only once a call passes the original context.
     original = getattr(model.config, "original_max_position_embeddings", len(ids))
     return python_door.run(model, ids, stepwise=stepwise, first=original + 1 if original < len(ids) else 1)

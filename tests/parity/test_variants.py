@@ -218,7 +218,7 @@ def test_deepseek_v4_converts_as_it_is_published(built, tmp_path):
         return {name: value for name, value in config.items() if name not in newer} | {
             "compress_ratios": [0, 128, 4, 0],
             "num_hash_layers": 1,
-            "qk_rope_head_dim": 16,
+            "qk_rope_head_dim": 24,
             "rope_scaling": {"type": "yarn", "factor": 8, **families.ORIGINAL},
             "expert_dtype": "fp4",
             "quantization_config": {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [32, 32]},

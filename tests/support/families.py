@@ -184,7 +184,7 @@ DEEPSEEK4 = SCALED | {
     "layer_types": ["sliding_attention", "heavily_compressed_attention", "compressed_sparse_attention"],
     "mlp_layer_types": ["hash_moe", "moe", "moe"],
     "num_key_value_heads": 1,
-    "head_dim": 64,
+    "head_dim": 96,
     "partial_rotary_factor": 0.25,
     "max_position_embeddings": 512,
     "rope_theta": 700.0,

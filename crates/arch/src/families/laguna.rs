@@ -82,6 +82,10 @@ fn windows(d: &mut Describer) -> Result<Vec<Option<usize>>> {
         }
     };
     d.set_gguf(KEY, sliding.clone());
+    if !sliding.contains(&true) {
+        // llama.cpp aborts on a window that no layer has.
+        d.set_gguf_count("attention.sliding_window", 0);
+    }
     d.set_config("sliding_window", window.unwrap_or(0));
     d.set_config_layer_types("sliding_attention", &sliding);
     Ok(sliding.into_iter().map(|slides| window.filter(|_| slides)).collect())
