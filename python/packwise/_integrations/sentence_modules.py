@@ -83,7 +83,7 @@ def _dense_modules(file: GgufFile) -> list[Any]:
     for module, values in parameters.items():
         activation = _ACTIVATIONS[file.header.get(f"{file.architecture}.{module}_activation")]()
         outputs, inputs = values["init_weight"].shape
-        modules.append(Dense(inputs, outputs, "init_bias" in values, activation, **values))  # type: ignore[arg-type]
+        modules.append(Dense(inputs, outputs, "init_bias" in values, activation, **values))
     return modules
 
 
