@@ -45,8 +45,7 @@ def test_minilm_agrees_with_transformers_and_llama_cpp(tmp_path):
         assert cosine(embedding(packed, ids), expected) > 0.999
     assert len(ids) > 256
 
-    flags = ["--embd-output-format", "array", "-t", 2, "-fit", "off"]
-    [peer] = json.loads(llama_cpp.run("llama-embedding", "-m", float32, "-p", SENTENCE, *flags).stdout)
+    [peer] = llama_cpp.embeddings(float32, [SENTENCE])
     assert cosine(embedding(float32, tokenizer(SENTENCE).input_ids, "--exact"), peer) > 0.99999
 
     assert "--embedding" in refusal("logits", packed, "--ids", "1", "-o", tmp_path / "out.npy")

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import packwise as library
-from support import door, encoders, gpu, logits, packwise, refusal
+from support import door, encoders, gpu, llama_cpp, logits, packwise, refusal
 from support.encoders import CLASSIFIER, QUERY, TEXT
 from support.server import serve
 
@@ -100,7 +100,7 @@ def test_a_live_model_is_packed(built, name):
 def test_llama_cpp_agrees_and_is_no_closer_when_packed(built, name):
     case = built(name)
     # It takes GELU from a float16 table, and approximates the exact one by tanh.
-    assert_close(encoders.peer_embeddings(case.exact, [TEXT])[0], case.expected[0], 2e-3)
+    assert_close(llama_cpp.embeddings(case.exact, [TEXT])[0], case.expected[0], 2e-3)
 
     words = TEXT.split()
     texts = [" ".join(words[start : start + 3]) for start in range(12)]
@@ -109,7 +109,7 @@ def test_llama_cpp_agrees_and_is_no_closer_when_packed(built, name):
         answer = json.loads(server.fetch("/v1/embeddings", {"input": texts, "normalize": False}).text)
     ours = [item["embedding"] for item in answer["data"]]
     # With 32 tokens in a batch, it would dequantize the weights for BLAS.
-    theirs = encoders.peer_embeddings(case.packed, texts, "-c", 31, "-b", 31, "-ub", 31)
+    theirs = llama_cpp.embeddings(case.packed, texts, batch=31)
     assert np.square(ours - expected).mean() <= 1.25 * np.square(theirs - expected).mean()
 
 

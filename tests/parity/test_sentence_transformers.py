@@ -9,7 +9,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules as m
 
 import packwise as library
-from support import awkward_files, door, encoders, logits, packwise, refusal, vocabularies
+from support import awkward_files, door, encoders, llama_cpp, logits, packwise, refusal, vocabularies
 from support.encoders import QUERY, TEXT
 
 TEXTS = [TEXT, QUERY]
@@ -74,7 +74,7 @@ def test_a_converted_model_gives_the_same_vectors(case, after, settings, tmp_pat
 def test_dense_modules_are_in_llama_cpps_layout_and_survive_saving(tmp_path):
     case, after = encoders.EMBEDDERS["gemma-embedding"], lambda: [m.Pooling(64), linear(64, 96), linear(96, 64)]
     model, path = embedder(case, tmp_path, after)
-    np.testing.assert_allclose(encoders.peer_embeddings(path, [QUERY]), model.encode([QUERY]), atol=2e-3)
+    np.testing.assert_allclose(llama_cpp.embeddings(path, [QUERY]), model.encode([QUERY]), atol=2e-3)
 
     base = door.load(path, auto="AutoModel")
     base.config.max_position_embeddings = 100

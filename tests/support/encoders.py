@@ -7,7 +7,7 @@ import json
 import string
 from dataclasses import dataclass, field
 
-from support import families, llama_cpp
+from support import families
 
 QUERY = "which fox jumps?"
 TEXT = families.TEXT.lower()
@@ -116,25 +116,6 @@ def build(case, folder):
     tokenizer = _tokenizer(case.tokenizer)
     tokenizer.save_pretrained(folder)
     return model, tokenizer
-
-
-def peer_embeddings(model, texts, *flags):
-    """llama.cpp's pooled embeddings, not normalized."""
-    flags = [
-        "--embd-output-format",
-        "array",
-        "--embd-normalize",
-        -1,
-        "-t",
-        1,
-        "-fit",
-        "off",
-        *llama_cpp.FLOAT32,
-        *flags,
-    ]
-    # A thread of its own prints the result, and on a busy machine the program can end before that has finished.
-    outputs = (llama_cpp.run("llama-embedding", "-m", model, "-p", "\n".join(texts), *flags).stdout for _ in range(5))
-    return json.loads(next(output for output in outputs if b"]]" in output))
 
 
 def _tokenizer(kind):

@@ -1,5 +1,7 @@
 """llama.cpp's programs, as oracles. This build has no vector kernels, so never time it."""
 
+import contextlib
+import http.client
 import json
 import re
 import subprocess
@@ -25,6 +27,27 @@ def run(program, *arguments):
     done = subprocess.run([path, *map(str, arguments)], stdin=subprocess.DEVNULL, capture_output=True, check=False)
     assert done.returncode == 0, f"{program} failed:\n{done.stderr.decode(errors='replace')[-3000:]}"
     return done
+
+
+def embeddings(model, texts, batch=512):
+    """Pooled embeddings, not normalized, from its server. `llama-embedding` may exit before it has printed them."""
+    sizes = ["-c", 512, "-b", batch, "-ub", batch, "-np", 1, "-t", 1]
+    command = [tools.program(TOOLS / "llama" / "bin" / "llama-server"), "-m", model, "--embedding", "-fit", "off"]
+    command = [*map(str, [*command, "--host", "127.0.0.1", "--port", 0, *sizes, *FLOAT32])]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            log = ""
+            while not (address := re.search(r"listening on http://(127\.0\.0\.1:\d+)", log)):
+                line = process.stderr.readline()
+                assert line, log
+                log += line
+            with contextlib.closing(http.client.HTTPConnection(address[1], timeout=300)) as connection:
+                connection.request("POST", "/v1/embeddings", json.dumps({"input": texts, "embd_normalize": -1}))
+                answer = json.load(connection.getresponse())
+        finally:
+            process.kill()
+    assert "data" in answer, answer
+    return [item["embedding"] for item in answer["data"]]
 
 
 def logits(model, text, *flags):
