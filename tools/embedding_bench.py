@@ -27,7 +27,7 @@ import local_server
 import results
 
 TOKENS = 256
-WORDS = ["the", "river", "town", "and", "its", "old", "bridge", "were", "built", "by", "people", "who", "came", "over", "from", "a", "cold", "north", "in", "spring"]
+SENTENCE = "the river town and its old bridge were built by people who came over from a cold north in spring"
 # Long enough for the last engine's threads to stop spinning.
 PAUSE_SECONDS = 0.1
 
@@ -82,7 +82,7 @@ def lowest_cosine(ours: Any, theirs: Any) -> float:
 
 def measure(ours: Embed, settings: dict[str, Embed], args: argparse.Namespace) -> results.Result:
     rng = random.Random(0)
-    texts = [" ".join(rng.choices(WORDS, k=TOKENS)) for _ in range(args.texts)]
+    texts = [" ".join(rng.choices(SENTENCE.split(), k=TOKENS)) for _ in range(args.texts)]
     # This also warms every engine up.
     vectors = ours(texts)
     cosine = min(lowest_cosine(vectors[:4], embed(texts[:4])) for embed in settings.values())

@@ -93,7 +93,8 @@ REQUESTS: list[tuple[str, dict[str, Any]]] = [
 ]
 ODD_NUMBERS = [0, 1, -1, 0.5, 1e-45, 1e39, -1e308, 2**31, 2**32, 2**63, 2**64, -(2**63), 10**40]
 ODD_TEXTS = ["", " ", "\0", "é🦀", "\ud800", "#", "#/$defs/n", "{{ x }}", "<|im_end|>", '"\\\n', "(", "a" * 3000]
-ODD_VALUES = [None, True, False, [], [[]], [None], {}, {"type": None}, {"$ref": "#"}, *ODD_NUMBERS, *ODD_TEXTS]
+ODD_SHAPES: list[Any] = [None, True, False, [], [[]], [None], {}, {"type": None}, {"$ref": "#"}]
+ODD_VALUES = [*ODD_SHAPES, *ODD_NUMBERS, *ODD_TEXTS]
 
 
 def places(value: Any) -> Iterator[tuple[Any, Any]]:

@@ -86,6 +86,16 @@ def test_dense_modules_are_in_llama_cpps_layout_and_survive_saving(tmp_path):
     assert "2_Dense" in refusal("convert", tmp_path / "model", "-o", path)
 
 
+def test_a_length_is_read_with_a_decimal_point_and_refused_if_it_is_no_number(tmp_path):
+    _, path = embedder(encoders.EMBEDDERS["bert"], tmp_path, lambda: [m.Pooling(64)])
+    settings = tmp_path / "model" / "sentence_bert_config.json"
+    settings.write_text('{"max_seq_length": 40.0}')
+    assert gguf.GGUFReader(convert(settings.parent)).fields["sentence_transformers.max_seq_length"].contents() == 40
+    for wrong in '"40"', "40.5", "-1":
+        settings.write_text(f'{{"max_seq_length": {wrong}}}')
+        assert "max_seq_length" in refusal("convert", settings.parent, "-o", path)
+
+
 def test_the_callers_settings_win(tmp_path):
     settings = PROMPTS | {"truncate_dim": 24}
     _, path = embedder(encoders.EMBEDDERS["bert"], tmp_path, lambda: [m.Pooling(64)], **settings)

@@ -123,6 +123,13 @@ def test_a_long_text_is_named_unless_the_server_truncates(server, models):
         post(lenient, "/v1/embeddings", 400, input=LONG, truncate=False)
 
 
+def test_a_text_that_fits_the_context_is_cut_to_max_seq_length_unless_the_request_forbids_it(server, models):
+    model, text = models.originals["embedder"], TEXT * 3
+    assert MAX_LENGTH < len(model.tokenizer(text).input_ids) < 600
+    assert_close(embed(server, [text]), model.encode([text], normalize_embeddings=True))
+    assert "input[0]" in post(server, "/v1/embeddings", 400, input=text, truncate=False)["error"]["message"]
+
+
 def test_token_ids_must_be_the_models_own(server, models):
     model = models.originals["embedder"]
     ids = model.tokenizer([QUERY, LONG[0]]).input_ids

@@ -74,7 +74,7 @@ impl GrammarCompiler {
             let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
             matcher.consume_tokens(&self.0.tok_env().tok_trie().greedy_tokenize(written))?;
             // Some grammars fail only when they are first used.
-            matcher.compute_mask_or_eos().map(|_| Constraint(matcher))
+            matcher.compute_mask_or_eos().map(|_| Constraint(Box::new(matcher)))
         };
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile);
@@ -85,11 +85,11 @@ impl GrammarCompiler {
 }
 
 /// One sequence's position in a grammar.
-pub struct Constraint(Matcher);
+pub struct Constraint(Box<Matcher>);
 
 impl Clone for Constraint {
     fn clone(&self) -> Self {
-        Self(self.0.deep_clone())
+        Self(Box::new(self.0.deep_clone()))
     }
 }
 

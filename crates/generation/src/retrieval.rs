@@ -62,6 +62,8 @@ pub struct InputOptions<'a> {
     pub prompt_name: Option<&'a str>,
     /// Whether an input that is too long is cut, instead of refused.
     pub truncate: bool,
+    /// Without `truncate`, an input of up to this many tokens is cut all the same.
+    pub truncates_up_to: usize,
     /// A lower limit than the model's.
     pub max_length: Option<usize>,
     /// Adds no BOS or EOS to a text, and expects none in token ids.
@@ -285,8 +287,9 @@ impl Retrieval {
     /// How many of `length` tokens stay, beside `added` others.
     fn room(&self, length: usize, added: usize, options: InputOptions) -> Result<usize> {
         let limit = self.limit(options);
+        let may_cut = options.truncate || length + added <= options.truncates_up_to;
         match limit.checked_sub(added) {
-            Some(room) if length <= room || (options.truncate && room > 0) => Ok(room.min(length)),
+            Some(room) if length <= room || (may_cut && room > 0) => Ok(room.min(length)),
             _ => Err(RetrievalError::TooLong { tokens: length + added, limit }),
         }
     }

@@ -28,7 +28,7 @@ pub enum Error {
 #[error("cannot load {model}: {cause}")]
 pub struct LoadError {
     pub(crate) model: String,
-    pub(crate) cause: LoadFailure,
+    pub(crate) cause: Box<LoadFailure>,
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -24,6 +24,8 @@ pub(crate) struct LoadedModel {
     pub context: usize,
     /// The context that more cache memory would allow.
     pub requested_context: usize,
+    /// The context before an embedding model's `max_seq_length` lowered it.
+    pub full_context: usize,
     pub vocab_size: usize,
     pub kind: ModelKind,
     pub retrieval: Retrieval,
@@ -59,7 +61,8 @@ impl LoadedModel {
             ModelKind::Generator => blueprint.embedding.positions.map_or(usize::MAX, |_| blueprint.context),
             ModelKind::Embedder | ModelKind::Reranker => retrieval.max_length(),
         };
-        options.context = Some(options.context.unwrap_or(blueprint.context).min(most));
+        let wanted = options.context.unwrap_or(blueprint.context);
+        options.context = Some(wanted.min(most));
         let model = Model::load(file, &options)?;
         let (vocab_size, can_generate) = (model.vocabulary(), model.has_logits());
         let (requested_context, device) = (model.context(), model.device());
@@ -88,6 +91,7 @@ impl LoadedModel {
             default_sampling: Sampling::recommended(file.metadata()),
             context,
             requested_context,
+            full_context: wanted.min(blueprint.context),
             vocab_size,
             kind,
             retrieval: retrieval.limited_to(context),

@@ -73,7 +73,7 @@ impl Server {
             Ok(model)
         };
         let loaded = spawn_blocking(load).await.unwrap_or_else(|panic| Err(panic.into()));
-        loaded.map_err(|cause| LoadError { model: name, cause })
+        loaded.map_err(|cause| LoadError { model: name, cause: Box::new(cause) })
     }
 
     /// Queues `request.n` sequences for each prompt. `slot` is the one that the request took before it was parsed.

@@ -92,15 +92,21 @@ impl Modules {
             return Ok(());
         }
         let tokenizer = read_json(&self.folder.join("tokenizer_config.json"))?.unwrap_or_default();
-        let length = self.transformer["max_seq_length"].as_u64().or(tokenizer["model_max_length"].as_u64());
-        let length = length.filter(|&length| length < blueprint.context as u64);
+        // A tokenizer that has no limit says 1e30.
+        let tokenizer_length = positive_integer(&tokenizer["model_max_length"]);
+        let length = self.count(TRANSFORMER_SETTINGS, &self.transformer, "max_seq_length")?.or(tokenizer_length);
+        let length = length.filter(|&length| (length as usize) < blueprint.context);
         let mut settings: Vec<(String, Value)> = Vec::new();
         let mut set = |name: &str, value: Option<Value>| settings.extend(value.map(|value| (name.to_owned(), value)));
-        set("max_seq_length", length.map(|length| (length as u32).into()));
+        set("max_seq_length", length.map(Value::from));
         set("truncate_left", (tokenizer["truncation_side"] == "left").then_some(true.into()));
-        set("truncate_dim", self.truncate_dim()?.map(Value::from));
+        set("truncate_dim", self.count(MODEL_SETTINGS, &self.model, "truncate_dim")?.map(Value::from));
         set("include_prompt", self.pooling.as_ref().filter(|it| it["include_prompt"] == false).map(|_| false.into()));
         for (name, text) in self.model["prompts"].as_object().into_iter().flatten() {
+            if !text.is_string() && !text.is_null() {
+                let problem = format!("its prompt {name:?} is {}, and must be a text", quoted(text));
+                return Err(Error::file(&self.folder.join(MODEL_SETTINGS), problem));
+            }
             set(&format!("prompts.{name}"), Some(text.as_str().unwrap_or_default().into()));
         }
         let default_prompt = self.default_prompt()?;
@@ -170,13 +176,14 @@ impl Modules {
         Ok(())
     }
 
-    fn truncate_dim(&self) -> Result<Option<u32>> {
-        let setting = &self.model["truncate_dim"];
-        match setting.as_u64().and_then(|width| u32::try_from(width).ok()).filter(|&width| width > 0) {
-            None if !setting.is_null() => {
-                Err(unsupported(&self.folder.join(MODEL_SETTINGS), &self.model, "truncate_dim"))
+    /// A setting from the file of this name, which is null or a positive whole number.
+    fn count(&self, file: &str, settings: &Json, name: &str) -> Result<Option<u32>> {
+        match positive_integer(&settings[name]) {
+            None if !settings[name].is_null() => {
+                let problem = format!("{name} is {}, and must be a positive whole number", quoted(&settings[name]));
+                Err(Error::file(&self.folder.join(file), problem))
             }
-            width => Ok(width),
+            count => Ok(count),
         }
     }
 
@@ -214,6 +221,12 @@ impl Modules {
         );
         changes.iter().find(|(_, changes)| *changes).map_or(Ok(()), |(name, _)| Err(unsupported(&path, settings, name)))
     }
+}
+
+/// It may be written with a decimal point.
+fn positive_integer(value: &Json) -> Option<u32> {
+    let is_valid = |number: &f64| number.fract() == 0.0 && (1.0..=f64::from(u32::MAX)).contains(number);
+    value.as_f64().filter(is_valid).map(|number| number as u32)
 }
 
 fn keeps_case(tokenizer: &Metadata) -> Result<bool> {

@@ -45,9 +45,14 @@ pub(super) fn input_options(body: &Value, truncates: bool) -> Result<InputOption
 pub(super) fn embedding_inputs(
     body: &JsonBody,
     name: &'static str,
-    options: InputOptions,
+    mut options: InputOptions,
     model: &LoadedModel,
 ) -> Result<Vec<RetrievalInput>, ApiError> {
+    // Clients rely on any text that fits the context being served. Cut, it gets sentence-transformers' vector.
+    let has_own_limit = model.retrieval.max_length() == model.requested_context && options.max_length.is_none();
+    if has_own_limit && body["truncate"].is_null() && body["truncation"].is_null() {
+        options.truncates_up_to = model.full_context;
+    }
     let input = |(index, item): (usize, &Value)| {
         body.check_client()?;
         let input = match (item, Vec::<u32>::deserialize(item)) {

@@ -97,6 +97,9 @@ fn does_nothing(value: &Value, neutral: &[&str]) -> bool {
         Value::Null => true,
         Value::Bool(flag) => *flag == neutral.contains(&"true"),
         Value::Number(number) => neutral.iter().any(|text| text.parse().ok() == number.as_f64()),
-        _ => [r#""""#, "[]", "{}"].iter().chain(neutral).any(|text| *text == value.to_string()),
+        _ => {
+            let json = value.to_string();
+            [r#""""#, "[]", "{}"].iter().chain(neutral).any(|text| *text == json)
+        }
     }
 }
