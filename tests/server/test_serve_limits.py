@@ -9,13 +9,13 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import costly_requests
-import fuzz_server
 import numpy as np
 import openai
 import pytest
-from costly_requests import ENDLESS
 
+import costly_requests
+import fuzz_server
+from costly_requests import ENDLESS
 from support import awkward_files, shaped_model
 from support.server import PATIENCE, serve
 
