@@ -72,8 +72,9 @@ class TensorInfo:
 class GgufFile:
     """A file with all its shards. Opening it checks the header, and reads no weights."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.path.abspath(path)
+    def __init__(self, path: str | os.PathLike[str], language_model: "GgufFile | None" = None) -> None:
+        """With `language_model`, the file stands for the vision tower in it."""
+        self.path, self.language_model = os.path.abspath(path), language_model
         self.header = _native.File(self.path)
         status = os.stat(self.path)
         # Enough to tell later whether a model's file is still the one that it was loaded from.
@@ -86,7 +87,7 @@ class GgufFile:
     @cached_property
     def description(self) -> dict[str, Any] | None:
         """The model's `config` and `links`, or None if packwise does not describe its architecture."""
-        text = self.header.describe()
+        text = self.header.describe_projector(self.language_model.header) if self.language_model else self.header.describe()
         return None if text is None else json.loads(text)
 
     def flag(self, key: str, default: bool) -> bool:

@@ -8,6 +8,7 @@ use serde_json::Value as Json;
 use crate::checkpoint::Checkpoint;
 use crate::describer::{Describer, Source};
 use crate::description::check_shape;
+use crate::families::Family;
 use crate::{Description, Error, Link, Order, Result, Role, Transform};
 
 /// Where a sentence-transformers model has a Pooling module, add its settings to the config under this name.
@@ -59,17 +60,23 @@ impl Recipe {
 impl Conversion {
     /// Plans a conversion from `config.json` and the name and shape of every tensor in the checkpoint.
     pub fn new<'a>(config: &Json, tensors: impl IntoIterator<Item = (&'a str, &'a [usize])>) -> Result<Self> {
-        Self::plan(&Checkpoint::new(config, tensors)?, check_shape)
+        Self::plan(Checkpoint::new(config, tensors)?, check_shape)
     }
 
     /// Refuses what [`new`](Self::new) would, as far as the tensors' names alone show.
     pub fn check_names<'a>(config: &Json, names: impl IntoIterator<Item = &'a str>) -> Result<()> {
         let checkpoint = Checkpoint::new(config, names.into_iter().map(|name| (name, &[][..])))?;
-        Self::plan(&checkpoint, |_, _, _| Ok(())).map(drop)
+        Self::plan(checkpoint, |_, _, _| Ok(())).map(drop)
     }
 
-    fn plan(checkpoint: &Checkpoint, check: ShapeCheck) -> Result<Self> {
-        let description = Describer::run(checkpoint.family, checkpoint.class, Source::Checkpoint(checkpoint))?;
+    fn plan((family, checkpoint): (&'static Family, Checkpoint), check: ShapeCheck) -> Result<Self> {
+        let description = Describer::run(family, checkpoint.class, Source::Checkpoint(&checkpoint))?;
+        let mut conversion = Self::of(description, &checkpoint, check)?;
+        conversion.add_mtp(family, &checkpoint)?;
+        Ok(conversion)
+    }
+
+    pub(crate) fn of(description: Description, checkpoint: &Checkpoint, check: ShapeCheck) -> Result<Self> {
         let recipes =
             description.links.iter().map(|link| recipe(link, checkpoint, check)).collect::<Result<Vec<_>>>()?;
 
@@ -81,16 +88,14 @@ impl Conversion {
             return Err(Error::unused(unused));
         }
         let (metadata, generated) = (description.metadata.clone(), description.generated.clone());
-        let mut conversion = Self { description, metadata, recipes, generated };
-        conversion.add_mtp(checkpoint)?;
-        Ok(conversion)
+        Ok(Self { description, metadata, recipes, generated })
     }
 
     /// Keeps the MTP block, which a file counts as one more layer. The model's results do not depend on it, so
-    /// a block that is not whole is left out like a vision tower.
-    fn add_mtp(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+    /// a block that is not whole is left out.
+    fn add_mtp(&mut self, family: &'static Family, checkpoint: &Checkpoint) -> Result<()> {
         let source = Source::Checkpoint(checkpoint);
-        let Some(block) = Describer::run_mtp(checkpoint.family, checkpoint.class, source)? else { return Ok(()) };
+        let Some(block) = Describer::run_mtp(family, checkpoint.class, source)? else { return Ok(()) };
         let own = block.links.iter().filter(|link| link.tensor.starts_with("blk."));
         let recipes = own.map(|link| recipe(link, checkpoint, check_shape)).collect::<Result<Vec<_>>>();
         let Ok(recipes) = recipes else { return Ok(()) };

@@ -140,7 +140,7 @@ impl Description {
 fn architecture(file: &Gguf) -> Result<&str> {
     let text = |key| file.metadata().optional::<&str>(key).unwrap_or(None);
     match (text("general.architecture"), text("general.type")) {
-        (Some("clip"), _) | (_, Some("mmproj" | "projector")) => Err(Error::Projector),
+        _ if crate::is_projector(file) => Err(Error::Projector),
         (_, Some("adapter")) => Err(Error::NotAModel("LoRA adapter".into())),
         (_, Some("imatrix")) => Err(Error::NotAModel("table of importances (imatrix)".into())),
         (name, _) => name.map(ollama::architecture).ok_or_else(|| Error::MissingSetting("general.architecture".into())),

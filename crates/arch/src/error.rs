@@ -13,6 +13,16 @@ pub enum Error {
     UnknownArchitecture { name: String, known: String },
     #[error("this file is a multimodal projector (mmproj), not a language model; use the model's main GGUF file")]
     Projector,
+    #[error("the vision tower {name:?} is not supported; packwise knows {known}")]
+    UnknownProjector { name: String, known: String },
+    #[error("packwise cannot read the vision tower in a {0:?} file; name the model's projector file with --mmproj")]
+    UnknownBundle(String),
+    #[error("this file is not a multimodal projector; the name of one usually has \"mmproj\" in it")]
+    NotAProjector,
+    #[error("this projector has no vision tower, and packwise does not run audio")]
+    NoVisionTower,
+    #[error("the projector is for another model: {0}; use the mmproj file that was published with this one")]
+    ForeignProjector(String),
     #[error("this file is a {0}, not a model; use the model's own GGUF file")]
     NotAModel(String),
     #[error("{0} is missing; {MISSING}")]

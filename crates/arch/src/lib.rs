@@ -25,6 +25,7 @@ mod hadamard;
 mod link;
 mod ollama;
 mod parameters;
+mod projector;
 mod storage;
 
 pub use adapter::{Adapter, LowRank, Target};
@@ -36,4 +37,5 @@ pub use families::architectures;
 pub use hadamard::hadamard;
 pub use link::{Link, Order, Role, Transform, Values};
 pub use ollama::usual_settings;
+pub use projector::{IMAGE_PROCESSOR_SETTINGS, bundles_tower, is_projector};
 pub use storage::{Fold, Storage, fused_name, fused_parts, unfold_head};

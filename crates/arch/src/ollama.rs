@@ -15,6 +15,10 @@ const KEYS: &[(&str, &str)] = &[
     ("rope.scaling.beta_fast", "rope.scaling.yarn_beta_fast"),
     ("rope.scaling.beta_slow", "rope.scaling.yarn_beta_slow"),
     ("rope.scaling.extrapolation_factor", "rope.scaling.yarn_ext_factor"),
+    ("rope.scaling.mscale_all_dim", "rope.scaling.yarn_log_multiplier"),
+    ("rope.scaling_beta", "attention.temperature_scale"),
+    ("rope.mrope_section", "rope.dimension_sections"),
+    ("mrope_sections", "rope.dimension_sections"),
     ("attention.head_dim", "attention.key_length"),
     ("norm_top_k_prob", "expert_weights_norm"),
 ];

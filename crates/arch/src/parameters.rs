@@ -11,8 +11,8 @@ use crate::{Description, Result};
 impl Description {
     /// Describes the model that a transformers config stands for, with no tensors to check it against.
     pub fn from_config(config: &Json) -> Result<Self> {
-        let checkpoint = Checkpoint::new(config, [])?;
-        Describer::run(checkpoint.family, checkpoint.class, Source::Checkpoint(&checkpoint))
+        let (family, checkpoint) = Checkpoint::new(config, [])?;
+        Describer::run(family, checkpoint.class, Source::Checkpoint(&checkpoint))
     }
 
     /// Describes the layers of a transformers model, to be computed from its own parameters.
@@ -33,8 +33,9 @@ impl Description {
             settings.remove("layer_types");
         }
 
-        let checkpoint = Checkpoint { is_live: true, ..Checkpoint::new(&config, [])? };
-        let mut description = Describer::run(checkpoint.family, checkpoint.class, Source::Checkpoint(&checkpoint))?;
+        let (family, mut checkpoint) = Checkpoint::new(&config, [])?;
+        checkpoint.is_live = true;
+        let mut description = Describer::run(family, checkpoint.class, Source::Checkpoint(&checkpoint))?;
         let Self { blueprint, links, .. } = &mut description;
         for block in blueprint.layers.iter_mut().flat_map(|layer| &mut layer.blocks) {
             block.body.visit_mut(&mut |body| match body {
@@ -95,9 +96,11 @@ impl Description {
         checkpoint::canonical_name(name, self.class)
     }
 
-    /// Whether a model may hold a parameter of this name although the text model does not use it.
+    /// Whether a model may hold a parameter of this name although the text model, or the tower, does not use it.
     pub fn ignores(&self, name: &str) -> bool {
-        checkpoint::is_ignored(name) || self.unlinked().any(|prefix| self.linked_name(name).starts_with(prefix))
+        let is_elsewhere =
+            if self.tower().is_some() { !checkpoint::is_vision(name) } else { checkpoint::is_ignored(name) };
+        is_elsewhere || self.unlinked().any(|prefix| self.linked_name(name).starts_with(prefix))
     }
 
     /// Prefixes of the parameters that have no link.

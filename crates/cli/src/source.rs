@@ -9,7 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use packwise_arch::Description;
 use packwise_convert::{ConversionPlan, Encoder, Mix, REVISION, Source};
 use packwise_gguf::Gguf;
-use packwise_hub::{Hub, Located};
+use packwise_hub::{CachedConversion, Hub, Located};
 use packwise_kernels::ThreadPool;
 use packwise_text::Tokenizer;
 use tempfile::{NamedTempFile, TempPath};
@@ -59,6 +59,40 @@ pub(crate) fn open_sparing(model: &str, needs: Needs, output: Option<&Output>) -
 /// Opens the `mtp-*.gguf` beside MODEL, if there is one.
 pub(crate) fn open_mtp(model: &str) -> anyhow::Result<Option<Gguf>> {
     Ok(hub(Needs::Weights).locate_mtp(model)?.map(Gguf::open).transpose()?)
+}
+
+/// The name of the projector beside a GGUF MODEL, if there is one.
+pub(crate) fn find_projector(model: &str) -> anyhow::Result<Option<String>> {
+    Ok(hub(Needs::Container).find_projector(model)?)
+}
+
+pub(crate) fn open_projector(name: &str) -> anyhow::Result<Gguf> {
+    Ok(Gguf::open(match locate(name, Needs::Container, None)? {
+        Located::Gguf(path) => path,
+        Located::Checkpoint(folder) => converted_projector(&folder)?,
+    })?)
+}
+
+/// The path of the projector of a checkpoint. It is converted on first use, and the result is cached.
+pub(crate) fn converted_projector(folder: &Path) -> anyhow::Result<PathBuf> {
+    let cached = cached_conversion(folder)?;
+    let path = cached.projector_path();
+    if !path.exists() {
+        let source = open_tower(folder)?;
+        let _lock = cached.lock()?;
+        if !path.exists() {
+            tracing::info!("converting its vision tower to Q8_0, once, into {}", path.display());
+            write(&ConversionPlan::new(&source, Encoder::new(default_threads(), None), Mix::Q8_0)?, &path)?;
+        }
+    }
+    Ok(path)
+}
+
+/// Opens the vision tower of a checkpoint as the source of a conversion.
+pub(crate) fn open_tower(folder: &Path) -> anyhow::Result<Source> {
+    // The language model is read again, and has given its warnings already.
+    let open = || Source::projector_from_checkpoint(folder, &packwise_hub::model_name(folder));
+    tracing::subscriber::with_default(NoSubscriber::new(), open).context("cannot convert the vision tower")
 }
 
 /// Fetches the latest version of MODEL, and returns the path of the file that [`open`] would open. A GGUF file may be
@@ -147,13 +181,17 @@ fn check_config(folder: &Path) -> Result<(), String> {
     checked.map_err(|error| error.to_string())
 }
 
+fn cached_conversion(folder: &Path) -> anyhow::Result<CachedConversion> {
+    Ok(Hub::from_env().cached_conversion(folder, &format!("{} {REVISION}", Mix::Q8_0))?)
+}
+
 /// The path of a model's GGUF file. A checkpoint is converted on first use, and the result is cached.
 fn gguf_path(model: Located) -> anyhow::Result<PathBuf> {
     let folder = match model {
         Located::Gguf(path) => return Ok(path),
         Located::Checkpoint(folder) => folder,
     };
-    let cached = Hub::from_env().cached_conversion(&folder, &format!("{} {REVISION}", Mix::Q8_0))?;
+    let cached = cached_conversion(&folder)?;
     if !cached.path().exists() {
         let (name, source) = (packwise_hub::model_name(&folder), open_checkpoint(&folder)?);
         let _lock = cached.lock()?;

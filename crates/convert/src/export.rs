@@ -5,12 +5,13 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Arc;
 
-use packwise_arch::{Description, Link, Role, unfold_head, usual_settings};
+use packwise_arch::{Description, Link, Role, bundles_tower, unfold_head, usual_settings};
 use packwise_gguf::{FormatError, Gguf, Metadata, Tensor, TensorInfo, TensorType};
 use packwise_text::{AddedToken, Tokenizer};
 use serde_json::Value as Json;
 
 use crate::checkpoint::from_floats;
+use crate::checkpoint::projector::line_break_embedding;
 use crate::source::matrix_rows;
 use crate::{ConversionPlan, Encoder, Error, Mix, Result, Source, Weight};
 
@@ -30,9 +31,37 @@ pub struct Export {
 impl Export {
     /// A model that was loaded from this file.
     pub fn from_gguf(base: &Gguf) -> Result<Self> {
-        let description = Description::from_gguf(base)?;
+        Ok(Self::amending(base, Description::from_gguf(base)?))
+    }
+
+    /// A vision tower that was loaded from this file, with the language model in `model`.
+    pub fn from_projector(base: &Gguf, model: &Gguf) -> Result<Self> {
+        Ok(Self::amending(base, Description::projector(base, Some(&Description::from_gguf(model)?))?))
+    }
+
+    /// A vision tower that has only the config of its multimodal class, with its image processor's settings.
+    pub fn projector_from_config(config: &Json, name: &str) -> Result<Self> {
+        let description = Description::projector_from_config(config)?;
+        let mut metadata = description.metadata().clone();
+        metadata.set("general.name", name);
+        Ok(Self { base: None, description, metadata, stale: HashSet::new(), generated: Vec::new() })
+    }
+
+    fn amending(base: &Gguf, description: Description) -> Self {
         let stale = description.links().iter().map(|link| link.tensor.clone()).collect();
-        Ok(Self { base: Some(base.clone()), description, metadata: base.metadata().clone(), stale, generated: vec![] })
+        Self { base: Some(base.clone()), description, metadata: base.metadata().clone(), stale, generated: vec![] }
+    }
+
+    /// Gives a tower the file that its language model has just been written to. If the tower was bundled with that model,
+    /// it is now to be written into that file.
+    pub fn accompany(&mut self, model: &Gguf) -> Result<()> {
+        if self.base.as_ref().is_some_and(bundles_tower) {
+            (self.base, self.metadata) = (Some(model.clone()), model.metadata().clone());
+        } else if let Some((name, values)) = line_break_embedding(&self.description, &Source::from_gguf(model)?)? {
+            self.stale.insert(name.clone());
+            self.generated.push((name, values));
+        }
+        Ok(())
     }
 
     /// A model that has only its transformers config.
@@ -120,6 +149,7 @@ impl Export {
         threads: NonZeroUsize,
     ) -> Result<Vec<TensorInfo>> {
         let (source, encoder) = (self.source(supplied, &supplier)?, Encoder::new(threads, None));
+        let mix = if self.description.tower().is_some() { mix.map(Mix::for_projector) } else { mix };
         let plan = match (mix, &self.base) {
             (Some(mix), _) => ConversionPlan::new(&source, encoder, mix)?,
             (None, Some(base)) => ConversionPlan::amending(&source, encoder, base),
@@ -144,7 +174,7 @@ impl Export {
                 }
                 (Some(&kind), _) => {
                     let dims: Vec<usize> = link.shape.iter().rev().copied().collect();
-                    supplied_weight(link, kind, &dims, supplier.clone())?
+                    supplied_weight(link, kind, &dims, supplier.clone())?.stored_as(link)?
                 }
                 (None, Some(tensor)) => Weight::stored(tensor.clone(), Some(link.role)),
                 (None, None) => return Err(Error::tensor(&link.tensor, "is neither in the model nor in its file")),
@@ -152,11 +182,13 @@ impl Export {
         }
         let positions: HashMap<&str, usize> = stored.iter().map(|tensor| tensor.name()).zip(0..).collect();
         weights.sort_by_key(|weight| positions.get(weight.info.name()).copied().unwrap_or(usize::MAX));
+        let is_bundled = self.description.tower().is_some() && self.base.as_ref().is_some_and(bundles_tower);
         Ok(Source {
             metadata: self.metadata.clone(),
             description: self.description.clone(),
             weights,
-            files: self.base.iter().flat_map(Gguf::paths).map(Path::to_owned).collect(),
+            // A bundled tower replaces the file that was just written. The mapping keeps that file's data meanwhile.
+            files: self.base.iter().filter(|_| !is_bundled).flat_map(Gguf::paths).map(Path::to_owned).collect(),
             quantization: None,
             gguf: None,
         })

@@ -18,8 +18,9 @@ mod pipeline;
 mod plan;
 mod source;
 
-pub use adapter::{PeftLayer, adapter_from_peft, read_adapter, write_adapter};
+pub use adapter::{PeftLayer, adapter_from_peft, read_adapter, read_tower_adapter, write_adapter};
 pub use checkpoint::check_config;
+pub use checkpoint::projector::{has_vision_tower, token_id};
 pub use encode::{Encoder, QuantizationError, floats};
 pub use error::Error;
 pub use export::{Export, Supplier};

@@ -61,6 +61,11 @@ struct MixContext {
 impl Mix {
     pub const Q8_0: Self = mix("Q8_0", Q8_0, 7);
 
+    /// The mix for the projector of a model of this mix. A tower is small and suffers from fewer than eight bits.
+    pub fn for_projector(self) -> Self {
+        if self.base.block_values() == 1 { self } else { Self::Q8_0 }
+    }
+
     /// The mix that is named for `kind`.
     pub(crate) fn mostly(kind: TensorType) -> Option<Self> {
         kind.name().parse().ok()

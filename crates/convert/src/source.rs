@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use packwise_arch::{Description, Role};
+use packwise_arch::{Description, Link, Role, is_projector};
 use packwise_gguf::{Gguf, Metadata, Tensor, TensorInfo, TensorType};
 
 use crate::{Result, checkpoint};
@@ -27,13 +27,15 @@ pub struct Weight {
     /// `None` for a tensor that the text model does not use, which is passed on as it is.
     pub(crate) role: Option<Role>,
     pub(crate) read: Box<ReadMatrix>,
-    /// For a table that is too large to read at once, the number of parts that its rows come in.
+    /// The number of parts that its rows come in, if they are not its matrices, as for a table too large to read at once.
     pub(crate) shards: Option<usize>,
 }
 
 impl Source {
+    /// The file may be a language model or a projector.
     pub fn from_gguf(file: &Gguf) -> Result<Self> {
-        let description = Description::from_gguf(file)?;
+        let description =
+            if is_projector(file) { Description::projector(file, None)? } else { Description::from_gguf(file)? };
         // An MTP block that cannot be described is passed on as it is.
         let mtp = Description::mtp(file).unwrap_or(None);
         let links = mtp.iter().chain([&description]).flat_map(Description::links);
@@ -56,6 +58,11 @@ impl Source {
     /// Opens a folder with `config.json`, a tokenizer and safetensors weights, which may be quantized.
     pub fn from_checkpoint(folder: &Path, name: &str) -> Result<Self> {
         checkpoint::open(folder, name)
+    }
+
+    /// The vision tower of such a checkpoint, for a projector file (mmproj).
+    pub fn projector_from_checkpoint(folder: &Path, name: &str) -> Result<Self> {
+        checkpoint::projector::open(folder, name)
     }
 
     pub fn weights(&self) -> &[Weight] {
@@ -89,6 +96,13 @@ impl Weight {
         let (info, rows) = (tensor.info().clone(), matrix_rows(&tensor));
         let read = move |index| Ok(tensor.slice_rows(index * rows..(index + 1) * rows));
         Self { info, role, read: Box::new(read), shards: None }
+    }
+
+    /// The same values as a tensor of the link's stored shape, which may have more axes than its one matrix.
+    pub(crate) fn stored_as(self, link: &Link) -> Result<Self> {
+        let Some(shape) = &link.storage.stored_shape else { return Ok(self) };
+        let dims: Vec<usize> = shape.iter().rev().copied().collect();
+        Ok(Self { info: TensorInfo::new(self.info.name(), self.info.kind(), &dims)?, shards: Some(1), ..self })
     }
 
     /// The name, the shape, and the type that the source has it in.

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use packwise_arch::blueprint::ImageAttention;
+
 use crate::{PAGE_TOKENS, Position};
 
 /// Tokens from one or more sequences. Row `i` of every buffer belongs to token `i`.
@@ -18,9 +20,24 @@ pub(crate) struct Batch {
     pub page_ids: Vec<usize>,
     /// The rows whose results are wanted, in ascending order.
     pub output_rows: Vec<usize>,
-    /// The rows that take their embedding from `embeddings`, one after the other.
-    pub embedded_rows: Vec<usize>,
-    pub embeddings: Vec<f32>,
+    /// Input embeddings that replace those of the tokens.
+    pub embeddings: RowValues,
+    /// For each of the first layers, what is added to the hidden states after it.
+    pub deepstack: Vec<RowValues>,
+}
+
+/// Some of a batch's rows, and for one after the other as many values as the hidden states have.
+#[derive(Default)]
+pub(crate) struct RowValues {
+    pub rows: Vec<usize>,
+    pub values: Vec<f32>,
+}
+
+impl RowValues {
+    pub fn push(&mut self, row: usize, values: &[f32]) {
+        self.rows.push(row);
+        self.values.extend_from_slice(values);
+    }
 }
 
 /// Consecutive tokens of one sequence.
@@ -31,6 +48,8 @@ pub(crate) struct Span {
     pub first_page_table: usize,
     /// The id of the sequence's recurrent state, if the model has one.
     pub state_id: usize,
+    /// Other than causal only if the tokens are one whole image.
+    pub attention: ImageAttention,
 }
 
 /// A sequence's page `evicted + i` has the id `page_ids[start + i]`.
@@ -49,8 +68,8 @@ impl Batch {
         self.page_tables.clear();
         self.page_ids.clear();
         self.output_rows.clear();
-        self.embedded_rows.clear();
-        self.embeddings.clear();
+        self.embeddings = RowValues::default();
+        self.deepstack.clear();
     }
 
     pub fn page_table(&self, span: &Span, group: usize) -> &PageTable {

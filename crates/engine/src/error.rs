@@ -60,6 +60,18 @@ pub enum Error {
     DiskCache { folder: std::path::PathBuf, cause: std::io::Error },
     #[error("a KV cache on the GPU cannot be saved to disk; use --device cpu, or leave out --disk-cache")]
     DiskCacheOnGpu,
+    #[error("cannot read an image: {0}")]
+    Image(String),
+    #[error("the projector cannot take tiles of the sizes {0:?}; use a smaller image")]
+    TileSizes(Vec<[usize; 2]>),
+    #[error("the images need the token {filler} {needed} times, and the prompt has it {found} times")]
+    ImageTokens { filler: u32, found: usize, needed: usize },
+    #[error("a feed has an image that is not encoded yet, or only a part of one whose tokens see each other")]
+    ImageNotReady,
+    #[error("the projector gave values that are not numbers (NaN); its file may be damaged")]
+    ImageNotFinite,
+    #[error("this model attends both ways within an image, which the GPU's kernels cannot; use --device cpu")]
+    ImagesOnGpu,
     #[error("this sequence belongs to another model")]
     ForeignSequence,
     #[error("a sequence of {length} tokens no longer holds what it needs to go back to {target}")]

@@ -30,6 +30,7 @@ mod options;
 mod runner;
 mod sampler;
 mod scheduler;
+mod vision;
 
 pub use cache::{PAGE_TOKENS, Sequence, Usage};
 #[doc(hidden)]
@@ -41,3 +42,4 @@ pub use observer::Observer;
 pub use options::{Device, KvType, Options};
 pub use sampler::{Sampler, Sampling, SamplingError, log_probabilities};
 pub use scheduler::{Client, DraftStats, EmbeddingClient, Job, Limits, Outcome, Scheduler, Speculation, Statistics};
+pub use vision::{Image, Projector, PromptImages, TilePixels};

@@ -7,7 +7,7 @@ use packwise_graph::{Boundary, BufferId, Graph, HostOp, Input, Op, Step};
 
 use crate::Observer;
 use crate::backend::Backend;
-use crate::batch::Batch;
+use crate::batch::{Batch, RowValues};
 
 /// The last hidden states that pass from a model to its MTP block. Both have a row for each token of a call.
 #[derive(Default)]
@@ -95,6 +95,9 @@ impl GraphRunner<'_, '_> {
         let width = self.description.blueprint().hidden;
         match op {
             HostOp::Boundary(Boundary::AfterLayers(layers)) => {
+                if let Some(added) = layers.checked_sub(1).and_then(|layer| self.batch.deepstack.get(layer)) {
+                    self.change_rows(step.inputs[0], added, |hidden, value| *hidden += value);
+                }
                 if let Some(observer) = &mut self.observer {
                     observer.stream(layers, self.backend.read(step.inputs[0]));
                 }
@@ -108,23 +111,26 @@ impl GraphRunner<'_, '_> {
                 let rows = &states.inputs[states.outputs.len()..][..self.batch.tokens.len() * width];
                 self.backend.write(rows, width, step.outputs[0]);
             }
-            HostOp::InsertEmbeddings => self.insert_embeddings(step.outputs[0], width),
+            HostOp::InsertEmbeddings => {
+                self.change_rows(step.outputs[0], &self.batch.embeddings, |row, value| *row = value)
+            }
             HostOp::Concat => self.concat(step.inputs[0], step.inputs[1], step.outputs[0]),
-            HostOp::Input(Input::Hidden | Input::PerLayer) | HostOp::MaskPadding => {
+            HostOp::Input(Input::Hidden | Input::PerLayer | Input::PatchPositions) | HostOp::MaskPadding => {
                 unreachable!("{op:?} occurs only in the graph of a part of a model")
             }
         }
     }
 
-    fn insert_embeddings(&mut self, buffer: BufferId, width: usize) {
-        if self.batch.embedded_rows.is_empty() {
+    fn change_rows(&mut self, buffer: BufferId, given: &RowValues, change: impl Fn(&mut f32, f32)) {
+        if given.rows.is_empty() {
             return;
         }
+        let width = self.description.blueprint().hidden;
         let mut hidden = self.backend.read(buffer).to_vec();
         // After a GPU's failure there are no rows, and the end of the batch reports it.
         hidden.resize(self.batch.tokens.len() * width, 0.0);
-        for (&row, embedding) in self.batch.embedded_rows.iter().zip(self.batch.embeddings.chunks_exact(width)) {
-            hidden[row * width..][..width].copy_from_slice(embedding);
+        for (&row, values) in given.rows.iter().zip(given.values.chunks_exact(width)) {
+            hidden[row * width..].iter_mut().zip(values).for_each(|(hidden, &value)| change(hidden, value));
         }
         self.backend.write(&hidden, width, buffer);
     }

@@ -57,7 +57,7 @@ impl<S: Sink> Generation<S> {
             first_token_at: None,
             result: None,
         };
-        let mut job = Job::new(input.prompt, generation);
+        let mut job = Job::new(input.prompt, generation).with_images(input.images);
         job.boundaries = input.boundaries;
         job.scores_prompt = params.prompt_logprobs;
         job

@@ -1,6 +1,6 @@
 //! What a generation starts from.
 
-use packwise_engine::Sampling;
+use packwise_engine::{PromptImages, Sampling};
 use packwise_text::{ChatInput, ChatTemplate, Prompt, Reply, Tokenizer};
 
 use crate::guide::Guidance;
@@ -9,6 +9,7 @@ use crate::guide::Guidance;
 #[derive(Clone)]
 pub struct GenerationInput {
     pub prompt: Vec<u32>,
+    pub images: PromptImages,
     /// Where in the prompt recurrent state is worth saving for the prefix cache.
     pub(crate) boundaries: Vec<usize>,
     pub reply: Reply,
@@ -18,7 +19,13 @@ pub struct GenerationInput {
 impl GenerationInput {
     /// Text to be continued, up to the first of the `stop` strings.
     pub fn completion(prompt: Vec<u32>, stop: &[String]) -> Self {
-        Self { prompt, boundaries: Vec::new(), reply: Reply::plain(stop), guidance: Guidance::Free }
+        Self {
+            prompt,
+            images: PromptImages::default(),
+            boundaries: Vec::new(),
+            reply: Reply::plain(stop),
+            guidance: Guidance::Free,
+        }
     }
 
     /// A conversation to be answered. `prompt` is what the template made of it.
@@ -30,7 +37,7 @@ impl GenerationInput {
         stop: &[String],
     ) -> Self {
         let reply = Reply::chat(template, tokenizer, &prompt, &chat.tools, stop);
-        Self { prompt: prompt.ids, boundaries: prompt.boundaries, reply, guidance: Guidance::Free }
+        Self { boundaries: prompt.boundaries, reply, ..Self::completion(prompt.ids, &[]) }
     }
 }
 

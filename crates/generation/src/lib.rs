@@ -15,6 +15,7 @@ mod input;
 mod output;
 mod retrieval;
 mod schema_limits;
+mod vision;
 
 pub use constraint::{Constraint, GrammarCompiler, GrammarError};
 pub use gbnf::{GbnfError, gbnf_to_lark};
@@ -22,5 +23,7 @@ pub use generation::Generation;
 pub use guide::Guidance;
 pub use input::{GenerationInput, GenerationParams};
 pub use output::{FinishReason, Finished, GenerationError, Logprob, Sink, TokenUsage};
+pub use packwise_vision::MAX_IMAGE_BYTES;
 pub use retrieval::{InputOptions, ModelKind, Retrieval, RetrievalError, RetrievalInput};
 pub use schema_limits::{SchemaLimit, check_schema};
+pub use vision::{DEFAULT_MAX_IMAGE_TOKENS, Vision, VisionError, cannot_see};

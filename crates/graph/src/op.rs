@@ -40,6 +40,11 @@ pub enum Op {
     },
     /// `x -> y`: this many copies of the row, side by side.
     Repeat(usize),
+    /// `x -> y`: makes one row of every `count`. Their values are side by side, or else `interleaved`.
+    MergeRows {
+        count: usize,
+        interleaved: bool,
+    },
     /// `x, weights -> y`: weighted sums of this many streams. `weights` is `[streams, sums]`.
     CombineStreams(usize),
     /// `x -> y`: the mean of this many streams.
@@ -68,6 +73,10 @@ pub enum Op {
     ScaleBy(TensorId),
     /// `x -> x`: multiplies each column by its value in a tensor.
     ScaleColumns(TensorId),
+    /// `x -> x`: subtracts from each column its value in a tensor.
+    SubtractColumns(TensorId),
+    /// `x -> x`: keeps the values between the one value of a tensor and that of another.
+    Clamp([TensorId; 2]),
     /// `x -> x`: multiplies each row by a factor that depends on its position.
     Temperature(Temperature),
     /// `x -> x`: `cap * tanh(x / cap)`.
@@ -135,6 +144,8 @@ pub enum Input {
     PerLayer,
     /// For an MTP block, the main model's last hidden state before each token.
     PreviousHidden,
+    /// For a vision tower, each patch's position embedding.
+    PatchPositions,
 }
 
 /// A point at which the caller may look at the live buffers, change their rows or move them to another device.
@@ -247,6 +258,8 @@ impl Op {
             | Self::Scale(_)
             | Self::ScaleBy(_)
             | Self::ScaleColumns(_)
+            | Self::SubtractColumns(_)
+            | Self::Clamp(_)
             | Self::Temperature(_)
             | Self::StreamWeights(_)
             | Self::SoftCap(_)
@@ -263,6 +276,7 @@ impl Op {
             | Self::Columns { .. }
             | Self::WriteKv(_)
             | Self::Repeat(_)
+            | Self::MergeRows { .. }
             | Self::CombineStreams(_)
             | Self::MeanOfStreams(_)
             | Self::MatchStreams(_)
@@ -280,6 +294,8 @@ impl Op {
         let of_linear = |linear: &Linear| [Some(linear.weight), linear.bias].into_iter().flatten();
         match self {
             Self::GetRows { table: tensor, .. } | Self::ScaleBy(tensor) | Self::ScaleColumns(tensor) => vec![*tensor],
+            Self::SubtractColumns(tensor) => vec![*tensor],
+            Self::Clamp(bounds) => bounds.to_vec(),
             Self::NgramRows { table, .. } => vec![table.rows],
             Self::PerHead(product) => vec![product.weight],
             Self::Matmul(linears) => linears.iter().flat_map(of_linear).collect(),
@@ -299,6 +315,7 @@ impl Op {
             Self::Host(_)
             | Self::Join { .. }
             | Self::Repeat(_)
+            | Self::MergeRows { .. }
             | Self::CombineStreams(_)
             | Self::MeanOfStreams(_)
             | Self::MatchStreams(_)

@@ -20,6 +20,8 @@ const COMPANIONS: &[&str] = &[
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "additional_chat_templates/tool_use.jinja",
     "model.safetensors.index.json",
     "modules.json",
@@ -115,7 +117,7 @@ pub(crate) fn mtp_file<'a>(files: &'a [String], model: &str) -> Option<&'a str> 
     files.iter().filter_map(|file| rank(file)).max().map(|(.., file)| file.0)
 }
 
-fn base_name(path: &str) -> &str {
+pub(crate) fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 

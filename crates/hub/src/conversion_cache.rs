@@ -43,6 +43,11 @@ impl CachedConversion {
         &self.path
     }
 
+    /// The projector file that goes with it, which is made only when it is needed.
+    pub fn projector_path(&self) -> PathBuf {
+        self.folder.join(format!("mmproj-{}", self.path.file_name().unwrap_or_default().display()))
+    }
+
     /// Keeps other processes from making the file too, until the result is dropped.
     pub fn lock(&self) -> Result<Lock> {
         Lock::take(&self.folder.join("lock"), &format!("converting {}", self.name))
@@ -51,7 +56,8 @@ impl CachedConversion {
     /// Removes the conversions of earlier states of the source. A process that has one open is not disturbed.
     pub fn remove_stale(&self) {
         let files = fs::read_dir(&self.folder).into_iter().flatten().flatten().map(|entry| entry.path());
-        for stale in files.filter(|file| *file != self.path && file.extension().is_some_and(|end| end == "gguf")) {
+        let current = [self.path.clone(), self.projector_path()];
+        for stale in files.filter(|file| !current.contains(file) && file.extension().is_some_and(|end| end == "gguf")) {
             let _ = fs::remove_file(stale);
         }
     }

@@ -15,6 +15,7 @@ mod error;
 mod listing;
 mod lock;
 mod name;
+mod projector;
 mod retry;
 mod settings;
 
@@ -30,6 +31,7 @@ pub use error::Error;
 pub use lock::Lock;
 use name::{MAIN, Name, Repo};
 use packwise_gguf::{Gguf, MappedFile, PartName};
+pub use projector::projector_file;
 use settings::Settings;
 
 type Result<T> = std::result::Result<T, Error>;
@@ -101,6 +103,21 @@ impl Hub {
 
     /// The `mtp-*.gguf` beside a GGUF model, in its folder or its repository, if there is one.
     pub fn locate_mtp(&self, model: &str) -> Result<Option<PathBuf>> {
+        let located = self.find_beside(model, mtp_file)?.map(|name| self.locate(&name)).transpose()?;
+        Ok(located.map(|located| located.path().to_owned()))
+    }
+
+    /// The name, as [`locate`](Self::locate) takes it, of the projector (mmproj) beside a GGUF model. It is not downloaded.
+    pub fn find_projector(&self, model: &str) -> Result<Option<String>> {
+        self.find_beside(model, projector_file)
+    }
+
+    /// `choose` is given the files of the model's folder or repository, and the model's own.
+    fn find_beside(
+        &self,
+        model: &str,
+        choose: for<'a> fn(&'a [String], &str) -> Option<&'a str>,
+    ) -> Result<Option<String>> {
         let Located::Gguf(path) = self.locate(model)? else { return Ok(None) };
         let (root, repo) = match Name::parse(model)? {
             Name::File(_) => (path.parent().unwrap_or(&path).to_owned(), None),
@@ -113,14 +130,13 @@ impl Hub {
         let own_name = path.strip_prefix(&root).unwrap_or(&path).to_string_lossy().replace('\\', "/");
         let Some(repo) = repo else {
             let files = listing::walk(if root.as_os_str().is_empty() { Path::new(".") } else { &root })?;
-            return Ok(mtp_file(&files, &own_name).map(|file| root.join(file)));
+            return Ok(choose(&files, &own_name).map(|file| root.join(file).to_string_lossy().into_owned()));
         };
         let files = match RepoCache::new(&self.settings.cache()?, repo).listed() {
             Some(files) => files,
             None => listing::walk(&root)?,
         };
-        let located = mtp_file(&files, &own_name).map(|file| self.locate_in_repo(repo, Some(file))).transpose()?;
-        Ok(located.map(|located| located.path().to_owned()))
+        Ok(choose(&files, &own_name).map(|file| repo.with(Some(file))))
     }
 
     /// The cache entry for the GGUF file that `recipe` makes from the checkpoint in `folder`.

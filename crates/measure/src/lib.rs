@@ -13,7 +13,7 @@ mod report;
 
 pub use budget::{Budget, Sensitivities};
 pub use calibrate::calibrate;
-pub use compare::{Candidate, Comparison, Subject, compare};
+pub use compare::{Candidate, Comparison, Subject, compare, compare_with_projectors};
 pub use corpus::{Corpus, Text};
 pub use perplexity::{Perplexity, perplexity};
 

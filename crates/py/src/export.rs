@@ -41,6 +41,22 @@ impl Export {
         convert::Export::from_config(&json(config)?, name).map(Self).map_err(refusal)
     }
 
+    /// The tower in the file `path`, which goes with the language model in `model`.
+    #[staticmethod]
+    fn from_projector(path: PathBuf, model: PathBuf) -> PyResult<Self> {
+        let [file, model] = [path, model].map(|path| Gguf::open(path).map_err(refusal));
+        convert::Export::from_projector(&file?, &model?).map(Self).map_err(refusal)
+    }
+
+    #[staticmethod]
+    fn projector_from_config(config: &str, name: &str) -> PyResult<Self> {
+        convert::Export::projector_from_config(&json(config)?, name).map(Self).map_err(refusal)
+    }
+
+    fn accompany(&mut self, model: PathBuf) -> PyResult<()> {
+        self.0.accompany(&Gguf::open(model).map_err(refusal)?).map_err(refusal)
+    }
+
     fn reconfigure(&mut self, config: &str) -> PyResult<()> {
         self.0.reconfigure(&json(config)?).map_err(refusal)
     }

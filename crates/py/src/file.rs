@@ -81,6 +81,26 @@ impl File {
         }
     }
 
+    /// The same for the vision tower in this file, which must go with `model`.
+    fn describe_projector(&self, model: &Self) -> PyResult<String> {
+        let description =
+            Description::from_gguf(&model.0).and_then(|model| Description::projector(&self.0, Some(&model)));
+        let description = description.map_err(|error| refusal(format!("{}: {error}", self.0.path().display())))?;
+        Ok(description.for_transformers().to_string())
+    }
+
+    fn bundles_tower(&self) -> bool {
+        packwise_arch::bundles_tower(&self.0)
+    }
+
+    fn may_have_projector(&self) -> bool {
+        Description::from_gguf(&self.0).is_ok_and(|model| model.may_have_projector())
+    }
+
+    fn token_id(&self, token: &str) -> Option<usize> {
+        packwise_convert::token_id(self.0.metadata(), token)
+    }
+
     fn vocabulary(&self) -> PyResult<Vocabulary> {
         let tokenizer = self.tokenizer()?;
         let warning = tokenizer.warning().map(Into::into);
@@ -111,6 +131,12 @@ impl File {
 #[pyfunction]
 pub fn architectures() -> Vec<&'static str> {
     packwise_arch::architectures().collect()
+}
+
+/// Which of the files of a folder or a repository is the projector of the file `model`.
+#[pyfunction]
+pub fn projector_file(files: Vec<String>, model: &str) -> Option<String> {
+    packwise_hub::projector_file(&files, model).map(str::to_owned)
 }
 
 /// The names of all the shards of the file that this name belongs to; none if it is not a shard's.

@@ -40,7 +40,7 @@ mod native {
     #[pymodule_export]
     use crate::export::Export;
     #[pymodule_export]
-    use crate::file::{File, architectures, huge_pages_suit, shard_names};
+    use crate::file::{File, architectures, huge_pages_suit, projector_file, shard_names};
     #[pymodule_export]
     use crate::fingerprint::fingerprint;
     #[pymodule_export]

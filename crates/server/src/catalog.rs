@@ -11,12 +11,14 @@ use crate::config::ModelSpec;
 use crate::error::ApiError;
 use crate::metrics::ModelMetrics;
 use crate::model::LoadedModel;
+use crate::vision::VisionLoader;
 
 pub(crate) struct Catalog(Vec<Arc<CatalogEntry>>);
 
 pub(crate) struct CatalogEntry {
     pub name: String,
     alias: String,
+    pub vision: Option<Arc<VisionLoader>>,
     /// Registered when the model is first loaded.
     pub metrics: OnceLock<ModelMetrics>,
     /// Held while the model loads.
@@ -35,12 +37,12 @@ struct State {
 
 impl Catalog {
     pub fn new(specs: Vec<ModelSpec>) -> Self {
-        let entry = |ModelSpec { name, alias, file }| {
+        let entry = |ModelSpec { name, alias, file, vision }| {
             file.watch();
             // A file that cannot be described is refused when it is loaded.
             let kind = Description::from_gguf(&file).map_or(ModelKind::Generator, |model| ModelKind::of(&model));
             let state = Mutex::new(State { file, kind, model: None, keep_alive: None, last_used: Instant::now() });
-            Arc::new(CatalogEntry { name, alias, metrics: OnceLock::new(), loading: Arc::default(), state })
+            Arc::new(CatalogEntry { name, alias, vision, metrics: OnceLock::new(), loading: Arc::default(), state })
         };
         Self(specs.into_iter().map(entry).collect())
     }

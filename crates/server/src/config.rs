@@ -1,12 +1,14 @@
 //! What to serve, and how.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use packwise_engine::{DiskCache, Limits, Options, Speculation};
 use packwise_gguf::Gguf;
 
 use crate::error::ApiError;
+use crate::vision::VisionLoader;
 
 const DEFAULT_BODY_LIMIT: usize = 16 << 20;
 
@@ -18,11 +20,13 @@ pub struct ModelSpec {
     /// Another name that requests may use.
     pub alias: String,
     pub file: Gguf,
+    /// Without one, the model cannot see images.
+    pub vision: Option<Arc<VisionLoader>>,
 }
 
 impl ModelSpec {
     pub fn new(name: impl Into<String>, alias: impl Into<String>, file: Gguf) -> Self {
-        Self { name: name.into(), alias: alias.into(), file }
+        Self { name: name.into(), alias: alias.into(), file, vision: None }
     }
 }
 

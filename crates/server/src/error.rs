@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::http::{Method, StatusCode};
-use packwise_engine::SamplingError;
+use packwise_engine::{Error as EngineError, SamplingError};
 use packwise_generation::{GenerationError, GrammarError};
 
 /// A message may quote what a client sent, so it is cut to this length.
@@ -115,6 +115,8 @@ pub(crate) enum ApiError {
         crate::prepare::MAX_LOGPROBS
     )]
     TooManyLogprobs,
+    #[error("The model's projector is still being fetched. Try again in a moment.")]
+    ProjectorLoading,
     #[error("The client has left.")]
     Abandoned,
 
@@ -124,6 +126,8 @@ pub(crate) enum ApiError {
     Embedding(packwise_engine::Error),
     #[error(transparent)]
     Load(#[from] LoadError),
+    #[error("{0}")]
+    Projector(String),
     #[error("the model gave values that are not numbers (NaN); its file may be damaged")]
     NanEmbedding,
     #[error("{model} has stopped: {cause}")]
@@ -177,6 +181,7 @@ impl ApiError {
             Self::EmbeddingModel { .. } | Self::NoChatTemplate { .. } | Self::BrokenChatTemplate(_) => Some("model"),
             Self::Messages(_) => Some("messages"),
             Self::TooManySequences { .. } => Some("n"),
+            Self::Generation(GenerationError::Prompt(EngineError::ImageNotFinite | EngineError::File(_))) => None,
             Self::Generation(GenerationError::Prompt(_)) => Some("prompt"),
             Self::Generation(GenerationError::Grammar(_)) => Some("response_format"),
             Self::TooManyLogprobs => Some("logprobs"),
@@ -194,6 +199,7 @@ impl ApiError {
             Self::BodyTooLarge { .. } | Self::TooManyValues => StatusCode::PAYLOAD_TOO_LARGE,
             Self::BodyTimeout => StatusCode::REQUEST_TIMEOUT,
             Self::QueueFull => StatusCode::TOO_MANY_REQUESTS,
+            Self::ProjectorLoading => StatusCode::SERVICE_UNAVAILABLE,
             Self::InvalidJson(_) | Self::BodyNotObject => StatusCode::BAD_REQUEST,
             _ if self.param().is_some() => StatusCode::BAD_REQUEST,
             _ => StatusCode::INTERNAL_SERVER_ERROR,

@@ -33,6 +33,7 @@ mod retrieval;
 mod routes;
 mod server;
 mod signals;
+mod vision;
 mod worker;
 
 use std::net::TcpListener;
@@ -48,6 +49,7 @@ use log::Log;
 use model::LoadedModel;
 use server::Server;
 use signals::Signals;
+pub use vision::VisionLoader;
 use worker::Worker;
 
 /// How long requests may go on after the signal to stop.

@@ -50,6 +50,7 @@ impl Metrics {
             accepted_tokens: counter("accepted_guesses_total", "Draft tokens that were accepted"),
             first_tokens: counter("first_tokens_total", "Sequences that reached their first token"),
             first_token_seconds: seconds("first_token_seconds_total", "The sum of their times to first token"),
+            encoded_images: counter("encoded_images_total", "Images that went through the projector, and not a cache"),
             preemptions: counter("preemptions_total", "Times that a sequence was preempted for lack of KV cache"),
             running: gauge("running_sequences", "Sequences in the batch"),
             waiting: gauge("waiting_sequences", "Sequences in the queue"),
@@ -93,6 +94,7 @@ pub(crate) struct ModelMetrics {
     first_tokens: IntCounter,
     first_token_seconds: Counter,
     preemptions: IntCounter,
+    encoded_images: IntCounter,
     running: IntGauge,
     waiting: IntGauge,
     cached_prompts: IntGauge,
@@ -124,8 +126,9 @@ impl ModelMetrics {
         self.embedded_tokens.inc_by(tokens as u64);
     }
 
-    pub fn count_preemptions(&self, count: u64) {
-        self.preemptions.inc_by(count);
+    pub fn count_since(&self, before: Statistics, now: Statistics) {
+        self.preemptions.inc_by(now.preemptions - before.preemptions);
+        self.encoded_images.inc_by(now.encoded_images - before.encoded_images);
     }
 
     pub fn set_scheduler(&self, statistics: Statistics) {

@@ -5,13 +5,15 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use packwise_arch::Description;
 use packwise_engine::{Model, Sampling, Scheduler, Speculation};
-use packwise_generation::{GrammarCompiler, GrammarError, ModelKind, Retrieval};
+use packwise_generation::{GrammarCompiler, GrammarError, ModelKind, Retrieval, Vision};
 use packwise_gguf::Gguf;
 use packwise_text::{ChatTemplate, Reply, Tokenizer};
 
+use crate::catalog::CatalogEntry;
 use crate::config::Config;
 use crate::error::{ApiError, LoadFailure};
 use crate::metrics::ModelMetrics;
+use crate::vision::LazyVision;
 use crate::worker::{RunnerHandle, Worker};
 
 pub(crate) struct LoadedModel {
@@ -33,6 +35,7 @@ pub(crate) struct LoadedModel {
     can_generate: bool,
     /// Where it runs, in words for the user.
     pub device: String,
+    vision: LazyVision,
     /// An error here fails only the requests that need the template.
     template: Result<Option<ChatTemplate>, Arc<packwise_text::Error>>,
     /// By the control tokens that a reply shows, of which a model has two or three sets.
@@ -42,12 +45,13 @@ pub(crate) struct LoadedModel {
 impl LoadedModel {
     /// Loads a model, and gives it to the worker.
     pub fn load(
-        name: &str,
+        entry: &CatalogEntry,
         file: &Gguf,
         config: &Config,
         worker: &Worker,
         metrics: impl FnOnce() -> ModelMetrics,
     ) -> Result<Self, LoadFailure> {
+        let name = entry.name.as_str();
         let description = Description::from_gguf(file).map_err(packwise_engine::Error::from)?;
         let (kind, blueprint) = (ModelKind::of(&description), description.blueprint());
         let tokenizer = Arc::new(Tokenizer::from_gguf(file)?);
@@ -97,6 +101,7 @@ impl LoadedModel {
             retrieval: retrieval.limited_to(context),
             can_generate,
             device,
+            vision: LazyVision::new(entry.vision.clone(), description, options),
             grammar_compilers: Mutex::default(),
         })
     }
@@ -127,6 +132,11 @@ impl LoadedModel {
             Ok(None) => Err(ApiError::NoChatTemplate { model: self.name.clone() }),
             Err(error) => Err(ApiError::BrokenChatTemplate(error.clone())),
         }
+    }
+
+    /// The first call may have to download the projector.
+    pub fn vision(&self) -> Result<Arc<Vision>, ApiError> {
+        self.vision.get(&self.name, &self.tokenizer)
     }
 
     /// Tokenizes a text, but gives up early on one that is far longer than the context.

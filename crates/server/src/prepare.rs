@@ -1,6 +1,9 @@
 //! Checks a typed request against its model, and builds its prompts and grammar.
 
-use packwise_generation::{GenerationInput, GenerationParams, GrammarError, Guidance, check_schema, gbnf_to_lark};
+use packwise_engine::PromptImages;
+use packwise_generation::{
+    GenerationInput, GenerationParams, GrammarError, Guidance, VisionError, check_schema, gbnf_to_lark,
+};
 use packwise_text::{ChatInput, Prompt, Reply, Role};
 
 use crate::error::ApiError;
@@ -41,9 +44,10 @@ pub(crate) fn prepare(
             if !request.left_out.is_empty() {
                 log.add("tools_left_out", request.left_out.join(","));
             }
-            let prompt = fitting_prompt(&mut request, room, model, log)?;
+            let (prompt, images) = fitting_prompt(&mut request, room, model, log)?;
             let mut input =
                 GenerationInput::chat(model.chat_template()?, &model.tokenizer, &request.chat, prompt, &stop);
+            input.images = images;
             input.guidance = chat_guidance(&request, format, &mut input.reply, params.parallel_tool_calls, model)?;
             vec![input]
         }
@@ -94,7 +98,11 @@ pub(crate) fn check_message_count(count: usize) -> Result<(), ApiError> {
 }
 
 /// Applies the chat template. It gives up early on a conversation that is far longer than `limit` tokens.
-pub(crate) fn chat_prompt(chat: &ChatInput, limit: usize, model: &LoadedModel) -> Result<Prompt, ApiError> {
+pub(crate) fn chat_prompt(
+    chat: &ChatInput,
+    limit: usize,
+    model: &LoadedModel,
+) -> Result<(Prompt, PromptImages), ApiError> {
     check_message_count(chat.messages.len())?;
     if chat.tools.len() > MAX_TOOLS {
         return Err(ApiError::invalid(
@@ -102,8 +110,15 @@ pub(crate) fn chat_prompt(chat: &ChatInput, limit: usize, model: &LoadedModel) -
             format!("there are {} tools, and the limit is {MAX_TOOLS}", chat.tools.len()),
         ));
     }
-    let prompt = model.chat_template()?.apply_within(&model.tokenizer, chat, limit);
-    prompt.map_err(|error| ApiError::of_text(error, "messages", limit))
+    let (template, of_text) = (model.chat_template()?, |error| ApiError::of_text(error, "messages", limit));
+    if chat.images().next().is_none() {
+        return Ok((template.apply_within(&model.tokenizer, chat, limit).map_err(of_text)?, PromptImages::default()));
+    }
+    model.vision()?.chat(template, &model.tokenizer, chat, limit).map_err(|error| match error {
+        VisionError::Text(error) => of_text(error),
+        VisionError::Busy => ApiError::QueueFull,
+        other => ApiError::invalid("messages", other.to_string()),
+    })
 }
 
 /// The prompt for the whole conversation, or if the request allows it for as many of its last turns as fit. A turn
@@ -113,10 +128,10 @@ fn fitting_prompt(
     room: Room,
     model: &LoadedModel,
     log: &RequestLog,
-) -> Result<Prompt, ApiError> {
+) -> Result<(Prompt, PromptImages), ApiError> {
     let fit = |chat: &ChatInput| {
         let prompt = chat_prompt(chat, room.context, model)?;
-        room.check("messages", &prompt.ids).map(|()| prompt)
+        room.check("messages", &prompt.0.ids).map(|()| prompt)
     };
     let whole = fit(&request.chat);
     if !request.truncates || !matches!(whole, Err(ApiError::ContextOverflow { .. })) {

@@ -68,7 +68,7 @@ impl Server {
             let _loading = loading;
             let file = model::current(&entry.file())?;
             let metrics = || entry.metrics.get_or_init(|| server.metrics.add_model(&entry.name)).clone();
-            let model = Arc::new(LoadedModel::load(&entry.name, &file, &server.config, &server.worker, metrics)?);
+            let model = Arc::new(LoadedModel::load(&entry, &file, &server.config, &server.worker, metrics)?);
             entry.set_loaded(file, model.clone());
             Ok(model)
         };

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
-use packwise_engine::{EmbeddingClient, Job, Scheduler};
+use packwise_engine::{EmbeddingClient, Job, Scheduler, Statistics};
 use packwise_generation::Generation;
 use tokio::sync::oneshot;
 
@@ -35,7 +35,8 @@ struct ModelRunner {
     memory_limit: usize,
     /// The most that it has taken since it last released what it did not use.
     allocated: usize,
-    preemptions: u64,
+    /// As they were last reported.
+    statistics: Statistics,
     /// The time of its steps, on a clock that skips ahead while it is idle. The model that is furthest behind steps.
     time_used: Duration,
 }
@@ -57,8 +58,7 @@ impl ModelRunner {
 
     fn report(&mut self) {
         let statistics = self.scheduler.statistics();
-        self.metrics.count_preemptions(statistics.preemptions - self.preemptions);
-        self.preemptions = statistics.preemptions;
+        self.metrics.count_since(std::mem::replace(&mut self.statistics, statistics), statistics);
         self.metrics.set_cache(self.scheduler.model().usage());
         self.metrics.set_scheduler(statistics);
     }
@@ -201,8 +201,16 @@ impl Worker {
         let (id, name, failure) = (self.next_id.fetch_add(1, Ordering::Relaxed), name.to_owned(), Failure::default());
         let handle = RunnerHandle { id, name: name.clone(), commands: self.commands.clone(), failure: failure.clone() };
         let time_used = Duration::ZERO;
-        let runner =
-            ModelRunner { name, scheduler, metrics, failure, memory_limit, allocated: 0, preemptions: 0, time_used };
+        let runner = ModelRunner {
+            name,
+            scheduler,
+            metrics,
+            failure,
+            memory_limit,
+            allocated: 0,
+            statistics: Statistics::default(),
+            time_used,
+        };
         handle.send(move |runners| drop(runners.by_id.insert(id, runner)));
         handle
     }

@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use crate::error::Error;
+use crate::image::{ImageData, ImageDataError};
 use crate::message::{ChatInput, Message, Role, ToolCall, reasoning_variables};
 
 /// Messages and tools in the JSON form of OpenAI's chat completions. [`ChatInput`] is the typed form.
@@ -77,8 +78,10 @@ pub enum MessageError {
     Role(Value),
     #[error("has content that is not a string, a list of parts or null")]
     Content,
-    #[error("has a part of the type {0}; only text is supported")]
+    #[error("has a part of the type {0}; only text and images are supported")]
     PartType(Value),
+    #[error(transparent)]
+    Image(#[from] ImageDataError),
     #[error("has a tool call without a function name")]
     UnnamedCall,
 }
@@ -93,13 +96,15 @@ impl Message {
             Some("tool" | "function") => Role::Tool,
             _ => return Err(MessageError::Role(role.clone())),
         };
+        let mut images = Vec::new();
+        let read_part = |part| read_part(part, &mut images);
         let content = match content {
             Value::Null => String::new(),
             Value::String(text) => text.clone(),
-            Value::Array(parts) => parts.iter().map(text_of_part).collect::<Result<Vec<_>, _>>()?.join("\n"),
+            Value::Array(parts) => parts.iter().map(read_part).collect::<Result<Vec<_>, _>>()?.join("\n"),
             _ => return Err(MessageError::Content),
         };
-        Ok(Self::new(role, content))
+        Ok(Self { images, ..Self::new(role, content) })
     }
 }
 
@@ -132,7 +137,16 @@ fn parse_message(json: &Value) -> Result<Message, MessageError> {
     })
 }
 
-fn text_of_part(part: &Value) -> Result<&str, MessageError> {
+/// A part's text. An image is added to `images`, and gives its marker.
+fn read_part(part: &Value, images: &mut Vec<ImageData>) -> Result<String, MessageError> {
+    if matches!(part["type"].as_str(), Some("image_url" | "input_image" | "image")) {
+        let url = [&part["image_url"]["url"], &part["image_url"], &part["url"]].into_iter().find_map(Value::as_str);
+        let mut image = ImageData::from_data_url(url.unwrap_or_default())?;
+        image.is_low_detail = part["image_url"]["detail"] == "low" || part["detail"] == "low";
+        let marker = image.marker().to_owned();
+        images.push(image);
+        return Ok(marker);
+    }
     let text = [part, &part["text"], &part["refusal"]].into_iter().find_map(Value::as_str);
-    text.ok_or_else(|| MessageError::PartType(part["type"].clone()))
+    text.map(str::to_owned).ok_or_else(|| MessageError::PartType(part["type"].clone()))
 }

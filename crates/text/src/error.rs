@@ -14,7 +14,9 @@ pub enum Error {
     Template(String),
     #[error("{0}")]
     Conversation(String),
-    /// The count is an estimate, made from the start of the text.
+    #[error("the conversation has images, and this prompt is made for text alone")]
+    Images,
+    /// The count may be an estimate, made from the start of the text.
     #[error("the text has about {tokens} tokens, which is too many")]
     TooLong { tokens: usize },
 }

@@ -5,6 +5,7 @@
 mod chat;
 mod conversation;
 mod error;
+mod image;
 mod import;
 mod jinja;
 mod keys;
@@ -16,9 +17,10 @@ mod stop;
 mod tokenizer;
 mod tool_calls;
 
-pub use chat::{ChatTemplate, Prompt};
+pub use chat::{ChatTemplate, ImageTexts, Prompt};
 pub use conversation::{Conversation, MessageError};
 pub use error::Error;
+pub use image::{ImageData, ImageDataError};
 pub use import::{AddedToken, amend_generation, amend_vocabulary, import_tokenizer};
 pub use message::{ChatInput, Message, Part, Role, ToolCall};
 #[cfg(feature = "fuzzing")]

@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::ImageData;
+
 /// What a chat template is applied to.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -20,6 +22,10 @@ impl ChatInput {
     /// off, so `none` gives them the lowest level.
     pub fn set_reasoning_effort(&mut self, effort: &str) {
         self.variables.extend(reasoning_variables(effort));
+    }
+
+    pub fn images(&self) -> impl Iterator<Item = &ImageData> {
+        self.messages.iter().flat_map(|message| &message.images)
     }
 }
 
@@ -42,6 +48,8 @@ pub enum Role {
 pub struct Message {
     pub role: Role,
     pub content: String,
+    /// `content` has the [marker](ImageData::marker) of each.
+    pub images: Vec<ImageData>,
     pub reasoning: String,
     pub tool_calls: Vec<ToolCall>,
     /// The name of the speaker or the tool.
@@ -55,11 +63,19 @@ impl Message {
         Self {
             role,
             content: content.into(),
+            images: Vec::new(),
             reasoning: String::new(),
             tool_calls: Vec::new(),
             name: String::new(),
             tool_call_id: String::new(),
         }
+    }
+
+    /// Puts images before the content.
+    pub fn prepend_images(&mut self, images: Vec<ImageData>) {
+        self.content =
+            images.iter().map(ImageData::marker).chain([self.content.as_str()]).collect::<Vec<_>>().join("\n");
+        self.images.splice(..0, images);
     }
 
     /// The message as a template reads it. Empty fields are left out, because templates ask `"tool_calls" in message`.

@@ -25,5 +25,7 @@ def fuse(model: Any) -> None:
     for module in model.modules():
         if activation_of(module):
             install(RowsForward, module)
-    if describes(model.base_model) and (forward := install(BaseModelForward, model.base_model)):
+    # In a multimodal class, only the language model is described. A tower runs on its packed modules one by one.
+    base_model = model.get_decoder() if hasattr(model, "_packwise_projector_origin") else model.base_model
+    if describes(base_model) and (forward := install(BaseModelForward, base_model)):
         forward.fuse_submodules()

@@ -138,7 +138,8 @@ class BaseModelForward(Forward):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layers, last_layers = _queueable_layers(self.handle)
-        if not layers:
+        # Qwen3-VL adds an image's features to the hidden states between its layers.
+        if not layers or kwargs.get("deepstack_visual_embeds") is not None:
             return self.stock(*args, **kwargs)
         queue = kwargs[_QUEUE_KEYWORD] = LayerQueue(self.handle, layers, last_layers)
         output = self.stock(*args, **kwargs)

@@ -1,5 +1,6 @@
 """How a GGUF tensor relates to a transformers parameter, in both directions."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,8 @@ class TensorLink:
     """What the stored values are multiplied by: one factor, or one for each expert."""
     fold: dict[str, Any] | None = None
     """For a Hadamard-folded matrix: an `order` of its columns or None, their `signs`, and the `block_size`."""
+    stored_shape: list[int] | None = None
+    """The tensor's shape, if it has more axes than the matrix."""
 
     @property
     def name(self) -> str:
@@ -59,7 +62,10 @@ class TensorLink:
         """The parameter's shape, with as many axes as the tensor has."""
         if self.stacks_heads:
             return [self.shape[0], self.parameter_shape[0] // self.shape[0], self.parameter_shape[1]]
-        return self.parameter_shape if len(self.shape) == len(self.parameter_shape) else self.shape
+        if len(self.shape) == len(self.parameter_shape):
+            return self.parameter_shape
+        # A convolution's weight is a matrix with a row for each output.
+        return [self.shape[0], math.prod(self.parameter_shape[1:])] if self.columns else self.shape
 
     def signs(self) -> Tensor | None:
         return None if self.fold is None else encoding.signs_from_text(self.fold["signs"], self.fold["block_size"])

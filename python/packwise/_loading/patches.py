@@ -1,12 +1,14 @@
-"""What `enable` patches, so that transformers loads GGUF configs, tokenizers and models through packwise."""
+"""What `enable` patches, so that transformers loads GGUF configs, tokenizers, processors and models through packwise."""
 
+import copy
 import functools
 import os
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, modeling_utils
+from transformers import AutoProcessor, AutoTokenizer, PreTrainedConfig, PreTrainedModel, modeling_utils
+from transformers.models.auto.auto_factory import _BaseAutoModelClass
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils import hub
 
@@ -14,11 +16,13 @@ from packwise import _native
 from packwise._gguf import GgufFile
 from packwise._integrations import patch
 from packwise._integrations.quantizer import PackwiseQuantizer
-from packwise._loading import sources, tokenization
+from packwise._loading import sources, tokenization, vision
 from packwise._loading.quantizer import STOCK_CONFIG, PackedGgufQuantizer
 from packwise._modules.replace import checked_weights
 
 _LOADER_OPTIONS = ("trust_remote_code", "code_revision", "_from_auto", "_from_pipeline", "_commit_hash")
+
+_SEEING_CLASSES = ("AutoModelForImageTextToText", "AutoModelForMultimodalLM")
 
 _unpatchers: list[Callable[[], object]] = []
 
@@ -55,9 +59,56 @@ def _config_dict(stock: Any, cls: type, source: Any, **given: Any) -> tuple[dict
     return config | {STOCK_CONFIG: True}, unused
 
 
+def _with_projector(source: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """The options with which a multimodal class loads a file: its config, which says where the projector is."""
+    config = options.get("config")
+    if not options.get("gguf_file") or hasattr(config, vision.PROJECTOR_PATH):
+        return options
+    file = GgufFile(sources.resolve(source, options["gguf_file"], options))
+    if file.description is None:
+        return options
+    projector = vision.find_projector(source, options, file)
+    options = {name: value for name, value in options.items() if name != "mmproj_file"}
+    if vision.has_tower(config):
+        config = copy.deepcopy(config)
+    else:
+        # A pipeline has read the language model's config already.
+        config = vision.config(file, projector, config if isinstance(config, PreTrainedConfig) else None)
+        config.name_or_path = str(source)
+        for name in [name for name in options if name != "dtype" and name in vars(config)]:
+            setattr(config, name, options.pop(name))
+    setattr(config, vision.PROJECTOR_PATH, projector.path)
+    return options | {"config": config}
+
+
+def _auto_model(stock: Any, cls: type, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+    source = pretrained_model_name_or_path
+    if cls.__name__ in _SEEING_CLASSES:
+        options = _with_projector(source, _with_gguf_file(source, options))
+    return stock(cls, source, *args, **options)
+
+
+def _processor(stock: Any, cls: type, pretrained_model_name_or_path: Any, **given: Any) -> Any:
+    """A model that cannot see has a tokenizer for its processor, as it has in transformers."""
+    source = pretrained_model_name_or_path
+    options = _with_gguf_file(source, given)
+    if not options.get("gguf_file"):
+        return stock(cls, source, **given)
+    file = GgufFile(sources.resolve(source, options["gguf_file"], options))
+    try:
+        projector = vision.find_projector(source, options, file)
+    except vision.NoProjectorError:
+        return stock(cls, source, **given)
+    not_settings = (*sources.HUB_OPTIONS, *_LOADER_OPTIONS, "gguf_file", "mmproj_file", "config", "quantization_config")
+    settings = {name: value for name, value in options.items() if name not in not_settings}
+    return vision.processor(file, projector, str(source), settings)
+
+
 def _model(stock: Any, cls: type, pretrained_model_name_or_path: Any = None, *args: Any, **options: Any) -> Any:
     source = pretrained_model_name_or_path
     options = _with_gguf_file(source, options)
+    if vision.has_tower(getattr(cls, "config_class", None)):
+        options = _with_projector(source, options)
     result = stock(cls, source, *args, **options)
     model = result[0] if isinstance(result, tuple) else result
     if options.get("gguf_file") and (origin := getattr(model, "_packwise_origin", None)):
@@ -87,7 +138,7 @@ def _tokenizer(stock: Any, cls: type, pretrained_model_name_or_path: Any, *input
     if not options.get("gguf_file"):
         return stock(cls, source, *inputs, **options)
     file = GgufFile(sources.resolve(source, options["gguf_file"], options))
-    not_settings = (*sources.HUB_OPTIONS, *_LOADER_OPTIONS, "gguf_file", "config", "use_fast", "quantization_config")
+    not_settings = (*sources.HUB_OPTIONS, *_LOADER_OPTIONS, "gguf_file", "mmproj_file", "config", "use_fast", "quantization_config")
     settings = {key: value for key, value in options.items() if key not in not_settings}
     try:
         return tokenization.tokenizer(file, **{"name_or_path": str(source)} | settings)
@@ -115,6 +166,8 @@ def install(exact: bool, weights: str) -> None:
         _unpatchers.append(patch(modeling_utils, "_get_resolved_checkpoint_files", _checkpoint_files))
         _unpatchers.append(patch(modeling_utils, "get_model_conversion_mapping", _conversions))
         _unpatchers.append(patch(AutoTokenizer, "from_pretrained", _tokenizer))
+        _unpatchers.append(patch(AutoProcessor, "from_pretrained", _processor))
+        _unpatchers.append(patch(_BaseAutoModelClass, "from_pretrained", _auto_model))
 
 
 def uninstall() -> None:

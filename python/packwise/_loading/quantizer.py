@@ -11,7 +11,7 @@ from packwise import _fusion
 from packwise._gguf import GgufFile
 from packwise._integrations import hf
 from packwise._integrations.quantizer import PackwiseQuantizer
-from packwise._loading import mps, tokenization, weights
+from packwise._loading import mps, tokenization, vision, weights
 from packwise._loading.links import TensorLink
 from packwise._modules import replace
 
@@ -53,6 +53,7 @@ class PackedGgufQuantizer(PackwiseQuantizer):
     def update_attn_implementation(self, config: Any) -> Any:
         self.attn_requested = config._attn_implementation is not None
         self.has_users_config = not vars(config).pop(STOCK_CONFIG, False)
+        self.projector_path = vars(config).pop(vision.PROJECTOR_PATH, None)
         # Otherwise transformers would look for a dtype by unpickling any file whose name does not end in .gguf.
         config.dtype = config.dtype or torch.float32
         return config
@@ -93,6 +94,11 @@ class PackedGgufQuantizer(PackwiseQuantizer):
             from packwise._loading.name_mapping import links_by_name
 
             self.links = links_by_name(model, self.file)
+        elif self.projector_path:
+            projector = GgufFile(self.projector_path, language_model=self.file)
+            self.links, model._packwise_projector_origin = vision.links(self.file, projector), projector.origin
+            # The two files' names differ, and each tensor knows its own file.
+            self.file.tensors |= projector.tensors
         else:
             self.links = [TensorLink(**link) for link in self.file.description["links"]]
 

@@ -24,15 +24,31 @@ def names_gguf(source: object) -> bool:
     return not is_repository
 
 
+def _on_hub(source: Any) -> tuple[str, str]:
+    found = _HUB_FILE.fullmatch(os.fspath(source))
+    if not found or os.path.isdir(os.path.dirname(source)):
+        raise FileNotFoundError(f"there is no file {source}. On the Hub, name one as owner/repo/file.gguf")
+    return found[1], found[2]
+
+
+def split(source: Any, name: Any) -> tuple[str, str]:
+    """The folder or the repository of the file that `resolve` finds, and the file's name within it."""
+    name = os.fspath(name)
+    if source and os.path.isfile(source):
+        return os.path.split(os.path.abspath(source))
+    if names_gguf(source):
+        return _on_hub(source)
+    if os.path.isfile(name) and (not source or os.path.isabs(name)):
+        return os.path.split(os.path.abspath(name))
+    return os.fspath(source), name
+
+
 def resolve(source: Any, name: Any, options: dict[str, Any]) -> str:
     """The path of a file in a folder or repository, with every other shard of it downloaded too."""
     if source and os.path.isfile(source):
         return str(source)
     if names_gguf(source):
-        on_hub = _HUB_FILE.fullmatch(os.fspath(source))
-        if not on_hub or os.path.isdir(os.path.dirname(source)):
-            raise FileNotFoundError(f"there is no file {source}. On the Hub, name one as owner/repo/file.gguf")
-        source, name = on_hub.groups()
+        source, name = _on_hub(source)
     name = os.fspath(name)
     if os.path.isfile(name) and (not source or os.path.isabs(name)):
         return name

@@ -1,5 +1,6 @@
 """Saves a transformers model as a GGUF file, or its LoRA layers as an adapter GGUF."""
 
+import copy
 import json
 import os
 import warnings
@@ -13,12 +14,13 @@ from accelerate.utils import extract_model_from_parallel
 from packwise import _compat, _native
 from packwise._gguf import POOLED_HEAD, GgufFile
 from packwise._loading.links import TensorLink
-from packwise._saving import lora, parameters, tensors, tokenizer_metadata
+from packwise._messages import format_names
+from packwise._saving import lora, parameters, projector, tensors, tokenizer_metadata
 
 __getattr__ = _compat.stored_names(__name__)
 
 # These follow the tokenizer, or the class that the model was loaded as.
-_NOT_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "architectures")
+_NOT_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "architectures", "model_type")
 
 
 @dataclass
@@ -44,6 +46,15 @@ def _transformers_model(model: Any) -> Any:
     if not hasattr(getattr(model, "config", None), "model_type"):
         raise TypeError(f"save_gguf takes a transformers model, with or without peft, and not a {type(model).__name__}")
     return model
+
+
+def _tokenizer_of(given: Any) -> Any:
+    """A processor's tokenizer, with the processor's chat template, which is the one that knows images."""
+    if not hasattr(given, "image_processor"):
+        return given
+    tokenizer = copy.copy(given.tokenizer)
+    tokenizer.chat_template = given.chat_template or tokenizer.chat_template
+    return tokenizer
 
 
 def _base(model: Any) -> GgufFile | None:
@@ -84,6 +95,7 @@ def save(model: Any, tokenizer: Any, path: str | os.PathLike[str], adapter: bool
     model, path = _transformers_model(model), Path(path)
     if adapter and kind is not None:
         raise ValueError("an adapter is always saved in F32; leave out kind")
+    processor, tokenizer = tokenizer, _tokenizer_of(tokenizer)
     base, settings = _base(model), []
     if base is None:
         name = Path(model.config.name_or_path).name or path.stem
@@ -94,10 +106,19 @@ def save(model: Any, tokenizer: Any, path: str | os.PathLike[str], adapter: bool
         raise ValueError(f"{path} is the file that the model was loaded from; save under another name")
     else:
         export = _native.Export.from_gguf(base.path)
-        if settings := _changed_settings(model.config, json.loads(export.describe())["config"]):
-            export.reconfigure(model.config.to_json_string())
+        text_config = model.config.get_text_config()
+        if settings := _changed_settings(text_config, json.loads(export.describe())["config"]):
+            export.reconfigure(text_config.to_json_string())
     _check_constants(model, export)
     refs = parameters.by_linked_name(model, export)
+    tower = None if adapter else projector.writer(model, processor, base, path)
+    adapted = parameters.adapted_elsewhere(model, export)
+    if left_out := [name for name in adapted if tower is None or tower.export.ignores(name)]:
+        warnings.warn(
+            f"The adapter on {format_names(left_out, 3)} is left out, since the file has no place for it. Text never "
+            "passes through that, but images or audio do, and save_pretrained keeps it.",
+            stacklevel=4,
+        )
 
     if adapter:
         others = [f"the config's {name}" for name in settings] + lora.changed_parameters(
@@ -116,5 +137,10 @@ def save(model: Any, tokenizer: Any, path: str | os.PathLike[str], adapter: bool
     changed = tensors.ChangedTensors(refs, _links(export, refs), base)
     kinds = dict(export.write(path, changed.kinds, changed.matrix, kind, torch.get_num_threads()))
     old = {name: tensor.kind for name, tensor in base.tensors.items()} if base else {}
-    written = {name: kind for name, kind in kinds.items() if name in changed.kinds or old.get(name) != kind}
+    supplied = set(changed.kinds)
+    if tower is not None:
+        kinds |= tower.write(path, kind)
+        supplied |= tower.changed.kinds.keys()
+        old |= {name: tensor.kind for name, tensor in tower.base.tensors.items()} if tower.base else {}
+    written = {name: kind for name, kind in kinds.items() if name in supplied or old.get(name) != kind}
     return SaveReport(written, [name for name in kinds if name not in written])

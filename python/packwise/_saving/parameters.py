@@ -2,7 +2,6 @@
 
 import copy
 import sys
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from packwise._loading.links import TensorLink
-from packwise._messages import format_names
 from packwise._modules import PackedEmbedding, PackedExperts, PackedLinear, PackedModule
 from packwise._modules.base import holds_blocks
 from packwise._modules.matrix import PackedMatrix
@@ -148,13 +146,12 @@ def _walk(module: Any, prefix: str) -> Iterator[ParameterRef]:
             yield from _walk(child, f"{prefix}{name}.")
 
 
+def adapted_elsewhere(model: nn.Module, export: Any) -> list[str]:
+    """The parameters that have an adapter and are no part of what `export` writes."""
+    return [ref.name for ref in _walk(model, "") if ref.tuners and export.ignores(ref.name)]
+
+
 def by_linked_name(model: nn.Module, export: Any) -> dict[str, ParameterRef]:
-    """The parameters of the language model, by their names in the tensor links."""
-    refs = list(_walk(model, ""))
-    if left_out := [ref.name for ref in refs if ref.tuners and export.ignores(ref.name)]:
-        warnings.warn(
-            f"The file holds only the language model, so the adapter on {format_names(left_out, 3)} is left out. "
-            "Text never passes through that, and save_pretrained keeps it.",
-            stacklevel=5,
-        )
+    """The parameters of the language model, or of the tower, by their names in the tensor links."""
+    refs = _walk(model, "")
     return {export.linked_name(ref.name): ref for ref in refs if not export.ignores(ref.name)}

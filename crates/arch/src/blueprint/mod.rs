@@ -4,16 +4,20 @@
 //! size in a blueprint has been checked against the shapes of the tensors that it names.
 
 mod blocks;
+mod images;
 mod ngrams;
 mod pooled;
 mod sparse;
 mod streams;
+mod tower;
 
 pub use self::blocks::*;
+pub use self::images::*;
 pub use self::ngrams::*;
 pub use self::pooled::{Dense, DenseActivation, PooledHead, Truncation};
 pub use self::sparse::*;
 pub use self::streams::*;
+pub use self::tower::*;
 
 /// A tensor's index in [`Description::links`](crate::Description::links).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,6 +51,8 @@ pub struct Blueprint {
     pub pooling: Option<Pooling>,
     /// A model with any layers here has no `head`.
     pub pooled_head: PooledHead,
+    /// Only in a [projector](crate::Description::projector).
+    pub tower: Option<Box<Tower>>,
 }
 
 /// From token ids to the first hidden states.
@@ -133,6 +139,13 @@ pub struct Rope {
     /// Multiplies the sines and cosines.
     pub magnitude: f32,
     pub lag: usize,
+}
+
+impl Embedding {
+    /// A table, and nothing more.
+    pub(crate) fn of(tokens: TensorId) -> Self {
+        Self { tokens, scale: 1.0, positions: None, token_types: None, norm: None, per_layer: None, mtp_input: None }
+    }
 }
 
 impl Rope {

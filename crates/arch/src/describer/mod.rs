@@ -13,6 +13,7 @@ mod pooled;
 mod rope;
 mod setting;
 mod tensors;
+mod tower;
 
 use std::collections::HashSet;
 
@@ -24,9 +25,11 @@ pub(crate) use self::mamba::{MambaNames, MambaSizes};
 pub(crate) use self::parts::{AttentionStyle, Heads};
 pub(crate) use self::rope::RopeStyle;
 pub(crate) use self::setting::Setting;
+pub(crate) use self::tower::{MAX_SIDE, TowerSizes, channels_first};
 use crate::blueprint::Rope;
 use crate::checkpoint::Checkpoint;
 use crate::families::{Class, Family};
+use crate::projector::ProjectorFile;
 use crate::{Blueprint, Constant, Description, Link, Result, Values, usual_settings};
 
 const MAX_LAYERS: usize = 1024;
@@ -40,6 +43,7 @@ const HARMLESS_KEYS: &[&str] = &[
     "audio.",
     "mm.",
     "image_",
+    "spatial_merge_size",
     "attention.layer_norm_",
     "rope.scaling.finetuned",
     // Text has the same position on every axis of M-RoPE.
@@ -71,6 +75,9 @@ pub(crate) struct Describer<'a> {
     pub norm_values: Values,
 
     source: Source<'a>,
+    /// For a tower in a file: how the file names things, and the language model if that is known.
+    layout: Option<&'a ProjectorFile<'a>>,
+    model: Option<&'a Description>,
     architecture: &'static str,
     class: &'static Class,
     wants_mtp: bool,
@@ -103,13 +110,8 @@ impl<'a> Describer<'a> {
         Ok(description.blueprint.embedding.mtp_input.is_some().then_some(description))
     }
 
-    fn describe(
-        family: &'static Family,
-        class: &'static Class,
-        source: Source<'a>,
-        wants_mtp: bool,
-    ) -> Result<Description> {
-        let mut describer = Self {
+    fn new(architecture: &'static str, class: &'static Class, source: Source<'a>, file_settings: Metadata) -> Self {
+        Self {
             layers: 0,
             hidden: 0,
             context: 0,
@@ -117,22 +119,34 @@ impl<'a> Describer<'a> {
             epsilon: 0.0,
             norm_values: Values::Same,
             source,
-            architecture: family.architecture,
+            layout: None,
+            model: None,
+            architecture,
             class,
-            wants_mtp,
+            wants_mtp: false,
             mtp_follows_layers: false,
             config_overrides: Map::new(),
-            file_settings: if let Source::Gguf(file) = source { usual_settings(file) } else { Metadata::new() },
+            file_settings,
             read_keys: HashSet::new(),
             scope: Default::default(),
-            metadata: Metadata::from_iter([("general.architecture", Value::from(family.architecture))]),
+            metadata: Metadata::from_iter([("general.architecture", Value::from(architecture))]),
             config: Map::new(),
             links: Vec::new(),
             generated: Vec::new(),
             constants: Vec::new(),
             ignored: Vec::new(),
             ropes: Vec::new(),
-        };
+        }
+    }
+
+    fn describe(
+        family: &'static Family,
+        class: &'static Class,
+        source: Source<'a>,
+        wants_mtp: bool,
+    ) -> Result<Description> {
+        let file_settings = if let Source::Gguf(file) = source { usual_settings(file) } else { Metadata::new() };
+        let mut describer = Self { wants_mtp, ..Self::new(family.architecture, class, source, file_settings) };
         let blueprint = (family.describe)(&mut describer)?;
         let blueprint = describer.pooled(blueprint)?;
         describer.gguf_value("attention.causal").require_absent_or(blueprint.is_causal())?;
@@ -143,8 +157,13 @@ impl<'a> Describer<'a> {
             let base = describer.gguf_value("rope.freq_base").value;
             describer.gguf_value("rope.freq_base_swa").require_absent_or(base)?;
         }
-        describer.refuse_other_keys()?;
-        let Self { architecture, class, links, config, metadata, generated, constants, ignored, ropes, .. } = describer;
+        describer.finish(blueprint, HARMLESS_KEYS)
+    }
+
+    /// Refuses the keys that were not read, but for those with a `harmless` prefix.
+    fn finish(self, blueprint: Blueprint, harmless: &[&str]) -> Result<Description> {
+        self.refuse_other_keys(harmless)?;
+        let Self { architecture, class, links, config, metadata, generated, constants, ignored, ropes, .. } = self;
         let blueprint = Blueprint { ropes, ..blueprint };
         Ok(Description {
             architecture,
@@ -212,7 +231,11 @@ impl<'a> Describer<'a> {
         } else {
             None
         };
-        Setting { name: format!("config.json's {name}"), value: value.cloned().unwrap_or_default() }
+        let name = match name.strip_prefix("image_processor.") {
+            Some(name) => format!("preprocessor_config.json's {name}"),
+            None => format!("config.json's {name}"),
+        };
+        Setting { name, value: value.cloned().unwrap_or_default() }
     }
 
     /// Takes the config to have this value, which its class derives from other settings.
@@ -260,6 +283,10 @@ impl<'a> Describer<'a> {
 
     pub fn set_config(&mut self, name: &str, value: impl Into<Json>) {
         self.config.insert(name.into(), value.into());
+    }
+
+    pub fn unset_config(&mut self, name: &str) {
+        self.config.shift_remove(name);
     }
 
     pub fn count(&mut self, key: &str, name: &str) -> Result<usize> {
@@ -404,14 +431,14 @@ impl<'a> Describer<'a> {
         Ok(())
     }
 
-    fn refuse_other_keys(&self) -> Result<()> {
+    fn refuse_other_keys(&self, harmless: &[&str]) -> Result<()> {
         let prefix = format!("{}.", self.architecture);
         for (name, value) in self.file_settings.iter() {
             let Some(key) = name.strip_prefix(&prefix) else { continue };
             let neutral = value.as_float() == Some(NEUTRAL_AT_ONE.contains(&key).into())
                 || value.as_float() == Some(0.0)
                 || *value == Value::Bool(false);
-            if !neutral && !self.read_keys.contains(key) && !HARMLESS_KEYS.iter().any(|start| key.starts_with(start)) {
+            if !neutral && !self.read_keys.contains(key) && !harmless.iter().any(|start| key.starts_with(start)) {
                 return Err(Setting::from_gguf(name.to_owned(), Some(value)).unsupported());
             }
         }

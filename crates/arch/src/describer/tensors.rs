@@ -32,6 +32,24 @@ impl Describer<'_> {
         self.links[tensor.0].parameter_shape = shape.to_vec();
     }
 
+    /// Gives a matrix another role, and a tensor with more axes.
+    pub fn store_as(&mut self, tensor: TensorId, role: Role, shape: &[usize]) {
+        self.links[tensor.0].role = role;
+        self.links[tensor.0].storage.stored_shape = Some(shape.to_vec());
+    }
+
+    /// Transposes the stacks of experts that a checkpoint has with their inputs first.
+    pub fn transpose_experts_as_saved(&mut self) {
+        let Source::Checkpoint(checkpoint) = self.source else { return };
+        for link in self.links.iter_mut().filter(|link| link.shape.len() == 3) {
+            let saved = checkpoint.tensors.get(&link.parameter).map(|&(_, shape)| shape);
+            if saved.is_some_and(|shape| shape.len() == 3 && shape != link.parameter_shape) {
+                link.transform.transposed = true;
+                link.parameter_shape.swap(1, 2);
+            }
+        }
+    }
+
     pub fn vector(&mut self, tensor: &str, parameter: &str, length: usize) -> TensorId {
         self.link(tensor, parameter, &[length], Role::Vector, Transform::NONE)
     }
@@ -169,7 +187,7 @@ impl Describer<'_> {
     /// A tensor's shape, by its full name, if the source is a file that holds it.
     pub fn file_shape(&self, tensor: &str) -> Option<Vec<usize>> {
         let Source::Gguf(file) = self.source else { return None };
-        file.tensor(tensor).map(shape_of)
+        self.layout.map_or_else(|| file.tensor(tensor), |layout| layout.tensor(tensor)).map(shape_of)
     }
 
     pub(super) fn file_rows(&self, tensor: &str) -> Result<usize> {
@@ -181,9 +199,18 @@ impl Describer<'_> {
     }
 
     /// Describes each layer, with names relative to `blk.N.` and to item N of the module list `list`.
-    pub fn each_layer(&mut self, list: &str, mut layer: impl FnMut(&mut Self, usize) -> Layer) -> Vec<Layer> {
+    pub fn each_layer(&mut self, list: &str, layer: impl FnMut(&mut Self, usize) -> Layer) -> Vec<Layer> {
+        self.each_layer_under("blk", list, layer)
+    }
+
+    pub(super) fn each_layer_under(
+        &mut self,
+        prefix: &str,
+        list: &str,
+        mut layer: impl FnMut(&mut Self, usize) -> Layer,
+    ) -> Vec<Layer> {
         let layers = (0..self.layers).map(|index| {
-            self.scope = (format!("blk.{index}."), format!("{list}.{index}."));
+            self.scope = (format!("{prefix}.{index}."), format!("{list}.{index}."));
             layer(self, index)
         });
         let layers = layers.collect();
@@ -192,16 +219,7 @@ impl Describer<'_> {
     }
 
     pub fn embedding(&mut self, module: &str) -> Embedding {
-        let tokens = self.weight("token_embd", module, &[self.vocabulary, self.hidden], Role::Table, Transform::NONE);
-        Embedding {
-            tokens,
-            scale: 1.0,
-            positions: None,
-            token_types: None,
-            norm: None,
-            per_layer: None,
-            mtp_input: None,
-        }
+        Embedding::of(self.weight("token_embd", module, &[self.vocabulary, self.hidden], Role::Table, Transform::NONE))
     }
 
     /// A model with no final norm and no head.
@@ -223,6 +241,7 @@ impl Describer<'_> {
             logit_cap,
             pooling,
             pooled_head: Default::default(),
+            tower: None,
         }
     }
 

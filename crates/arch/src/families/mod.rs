@@ -29,6 +29,7 @@ mod qwen35;
 mod qwen3next;
 mod qwen4exp;
 mod smollm3;
+pub(crate) mod towers;
 
 const FAMILIES: &[&[Family]] = &[
     llama::FAMILIES,

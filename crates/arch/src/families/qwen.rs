@@ -1,6 +1,6 @@
-//! Qwen2 and Qwen3, dense and as mixtures of experts.
+//! Qwen2, Qwen3 and the text model of Qwen3-VL, dense and as mixtures of experts.
 
-use super::{Class, Family};
+use super::{Class, Family, qwen35};
 use crate::blueprint::{Activation, Block, Body, Layer};
 use crate::describer::{AttentionStyle, Describer, RopeStyle};
 use crate::{Blueprint, Result};
@@ -16,21 +16,25 @@ pub(super) const FAMILIES: &[Family] = &[
         classes: &[Class::new("qwen2_moe", "Qwen2MoeForCausalLM", r#"{"rms_norm_eps": 1e-6, "qkv_bias": true}"#)],
         describe: |d| describe(d, Version::Two, true),
     },
+    Family { architecture: "qwen3", classes: &[QWEN3], describe: |d| describe(d, Version::Three, false) },
+    Family { architecture: "qwen3moe", classes: &[QWEN3_MOE], describe: |d| describe(d, Version::Three, true) },
+    // transformers has no causal LM for Qwen3-VL's text model. On text it computes what Qwen3 does.
     Family {
-        architecture: "qwen3",
-        classes: &[Class::new("qwen3", "Qwen3ForCausalLM", r#"{"rms_norm_eps": 1e-6, "head_dim": 128}"#)],
-        describe: |d| describe(d, Version::Three, false),
+        architecture: "qwen3vl",
+        classes: &[QWEN3, Class::new("qwen3_vl_text", "Qwen3VLTextModel", VL_DEFAULTS)],
+        describe: |d| describe(d, Version::Vision, false),
     },
     Family {
-        architecture: "qwen3moe",
-        classes: &[Class::new(
-            "qwen3_moe",
-            "Qwen3MoeForCausalLM",
-            r#"{"rms_norm_eps": 1e-6, "norm_topk_prob": false}"#,
-        )],
-        describe: |d| describe(d, Version::Three, true),
+        architecture: "qwen3vlmoe",
+        classes: &[QWEN3_MOE, Class::new("qwen3_vl_moe_text", "Qwen3VLMoeTextModel", VL_DEFAULTS)],
+        describe: |d| describe(d, Version::Vision, true),
     },
 ];
+
+const QWEN3: Class = Class::new("qwen3", "Qwen3ForCausalLM", r#"{"rms_norm_eps": 1e-6, "head_dim": 128}"#);
+const QWEN3_MOE: Class =
+    Class::new("qwen3_moe", "Qwen3MoeForCausalLM", r#"{"rms_norm_eps": 1e-6, "norm_topk_prob": false}"#);
+const VL_DEFAULTS: &str = r#"{"rms_norm_eps": 1e-6, "head_dim": 128, "rope_theta": 5e5}"#;
 
 #[derive(PartialEq)]
 enum Version {
@@ -38,15 +42,30 @@ enum Version {
     Two,
     /// Normalized queries and keys. A mixture renormalizes its routing weights.
     Three,
+    /// Qwen3 with M-RoPE.
+    Vision,
 }
 
-fn describe(d: &mut Describer, version: Version, is_moe: bool) -> Result<Blueprint> {
-    let is_v3 = version == Version::Three;
+fn describe(d: &mut Describer, mut version: Version, is_moe: bool) -> Result<Blueprint> {
+    // Qwen3-VL's text model keeps its sections when it is loaded as a Qwen3.
+    if version == Version::Three && d.config_rope().field("mrope_section").is_set() {
+        d.choose_architecture(if is_moe { "qwen3vlmoe" } else { "qwen3vl" });
+        version = Version::Vision;
+    }
+    let is_v3 = version != Version::Two;
     d.sizes()?;
     d.require_config("hidden_act", "silu")?;
     d.require_config("use_sliding_window", false)?;
     let heads = d.heads()?;
     let rope = d.rope(RopeStyle::halves(heads.dim))?;
+    if version == Version::Vision {
+        qwen35::rope_sections(d, [24, 20, 20])?;
+        // The projector says how many layers it adds to. llama.cpp reads that from the language model's file.
+        let layers = d.config_value("vision_config").field("deepstack_visual_indexes").value;
+        let configured = layers.as_array().map(Vec::len);
+        let count = d.gguf_value("n_deepstack_layers").or_value(configured).count_or_zero()?;
+        d.set_gguf_count("n_deepstack_layers", count);
+    }
     let qkv_bias = match (is_v3, is_moe) {
         (true, _) => d.flag_or_tensor("blk.0.attn_q.bias", "attention_bias")?,
         (false, true) => d.flag_or_tensor("blk.0.attn_q.bias", "qkv_bias")?,
@@ -74,6 +93,9 @@ fn describe(d: &mut Describer, version: Version, is_moe: bool) -> Result<Bluepri
         };
         Layer::new([mixer, Block::new(norm, feed_forward)])
     });
+    if version == Version::Vision {
+        d.transpose_experts_as_saved();
+    }
     let norm = d.norm("output_norm", "model.norm");
     if is_v3 && !is_moe && d.is_classifier() {
         return d.last_token_classifier(embedding, layers, norm);

@@ -20,6 +20,8 @@ pub(super) const FAMILIES: &[Family] = &[
 
 pub(super) const DEFAULTS: &str = r#"{"rms_norm_eps": 1e-6, "head_dim": 256, "partial_rotary_factor": 0.25}"#;
 
+pub(super) const ROPE_SECTIONS: [usize; 3] = [11, 11, 10];
+
 #[derive(Clone, Copy)]
 pub(super) struct DeltaSizes {
     pub key_heads: usize,
@@ -41,7 +43,7 @@ pub(super) fn describe(
     let heads = d.heads()?;
     let rope = d.rope(RopeStyle { partial: true, ..RopeStyle::halves(heads.dim) })?;
     if has_mrope {
-        rope_sections(d)?;
+        rope_sections(d, ROPE_SECTIONS)?;
     }
     let (recurrent, delta) = (recurrent_layers(d)?, delta_sizes(d)?);
     let first_attention = recurrent.iter().take_while(|&&recurrent| recurrent).count();
@@ -77,9 +79,9 @@ pub(super) fn describe(
 }
 
 /// M-RoPE's sections divide the rotated pairs among the time, height and width axes.
-pub(super) fn rope_sections(d: &mut Describer) -> Result<()> {
+pub(super) fn rope_sections(d: &mut Describer, default: [usize; 3]) -> Result<()> {
     let configured = d.config_rope().field("mrope_section");
-    let sections = d.gguf_value("rope.dimension_sections").or(configured).or_value(vec![11, 11, 10]);
+    let sections = d.gguf_value("rope.dimension_sections").or(configured).or_value(default.to_vec());
     let length = if sections.value.get(3).is_some() { 4 } else { 3 };
     let mut sections = sections.list(length, |item| Ok(item.count_or_zero()? as i32))?;
     d.set_config_rope("mrope_section", &sections[..3]);

@@ -48,7 +48,7 @@ fn describe(d: &mut Describer) -> Result<Blueprint> {
     }
     let heads = d.heads()?;
     let rope = d.rope(RopeStyle { partial: true, ..RopeStyle::halves(heads.dim) })?;
-    qwen35::rope_sections(d)?;
+    qwen35::rope_sections(d, qwen35::ROPE_SECTIONS)?;
     let (recurrent, delta) = (qwen35::recurrent_layers(d)?, qwen35::delta_sizes(d)?);
     let style = AttentionStyle { rope, qk_norm: true, gated: true, ..Default::default() };
     let index = index_sizes(d, &recurrent, rope.expect("a RoPE was added"))?;

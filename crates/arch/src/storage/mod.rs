@@ -26,6 +26,8 @@ pub struct Storage {
     /// What the stored values are multiplied by: one factor, or one for each expert.
     pub scale: Option<Vec<f32>>,
     pub fold: Option<Fold>,
+    /// The tensor's shape, if it has more axes than the link's matrix, as the weight of a convolution has.
+    pub stored_shape: Option<Vec<usize>>,
 }
 
 impl Storage {
@@ -49,6 +51,11 @@ impl Link {
     /// The name of a tensor that would hold just this link's values.
     pub fn usual_name(&self) -> &str {
         self.storage.usual_name.as_deref().unwrap_or(&self.tensor)
+    }
+
+    /// The shape of a tensor that would hold just this link's values.
+    pub fn stored_shape(&self) -> &[usize] {
+        self.storage.stored_shape.as_deref().unwrap_or(&self.shape)
     }
 
     /// The link's stored values in the file that was described: its tensor, or its rows of a fused one.

@@ -3,11 +3,13 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use packwise_measure::{Corpus, Subject, compare};
+use packwise_gguf::Gguf;
+use packwise_measure::{Corpus, Subject, compare_with_projectors};
 
 use crate::exit::Exit;
 use crate::measuring::{ChunkArgs, read_text, with_progress};
 use crate::output::Output;
+use crate::projector::TowerSource;
 use crate::runtime::RuntimeArgs;
 use crate::source::{self, Needs, Original};
 
@@ -54,7 +56,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let length = args.chunks.length(&reference.file, 2048)?;
     let corpus = args.chunks.limit(Corpus::all(&reference.file, &text, length)?);
     let options = args.runtime.options_for(&reference.file, Some(length))?;
-    let comparison = with_progress(|progress| compare(reference, candidates, (&text, &corpus), &options, progress))?;
+    let towers = subjects.iter().map(|subject| tower(subject, page.as_ref()));
+    let towers = towers.collect::<anyhow::Result<Vec<_>>>()?;
+    let comparison = with_progress(|progress| {
+        compare_with_projectors(reference, candidates, &towers, (&text, &corpus), &options, progress)
+    })?;
 
     if let Some(page) = &page {
         page.write(&comparison.to_html())?;
@@ -62,4 +68,21 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let report = if args.json { format!("{}\n", comparison.to_json()) } else { comparison.to_string() };
     let written = io::stdout().write_all(report.as_bytes()).and_then(|()| io::stdout().flush());
     if comparison.found_a_fault() { Err(Exit(3).into()) } else { Ok(written?) }
+}
+
+/// The file with a model's vision tower, at its original precision.
+fn tower(subject: &Subject, page: Option<&Output>) -> anyhow::Result<Option<Gguf>> {
+    let file = match TowerSource::of(&subject.name, &subject.file)? {
+        None => return Ok(None),
+        Some(TowerSource::Checkpoint(folder)) => match source::open_tower(&folder) {
+            Ok(tower) => Original::of(&tower)?.file,
+            Err(error) => {
+                tracing::warn!("{error:#}. That of {} is not compared", subject.name);
+                return Ok(None);
+            }
+        },
+        Some(source) => source.open()?,
+    };
+    page.map_or(Ok(()), |page| page.spare(file.path()))?;
+    Ok(Some(file))
 }

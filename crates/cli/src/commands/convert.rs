@@ -9,6 +9,7 @@ use indicatif::DecimalBytes;
 use packwise_convert::{ConversionPlan, Encoder, Imatrix, Mix, Source};
 use packwise_engine::{Model, Options};
 use packwise_gguf::TensorInfo;
+use packwise_hub::Located;
 use packwise_measure::{Budget, Corpus, Sensitivities, calibrate};
 use packwise_size::parse_size;
 
@@ -50,6 +51,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     split_max_size: Option<u64>,
 
+    /// Leave out a checkpoint's vision tower, which is otherwise written beside the file as mmproj-FILE
+    #[arg(long)]
+    no_mmproj: bool,
+
     /// Threads to compute with [default: the physical cores that this process may use]
     #[arg(short, long, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -76,9 +81,34 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     if let Some(format) = source.quantization() {
         tracing::info!("note: the source is already quantized ({format}), and the result can be no better than it is");
     }
+    let projector = projector(&args, &located)?;
     match budget {
-        Some(budget) => convert_to_budget(&args, &source, imatrix, budget),
-        None => write(&args, ConversionPlan::new(&source, args.encoder(imatrix.as_ref()), args.mix)?),
+        Some(budget) => convert_to_budget(&args, &source, imatrix, budget)?,
+        None => write(&args, ConversionPlan::new(&source, args.encoder(imatrix.as_ref()), args.mix)?)?,
+    }
+    if let Some((tower, output)) = projector {
+        let plan = ConversionPlan::new(&tower, args.encoder(None), args.mix.for_projector())?;
+        source::write(&plan, output.path())?;
+        tracing::info!("wrote the projector {}, {}", output.path().display(), DecimalBytes(plan.file_bytes()?));
+    }
+    Ok(())
+}
+
+/// A checkpoint's vision tower, and where it goes. A language model is of use without one that cannot be converted.
+fn projector(args: &Args, model: &Located) -> anyhow::Result<Option<(Source, Output)>> {
+    let Located::Checkpoint(folder) = model else { return Ok(None) };
+    if args.no_mmproj || !packwise_convert::has_vision_tower(folder)? {
+        return Ok(None);
+    }
+    let name = format!("mmproj-{}", args.output.file_name().unwrap_or_default().display());
+    match source::open_tower(folder) {
+        Ok(tower) => {
+            Ok(Some((tower, Output::new(&args.output.with_file_name(name), args.imatrix.iter().chain(&args.file))?)))
+        }
+        Err(error) => {
+            tracing::warn!("{error:#}. No projector is written, so the model will not see images");
+            Ok(None)
+        }
     }
 }
 

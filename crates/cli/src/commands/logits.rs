@@ -6,9 +6,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use packwise_arch::Description;
-use packwise_engine::{Feed, Model, Want};
+use packwise_engine::{Feed, Model, PromptImages, Want};
+use packwise_gguf::Gguf;
 
+use super::tokenize::load_tokenizer;
+use crate::input;
 use crate::output::Output;
+use crate::projector::VisionArgs;
 use crate::runtime::RuntimeArgs;
 use crate::source::{self, Needs};
 
@@ -29,6 +33,10 @@ pub(crate) struct Args {
     #[arg(long, conflicts_with = "step")]
     embedding: bool,
 
+    /// An image, for whose tokens the ids have the model's image token. May be given more than once
+    #[arg(long, value_name = "FILE", conflicts_with = "embedding")]
+    image: Vec<PathBuf>,
+
     /// Feed this many tokens at a time; 1 uses the decode kernels [default: all at once]
     #[arg(long, value_name = "N")]
     step: Option<NonZeroUsize>,
@@ -36,6 +44,9 @@ pub(crate) struct Args {
     /// The context to run with [default: the number of ids, up to the model's own]
     #[arg(long, value_name = "N")]
     ctx: Option<NonZeroUsize>,
+
+    #[command(flatten)]
+    vision: VisionArgs,
 
     #[command(flatten)]
     runtime: RuntimeArgs,
@@ -47,7 +58,10 @@ fn token_id(text: &str) -> Result<u32, std::num::ParseIntError> {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    let target = Output::new(&args.output, &args.runtime.lora)?;
+    let target = Output::new(
+        &args.output,
+        args.runtime.lora.iter().chain(&args.image).chain(&args.vision.mmproj.clone().map(PathBuf::from)),
+    )?;
     let file = source::open_sparing(&args.model, Needs::Weights, Some(&target))?;
 
     // LongRoPE depends on the context. One that just fits gives the logits that transformers gives.
@@ -59,21 +73,46 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         write_header(&mut output, 1, embedding.len()).and_then(|()| write_row(&mut output, &embedding))
     } else {
         ensure!(model.has_logits(), "this is an embedding model, which has no logits; add --embedding");
-        write_logits(&mut model, &args, &mut output)?
+        let images = encode_images(&args, &file, &model)?;
+        write_logits(&mut model, &args, &images, &mut output)?
     };
     let staged = written.and_then(|()| output.into_inner().map_err(io::IntoInnerError::into_error));
     Ok(staged.with_context(|| target.failure())?.commit()?)
 }
 
-fn write_logits(model: &mut Model, args: &Args, output: &mut impl Write) -> anyhow::Result<io::Result<()>> {
+fn encode_images(args: &Args, file: &Gguf, model: &Model) -> anyhow::Result<PromptImages> {
+    if args.image.is_empty() {
+        return Ok(PromptImages::default());
+    }
+    let files = args.image.iter().map(|path| input::read_image(path)).collect::<anyhow::Result<Vec<_>>>()?;
+    let (lora, options) = (args.runtime.lora.as_deref(), args.runtime.options(None));
+    let vision = args.vision.load(&args.model, file, lora, &options, &load_tokenizer(file)?)?;
+    let mut images = vision.place(&args.ids, &files)?;
+    images.encode(model)?;
+    Ok(images)
+}
+
+fn write_logits(
+    model: &mut Model,
+    args: &Args,
+    images: &PromptImages,
+    output: &mut impl Write,
+) -> anyhow::Result<io::Result<()>> {
     let mut written = write_header(output, args.ids.len(), model.vocabulary());
     let mut sequence = model.sequence();
-    for tokens in args.ids.chunks(args.step.map_or(usize::MAX, NonZeroUsize::get)) {
-        model.forward_each(&mut [Feed::new(&mut sequence, tokens, Want::All)], None, |_, _, row| {
-            if written.is_ok() {
-                written = write_row(output, row);
-            }
-        })?;
+    while sequence.len() < args.ids.len() {
+        let start = sequence.len();
+        let end = args.step.map_or(args.ids.len(), |step| images.chunk_end(start..start.saturating_add(step.get())));
+        let tokens = &args.ids[start..end.min(args.ids.len())];
+        model.forward_each(
+            &mut [Feed::new(&mut sequence, tokens, Want::All).with_images(images)],
+            None,
+            |_, _, row| {
+                if written.is_ok() {
+                    written = write_row(output, row);
+                }
+            },
+        )?;
     }
     Ok(written)
 }

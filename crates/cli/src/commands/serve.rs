@@ -3,15 +3,19 @@
 use std::net::TcpListener;
 use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use packwise_arch::Description;
 use packwise_engine::DiskCache;
 use packwise_gguf::ShardName;
 use packwise_server::{Config, ModelSpec};
 use packwise_size::parse_size;
+use packwise_text::Tokenizer;
 
 use crate::exit;
+use crate::projector::VisionArgs;
 use crate::runtime::RuntimeArgs;
 use crate::source::{self, Needs};
 use crate::speculation::SpeculationArgs;
@@ -88,6 +92,9 @@ pub(crate) struct Args {
     body_limit: u64,
 
     #[command(flatten)]
+    vision: VisionArgs,
+
+    #[command(flatten)]
     speculation: SpeculationArgs,
 
     #[command(flatten)]
@@ -97,6 +104,9 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> Result<()> {
     if args.runtime.lora.is_some() && args.models.len() > 1 {
         return Err(exit::usage("an adapter belongs to one model, so --lora takes only one MODEL"));
+    }
+    if args.vision.mmproj.is_some() && args.models.len() > 1 {
+        return Err(exit::usage("a projector belongs to one model, so --mmproj takes only one MODEL"));
     }
     let (host, port) = (args.host.trim_matches(['[', ']']), args.port);
     let listener = TcpListener::bind((host, port))
@@ -109,11 +119,28 @@ pub(crate) fn run(args: Args) -> Result<()> {
             return Err(exit::usage(format!("{model} is named twice")));
         }
         let is_ambiguous = names.iter().filter(|&&other| other == name).count() > 1;
-        specs.push(ModelSpec::new(
-            if is_ambiguous { model } else { name },
-            model,
-            source::open(model, Needs::WeightsAndTokenizer)?,
-        ));
+        let file = source::open(model, Needs::WeightsAndTokenizer)?;
+        let vision = args.vision.find(model, &file, args.runtime.lora.as_deref())?;
+        let mut spec = ModelSpec::new(if is_ambiguous { model } else { name }, model, file);
+        if let Some(vision) = vision {
+            if args.vision.mmproj.is_some() {
+                // A projector that the user has named must fail now, and not at the first image.
+                vision.load(
+                    &vision.open()?,
+                    &Description::from_gguf(&spec.file)?,
+                    &args.runtime.options(None),
+                    &Tokenizer::from_gguf(&spec.file)?,
+                )?;
+            }
+            spec.vision = Some(Arc::new(move |model, options, tokenizer| {
+                let loaded = vision.open().and_then(|file| {
+                    file.watch();
+                    vision.load(&file, model, options, tokenizer)
+                });
+                loaded.map_err(|error| format!("{error:#}"))
+            }));
+        }
+        specs.push(spec);
     }
 
     let mut config = Config::default();

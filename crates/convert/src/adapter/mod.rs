@@ -16,12 +16,23 @@ use crate::{Error, Result};
 /// Reads an adapter GGUF or a peft folder for the model in `base`. It is refused unless every tensor applies.
 pub fn read_adapter(path: &Path, base: &Gguf) -> Result<Adapter> {
     let description = Description::from_gguf(base)?;
-    let is_in_peft_folder = path.is_file() && [peft::WEIGHTS, peft::CONFIG].iter().any(|name| path.ends_with(name));
-    match path.parent().filter(|_| is_in_peft_folder) {
-        Some(folder) => peft::read(folder, base, &description),
-        None if path.is_dir() => peft::read(path, base, &description),
+    match peft_folder(path) {
+        Some(folder) => checked(peft::read(folder, base, &description)?),
         None => gguf::read(&Gguf::open(path)?, &description),
     }
+}
+
+/// Reads what the same adapter adds to the vision tower of `model`, which is in the file `projector`. Only a peft folder
+/// can have such a part.
+pub fn read_tower_adapter(path: &Path, projector: &Gguf, model: &Description) -> Result<Option<Adapter>> {
+    let Some(folder) = peft_folder(path) else { return Ok(None) };
+    let adapter = peft::read(folder, projector, &Description::projector(projector, Some(model))?)?;
+    (!adapter.updates().is_empty()).then(|| checked(adapter)).transpose()
+}
+
+fn peft_folder(path: &Path) -> Option<&Path> {
+    let is_in_folder = path.is_file() && [peft::WEIGHTS, peft::CONFIG].iter().any(|name| path.ends_with(name));
+    if is_in_folder { path.parent() } else { path.is_dir().then_some(path) }
 }
 
 /// Refuses what would make every logit NaN, or leave the model as it is.

@@ -36,7 +36,7 @@ pub fn adapter_from_peft(description: &Description, configs: &[Json], layers: &[
     configs.iter().try_for_each(peft_config::check)?;
     let mut builder = AdapterBuilder::new(description);
     layers.iter().try_for_each(|layer| builder.add(layer, |_| 1.0))?;
-    builder.finish()
+    checked(builder.finish())
 }
 
 pub(super) fn read(folder: &Path, base: &Gguf, description: &Description) -> Result<Adapter> {
@@ -51,7 +51,7 @@ pub(super) fn read(folder: &Path, base: &Gguf, description: &Description) -> Res
     let mut modules = BTreeMap::<&str, [Option<&SafeTensor>; 2]>::new();
     for (name, tensor) in &stored {
         let name = name.strip_prefix("base_model.model.").unwrap_or(name);
-        // An adapter of a multimodal class may also adapt a vision or audio tower, which text never passes through.
+        // An adapter of a multimodal class may adapt both the language model and a tower, and each takes its own part.
         if description.ignores(name) {
             continue;
         }
@@ -69,7 +69,7 @@ pub(super) fn read(folder: &Path, base: &Gguf, description: &Description) -> Res
         let layer = PeftLayer { parameter, a: matrix(a)?, b: matrix(b)? };
         builder.add(&layer, |rank| config.scale(&known_as, rank))?;
     }
-    builder.finish()
+    Ok(builder.finish())
 }
 
 fn matrix(tensor: &SafeTensor) -> Result<([usize; 2], Vec<f32>)> {
@@ -163,12 +163,12 @@ impl<'a> AdapterBuilder<'a> {
         if is_used { Ok(()) } else { Err(no_target(&layer.parameter)) }
     }
 
-    fn finish(self) -> Result<Adapter> {
+    fn finish(self) -> Adapter {
         let whole = |(index, mut parts): (usize, BTreeMap<_, _>)| {
             let target = &self.targets[index];
             (target.link.usual_name().to_owned(), parts.remove(&None).unwrap_or_else(|| stacked(target, &parts)))
         };
-        checked(Adapter::new(self.description, self.updates.into_iter().map(whole).collect()))
+        Adapter::new(self.description, self.updates.into_iter().map(whole).collect())
     }
 }
 

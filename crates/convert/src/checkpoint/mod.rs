@@ -2,6 +2,7 @@
 
 mod formats;
 mod parameter;
+pub(crate) mod projector;
 mod reranker;
 mod sentence_transformers;
 pub(crate) mod shards;

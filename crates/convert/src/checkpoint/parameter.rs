@@ -127,7 +127,8 @@ pub(super) fn weights(recipes: Vec<Recipe>, parameters: &Parameters) -> Result<V
     let (mut weights, mut scales) = (Vec::new(), Vec::new());
     for recipe in recipes {
         let sources: Vec<Parameter> = recipe.sources.iter().map(|name| parameters[name].clone()).collect();
-        let weight = weight(recipe, sources.clone())?;
+        let link = recipe.link.clone();
+        let weight = weight(recipe, sources.clone())?.stored_as(&link)?;
         let per_source = weight.matrices() / sources.len();
         let factors = (0..weight.matrices()).map(|index| sources[index / per_source].scale(index % per_source));
         if let Some(factors) = factors.collect::<Option<Vec<f32>>>().filter(|_| weight.info.kind() != TensorType::F32) {

@@ -17,6 +17,8 @@ use packwise_graph::{BufferId, Graph, Step};
 use packwise_kernels::Cpu;
 
 use self::cpu::CpuBackend;
+pub(crate) use self::cpu::MappedWeights;
+pub(crate) use self::rope::RopeTable;
 use crate::batch::Batch;
 use crate::cache::CacheLayout;
 use crate::{Device, Options, Result};

@@ -5,7 +5,7 @@ use packwise_kernels::{Pairing, ThreadPool};
 
 use crate::Position;
 
-pub(super) struct RopeTable {
+pub(crate) struct RopeTable {
     frequencies: Vec<f32>,
     axes: Vec<usize>,
     magnitude: f32,

@@ -5,6 +5,8 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+use packwise_arch::blueprint::ImageAttention;
+
 use super::allocator::Allocation;
 use super::layout::PageGroup;
 use super::{Cache, PAGE_TOKENS};
@@ -129,7 +131,13 @@ impl Sequence {
     }
 
     /// Makes room for these rows of the batch, in memory that no other sequence sees, and adds their span to it.
-    pub(crate) fn extend(&mut self, rows: Range<usize>, batch: &mut Batch, backend: &mut dyn Backend) {
+    pub(crate) fn extend(
+        &mut self,
+        rows: Range<usize>,
+        attention: ImageAttention,
+        batch: &mut Batch,
+        backend: &mut dyn Backend,
+    ) {
         let (first_slot, end) = (self.length, self.length + rows.len());
         let first_page_table = batch.page_tables.len();
         for (index, (allocator, group)) in self.cache.pages.iter().zip(&self.cache.layout.page_groups).enumerate() {
@@ -158,7 +166,7 @@ impl Sequence {
             self.state = Some(state);
         }
         let state_id = self.state.as_ref().map_or(0, |state| state.id);
-        batch.spans.push(Span { rows, first_slot, first_page_table, state_id });
+        batch.spans.push(Span { rows, first_slot, first_page_table, state_id, attention });
         self.length = end;
     }
 

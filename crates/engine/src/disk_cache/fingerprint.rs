@@ -1,6 +1,7 @@
 //! A hash of everything, other than the tokens, that the contents of a KV cache depend on.
 
 use blake3::Hasher;
+use packwise_arch::Adapter;
 use packwise_gguf::Gguf;
 
 use crate::{Feed, Model, Options, Result};
@@ -17,18 +18,23 @@ pub(super) fn of(model: &mut Model, file: &Gguf, options: &Options) -> Result<Ha
     let settings = (env!("CARGO_PKG_VERSION"), options.cache_type(), options.exact, long_ropes);
     hasher.update(format!("{settings:?}").as_bytes());
 
-    // Hashing the weights would take as long as the prefill that the cache is to save.
-    for path in file.paths() {
-        hasher.update(file_identity(path).as_bytes());
-    }
-    for (name, update) in options.adapter.iter().flat_map(|adapter| adapter.updates()) {
-        hasher.update(name.as_bytes()).update(bytemuck::cast_slice(&update.a)).update(bytemuck::cast_slice(&update.b));
-    }
+    identify(file, options.adapter.as_ref(), &mut hasher);
     // The logits of two tokens tell apart builds whose arithmetic differs.
     let probe = &[0, model.vocabulary() as u32 - 1][..model.context().min(2)];
     let mut sequence = model.sequence();
     hasher.update(bytemuck::cast_slice(model.forward(&mut [Feed::last(&mut sequence, probe)])?));
     Ok(hasher)
+}
+
+/// Adds to a hash what tells these weights from any others.
+pub(crate) fn identify(file: &Gguf, adapter: Option<&Adapter>, hasher: &mut Hasher) {
+    // Hashing the weights would take as long as the prefill that the cache is to save.
+    for path in file.paths() {
+        hasher.update(file_identity(path).as_bytes());
+    }
+    for (name, update) in adapter.iter().flat_map(|adapter| adapter.updates()) {
+        hasher.update(name.as_bytes()).update(bytemuck::cast_slice(&update.a)).update(bytemuck::cast_slice(&update.b));
+    }
 }
 
 /// What changes whenever a file is rewritten or replaced, even by a program that restores its modification time.

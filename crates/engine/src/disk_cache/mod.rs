@@ -14,6 +14,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use blake3::Hasher;
 use packwise_gguf::Gguf;
 
+pub(crate) use self::fingerprint::identify;
 use self::store::Store;
 use crate::cache::CachePart;
 use crate::{Error, Model, Options, PAGE_TOKENS, Result, Sequence};

@@ -2,7 +2,7 @@
 
 use packwise_arch::blueprint::POSITION_AXES;
 
-use crate::Sequence;
+use crate::{PromptImages, Sequence};
 
 /// A token's position in time, height and width. Only a model with M-RoPE reads more than the first.
 pub type Position = [u32; POSITION_AXES];
@@ -25,11 +25,12 @@ pub struct Feed<'a> {
     pub want: Want,
     pub(crate) embeddings: Option<&'a [f32]>,
     pub(crate) positions: Option<&'a [Position]>,
+    pub(crate) images: Option<&'a PromptImages>,
 }
 
 impl<'a> Feed<'a> {
     pub fn new(sequence: &'a mut Sequence, tokens: &'a [u32], want: Want) -> Self {
-        Self { sequence, tokens, want, embeddings: None, positions: None }
+        Self { sequence, tokens, want, embeddings: None, positions: None, images: None }
     }
 
     /// Asks for the logits of the token that follows.
@@ -41,6 +42,12 @@ impl<'a> Feed<'a> {
     /// then read only by a model with per-layer embeddings.
     pub fn with_embeddings(self, embeddings: &'a [f32]) -> Self {
         Self { embeddings: Some(embeddings), ..self }
+    }
+
+    /// Gives the [encoded](PromptImages::encode) images of the sequence's prompt. Every feed of that sequence needs them,
+    /// since they decide the positions of later tokens too.
+    pub fn with_images(self, images: &'a PromptImages) -> Self {
+        Self { images: Some(images).filter(|images| !images.is_empty()), ..self }
     }
 
     /// Gives each token's position. Without this, tokens count on from the greatest position of the feed before.

@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
+use packwise_arch::blueprint::ImageAttention;
+
 use super::{Feed, Model, Want};
+use crate::batch::RowValues;
 use crate::runner::GraphRunner;
-use crate::{Error, Observer, PAGE_TOKENS, Result};
+use crate::{Error, Observer, PAGE_TOKENS, PromptImages, Result};
 
 /// The most tokens in one batch. It bounds the activation buffers, whatever the prompt's length.
 pub(crate) const CHUNK_TOKENS: usize = 256;
@@ -99,6 +102,9 @@ impl Model {
         if let Some(embeddings) = feed.embeddings.filter(|embeddings| embeddings.len() != tokens * hidden) {
             return Err(Error::EmbeddingsLength { values: embeddings.len(), tokens, hidden });
         }
+        if let Some(images) = feed.images {
+            images.check(feed.sequence.len()..feed.sequence.len() + tokens, self)?;
+        }
         let end = match feed.positions {
             Some(positions) if positions.len() != tokens => {
                 return Err(Error::PositionsLength { positions: positions.len(), tokens });
@@ -131,11 +137,20 @@ impl Model {
             self.batch.clear();
             self.output_tokens.clear();
             while self.batch.tokens.len() < size {
-                let end = feeds[feed].tokens.len().min(first_token + size - self.batch.tokens.len());
-                self.add_to_batch(feed, &mut feeds[feed], first_token..end);
-                (feed, first_token) = if end == feeds[feed].tokens.len() { (feed + 1, 0) } else { (feed, end) };
+                let (current, start) = (&mut feeds[feed], first_token);
+                let (tokens, length) = (current.tokens.len(), current.sequence.len());
+                let count = (tokens - start).min(size - self.batch.tokens.len());
+                let end =
+                    start + current.images.map_or(count, |images| images.chunk_end(length..length + count) - length);
+                self.add_to_batch(feed, current, start..end);
+                if end < tokens {
+                    // A sequence has only one span in a batch.
+                    first_token = end;
+                    break;
+                }
+                (feed, first_token) = (feed + 1, 0);
             }
-            remaining -= size;
+            remaining -= self.batch.tokens.len();
 
             self.run_batch(0, observer.as_deref_mut(), &|| false, read_outputs)?;
         }
@@ -209,17 +224,18 @@ impl Model {
 
         if let Some(embeddings) = feed.embeddings {
             let hidden = self.description.blueprint().hidden;
-            batch.embedded_rows.extend(first_row..first_row + count);
-            batch.embeddings.extend_from_slice(&embeddings[tokens.start * hidden..tokens.end * hidden]);
+            batch.embeddings.rows.extend(first_row..first_row + count);
+            batch.embeddings.values.extend_from_slice(&embeddings[tokens.start * hidden..tokens.end * hidden]);
         }
-        match feed.positions {
-            Some(positions) => {
+        match (feed.positions, feed.images) {
+            (Some(positions), _) => {
                 if tokens.start == 0 {
                     feed.sequence.expect_positions(positions);
                 }
                 batch.positions.extend_from_slice(&positions[tokens.clone()]);
             }
-            None => {
+            (None, Some(images)) => batch.positions.extend((length..length + count).map(|slot| images.position(slot))),
+            (None, None) => {
                 let first = feed.sequence.next_position();
                 batch.positions.extend((first..first + count).map(|position| [position as u32; _]));
             }
@@ -228,6 +244,30 @@ impl Model {
         let first_text_end = separator.and_then(|separator| feed.tokens.iter().position(|&token| token == separator));
         batch.token_types.extend(tokens.clone().map(|index| u32::from(first_text_end.is_some_and(|end| index > end))));
         batch.tokens.extend_from_slice(&feed.tokens[tokens]);
-        feed.sequence.extend(first_row..first_row + count, batch, self.backend.as_mut());
+        let attention = feed.images.map_or(ImageAttention::Causal, |images| images.attention_at(length));
+        feed.sequence.extend(first_row..first_row + count, attention, batch, self.backend.as_mut());
+        if let Some(images) = feed.images {
+            self.add_images(images, length..length + count, first_row);
+        }
+    }
+
+    /// Gives the rows from `first_row` on the values of the images in these slots.
+    fn add_images(&mut self, images: &PromptImages, slots: Range<usize>, first_row: usize) {
+        let (batch, hidden) = (&mut self.batch, self.description.blueprint().hidden);
+        let padding = self.file.metadata().optional::<u32>("tokenizer.ggml.padding_token_id").unwrap_or(None);
+        let padding = padding.filter(|&id| (id as usize) < self.description.blueprint().vocabulary).unwrap_or(0);
+        for (slot, values) in images.values(slots.clone()) {
+            let (row, (embedding, deepstack)) = (first_row + slot - slots.start, values.split_at(hidden));
+            // Per-layer embeddings take an image's tokens for padding.
+            batch.tokens[row] = padding;
+            batch.embeddings.push(row, embedding);
+            let layers = batch.deepstack.len().max(deepstack.len() / hidden);
+            batch.deepstack.resize_with(layers, RowValues::default);
+            batch
+                .deepstack
+                .iter_mut()
+                .zip(deepstack.chunks_exact(hidden))
+                .for_each(|(layer, added)| layer.push(row, added));
+        }
     }
 }

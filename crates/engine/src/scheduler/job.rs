@@ -1,5 +1,7 @@
 //! A generation request, and the client that samples its tokens.
 
+use crate::PromptImages;
+
 /// Receives a job's logits and samples its tokens.
 pub trait Client {
     /// Samples the next token, or ends the job with `None`. A job also ends when its context is full.
@@ -37,6 +39,9 @@ pub struct Job<C> {
     pub scores_prompt: bool,
     /// The prompt, followed by the generated tokens.
     pub(super) tokens: Vec<u32>,
+    /// With images, the tokens as caches know them. Otherwise it is empty.
+    image_keys: Vec<u32>,
+    pub(super) images: PromptImages,
     pub(super) prompt_length: usize,
     /// How many rows of prompt logits the client has received.
     pub(super) num_scored: usize,
@@ -62,9 +67,29 @@ impl<C> Job<C> {
             scores_prompt: false,
             prompt_length: prompt.len(),
             tokens: prompt,
+            image_keys: Vec::new(),
+            images: PromptImages::default(),
             num_scored: 0,
             num_cached: None,
             draft_stats: DraftStats::default(),
+        }
+    }
+
+    /// Gives the prompt's images, which the scheduler encodes when it comes to them.
+    pub fn with_images(self, images: PromptImages) -> Self {
+        let image_keys = if images.is_empty() { Vec::new() } else { images.cache_keys(&self.tokens) };
+        Self { image_keys, images, ..self }
+    }
+
+    /// One for each token. Two jobs have the same KV cache as far as these agree.
+    pub(super) fn cache_keys(&self) -> &[u32] {
+        if self.images.is_empty() { &self.tokens } else { &self.image_keys }
+    }
+
+    pub(super) fn extend(&mut self, sampled: &[u32]) {
+        self.tokens.extend(sampled);
+        if !self.images.is_empty() {
+            self.image_keys.extend(sampled);
         }
     }
 

@@ -2,12 +2,13 @@
 //! no text.
 //!
 //! A step decodes one token for every generating request, and spends a token budget on chunked prefill of the oldest
-//! prompts. It also does a share of the next texts to embed. When the KV cache is full, cached prefixes are evicted
+//! prompts. It also does a share of the next image to encode, and of the next texts to embed. When the KV cache is full, cached prefixes are evicted
 //! first, then paused requests are preempted, then draft tokens are discarded, and then the youngest request is
 //! preempted: it frees its pages and is recomputed later. Logits do not depend on batch or chunking, so none of this
 //! changes any token.
 
 mod embedding;
+mod images;
 mod job;
 mod memory;
 mod prefix_cache;
@@ -29,7 +30,8 @@ pub use self::speculation::Speculation;
 use self::speculation::Speculator;
 use crate::disk_cache::ModelDiskCache;
 use crate::model::{CHUNK_TOKENS, EmbeddingBatch};
-use crate::{DiskCache, Error, Model, Options, Result, Sequence, Want};
+use crate::vision::ImageEncoder;
+use crate::{DiskCache, Error, Model, Options, PromptImages, Result, Sequence, Want};
 
 /// The prefill budget of a step that also decodes. It bounds the latency that a new prompt adds to running jobs.
 const MAX_PREFILL_TOKENS_WHILE_DECODING: usize = 96;
@@ -63,6 +65,8 @@ pub struct Statistics {
     pub waiting: usize,
     pub prefixes: usize,
     pub preemptions: u64,
+    /// Images that have been through the projector, which leaves out those that came from a cache.
+    pub encoded_images: u64,
 }
 
 /// Runs jobs on one model.
@@ -77,6 +81,8 @@ pub struct Scheduler<C> {
     paused: Vec<Running<C>>,
     finished: Vec<Outcome<C>>,
     embeddings: EmbeddingQueue,
+    /// Made for the first image.
+    image_encoder: Option<ImageEncoder>,
     prefix_cache: PrefixCache,
     disk_cache: Option<ModelDiskCache>,
     is_sharing_cores: bool,
@@ -99,6 +105,7 @@ impl<C: Client> Scheduler<C> {
             paused: Vec::new(),
             finished: Vec::new(),
             embeddings: EmbeddingQueue::default(),
+            image_encoder: None,
             prefix_cache,
             disk_cache: None,
             is_sharing_cores: false,
@@ -140,7 +147,14 @@ impl<C: Client> Scheduler<C> {
 
     pub fn statistics(&self) -> Statistics {
         let (running, waiting) = (self.running.len(), self.waiting.len() + self.paused.len());
-        Statistics { running, waiting, prefixes: self.prefix_cache.len(), preemptions: self.preemptions }
+        let encoded_images = self.image_encoder.as_ref().map_or(0, |encoder| encoder.count);
+        Statistics {
+            running,
+            waiting,
+            prefixes: self.prefix_cache.len(),
+            preemptions: self.preemptions,
+            encoded_images,
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -161,7 +175,9 @@ impl<C: Client> Scheduler<C> {
             // Otherwise a model whose cache cannot be truncated would save nothing that serves this prompt again.
             job.boundaries.push(tokens.saturating_sub(1));
         }
-        match self.model.check(0, &job.tokens, Want::Last) {
+        // Another question about the same images diverges after them.
+        job.boundaries.extend(job.images.end());
+        match self.model.check(0, &job.tokens, Want::Last).and_then(|()| job.images.check_model(&self.model)) {
             _ if tokens > context => self.finished.push((job, Err(Error::Context { tokens, context }))),
             _ if !self.model.has_logits() => self.finished.push((job, Err(Error::NoLogits))),
             Err(error) => self.finished.push((job, Err(error))),
@@ -209,6 +225,7 @@ impl<C: Client> Scheduler<C> {
         let (cancelled, waiting): (VecDeque<_>, _) = self.waiting.drain(..).partition(|job| job.client.is_cancelled());
         self.waiting = waiting;
         self.finished.extend(cancelled.into_iter().map(|job| (job, Ok(()))));
+        self.step_images()?;
         self.schedule();
         self.propose_drafts()?;
         self.free_memory();
@@ -241,9 +258,9 @@ impl<C: Client> Scheduler<C> {
                 speculator.save(&job.tokens, draft);
             }
             if let Some(disk_cache) = &mut self.disk_cache {
-                disk_cache.save(&mut self.model, &job.tokens, &sequence);
+                disk_cache.save(&mut self.model, job.cache_keys(), &sequence);
             }
-            self.prefix_cache.save(&job.tokens, sequence);
+            self.prefix_cache.save(job.cache_keys(), sequence);
             self.finished.push((job, Ok(())));
         }
     }
@@ -282,7 +299,7 @@ impl<C: Client> Scheduler<C> {
             next += 1;
             if running.num_uncomputed() == 1 {
                 // Decode, which does not count against the budget.
-                running.num_scheduled = 1;
+                running.num_scheduled = running.chunk(1);
                 continue;
             }
             // Chunked prefill. A chunk ends at the next boundary if a snapshot must be saved there.
@@ -293,24 +310,29 @@ impl<C: Client> Scheduler<C> {
                     chunk = chunk.min(boundary - num_computed);
                 }
             }
-            running.num_scheduled = chunk;
-            token_budget -= chunk;
+            running.num_scheduled = running.chunk(chunk);
+            token_budget = token_budget.saturating_sub(running.num_scheduled);
         }
     }
 
     /// Starts the oldest waiting job from its longest cached prefix, if there is a free slot and enough memory.
     fn admit_next(&mut self) -> bool {
-        let place = self.waiting.iter().position(|job| !job.client.is_paused());
+        // A job whose image a running one has still to compute can reuse that, if it waits.
+        let shares_image = |job: &Job<C>| {
+            self.running.iter().any(|running| running.job.images.has_ahead(running.sequence.len(), &job.images))
+        };
+        let place = self.waiting.iter().position(|job| !job.client.is_paused() && !shares_image(job));
         let Some(place) = place.filter(|_| self.running.len() < self.limits.batch) else { return false };
         let job = self.waiting.remove(place).expect("the place is in the queue");
         // The last token is always computed, because its logits are needed.
         let num_reusable = if job.wants_prompt_logits() { job.num_scored } else { job.tokens.len() - 1 };
-        let reusable = &job.tokens[..num_reusable];
+        let reusable = &job.cache_keys()[..num_reusable];
         for prefix in job.boundaries.iter().filter_map(|&end| reusable.get(..end)) {
             self.prefix_cache.touch_exact(prefix);
         }
-        let live = self.running.iter().map(|running| (&running.job.tokens[..], &running.sequence));
-        let sequence = self.prefix_cache.longest_prefix(reusable, live).unwrap_or_else(|| self.model.sequence());
+        let live = self.running.iter().map(|running| (running.job.cache_keys(), &running.sequence));
+        let sequence =
+            self.prefix_cache.longest_prefix(reusable, &job.images, live).unwrap_or_else(|| self.model.sequence());
         let mut new = Running::new(job, sequence);
         let reserved_bytes = self.reserved_bytes() + self.embeddings.reserved_bytes() + new.reserved_bytes();
         let is_embedding = self.embeddings.next_batch().is_some_and(EmbeddingBatch::has_begun);
@@ -318,7 +340,7 @@ impl<C: Client> Scheduler<C> {
             self.waiting.insert(place, new.job);
             return false;
         }
-        if let Some(restored) = self.restore(&new.job.tokens[..num_reusable], &new.sequence) {
+        if let Some(restored) = self.restore(&new.job.cache_keys()[..num_reusable], &new.job.images, &new.sequence) {
             new.sequence = restored;
         }
         new.job.num_cached.get_or_insert(new.sequence.len());
@@ -327,12 +349,16 @@ impl<C: Client> Scheduler<C> {
     }
 
     /// The longest prefix of `tokens` in the disk cache, if it is longer than `start`.
-    fn restore(&mut self, tokens: &[u32], start: &Sequence) -> Option<Sequence> {
+    fn restore(&mut self, mut tokens: &[u32], images: &PromptImages, start: &Sequence) -> Option<Sequence> {
         // Each failure deletes an entry, so the next prefix is shorter.
         loop {
             let length = self.disk_cache.as_ref()?.longest_prefix(&self.model, tokens);
             if length <= start.len() {
                 return None;
+            }
+            if images.whole_prefix(length) < length {
+                tokens = &tokens[..images.whole_prefix(length)];
+                continue;
             }
             self.make_room(start.bytes_to_extend(length - start.len()));
             if let Some(restored) = self.disk_cache.as_ref()?.restore(&mut self.model, &tokens[..length], start) {
@@ -367,9 +393,9 @@ impl<C: Client> Scheduler<C> {
         for running in jobs {
             if needs_snapshots && running.job.boundaries.contains(&running.sequence.len()) {
                 if let Some(disk_cache) = &mut self.disk_cache {
-                    disk_cache.save(&mut self.model, &running.job.tokens, &running.sequence);
+                    disk_cache.save(&mut self.model, running.job.cache_keys(), &running.sequence);
                 }
-                self.prefix_cache.save(&running.job.tokens, running.sequence.clone());
+                self.prefix_cache.save(running.job.cache_keys(), running.sequence.clone());
             }
         }
         Ok(())

@@ -4,7 +4,7 @@
 //! window that has moved on, serves only the length at which it was saved. Such models keep several snapshots of one
 //! conversation, which share their pages.
 
-use crate::Sequence;
+use crate::{PromptImages, Sequence};
 
 struct Entry {
     tokens: Vec<u32>,
@@ -42,14 +42,17 @@ impl PrefixCache {
         }
     }
 
-    /// A fork of the entry or `live` sequence that shares the longest usable prefix with `tokens`.
+    /// A fork of the entry or `live` sequence that shares the longest usable prefix with `tokens`, which may have
+    /// `images`.
     pub fn longest_prefix<'a>(
         &mut self,
         tokens: &[u32],
+        images: &PromptImages,
         live: impl Iterator<Item = (&'a [u32], &'a Sequence)>,
     ) -> Option<Sequence> {
         let usable = |cached: &[u32], sequence: &Sequence| {
             let common = cached[..sequence.len()].iter().zip(tokens).take_while(|(a, b)| a == b).count();
+            let common = images.whole_prefix(common);
             if sequence.can_truncate(common) { common } else { 0 }
         };
         let saved = self.entries.iter().enumerate();

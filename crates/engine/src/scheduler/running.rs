@@ -3,7 +3,7 @@
 use super::speculation::Draft;
 use super::{Client, Job};
 use crate::model::Progress;
-use crate::{Feed, Model, PAGE_TOKENS, Result, Sequence, Want};
+use crate::{Feed, Image, Model, PAGE_TOKENS, Result, Sequence, Want};
 
 pub(super) struct Running<C> {
     pub job: Job<C>,
@@ -43,6 +43,20 @@ impl<C> Running<C> {
         self.job.tokens.len() > self.job.prompt_length && self.num_scheduled == self.num_uncomputed()
     }
 
+    /// The image that must be encoded before it can go on.
+    pub fn awaited_image(&self) -> Option<&Image> {
+        let (start, image) = self.job.images.next_to_encode(self.sequence.len())?;
+        (start <= self.sequence.len()).then_some(image)
+    }
+
+    /// How many tokens it can compute next, if it should compute `wanted`.
+    pub fn chunk(&self, wanted: usize) -> usize {
+        let (images, start) = (&self.job.images, self.sequence.len());
+        let unencoded = images.next_to_encode(start).map_or(usize::MAX, |(first, _)| first.max(start));
+        let end = unencoded.min(start + wanted);
+        if end == start { 0 } else { images.chunk_end(start..end) - start }
+    }
+
     pub fn has_ended(&self) -> bool {
         self.state == ClientState::Ended
     }
@@ -68,7 +82,8 @@ impl<C> Running<C> {
         let (checked, accepted) = (self.draft.num_verified, self.draft.verify(sampled));
         self.job.draft_stats.accepted += accepted;
         let num_valid = self.job.tokens.len() + accepted;
-        self.job.tokens.extend(sampled);
+        self.job.extend(sampled);
+        self.job.images.release(self.sequence.len());
         match self.snapshot.take() {
             Some(snapshot) if accepted < checked && !self.sequence.can_truncate(num_valid) => self.sequence = snapshot,
             _ => self.sequence.truncate(num_valid)?,
@@ -137,8 +152,10 @@ pub(super) fn forward<C: Client>(model: &mut Model, jobs: &mut [&mut Running<C>]
         (start, scheduled.iter().copied().chain(job.draft.tokens()).collect::<Vec<_>>())
     };
     let inputs: Vec<_> = jobs.iter().map(|job| input(job)).collect();
+    // The feeds read the images while the readers hold the jobs.
+    let images: Vec<_> = jobs.iter_mut().map(|running| std::mem::take(&mut running.job.images)).collect();
     let (mut feeds, mut readers) = (Vec::new(), Vec::new());
-    for (running, (_, input_ids)) in jobs.iter_mut().zip(&inputs) {
+    for ((running, (_, input_ids)), images) in jobs.iter_mut().zip(&inputs).zip(&images) {
         let want = if running.job.wants_prompt_logits() || running.draft.num_verified > 0 {
             Want::All
         } else if running.num_scheduled == running.num_uncomputed() {
@@ -147,7 +164,7 @@ pub(super) fn forward<C: Client>(model: &mut Model, jobs: &mut [&mut Running<C>]
             Want::Nothing
         };
         let Running { job, sequence, num_scheduled, state, .. } = running;
-        feeds.push(Feed::new(sequence, input_ids, want));
+        feeds.push(Feed::new(sequence, input_ids, want).with_images(images));
         readers.push(LogitsReader {
             feed: readers.len(),
             job,
@@ -158,7 +175,7 @@ pub(super) fn forward<C: Client>(model: &mut Model, jobs: &mut [&mut Running<C>]
     }
     let check_stop = |reader: &mut LogitsReader<C>| reader.state.check_stop(&mut reader.job.client);
     let (vocabulary, queues) = (model.vocabulary(), model.is_async());
-    model.forward_reporting(&mut feeds, None, &mut |progress| match progress {
+    let outcome = model.forward_reporting(&mut feeds, None, &mut |progress| match progress {
         Progress::Queued if queues => for_each(&mut readers, &check_stop),
         Progress::Queued => {}
         Progress::Rows(owners, logits) => for_each(&mut readers[owners[0].0..=owners[owners.len() - 1].0], &|reader| {
@@ -172,9 +189,11 @@ pub(super) fn forward<C: Client>(model: &mut Model, jobs: &mut [&mut Running<C>]
                 check_stop(reader);
             }
         }),
-    })?;
+    });
 
     let sampled: Vec<Vec<u32>> = readers.into_iter().map(|reader| reader.sampled).collect();
+    jobs.iter_mut().zip(images).for_each(|(running, images)| running.job.images = images);
+    outcome?;
     let (hidden, mut row) = (model.description().blueprint().hidden, 0);
     for ((running, sampled), (start, input_ids)) in jobs.iter_mut().zip(sampled).zip(&inputs) {
         if let Some(states) = &model.hidden_states {

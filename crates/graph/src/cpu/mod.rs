@@ -124,6 +124,14 @@ impl Executor<'_> {
                 let y = y.reshape(x.rows(), count * x.width());
                 cpu.pool().for_rows(y, x.width(), |copy, y| y.copy_from_slice(x.row(copy / count)));
             }
+            (&Op::MergeRows { count, interleaved }, &[x], &[y]) => {
+                let [x, y] = buffers.disjoint([x, y]);
+                let merged = count * x.width();
+                cpu.pool().for_rows(y.reshape(x.rows() / count, merged), merged, |row, y| {
+                    let rows = &x[row * merged..][..merged];
+                    if interleaved { transpose(rows, x.width(), y) } else { y.copy_from_slice(rows) }
+                });
+            }
             (&Op::CombineStreams(streams), &[x, factors], &[y]) => self.combine_streams(streams, [x, factors, y]),
             (&Op::MeanOfStreams(streams), &[x], &[y]) => self.mean_of_streams(streams, [x, y]),
             (&Op::MatchStreams(streams), &[keys, queries], &[y]) => self.match_streams(streams, [keys, queries, y]),
@@ -153,6 +161,23 @@ impl Executor<'_> {
             (&Op::ScaleColumns(tensor), &[x], _) => {
                 let factors = weights.vector(tensor);
                 cpu.pool().for_rows(&mut buffers[x], factors.len(), |_, x| multiply(x, &factors));
+            }
+            (&Op::SubtractColumns(tensor), &[x], _) => {
+                cpu.add(&mut buffers[x], &weights.vector(tensor).iter().map(|value| -value).collect::<Vec<_>>());
+            }
+            (&Op::Clamp(bounds), &[x], _) => {
+                let ([least, most], width) = (bounds.map(|bound| weights.vector(bound)[0]), buffers[x].width());
+                // Unlike `min` and `max`, this keeps a NaN, and unlike `clamp` it takes any bounds.
+                let clamp = |x: f32| {
+                    if x < least {
+                        least
+                    } else if x > most {
+                        most
+                    } else {
+                        x
+                    }
+                };
+                cpu.pool().for_rows(&mut buffers[x], width, |_, x| x.iter_mut().for_each(|x| *x = clamp(*x)));
             }
             (&Op::Temperature(temperature), &[x], _) => {
                 let factors: Vec<f32> =

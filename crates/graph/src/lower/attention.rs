@@ -12,16 +12,7 @@ impl Lowering<'_> {
         let cache = self.kv_cache(attention);
         let mut queries = self.linear("queries", &attention.query, x); // heads * head_dim, and the gates
         let softplus_gates = attention.softplus_gate.map(|gate| self.linear("gates", &gate, x));
-
-        if let KvSource::Own { key, value, key_norm, value_norm } = &attention.kv {
-            let mut keys = self.linear("keys", key, x); // kv_heads * head_dim
-            let mut values = value.map_or(keys, |value| self.linear("values", &value, x)); // kv_heads * value_dim
-            values = self.norm(value_norm, values);
-            values = self.hadamard(cache, value_dim, values);
-            keys = self.norm_and_rope(attention, key_norm, keys);
-            keys = self.hadamard(cache, head_dim, keys);
-            self.graph.effect(Op::WriteKv(cache), &[keys, values]);
-        }
+        self.write_kv(attention, cache, x);
 
         let mut gates = None;
         if attention.gated {
@@ -53,6 +44,18 @@ impl Lowering<'_> {
             context = self.graph.map(Op::Mul, &[context, gates]);
         }
         self.linear("attention_output", &attention.output, context)
+    }
+
+    /// Caches the block's keys and values, unless it shares another's.
+    pub(super) fn write_kv(&mut self, attention: &Attention, cache: KvId, x: Value) {
+        let KvSource::Own { key, value, key_norm, value_norm } = &attention.kv else { return };
+        let mut keys = self.linear("keys", key, x); // kv_heads * head_dim
+        let mut values = value.map_or(keys, |value| self.linear("values", &value, x)); // kv_heads * value_dim
+        values = self.norm(value_norm, values);
+        values = self.hadamard(cache, attention.value_dim, values);
+        keys = self.norm_and_rope(attention, key_norm, keys);
+        keys = self.hadamard(cache, attention.head_dim, keys);
+        self.graph.effect(Op::WriteKv(cache), &[keys, values]);
     }
 
     /// Queries are taken into the latent space and results out of it, so that all heads attend to the cached latents
@@ -107,7 +110,7 @@ impl Lowering<'_> {
     }
 
     /// Declares the block's KV cache, or finds the one that it shares.
-    fn kv_cache(&mut self, attention: &Attention) -> KvId {
+    pub(super) fn kv_cache(&mut self, attention: &Attention) -> KvId {
         let layer = match attention.kv {
             KvSource::Own { .. } => self.layer,
             KvSource::SharedWith(owner) => {
@@ -126,6 +129,13 @@ impl Lowering<'_> {
     fn norm_and_rope(&mut self, attention: &Attention, norm: &Option<Norm>, mut heads: Value) -> Value {
         let (before, after) = if attention.norms_follow_rope { (&None, norm) } else { (norm, &None) };
         heads = self.norm(before, heads);
+        if self.description.tower().is_some_and(|tower| tower.ropes_halves_apart) {
+            // Swapping the middle quarters puts each pair half a head apart. Queries and keys both stay in that order.
+            let quarter = attention.head_dim / 4;
+            let members =
+                [0..quarter, quarter..2 * quarter].map(|run| self.columns(heads.name, run, 2 * quarter, heads));
+            heads = self.join(heads.name, heads.width / attention.head_dim, members);
+        }
         if let Some(rope) = attention.rope {
             heads = self.graph.map(Op::Rope { rope, head_dim: attention.head_dim }, &[heads]);
         }

@@ -7,11 +7,13 @@ mod pooled;
 mod recurrent;
 mod sparse;
 mod streams;
+mod tower;
 
 use packwise_arch::Description;
 use packwise_arch::blueprint::{Activation, Body, Layer, Linear, Norm};
 
 pub use self::pooled::pooled_head;
+pub use self::tower::{StageResult, TowerStage, tower};
 use crate::allocate::{Allocation, allocate};
 use crate::builder::{Builder, Value};
 use crate::{Boundary, Graph, HostOp, Input, KvSpec, Op, StateSpec};
@@ -151,8 +153,19 @@ impl<'a> Lowering<'a> {
         self.graph.effect(Op::Host(HostOp::Boundary(boundary)), &[hidden]);
     }
 
-    /// A projection, with its LoRA update if the model has an adapter.
+    /// A projection, within its bounds if it has any.
     fn linear(&mut self, name: &'static str, linear: &Linear, x: Value) -> Value {
+        let mut clamps = self.description.tower().into_iter().flat_map(|tower| &tower.clamps);
+        let Some(clamp) = clamps.find(|clamp| clamp.weight == linear.weight) else {
+            return self.adapted_linear(name, linear, x);
+        };
+        let x = self.graph.map(Op::Clamp(clamp.input), &[x]);
+        let y = self.adapted_linear(name, linear, x);
+        self.graph.map(Op::Clamp(clamp.output), &[y])
+    }
+
+    /// A projection, with its LoRA update if the model has an adapter.
+    fn adapted_linear(&mut self, name: &'static str, linear: &Linear, x: Value) -> Value {
         let y = self.graph.matmul(name, linear, x);
         let Some([a, b]) = self.description.lora_of(linear) else { return y };
         let low_rank = self.graph.matmul("lora_a", &a, x);

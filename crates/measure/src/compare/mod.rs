@@ -5,6 +5,7 @@
 //! reported, but is no fault by itself: a sound two-bit file has a large one.
 
 mod outputs;
+mod projector;
 mod settings;
 mod tensors;
 
@@ -49,7 +50,7 @@ pub struct Candidate {
 
 #[derive(Debug, Serialize)]
 pub(crate) struct Difference {
-    /// `config`, `tokenizer`, `template`, `tensor` or `output`.
+    /// `config`, `tokenizer`, `template`, `tensor`, `projector` or `output`.
     pub kind: &'static str,
     pub name: String,
     pub fault: bool,
@@ -80,10 +81,23 @@ pub fn compare(
     options: &Options,
     progress: Progress,
 ) -> Result<Comparison> {
+    compare_with_projectors(reference, candidates, &[], (text, corpus), options, progress)
+}
+
+/// The same for models that may see. `projectors` has the file with the reference's tower, and then each candidate's.
+pub fn compare_with_projectors(
+    reference: &Subject,
+    candidates: &[Subject],
+    projectors: &[Option<Gguf>],
+    (text, corpus): (&Text, &Corpus),
+    options: &Options,
+    progress: Progress,
+) -> Result<Comparison> {
     let mut model = Model::load(&reference.file, options)?;
     let examine = |(index, subject): (usize, &Subject)| {
         let progress = |done, total| progress(index * total + done, candidates.len() * total);
-        examine((&reference.file, &mut model), subject, (text, corpus), options, &progress)
+        let projectors = [0, 1 + index].map(|side| projectors.get(side).and_then(Option::as_ref));
+        examine((&reference.file, &mut model), subject, projectors, (text, corpus), options, &progress)
     };
     let candidates = candidates.iter().enumerate().map(examine).collect::<Result<_>>()?;
     Ok(Comparison { reference: reference.name.clone(), text: corpus.name.clone(), candidates })
@@ -92,6 +106,7 @@ pub fn compare(
 fn examine(
     (reference, reference_model): (&Gguf, &mut Model),
     Subject { name, file }: &Subject,
+    projectors: [Option<&Gguf>; 2],
     (text, corpus): (&Text, &Corpus),
     options: &Options,
     progress: Progress,
@@ -116,6 +131,8 @@ fn examine(
                 }
                 differences.extend(outputs.fault());
             }
+            let sides = [(reference_model.description(), projectors[0]), (&description, projectors[1])];
+            tensors.extend(projector::compare(sides, &mut differences)?);
         }
     }
     differences.extend(settings::tokenizer(reference.metadata(), file.metadata(), text)?);

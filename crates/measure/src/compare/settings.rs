@@ -44,7 +44,7 @@ pub(super) fn config([(a_file, a), (b_file, b)]: [(&Gguf, &Description); 2]) -> 
     differences
 }
 
-fn changed(reference: impl std::fmt::Display, candidate: impl std::fmt::Display) -> String {
+pub(super) fn changed(reference: impl std::fmt::Display, candidate: impl std::fmt::Display) -> String {
     format!("{reference} in the reference, {candidate} here")
 }
 
@@ -52,7 +52,7 @@ fn close(a: f64, b: f64) -> bool {
     (a - b).abs() <= 1e-5 * a.abs().max(b.abs())
 }
 
-fn equivalent(a: &Json, b: &Json) -> bool {
+pub(super) fn equivalent(a: &Json, b: &Json) -> bool {
     a.as_f64().zip(b.as_f64()).map_or(a == b, |(a, b)| close(a, b))
 }
 

@@ -150,12 +150,16 @@ fn pair_up<'a>(
     };
     let only_here =
         b.links().iter().filter(|link| a.links().iter().all(|other| other.usual_name() != link.usual_name()));
-    let mut pairs = Vec::new();
+    let (mut pairs, is_tower) = (Vec::new(), a.tower().is_some());
     for link in a.links().iter().chain(only_here) {
         let name = link.usual_name();
         let both_have = [a, b].iter().all(|side| side.links().iter().any(|other| other.parameter == link.parameter));
         let size = |stored: &Stored| (stored.tensor.row_len(), stored.tensor.rows());
         match (find(a_file, a, link), find(b_file, b, link)) {
+            // Ollama arranges a few of a tower's tensors in another way than llama.cpp does.
+            (Some(a), Some(b)) if is_tower && a.link.transform != b.link.transform => {
+                differences.push(Difference::note("tensor", name, "arranged in another way, so not compared"));
+            }
             (Some(a), Some(b)) if size(&a) == size(&b) => pairs.push((name, a, b)),
             (Some(a), Some(b)) => {
                 let detail =

@@ -43,7 +43,7 @@ async fn tokenize(request: JsonRequest) -> Result<Response, ApiError> {
 fn ids(body: &JsonBody, model: &LoadedModel) -> Result<Vec<u32>, ApiError> {
     let limit = model.context.max(MAX_COUNTED_TOKENS);
     if !body["messages"].is_null() {
-        return Ok(chat_prompt(&openai::chat_input(body)?, limit, model)?.ids);
+        return Ok(chat_prompt(&openai::chat_input(body)?, limit, model)?.0.ids);
     }
     // The two servers differ in their defaults too.
     let (param, text, adds_special) = match (body.field::<&str>("content")?, body.field("prompt")?) {

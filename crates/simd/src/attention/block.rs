@@ -78,7 +78,7 @@ pub fn attend<I: Isa>(
         for (row, (scores, state)) in
             scores.chunks_exact_mut(KV_TILE).zip(states.chunks_exact_mut(state_len)).enumerate()
         {
-            let visible = shape.visible(task.tokens.start + row / group, task.length);
+            let visible = shape.visible(task.sequence, task.tokens.start + row / group, task.length);
             let visible = visible.start.saturating_sub(first)..visible.end.saturating_sub(first);
             online_softmax(isa, scores, visible, shape.soft_cap, SoftmaxState(state));
         }

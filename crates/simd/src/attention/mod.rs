@@ -43,6 +43,9 @@ pub struct Attention<'a> {
     /// Attention sinks: for each head, the score of an extra position whose value is zero.
     pub sinks: Option<&'a [f32]>,
     pub causal: bool,
+    /// For each sequence, whether its queries also see all its later positions, as the tokens of an image may. The window
+    /// still bounds the earlier ones. Sequences past the end of the list do not.
+    pub sees_ahead: &'a [bool],
     /// Latent attention (MLA), where a position's value is the start of its key and is cached once. The cache's keys
     /// hold that part, and its values the rest of the key.
     pub latent: bool,
@@ -112,6 +115,7 @@ impl Attention<'_> {
             soft_cap: None,
             sinks: None,
             causal: true,
+            sees_ahead: &[],
             latent: false,
         }
     }
@@ -136,9 +140,13 @@ impl Attention<'_> {
 
     /// The positions that the token at `position` sees.
     #[inline(always)]
-    fn visible(&self, position: usize, length: usize) -> Range<usize> {
+    fn visible(&self, sequence: usize, position: usize, length: usize) -> Range<usize> {
         let window = self.window.unwrap_or(usize::MAX);
-        let end = if self.causal { position + 1 } else { length.min(position.saturating_add(window)) };
+        let end = match self.causal {
+            _ if self.sees_ahead.get(sequence) == Some(&true) => length,
+            true => position + 1,
+            false => length.min(position.saturating_add(window)),
+        };
         (position + 1).saturating_sub(window)..end
     }
 }
@@ -153,7 +161,8 @@ impl AttentionTask {
             for kv_head in 0..shape.kv_heads {
                 for start in (0..tokens).step_by(step) {
                     let block = length - tokens + start..length.min(length - tokens + start + step);
-                    let positions = shape.visible(block.start, length).start..shape.visible(block.end - 1, length).end;
+                    let [first, last] = [block.start, block.end - 1].map(|at| shape.visible(sequence, at, length));
+                    let positions = first.start..last.end;
                     tasks.extend((0..group).step_by(max_heads).map(|first| Self {
                         sequence,
                         kv_head,

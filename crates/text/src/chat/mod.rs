@@ -1,5 +1,6 @@
 //! Conversations to prompts, through the Jinja chat template in the model's file.
 
+mod images;
 mod renderer;
 mod roles;
 mod tool_repair;
@@ -14,6 +15,7 @@ use crate::reasoning::ReasoningTags;
 use crate::reply::Section;
 use crate::tokenizer::{Tokenizer, ollama, unescape};
 use crate::{Error, keys};
+pub use images::ImageTexts;
 use renderer::Renderer;
 use roles::RoleSupport;
 use tools::ToolSupport;
@@ -32,6 +34,8 @@ pub struct Prompt {
     /// Lengths of `ids` at which a later prompt is likely to diverge, so that recurrent state is worth saving there:
     /// the ends of the first message, the last user message and the last two messages.
     pub boundaries: Vec<usize>,
+    /// The index among [`ImageTexts::images`] of each image in the prompt.
+    pub image_order: Vec<usize>,
     /// What the reply goes on with, if the last message was left open.
     pub(crate) continues: Option<Section>,
 }
@@ -74,6 +78,20 @@ impl ChatTemplate {
     /// As [`apply`](Self::apply), but it gives up early, with [`Error::TooLong`], on a prompt that is far longer than
     /// `limit` tokens.
     pub fn apply_within(&self, tokenizer: &Tokenizer, input: &ChatInput, limit: usize) -> Result<Prompt, Error> {
+        self.apply_with_images(tokenizer, input, &ImageTexts::default(), limit)
+    }
+
+    /// As [`apply_within`](Self::apply_within), for a conversation that may have images.
+    pub fn apply_with_images(
+        &self,
+        tokenizer: &Tokenizer,
+        input: &ChatInput,
+        images: &ImageTexts,
+        limit: usize,
+    ) -> Result<Prompt, Error> {
+        if input.images().count() != images.images.len() {
+            return Err(Error::Images);
+        }
         if input.messages.is_empty() {
             return Err(Error::Conversation("messages is empty".into()));
         }
@@ -86,12 +104,15 @@ impl ChatTemplate {
         let shown = input.messages.iter().filter(|message| message.role != Role::Assistant);
         tokenizer.check_length(&shown.map(|message| message.content.trim()).collect::<String>(), limit)?;
 
-        let (messages, mut tools) = self.adapt(tokenizer, input)?;
+        let (mut messages, mut tools) = self.adapt(tokenizer, input)?;
+        let image_order = images.place(&mut messages, |role| self.writes_image_parts(role, images.placeholder));
         let mut text = self.render(&messages, &tools, &input.variables).or_else(|error| {
             tools = tool_repair::repair(&tools, |tool| self.renders_tool(tool)).ok_or(error)?;
             self.render(&messages, &tools, &input.variables)
         })?;
         let continues = input.continue_final_message.then(|| self.leave_open(&mut text, input)).transpose()?;
+        images.check(&text, &image_order)?;
+        let text = images.expand(text, &image_order);
         tokenizer.check_length(&text, limit)?;
         let ids = tokenizer.encode_conversation(&text);
 
@@ -102,9 +123,11 @@ impl ChatTemplate {
             && last_user + 1 < messages.len()
             && let Ok(prefix) = self.render(&messages[..=last_user], &tools, &input.variables)
         {
+            let written = prefix.matches(images.placeholder).count().min(image_order.len());
+            let prefix = images.expand(prefix, &image_order[..written]);
             boundaries.extend(message_ends(tokenizer, &tokenizer.encode_conversation(&prefix)).last());
         }
-        Ok(Prompt { text: unescape(&text), ids, boundaries, continues })
+        Ok(Prompt { text: unescape(&text), ids, boundaries, image_order, continues })
     }
 
     /// Cuts the rendered text off at the end of its last message.
@@ -137,6 +160,18 @@ impl ChatTemplate {
         self.tools.adapt(&mut messages, &mut tools);
         let messages = self.role_support.adapt(messages).into_iter();
         Ok((messages.map(|message| self.tools.template_message(message)).collect(), tools))
+    }
+
+    /// Whether the template writes a user's message with text and an image as that text and the placeholder. Few do so
+    /// for other roles, and some drop those parts without an error.
+    fn writes_image_parts(&self, role: &str, placeholder: &str) -> bool {
+        let content = json!([{"type": "image"}, {"type": "text", "text": "probe"}]);
+        let is_written = |text: String| text.contains("probe") && text.matches(placeholder).count() == 1;
+        role == "user"
+            && self
+                .renderer
+                .render(&[json!({"role": role, "content": content})], &[], &Map::new())
+                .is_ok_and(is_written)
     }
 
     fn renders_tool(&self, tool: &Value) -> bool {

@@ -77,8 +77,10 @@ impl MessageShape {
             Self::WithReasoning if message["role"] == "assistant" && message["reasoning_content"].is_null() => {
                 ("reasoning_content", json!(""))
             }
-            Self::Parts => ("content", json!([{"type": "text", "text": message["content"]}])),
-            Self::Plain | Self::WithReasoning => return jinja::from_json(message),
+            Self::Parts if !message["content"].is_array() => {
+                ("content", json!([{"type": "text", "text": message["content"]}]))
+            }
+            Self::Plain | Self::WithReasoning | Self::Parts => return jinja::from_json(message),
         };
         let mut message = message.clone();
         message[key] = value;

@@ -325,6 +325,12 @@ impl Tokenizer {
     }
 }
 
+/// Escapes one special token in `text`, whether or not it is a control token.
+pub(crate) fn escape_token(text: &str, token: &str) -> String {
+    let (first, rest) = token.split_at(token.ceil_char_boundary(1));
+    text.replace(token, &[first, ESCAPE, rest].concat())
+}
+
 pub(crate) fn unescape(text: &str) -> String {
     text.replace(ESCAPE, "")
 }

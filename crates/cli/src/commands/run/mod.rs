@@ -6,24 +6,25 @@ mod session;
 
 use std::io::{self, IsTerminal};
 use std::num::NonZeroUsize;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use packwise_engine::{Limits, Sampling, Scheduler};
 use packwise_generation::GenerationParams;
-use packwise_text::{ChatInput, ChatTemplate, Message, Role};
+use packwise_text::{ChatInput, ChatTemplate, Message, Role, Tokenizer};
 
 use super::tokenize::load_tokenizer;
+use crate::projector::VisionArgs;
 use crate::runtime::RuntimeArgs;
 use crate::source::{self, Needs};
 use crate::speculation::SpeculationArgs;
 use crate::{exit, input};
 use session::Session;
 
-/// The size of a chat's prefix cache: enough for a recurrent model's state after the question and after the answer.
-const CHAT_PREFIXES: usize = 3;
+/// The size of a chat's prefix cache: enough for a recurrent model's state after an image, the question and the answer.
+const CHAT_PREFIXES: usize = 4;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -38,6 +39,10 @@ pub(crate) struct Args {
     /// Continue the prompt as it is, without the model's chat template
     #[arg(long)]
     raw: bool,
+
+    /// An image to ask about: PNG, JPEG, WebP or GIF. May be given more than once
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
 
     /// A system message
     #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
@@ -62,6 +67,9 @@ pub(crate) struct Args {
     /// Report token counts and speeds, as is always done in a terminal
     #[arg(short, long)]
     verbose: bool,
+
+    #[command(flatten)]
+    vision: VisionArgs,
 
     #[command(flatten)]
     speculation: SpeculationArgs,
@@ -131,6 +139,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         (Some(lone), None) if lone.contains(char::is_whitespace) && !Path::new(lone).exists() => (None, Some(lone)),
         both => both,
     };
+    let images = args.image.iter().map(|path| input::read_image(path)).collect::<Result<Vec<_>>>()?;
     let prompt = with_piped_input(prompt)?;
     let name = model.unwrap_or(source::DEFAULT_MODEL);
     let file = source::open(name, Needs::WeightsAndTokenizer)?;
@@ -159,18 +168,26 @@ pub(crate) fn run(args: Args) -> Result<()> {
     limits.prefixes = if prompt.is_none() { CHAT_PREFIXES } else { 0 };
     let speculation = args.speculation.open_for(name, &file)?;
     let scheduler = Scheduler::new(model, limits);
+    let load_vision = {
+        let (name, file, lora, options) =
+            (name.to_owned(), file.clone(), args.runtime.lora.clone(), args.runtime.options(context));
+        move |tokenizer: &Tokenizer| args.vision.load(&name, &file, lora.as_deref(), &options, tokenizer)
+    };
     let mut session = Session {
         scheduler: scheduler.speculating(&speculation, &file, &args.runtime.options(context))?,
         tokenizer: Arc::new(tokenizer),
         template,
+        vision: None,
+        load_vision: Box::new(load_vision),
         params,
         stop: args.stop,
         verbose: args.verbose,
         interrupted: Arc::default(),
     };
+    images.iter().try_for_each(|image| session.check_image(image))?;
     match prompt {
-        Some(prompt) => session.answer(&mut chat, &prompt),
-        None => chat::run(&mut session, chat),
+        Some(prompt) => session.answer(&mut chat, &prompt, &images),
+        None => chat::run(&mut session, chat, images),
     }
 }
 

@@ -5,18 +5,25 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow};
 use packwise_engine::Scheduler;
-use packwise_generation::{FinishReason, Finished, Generation, GenerationInput, GenerationParams, TokenUsage};
-use packwise_text::{ChatInput, ChatTemplate, Message, Role, Tokenizer};
+use packwise_generation::{
+    FinishReason, Finished, Generation, GenerationInput, GenerationParams, TokenUsage, Vision, VisionError,
+};
+use packwise_text::{ChatInput, ChatTemplate, ImageData, Message, Role, Tokenizer};
 
 use super::printer::{ReplyPrinter, print_dimmed};
+
+type VisionLoader = dyn Fn(&Tokenizer) -> Result<Vision>;
 
 pub(super) struct Session {
     pub scheduler: Scheduler<Generation<ReplyPrinter>>,
     pub tokenizer: Arc<Tokenizer>,
     /// Without one, each message is continued as raw text.
     pub template: Option<ChatTemplate>,
+    /// It is loaded for the first image.
+    pub vision: Option<Vision>,
+    pub load_vision: Box<VisionLoader>,
     pub params: GenerationParams,
     pub stop: Vec<String>,
     pub verbose: bool,
@@ -25,25 +32,33 @@ pub(super) struct Session {
 }
 
 impl Session {
-    /// Prints the answer to `text`, and adds both to the chat. After an error, neither is added.
-    pub fn answer(&mut self, chat: &mut ChatInput, text: &str) -> Result<()> {
-        let started = Instant::now();
-        let mut extended = chat.clone();
-        extended.messages.push(Message::new(Role::User, text));
-        let input = match &self.template {
-            Some(template) => {
-                let prompt = template.apply(&self.tokenizer, &extended)?;
-                GenerationInput::chat(template, &self.tokenizer, &extended, prompt, &self.stop)
-            }
-            None => GenerationInput::completion(self.tokenizer.encode(text), &self.stop),
+    /// Fails unless the model can see this image. Call it for each image before [`answer`](Self::answer).
+    pub fn check_image(&mut self, image: &ImageData) -> Result<()> {
+        let vision = match &self.vision {
+            Some(vision) => vision,
+            None => self.vision.insert((self.load_vision)(&self.tokenizer)?),
         };
-        let (prompt_tokens, context) = (input.prompt.len(), self.scheduler.context());
-        if prompt_tokens >= context {
-            bail!(
-                "the prompt has {prompt_tokens} tokens, but the context holds {context}, the answer included; \
+        Ok(vision.check(image)?)
+    }
+
+    /// Prints the answer to `text` and its images, and adds both to the chat. After an error, neither is added.
+    pub fn answer(&mut self, chat: &mut ChatInput, text: &str, images: &[ImageData]) -> Result<()> {
+        let (started, context) = (Instant::now(), self.scheduler.context());
+        let mut extended = chat.clone();
+        let mut message = Message::new(Role::User, text);
+        message.prepend_images(images.to_vec());
+        extended.messages.push(message);
+        let too_long = |tokens| {
+            anyhow!(
+                "the prompt has {tokens} tokens, but the context holds {context}, the answer included; \
                  shorten the prompt or raise --ctx"
-            );
-        }
+            )
+        };
+        let input = match self.input(&extended, text, images) {
+            Ok(input) if input.prompt.len() >= context => return Err(too_long(input.prompt.len())),
+            Err(VisionError::Text(packwise_text::Error::TooLong { tokens })) => return Err(too_long(tokens)),
+            other => other?,
+        };
 
         let Finished { sink: printer, result, usage, first_token_at, .. } = self.generate(input)?;
         let reason = result?;
@@ -56,6 +71,29 @@ impl Session {
         }
         *chat = extended;
         Ok(())
+    }
+
+    /// `text` and `images` are those of the chat's last message.
+    fn input(&self, chat: &ChatInput, text: &str, images: &[ImageData]) -> Result<GenerationInput, VisionError> {
+        let Self { tokenizer, stop, .. } = self;
+        let (vision, context) =
+            (self.vision.as_ref().filter(|_| chat.images().next().is_some()), self.scheduler.context());
+        let (mut input, images) = match (&self.template, vision) {
+            (Some(template), Some(vision)) => {
+                let (prompt, images) = vision.chat(template, tokenizer, chat, context)?;
+                (GenerationInput::chat(template, tokenizer, chat, prompt, stop), images)
+            }
+            (None, Some(vision)) => {
+                let (prompt, images) = vision.completion(tokenizer, text, images, context)?;
+                (GenerationInput::completion(prompt, stop), images)
+            }
+            (Some(template), None) => {
+                return Ok(GenerationInput::chat(template, tokenizer, chat, template.apply(tokenizer, chat)?, stop));
+            }
+            (None, None) => return Ok(GenerationInput::completion(tokenizer.encode(text), stop)),
+        };
+        input.images = images;
+        Ok(input)
     }
 
     fn generate(&mut self, input: GenerationInput) -> Result<Finished<ReplyPrinter>> {

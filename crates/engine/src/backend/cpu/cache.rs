@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use packwise_arch::blueprint::ImageAttention;
 use packwise_gguf::TensorType;
 use packwise_graph::cpu::{Activations, PagedSequences, SequenceState, StateSlices};
 use packwise_graph::{KvId, StateId};
@@ -10,7 +11,7 @@ use packwise_kernels::{AlignedBuffer, Attention, Cpu, KV_TILE, KvCache, KvTile, 
 use crate::PAGE_TOKENS;
 use crate::backend::Program;
 use crate::backend::rope::RopeTable;
-use crate::batch::Batch;
+use crate::batch::{Batch, Span};
 use crate::cache::{CacheLayout, KvLayout};
 
 const _: () = assert!(PAGE_TOKENS == KV_TILE);
@@ -165,8 +166,15 @@ impl SequenceState for BatchState<'_> {
         });
     }
 
-    fn attend(&mut self, cpu: &mut Cpu, cache: KvId, mut shape: Attention, queries: &[f32], out: &mut [f32]) {
+    fn attend(&mut self, cpu: &mut Cpu, cache: KvId, shape: Attention, queries: &[f32], out: &mut [f32]) {
         let kv = self.cache.layout.kv[cache.0];
+        let sees_ahead = |span: &Span| match span.attention {
+            ImageAttention::Causal => false,
+            ImageAttention::AllLayers => true,
+            ImageAttention::SlidingLayers => kv.spec.window.is_some(),
+        };
+        let (sees_ahead, mut shape) = (self.batch.spans.iter().map(sees_ahead).collect::<Vec<_>>(), shape);
+        shape.sees_ahead = &sees_ahead;
         shape.kv_type = self.cache.layout.kv_type;
         let pages = PagedKv { pages: &self.cache.pages[kv.group].items, batch: self.batch, kv };
         cpu.attention(&shape, queries, &self.cache.queries, &pages, out);

@@ -11,7 +11,7 @@ use packwise_graph::{BufferId, Graph, Op, RowIndex, Step};
 use packwise_kernels::{AlignedBuffer, Cpu, ThreadPool};
 
 use self::cache::CpuCache;
-use self::weights::MappedWeights;
+pub(crate) use self::weights::MappedWeights;
 use super::{Backend, Program};
 use crate::batch::Batch;
 use crate::{Options, Result};
@@ -25,7 +25,7 @@ pub(super) struct CpuBackend {
 
 impl CpuBackend {
     pub fn new(program: &Program, options: &Options) -> Result<Self> {
-        let weights = MappedWeights::new(program)?;
+        let weights = MappedWeights::new(program.file, program.description, program.steps())?;
         let mut cpu = Cpu::new(ThreadPool::shared(options.threads.unwrap_or_else(ThreadPool::default_threads))?)?;
         cpu.set_exact(options.exact);
         let mut workspace = Workspace::default();

@@ -3,17 +3,16 @@
 use std::borrow::Cow;
 
 use packwise_arch::blueprint::{Conv, TensorId};
-use packwise_arch::{Role, Storage};
-use packwise_gguf::{Tensor, TensorType};
-use packwise_graph::Op;
+use packwise_arch::{Description, Role, Storage};
+use packwise_gguf::{Gguf, Tensor, TensorType};
 use packwise_graph::cpu::{Encoding, Hadamard, InputTransform, Weights, conv_kernel_layout};
+use packwise_graph::{Op, Step};
 use packwise_kernels::{Matrix, dequantize, supports};
 
-use crate::backend::Program;
 use crate::{Error, Result};
 
 /// Indexed by [`TensorId`].
-pub(super) struct MappedWeights(Vec<Weight>);
+pub(crate) struct MappedWeights(Vec<Weight>);
 
 struct Weight {
     tensor: Tensor,
@@ -25,10 +24,10 @@ struct Weight {
 }
 
 impl MappedWeights {
-    pub fn new(program: &Program) -> Result<Self> {
+    pub fn new<'a>(file: &Gguf, description: &Description, steps: impl Iterator<Item = &'a Step>) -> Result<Self> {
         let mut weights = Self(Vec::new());
-        for link in program.description.links() {
-            let tensor = link.stored(program.file);
+        for link in description.links() {
+            let tensor = link.stored(file);
             if link.role == Role::Indices {
                 let floats = Some(tensor.data().as_chunks().0.iter().map(|&bits| f32::from_le_bytes(bits)).collect());
                 weights.0.push(Weight { tensor, floats, storage: Storage::default(), input_order: None });
@@ -47,11 +46,11 @@ impl MappedWeights {
             let input_order = order.map(|order| order.indices().into_iter().map(|index| index as i64).collect());
             weights.0.push(Weight { tensor, floats, storage: link.storage.clone(), input_order });
         }
-        let lora_matrices = program.description.factors().iter().cloned();
+        let lora_matrices = description.factors().iter().cloned();
         let plain = |tensor| Weight { tensor, floats: None, storage: Storage::default(), input_order: None };
         weights.0.extend(lora_matrices.map(plain));
 
-        for step in program.steps() {
+        for step in steps {
             if let Op::Conv { conv, .. } = step.op {
                 weights.0[conv.weight.0].floats = Some(conv_kernel_layout(conv, &weights.vector(conv.weight)));
             }

@@ -94,7 +94,8 @@ impl Drafter {
 
     /// Starts from the longest cached prefix of `tokens`.
     pub fn start_sequence(&mut self, tokens: &[u32]) -> DraftSequence {
-        let saved = self.prefix_cache.longest_prefix(&tokens[..tokens.len() - 1], std::iter::empty());
+        let saved =
+            self.prefix_cache.longest_prefix(&tokens[..tokens.len() - 1], &Default::default(), std::iter::empty());
         let sequence = saved.unwrap_or_else(|| self.model.sequence());
         DraftSequence { sequence, states: Vec::new(), first_state: 0, fork: None }
     }

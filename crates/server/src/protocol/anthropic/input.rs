@@ -1,7 +1,7 @@
 //! Reads a Messages request.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use packwise_text::{ChatInput, Message, Role, ToolCall};
+use packwise_text::{ChatInput, ImageData, ImageDataError, Message, Role, ToolCall};
 use serde_json::{Value, json};
 
 use super::tools::{Tools, tool_choice};
@@ -64,7 +64,9 @@ pub(super) fn chat_input(body: &JsonBody) -> Result<ChatInput, ApiError> {
         Some(rest) => rest.split_once('\n').map_or("", |(_, rest)| rest.trim_start_matches('\n')),
         None => &system,
     };
-    reader.messages.extend((!system.is_empty()).then(|| Message::new(Role::System, system)));
+    if !system.is_empty() {
+        reader.push(Message::new(Role::System, system));
+    }
     for (index, message) in messages.iter().enumerate() {
         reader.add(message).map_err(|problem| ApiError::invalid("messages", format!("messages[{index}] {problem}")))?;
     }
@@ -92,6 +94,8 @@ type Problem = String;
 struct Reader {
     messages: Vec<Message>,
     tools: Tools,
+    /// Images whose markers are in text that is not in a message yet.
+    images: Vec<ImageData>,
 }
 
 impl Reader {
@@ -105,7 +109,7 @@ impl Reader {
         };
         let Value::Array(blocks) = &json["content"] else {
             let content = self.text(&json["content"])?;
-            self.messages.push(Message::new(role, content));
+            self.push(Message::new(role, content));
             return Ok(());
         };
         let (mut message, mut texts) = (Message::new(role, ""), Vec::new());
@@ -124,7 +128,7 @@ impl Reader {
                     let prefix = if block["is_error"] == true { "Error: " } else { "" };
                     let mut result = Message::new(Role::Tool, prefix.to_owned() + &self.text(&block["content"])?);
                     result.tool_call_id = block["tool_use_id"].as_str().unwrap_or_default().to_owned();
-                    self.messages.push(result);
+                    self.push(result);
                 }
                 (_, kind @ ("tool_addition" | "tool_removal")) => {
                     self.change_tools(&block["tool"], kind == "tool_addition")?
@@ -134,9 +138,14 @@ impl Reader {
         }
         if role == Role::Assistant || blocks.is_empty() || !texts.is_empty() {
             message.content = texts.join("\n");
-            self.messages.push(message);
+            self.push(message);
         }
         Ok(())
+    }
+
+    fn push(&mut self, mut message: Message) {
+        message.images = self.images.extract_if(.., |image| message.content.contains(image.marker())).collect();
+        self.messages.push(message);
     }
 
     fn change_tools(&mut self, tool: &Value, is_added: bool) -> Result<(), Problem> {
@@ -150,7 +159,7 @@ impl Reader {
         Ok(())
     }
 
-    /// A string, or a list of blocks that have text.
+    /// A string, or a list of blocks that have text or are images.
     fn text(&mut self, content: &Value) -> Result<String, Problem> {
         match content {
             Value::Null => Ok(String::new()),
@@ -166,6 +175,14 @@ impl Reader {
         let (source, kind) = (&block["source"], block["type"].as_str().unwrap_or_default());
         let body = match kind {
             "text" if block["text"].is_string() => return self.text(&block["text"]),
+            "image" => {
+                let data =
+                    source["data"].as_str().filter(|_| source["type"] == "base64").ok_or(ImageDataError::NotData);
+                let image = data.and_then(ImageData::from_base64).map_err(|error| error.to_string())?;
+                let marker = image.marker().to_owned();
+                self.images.push(image);
+                return Ok(marker);
+            }
             "tool_reference" => {
                 let name = block["tool_name"].as_str().ok_or("has a tool_reference without a tool_name")?;
                 self.tools.set_offered(name, true);
@@ -176,7 +193,7 @@ impl Reader {
             "search_result" => self.text(&block["content"])?,
             _ => {
                 return Err(format!(
-                    "has a block of the type {} that cannot be read here; only text is supported",
+                    "has a block of the type {} that cannot be read here; only text and images are supported",
                     block["type"]
                 ));
             }

@@ -30,7 +30,7 @@ async fn count_tokens(request: JsonRequest) -> Result<Response, ApiError> {
     let _slot = request.server.take_slots(1)?;
     let count = request.blocking(move |body, _, _| {
         let limit = model.context.max(MAX_COUNTED_TOKENS);
-        Ok(chat_prompt(&input::chat_input(body)?, limit, &model)?.ids.len())
+        Ok(chat_prompt(&input::chat_input(body)?, limit, &model)?.0.ids.len())
     });
     Ok(json_response(&json!({"input_tokens": count.await?})))
 }

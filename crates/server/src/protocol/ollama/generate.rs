@@ -24,7 +24,8 @@ use crate::request::GenerationRequest;
 pub(super) async fn handle<const IS_CHAT: bool>(request: JsonRequest) -> Result<Response, ApiError> {
     let unloads = apply_keep_alive(&request)?;
     let input = &request.body[if IS_CHAT { "messages" } else { "prompt" }];
-    if !(input.is_null() || input == "" || *input == json!([])) {
+    let is_empty = |input: &Value| input.is_null() || input == "" || *input == json!([]);
+    if !is_empty(input) || !is_empty(&request.body["images"]) {
         return generate::<Ollama<IS_CHAT>>(request).await;
     }
     drop(if unloads { request.entry()?.loaded() } else { Some(request.model().await?) });

@@ -1,6 +1,6 @@
 //! Reads a request to `/api/chat` or `/api/generate`.
 
-use packwise_text::{ChatInput, Conversation, Message, Role};
+use packwise_text::{ChatInput, Conversation, ImageData, Message, Role};
 use serde_json::{Value, json};
 
 use crate::error::ApiError;
@@ -10,8 +10,6 @@ use crate::protocol::fields;
 use crate::protocol::json_body::{Fields, JsonBody};
 use crate::protocol::unsupported::refuse_field;
 use crate::request::{ChatRequest, Format, GenerationRequest, RequestInput, ToolChoice};
-
-const TEXT_ONLY: &str = "only text is supported";
 
 pub(super) fn parse(body: &JsonBody, model: &LoadedModel, is_chat: bool) -> Result<GenerationRequest, ApiError> {
     let input = if is_chat { chat_request(body, messages(body)?)? } else { prompt_request(body, model)? };
@@ -38,9 +36,9 @@ fn messages(body: &JsonBody) -> Result<ChatInput, ApiError> {
     let chat = Conversation::from_request(body).and_then(|conversation| conversation.parse());
     let mut chat = chat.map_err(ApiError::Messages)?;
     for (index, (message, json)) in chat.messages.iter_mut().zip(messages).enumerate() {
-        if json["images"].as_array().is_some_and(|images| !images.is_empty()) {
-            return Err(ApiError::invalid("messages", format!("messages[{index}] has images; {TEXT_ONLY}")));
-        }
+        let images =
+            images(json).map_err(|problem| ApiError::invalid("messages", format!("messages[{index}] {problem}")))?;
+        message.prepend_images(images);
         if let Some(name) = json["tool_name"].as_str() {
             message.name = name.to_owned();
         }
@@ -51,12 +49,12 @@ fn messages(body: &JsonBody) -> Result<ChatInput, ApiError> {
 }
 
 fn prompt_request(body: &JsonBody, model: &LoadedModel) -> Result<RequestInput, ApiError> {
-    refuse_field(body, "images", TEXT_ONLY)?;
     refuse_field(body, "suffix", "write the model's own fill-in-the-middle tokens in a raw prompt")?;
     refuse_field(body, "template", "apply it yourself and set raw")?;
     refuse_field(body, "context", "use /api/chat")?;
     let system = body.field::<&str>("system")?.filter(|system| !system.is_empty());
     if body.flag("raw")? || matches!(model.chat_template(), Err(ApiError::NoChatTemplate { .. })) {
+        refuse_field(body, "images", "images go through the chat template, so leave out raw")?;
         refuse_field(body, "system", "a prompt that no chat template is applied to has no system message")?;
         return Ok(RequestInput::Prompts(vec![model.encode(
             "prompt",
@@ -66,8 +64,17 @@ fn prompt_request(body: &JsonBody, model: &LoadedModel) -> Result<RequestInput, 
     }
     let mut chat = ChatInput::default();
     chat.messages.extend(system.map(|text| Message::new(Role::System, text)));
-    chat.messages.push(Message::new(Role::User, body.field::<&str>("prompt")?.unwrap_or_default()));
+    let mut message = Message::new(Role::User, body.field::<&str>("prompt")?.unwrap_or_default());
+    message
+        .prepend_images(images(body).map_err(|problem| ApiError::invalid("images", format!("the request {problem}")))?);
+    chat.messages.push(message);
     chat_request(body, chat)
+}
+
+/// The `images` of a message or a request, or what is wrong with them.
+fn images(json: &Value) -> Result<Vec<ImageData>, String> {
+    let list = json.field::<Vec<&str>>("images").map_err(|_| "has images that are not a list of strings in base64")?;
+    list.into_iter().flatten().map(|text| ImageData::from_base64(text).map_err(|error| error.to_string())).collect()
 }
 
 fn chat_request(body: &JsonBody, mut chat: ChatInput) -> Result<RequestInput, ApiError> {

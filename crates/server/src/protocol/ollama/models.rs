@@ -86,13 +86,15 @@ fn details(file: &Gguf) -> Value {
 
 /// Any model with a chat template can call tools, if need be in the generic format.
 fn capabilities(entry: &CatalogEntry, template: Option<&str>) -> Vec<&'static str> {
-    match template {
+    let mut capabilities = match template {
         _ if entry.kind() == ModelKind::Embedder => vec!["embedding"],
         _ if entry.kind() == ModelKind::Reranker => Vec::new(),
         Some(template) if template.to_lowercase().contains("think") => vec!["completion", "tools", "thinking"],
         Some(_) => vec!["completion", "tools"],
         None => vec!["completion"],
-    }
+    };
+    capabilities.extend(entry.vision.as_ref().map(|_| "vision"));
+    capabilities
 }
 
 fn metadata_json(value: &GgufValue) -> Value {

@@ -70,7 +70,7 @@ fn add_items(messages: &mut Vec<Message>, tools: &mut Tools, items: &[Value]) ->
                 let message = Message::from_json(&item["role"], &item["content"]).map_err(invalid_item)?;
                 match messages.last_mut() {
                     Some(last) if follows_reasoning && message.role == Role::Assistant => {
-                        last.content = message.content
+                        (last.content, last.images) = (message.content, message.images)
                     }
                     _ => messages.push(message),
                 }

@@ -1,0 +1,60 @@
+//! A model's projector, which is fetched and loaded when its first image comes.
+
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use packwise_arch::Description;
+use packwise_engine::Options;
+use packwise_generation::{Vision, cannot_see};
+use packwise_text::Tokenizer;
+
+use crate::error::ApiError;
+
+/// How long a request waits while another loads the projector. Few threads prepare requests, and a download would
+/// otherwise hold them all.
+const MAX_WAIT: Duration = Duration::from_secs(5);
+
+/// Given a language model, the options that it runs with and its tokenizer, gives its sight or says why it cannot.
+pub type VisionLoader = dyn Fn(&Description, &Options, &Tokenizer) -> Result<Vision, String> + Send + Sync;
+
+pub(crate) struct LazyVision {
+    loader: Option<Arc<VisionLoader>>,
+    model: Description,
+    options: Options,
+    state: Mutex<State>,
+    loaded: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    vision: Option<Arc<Vision>>,
+    is_loading: bool,
+}
+
+impl LazyVision {
+    pub fn new(loader: Option<Arc<VisionLoader>>, model: Description, options: Options) -> Self {
+        Self { loader, model, options, state: Mutex::default(), loaded: Condvar::new() }
+    }
+
+    /// A load that failed is tried again, and so is one whose file has changed since.
+    pub fn get(&self, name: &str, tokenizer: &Tokenizer) -> Result<Arc<Vision>, ApiError> {
+        let loader =
+            self.loader.as_ref().ok_or_else(|| ApiError::invalid("messages", cannot_see(name, &self.model)))?;
+        let lock = || self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let waited = self.loaded.wait_timeout_while(lock(), MAX_WAIT, |state| state.is_loading);
+        let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        if let Some(vision) = state.vision.as_ref().filter(|vision| vision.projector().check_unchanged().is_ok()) {
+            return Ok(vision.clone());
+        }
+        if std::mem::replace(&mut state.is_loading, true) {
+            return Err(ApiError::ProjectorLoading);
+        }
+        drop(state);
+
+        let load = std::panic::AssertUnwindSafe(|| loader(&self.model, &self.options, tokenizer).map(Arc::new));
+        let vision = std::panic::catch_unwind(load).unwrap_or_else(|_| Err("the projector's loader failed".into()));
+        *lock() = State { vision: vision.as_ref().ok().cloned(), is_loading: false };
+        self.loaded.notify_all();
+        vision.map_err(ApiError::Projector)
+    }
+}
