@@ -1,10 +1,11 @@
+import functools
 import os
 
 import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import families, gpu, models, packwise, wide_model
+from support import families, gpu, models, packwise, vision, wide_model
 
 # Triton reads this once, and torch may import it for any test.
 if not gpu.ON_CARD:
@@ -57,6 +58,21 @@ def family_gguf(tmp_path_factory):
         return paths[name]
 
     return convert
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """Gives a tiny model that sees, by the name of its case; see `vision.converted`."""
+    cases = vision.CASES | vision.VARIANTS
+    return functools.cache(lambda name: vision.converted(cases[name], tmp_path_factory.mktemp("seeing")))
+
+
+@pytest.fixture(scope="session")
+def smolvlm(tmp_path_factory):
+    """Our Q8_0 conversion of the trained SmolVLM, with its projector beside it."""
+    path = tmp_path_factory.mktemp("smolvlm") / "SmolVLM-256M-Instruct-Q8_0.gguf"
+    packwise("convert", vision.smolvlm_checkpoint(), "-o", path)
+    return path
 
 
 @pytest.fixture(scope="session")

@@ -19,12 +19,12 @@ import llama_cpp as lib
 SHORT_PROMPT = 12
 BATCH_TOKENS = 2048
 
-_SILENCE = lib.llama_log_callback(lambda *_: None)
+SILENCE = lib.llama_log_callback(lambda *_: None)
 
 
 class Model:
     def __init__(self, path: str) -> None:
-        lib.llama_log_set(_SILENCE, ctypes.c_void_p())
+        lib.llama_log_set(SILENCE, ctypes.c_void_p())
         lib.llama_backend_init()
         self.handle = lib.llama_model_load_from_file(os.fsencode(path), lib.llama_model_default_params())
         if not self.handle:

@@ -87,7 +87,11 @@ class GgufFile:
     @cached_property
     def description(self) -> dict[str, Any] | None:
         """The model's `config` and `links`, or None if packwise does not describe its architecture."""
-        text = self.header.describe_projector(self.language_model.header) if self.language_model else self.header.describe()
+        text = (
+            self.header.describe_projector(self.language_model.header)
+            if self.language_model
+            else self.header.describe()
+        )
         return None if text is None else json.loads(text)
 
     def flag(self, key: str, default: bool) -> bool:

@@ -1,8 +1,10 @@
 """llama.cpp's programs, as oracles. This build has no vector kernels, so never time it."""
 
+import base64
 import contextlib
 import http.client
 import json
+import os
 import re
 import subprocess
 import tempfile
@@ -12,7 +14,7 @@ import gguf
 import numpy as np
 
 from support import tools
-from support.paths import TOOLS
+from support.paths import ROOT, TOOLS
 
 FLOAT32 = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
 """With float32 weights, these flags make all of its arithmetic float32."""
@@ -29,11 +31,11 @@ def run(program, *arguments):
     return done
 
 
-def embeddings(model, texts, batch=512):
-    """Pooled embeddings, not normalized, from its server. `llama-embedding` may exit before it has printed them."""
-    sizes = ["-c", 512, "-b", batch, "-ub", batch, "-np", 1, "-t", 1]
-    command = [tools.program(TOOLS / "llama" / "bin" / "llama-server"), "-m", model, "--embedding", "-fit", "off"]
-    command = [*map(str, [*command, "--host", "127.0.0.1", "--port", 0, *sizes, *FLOAT32])]
+@contextlib.contextmanager
+def server(model, *flags):
+    """Its server on a free loopback port, as a function from a path and any body to the answer."""
+    command = [tools.program(TOOLS / "llama" / "bin" / "llama-server"), "-m", model, "-fit", "off", "-np", 1, "-t", 1]
+    command = [*map(str, [*command, "--host", "127.0.0.1", "--port", 0, *FLOAT32, *flags])]
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
         try:
             log = ""
@@ -41,13 +43,45 @@ def embeddings(model, texts, batch=512):
                 line = process.stderr.readline()
                 assert line, log
                 log += line
-            with contextlib.closing(http.client.HTTPConnection(address[1], timeout=300)) as connection:
-                connection.request("POST", "/v1/embeddings", json.dumps({"input": texts, "embd_normalize": -1}))
-                answer = json.load(connection.getresponse())
+
+            def ask(path, body=None):
+                with contextlib.closing(http.client.HTTPConnection(address[1], timeout=300)) as connection:
+                    connection.request("GET" if body is None else "POST", path, body and json.dumps(body))
+                    return json.load(connection.getresponse())
+
+            yield ask
         finally:
             process.kill()
+
+
+def embeddings(model, texts, batch=512):
+    """Pooled embeddings, not normalized, from its server. `llama-embedding` may exit before it has printed them."""
+    with server(model, "--embedding", "-c", 512, "-b", batch, "-ub", batch) as ask:
+        answer = ask("/v1/embeddings", {"input": texts, "embd_normalize": -1})
     assert "data" in answer, answer
     return [item["embedding"] for item in answer["data"]]
+
+
+def logits_after_image(model, projector, image, text):
+    """The number of tokens that it makes of an image and the text after it, and the logits of the next token.
+
+    PACKWISE_LLAMA_PYTHON names a Python with llama-cpp-python, which then stands in for the tests' older llama.cpp.
+    """
+    if python := os.environ.get("PACKWISE_LLAMA_PYTHON"):
+        command = [python, ROOT / "tools" / "llama_vision.py", model, projector, image, text]
+        answer = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        return answer["tokens"], np.array(answer["logits"])
+    with server(
+        model, "--mmproj", projector, "-c", 1024, "--no-warmup", "--no-jinja", "--chat-template", "chatml"
+    ) as ask:
+        prompt = {"prompt_string": ask("/props")["media_marker"] + text}
+        prompt["multimodal_data"] = [base64.b64encode(image.read_bytes()).decode()]
+        # It reports nothing for a token that is part of a character. The logprobs are those before the grammar.
+        options = {"n_predict": 1, "n_probs": 4096, "temperature": -1, "grammar": 'root ::= "a"'}
+        answer = ask("/completion", {"prompt": prompt} | options)
+    assert "completion_probabilities" in answer, answer
+    choices = sorted(answer["completion_probabilities"][0]["top_logprobs"], key=lambda choice: choice["id"])
+    return answer["tokens_evaluated"], np.array([choice["logprob"] for choice in choices])
 
 
 def logits(model, text, *flags):

@@ -5,14 +5,18 @@ multi-gigabyte checkpoints in benchmarks. Their text is noise: never quote quali
 decoding figures from them. The `tiny-*` shapes are for comparing logits between engines.
 
     pip install gguf numpy
-    shaped_model.py qwen3.5-4b out.gguf [--mix Q4_K_M|TYPE] [--seed N]
+    shaped_model.py qwen3.5-4b out.gguf [--mix Q4_K_M|TYPE] [--seed N] [--mmproj TYPE]
+
+--mmproj also writes the shape's vision tower, beside the model as mmproj-out.gguf.
 """
 
 import argparse
 import enum
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import gguf
@@ -86,12 +90,23 @@ SHAPES = {
     "tiny-qwen35moe": replace(TINY_QWEN35, arch="qwen35moe", **TINY_EXPERTS),
 }
 
+# The width and the layers of a shape's vision tower. Its heads have 64 channels.
+TOWERS = {"qwen3.5-0.8b": (768, 12), "qwen3.5-4b": (1024, 24)}
+PATCH_SIZE, TOWER_POSITIONS = 16, 48
+
 # Beside Q4_K_M, a mix may be any one type that has a dequantizer.
 MIXES = ["Q4_K_M", "F32", "F16", *(kind.name for kind in gguf.quants._type_traits), *Newer.__members__]
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+IMAGE_MARKS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+IMAGE_CHATML = CHATML.replace(
+    "{{ m.content }}",
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    f"{{{{ part.text if part.type == 'text' else '{''.join(IMAGE_MARKS)}' }}}}"
+    "{% endfor %}{% endif %}",
 )
 
 Dims = tuple[int, ...]
@@ -182,6 +197,18 @@ def tensors(s: Shape) -> Iterator[tuple[str, Dims]]:
             yield f"blk.{layer}.{name}", dims
 
 
+def tower_tensors(width: int, layers: int, output: int) -> Iterator[tuple[str, Dims]]:
+    yield "v.patch_embd.weight.1", (width, 3, PATCH_SIZE, PATCH_SIZE)
+    yield "v.position_embd.weight", (TOWER_POSITIONS**2, width)
+    with_bias: dict[str, Dims] = {"v.patch_embd": (width, 3, PATCH_SIZE, PATCH_SIZE), "v.post_ln": (width,)}
+    with_bias |= {"mm.0": (4 * width, 4 * width), "mm.2": (output, 4 * width)}
+    block: dict[str, Dims] = {"ln1": (width,), "attn_qkv": (3 * width, width), "attn_out": (width, width)}
+    block |= {"ln2": (width,), "ffn_up": (4 * width, width), "ffn_down": (width, 4 * width)}
+    with_bias |= {f"v.blk.{layer}.{name}": dims for layer in range(layers) for name, dims in block.items()}
+    for name, dims in with_bias.items():
+        yield from ((f"{name}.weight", dims), (f"{name}.bias", dims[:1]))
+
+
 def tensor_type(s: Shape, mix: str, name: str, dims: Dims) -> Kind:
     """The Q4_K_M mix keeps the output head, and half of the value and down projections, at six bits."""
     if len(dims) == 1 or 1 in dims or "conv1d" in name or "gate_inp" in name:
@@ -202,7 +229,7 @@ def tensor_type(s: Shape, mix: str, name: str, dims: Dims) -> Kind:
 
 def random_floats(rng: np.random.Generator, name: str, dims: Dims) -> np.ndarray:
     noise = rng.standard_normal(dims, dtype=np.float32)
-    if "norm" in name:
+    if re.search(r"norm|ln\d?\.weight", name):
         return 1 + 0.1 * noise
     if name.endswith("ssm_a"):  # stored as -exp(A_log)
         return -np.exp(noise - 2)
@@ -277,22 +304,22 @@ def random_blocks(rng: np.random.Generator, kind: Kind, dims: Dims) -> np.ndarra
     return blocks.reshape(*dims[:-1], -1)
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, size: int) -> None:
+def add_tokenizer(writer: gguf.GGUFWriter, size: int, sees: bool = False) -> None:
     """A byte-level BPE of the right size: all bytes, then runs of printable ASCII, then ChatML marks."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     tokens = [chr(b) for b in printable] + [chr(256 + i) for i in range(256 - len(printable))]
-    letters, marks = tokens[:94], ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    letters, marks = tokens[:94], [*(IMAGE_MARKS if sees else []), "<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     runs = itertools.chain(itertools.product(letters, repeat=2), itertools.product(letters, repeat=3))
     merged = ["".join(run) for run in itertools.islice(runs, size - len(tokens) - len(marks))]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")
     writer.add_token_list(tokens + merged + marks)
-    writer.add_token_types([gguf.TokenType.NORMAL] * (size - 3) + [gguf.TokenType.CONTROL] * 3)
+    writer.add_token_types([gguf.TokenType.NORMAL] * (size - len(marks)) + [gguf.TokenType.CONTROL] * len(marks))
     writer.add_token_merges([f"{token[:-1]} {token[-1]}" for token in merged])
     writer.add_bos_token_id(size - 3)
     writer.add_eos_token_id(size - 1)
     writer.add_add_bos_token(False)
-    writer.add_chat_template(CHATML)
+    writer.add_chat_template(IMAGE_CHATML if sees else CHATML)
 
 
 def add_hyperparameters(writer: gguf.GGUFWriter, s: Shape) -> None:
@@ -339,16 +366,42 @@ def add_hyperparameters(writer: gguf.GGUFWriter, s: Shape) -> None:
         writer.add_ssm_inner_size(s.delta_value_heads * DELTA_HEAD_DIM)
 
 
-def write(name: str, path: str, mix: str, seed: int) -> None:
-    s, rng = SHAPES[name], np.random.default_rng(seed)
+def write(name: str, path: str, mix: str, seed: int, sees: bool = False) -> None:
+    s = SHAPES[name]
     writer = gguf.GGUFWriter(path, s.arch)
     writer.add_name(f"{name} (random weights)")
     if mix in FILE_TYPES:
         writer.add_file_type(FILE_TYPES[mix])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     add_hyperparameters(writer, s)
-    add_tokenizer(writer, s.vocab)
-    plan = [(tensor, dims, tensor_type(s, mix, tensor, dims)) for tensor, dims in tensors(s)]
+    add_tokenizer(writer, s.vocab, sees)
+    write_tensors(writer, [(tensor, dims, tensor_type(s, mix, tensor, dims)) for tensor, dims in tensors(s)], seed)
+
+
+def write_tower(name: str, path: Path, kind: Kind, seed: int) -> None:
+    """With the keys that llama.cpp's converter writes."""
+    (width, layers), output = TOWERS[name], SHAPES[name].hidden
+    writer = gguf.GGUFWriter(path, "clip")
+    writer.add_clip_has_vision_encoder(True)
+    writer.add_clip_projector_type("qwen3vl_merger")
+    writer.add_vision_block_count(layers)
+    writer.add_vision_embedding_length(width)
+    writer.add_vision_feed_forward_length(4 * width)
+    writer.add_vision_head_count(width // 64)
+    writer.add_vision_projection_dim(output)
+    writer.add_vision_patch_size(PATCH_SIZE)
+    writer.add_vision_image_size(PATCH_SIZE * TOWER_POSITIONS)
+    writer.add_vision_spatial_merge_size(2)
+    writer.add_vision_attention_layernorm_eps(1e-6)
+    writer.add_vision_use_gelu(True)
+    writer.add_vision_image_mean([0.5] * 3)
+    writer.add_vision_image_std([0.5] * 3)
+    found = tower_tensors(width, layers, output)
+    write_tensors(writer, [(n, dims, kind if len(dims) == 2 and "embd" not in n else T.F32) for n, dims in found], seed)
+
+
+def write_tensors(writer: gguf.GGUFWriter, plan: list[tuple[str, Dims, Kind]], seed: int) -> None:
+    rng = np.random.default_rng(seed)
     for tensor, dims, kind in plan:
         values, size = SIZES[kind]
         writer.add_tensor_info(tensor, dims, np.dtype(np.float32), int(np.prod(dims)) // values * size, kind)
@@ -366,5 +419,11 @@ if __name__ == "__main__":
     parser.add_argument("output")
     parser.add_argument("--mix", choices=MIXES, default="Q4_K_M")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--mmproj", choices=["Q8_0", "F16", "BF16"])
     args = parser.parse_args()
-    write(args.shape, args.output, args.mix, args.seed)
+    if args.mmproj and args.shape not in TOWERS:
+        parser.error(f"only {', '.join(TOWERS)} have a vision tower")
+    write(args.shape, args.output, args.mix, args.seed, bool(args.mmproj))
+    if args.mmproj:
+        output = Path(args.output)
+        write_tower(args.shape, output.with_name(f"mmproj-{output.name}"), T[args.mmproj], args.seed)

@@ -1,18 +1,21 @@
 """A tiny random multimodal checkpoint for each projector, with its processor, and pictures to show it."""
 
+import base64
 import contextlib
 import json
 import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 
 from support import families, models
-from support.binary import BINARY
+from support.binary import BINARY, packwise
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SYSTEM = "Be brief."
 VOCABULARY = 352
 NORMALIZED = {"image_mean": [0.45, 0.5, 0.4], "image_std": [0.3, 0.25, 0.35]}
 TOWER = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8}
@@ -33,6 +36,7 @@ class Case:
     named_tokens: dict = field(default_factory=dict)
     processor_settings: dict = field(default_factory=dict)
     """For the processor. A value that ends in "Processor" or "Extractor" stands for an instance of that class."""
+    plain_tokens: tuple[str, ...] = ()
 
 
 def qwen(model_type, text, deepstack, template):
@@ -47,7 +51,17 @@ def qwen(model_type, text, deepstack, template):
 
 
 def gemma4(model_type, name, text, vision):
-    tokens = ["<|image|>", "<|image>", "<image|>", "<|video|>", "<|audio|>", "<|audio>", "<audio|>", "<|turn>", "<turn|>"]
+    tokens = [
+        "<|image|>",
+        "<|image>",
+        "<image|>",
+        "<|video|>",
+        "<|audio|>",
+        "<|audio>",
+        "<audio|>",
+        "<|turn>",
+        "<turn|>",
+    ]
     roles = dict(zip(["image", "boi", "eoi", "video", "audio"], tokens, strict=False))
     return Case(
         model_type,
@@ -84,9 +98,11 @@ def text_model(model_type, *settings):
 MROPE = families.rope("default", mrope_section=[6, 5, 5], mrope_interleaved=True) | {"num_hidden_layers": 3}
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
 DEEPSTACK = {"deepstack_visual_indexes": [0, 2]}
-GEMMA4_TOWER = TOWER | {"num_key_value_heads": 2, "head_dim": 32, "position_embedding_size": 64}
+GEMMA4_TOWER = TOWER | {"num_key_value_heads": 2, "head_dim": 32, "position_embedding_size": 160}
+UNIFIED_TOWER = {"mm_embed_dim": 96, "output_proj_dims": 96, "mm_posemb_size": 80}
 GEMMA4_TEXT = families.GEMMA4 | {"vocab_size_per_layer_input": VOCABULARY, "pad_token_id": 256}
 BOTH_WAYS = {"use_bidirectional_attention": "vision"}
+TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA3_TOKENS = {"image": "<image_soft_token>", "boi": "<start_of_image>", "eoi": "<end_of_image>"}
 LFM2_SIZES = {"encoder_patch_size": 8, "tile_size": 64, "min_image_tokens": 4, "max_image_tokens": 16, "max_tiles": 6}
 GRID = [(row, column) for row in range(1, 7) for column in range(1, 7)]
@@ -122,8 +138,8 @@ CASES = {
     "gemma4_unified": gemma4(
         "gemma4_unified",
         "Gemma4Unified",
-        text_model("gemma4_unified_text", GEMMA4_TEXT, families.GEMMA4_HEADS, BOTH_WAYS),
-        {"mm_embed_dim": 96, "output_proj_dims": 96, "mm_posemb_size": 80},
+        text_model("gemma4_unified_text", GEMMA4_TEXT, families.GEMMA4_HEADS, BOTH_WAYS, {"sliding_window": 80}),
+        UNIFIED_TOWER,
     ),
     "idefics3": Case(
         "idefics3",
@@ -136,10 +152,11 @@ CASES = {
         + [f"<row_{row}_col_{column}>" for row, column in GRID],
         {"image_token_id": "<image>", "scale_factor": 2, "pad_token_id": 256},
         processor_settings={"image_seq_len": 4},
+        plain_tokens=("\n\n",),
     ),
     "lfm2_vl": Case(
         "lfm2_vl",
-        text_model("lfm2", families.LFM2),
+        text_model("lfm2", families.LFM2, {"head_dim": 16}),
         TOWER | {"num_patches": 36, "layer_norm_eps": 2e-4, "vision_use_head": False},
         "Lfm2VlProcessor",
         ("Lfm2VlImageProcessor", NORMALIZED | LFM2_SIZES),
@@ -153,6 +170,22 @@ CASES = {
         "llava", text_model("mistral", {"sliding_window": None}), "gelu", 1, {"vision_feature_select_strategy": "full"}
     ),
 }
+VARIANTS = {
+    # Engines differ on whether an image's tokens see ahead in global layers. In the last, no later token can tell.
+    "gemma4_unified-two-layers": gemma4(
+        "gemma4_unified",
+        "Gemma4Unified",
+        text_model("gemma4_unified_text", GEMMA4_TEXT, families.GEMMA4_HEADS, BOTH_WAYS, TWO_LAYERS),
+        UNIFIED_TOWER,
+    ),
+    "gemma4-two-layers": gemma4(
+        "gemma4",
+        "Gemma4",
+        text_model("gemma4_text", GEMMA4_TEXT, families.GEMMA4_HEADS, BOTH_WAYS, TWO_LAYERS),
+        GEMMA4_TOWER | {"standardize": True, "use_clipped_linears": True},
+    ),
+}
+"""Cases for one test each."""
 
 
 def build(case, folder):
@@ -164,6 +197,7 @@ def build(case, folder):
     special = {"bos_token": "<|endoftext|>", "eos_token": "<|endoftext|>", "pad_token": "<|endoftext|>"}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), **special)
     tokenizer.add_tokens(case.tokens, special_tokens=True)
+    tokenizer.add_tokens(list(case.plain_tokens))
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer.backend_tokenizer, **special, **case.named_tokens
     )
@@ -199,6 +233,37 @@ def build(case, folder):
     return model, processor
 
 
+def converted(case, folder):
+    """The case's model and processor, its files, and a question about two pictures with the model's logits for it."""
+    import torch
+
+    (checkpoint := folder / "checkpoint").mkdir()
+    model, processor = build(case, checkpoint)
+    files = {kind: folder / f"m-{kind}.gguf" for kind in ["F32", "Q8_0"]}
+    for kind, path in files.items():
+        packwise("convert", checkpoint, "-o", path, "--type", kind)
+    wide, tall = pictures(folder)
+    parts = ["Look:", wide, "and", tall, "What is in these two pictures, and how do they differ?"]
+    with resizing_with_pillow():
+        given = inputs(processor, question(*parts))
+    with torch.no_grad():
+        dense = model(**given).logits[0].numpy()
+    return SimpleNamespace(
+        case=case,
+        checkpoint=checkpoint,
+        model=model,
+        processor=processor,
+        float32=files["F32"],
+        packed=files["Q8_0"],
+        pictures=[wide, tall],
+        image_flags=["--image", wide, "--image", tall],
+        parts=parts,
+        inputs=given,
+        ids=given["input_ids"][0].tolist(),
+        dense=dense,
+    )
+
+
 def smolvlm_checkpoint():
     import huggingface_hub
 
@@ -223,16 +288,38 @@ def pictures(folder):
 
 
 def question(*parts):
-    """A conversation of one message. A part that is a path is an image."""
-    content = [{"type": "image", "path": str(part)} if isinstance(part, Path) else text_part(part) for part in parts]
-    return [{"role": "user", "content": content}]
+    """A conversation of one question, as a processor takes it. A part that is a path is an image."""
+    from PIL import Image
+
+    content = [{"type": "image", "image": Image.open(p)} if isinstance(p, Path) else text_part(p) for p in parts]
+    return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": content}]
+
+
+def request(*parts):
+    """The same in OpenAI's protocol."""
+    content = [image_part(part) if isinstance(part, Path) else text_part(part) for part in parts]
+    return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": content}]
 
 
 def text_part(text):
     return {"type": "text", "text": text}
 
 
+def image_part(path, **options):
+    return {"type": "image_url", "image_url": {"url": data_url(path), **options}}
+
+
+def encoded(path):
+    return base64.b64encode(path.read_bytes()).decode()
+
+
+def data_url(path):
+    return f"data:image/png;base64,{encoded(path)}"
+
+
 def inputs(processor, messages):
+    if "Idefics3" in type(processor).__name__:  # its template drops a content that is a string
+        messages = [m | {"content": [text_part(SYSTEM)]} if m["role"] == "system" else m for m in messages]
     return processor.apply_chat_template(
         messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )
@@ -248,7 +335,9 @@ def resizing_with_pillow():
     def resize(image, size, interpolation, antialias=True):
         name = getattr(interpolation, "name", None) or Image.Resampling(interpolation).name
         planes = [Image.fromarray(plane.numpy()) for plane in image.flatten(0, -3)]
-        resized = [np.array(plane.resize(tuple(size[::-1]), Image.Resampling[name])) for plane in planes]
+        # Pillow chooses the order of its passes, and torchvision takes the width first.
+        planes = [plane.resize((size[1], plane.height), Image.Resampling[name]) for plane in planes]
+        resized = [np.array(plane.resize((size[1], size[0]), Image.Resampling[name])) for plane in planes]
         return torch.from_numpy(np.stack(resized)).view(*image.shape[:-2], *size)
 
     with mock.patch.object(functional, "resize", resize):

@@ -1,6 +1,6 @@
-//! Resizing with the arithmetic of Pillow, which the models were trained on.
+//! Resizing as transformers' processors do it: in two passes with Pillow's arithmetic, along the rows first.
 //!
-//! Other resizers keep more precision between their two passes. At sharp edges they then differ from it by many levels.
+//! Other resizers keep more precision between the passes. At sharp edges they then differ from it by many levels.
 
 use std::f64::consts::PI;
 

@@ -7,8 +7,15 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from transformers import AutoProcessor, AutoTokenizer, PreTrainedConfig, PreTrainedModel, modeling_utils
-from transformers.models.auto.auto_factory import _BaseAutoModelClass
+from transformers import (
+    AutoModelForImageTextToText,
+    AutoModelForMultimodalLM,
+    AutoProcessor,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    modeling_utils,
+)
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils import hub
 
@@ -21,8 +28,6 @@ from packwise._loading.quantizer import STOCK_CONFIG, PackedGgufQuantizer
 from packwise._modules.replace import checked_weights
 
 _LOADER_OPTIONS = ("trust_remote_code", "code_revision", "_from_auto", "_from_pipeline", "_commit_hash")
-
-_SEEING_CLASSES = ("AutoModelForImageTextToText", "AutoModelForMultimodalLM")
 
 _unpatchers: list[Callable[[], object]] = []
 
@@ -81,11 +86,9 @@ def _with_projector(source: Any, options: dict[str, Any]) -> dict[str, Any]:
     return options | {"config": config}
 
 
-def _auto_model(stock: Any, cls: type, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+def _multimodal_model(stock: Any, cls: type, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
     source = pretrained_model_name_or_path
-    if cls.__name__ in _SEEING_CLASSES:
-        options = _with_projector(source, _with_gguf_file(source, options))
-    return stock(cls, source, *args, **options)
+    return stock(cls, source, *args, **_with_projector(source, _with_gguf_file(source, options)))
 
 
 def _processor(stock: Any, cls: type, pretrained_model_name_or_path: Any, **given: Any) -> Any:
@@ -138,7 +141,15 @@ def _tokenizer(stock: Any, cls: type, pretrained_model_name_or_path: Any, *input
     if not options.get("gguf_file"):
         return stock(cls, source, *inputs, **options)
     file = GgufFile(sources.resolve(source, options["gguf_file"], options))
-    not_settings = (*sources.HUB_OPTIONS, *_LOADER_OPTIONS, "gguf_file", "mmproj_file", "config", "use_fast", "quantization_config")
+    not_settings = (
+        *sources.HUB_OPTIONS,
+        *_LOADER_OPTIONS,
+        "gguf_file",
+        "mmproj_file",
+        "config",
+        "use_fast",
+        "quantization_config",
+    )
     settings = {key: value for key, value in options.items() if key not in not_settings}
     try:
         return tokenization.tokenizer(file, **{"name_or_path": str(source)} | settings)
@@ -167,7 +178,8 @@ def install(exact: bool, weights: str) -> None:
         _unpatchers.append(patch(modeling_utils, "get_model_conversion_mapping", _conversions))
         _unpatchers.append(patch(AutoTokenizer, "from_pretrained", _tokenizer))
         _unpatchers.append(patch(AutoProcessor, "from_pretrained", _processor))
-        _unpatchers.append(patch(_BaseAutoModelClass, "from_pretrained", _auto_model))
+        for auto_class in (AutoModelForImageTextToText, AutoModelForMultimodalLM):
+            _unpatchers.append(patch(auto_class, "from_pretrained", _multimodal_model))
 
 
 def uninstall() -> None:

@@ -94,7 +94,9 @@ def find_projector(source: Any, options: dict[str, Any], model: GgufFile) -> Ggu
         path = sources.resolve(place, given, options)
     elif model.header.bundles_tower():
         path = model.path
-    elif model.header.may_have_projector() and (found := _native.projector_file(_files(place, name, options), Path(name).as_posix())):
+    elif model.header.may_have_projector() and (
+        found := _native.projector_file(_files(place, name, options), Path(name).as_posix())
+    ):
         path = sources.resolve(place, found, options)
     else:
         raise NoProjectorError(

@@ -59,7 +59,8 @@ struct Common {
     image_attention: ImageAttention,
 }
 
-fn common(d: &mut Describer, patch_size: usize) -> Result<Common> {
+/// `both_ways` is the attention of a model whose image tokens see each other.
+fn common(d: &mut Describer, patch_size: usize, both_ways: ImageAttention) -> Result<Common> {
     d.norm_epsilon("vision.attention.layer_norm_epsilon", "vision_config.rms_norm_eps")?;
     let pooling = d.merge("vision.projector.scale_factor", "vision_config.pooling_kernel_size", 3)?;
     // llama.cpp requires this key, and reads nothing from it.
@@ -74,17 +75,18 @@ fn common(d: &mut Describer, patch_size: usize) -> Result<Common> {
     const NAME: &str = "text_config.use_bidirectional_attention";
     let implied =
         if d.reads_gguf() { !d.model_has_per_layer_embeddings() } else { d.config_value(NAME).value == "vision" };
-    let both_ways = d.gguf_value("vision.bidirectional_image_tokens").or_value(implied).flag()?;
-    d.set_gguf("vision.bidirectional_image_tokens", both_ways);
-    d.set_config(NAME, both_ways.then_some("vision"));
-    let image_attention = if both_ways { ImageAttention::SlidingLayers } else { ImageAttention::Causal };
+    let sees_ahead = d.gguf_value("vision.bidirectional_image_tokens").or_value(implied).flag()?;
+    d.set_gguf("vision.bidirectional_image_tokens", sees_ahead);
+    d.set_config(NAME, sees_ahead.then_some("vision"));
+    let image_attention = if sees_ahead { both_ways } else { ImageAttention::Causal };
     Ok(Common { pooling, output: d.projection_width("mm.input_projection.weight", 0)?, processing, image_attention })
 }
 
 fn describe(d: &mut Describer) -> Result<Blueprint> {
     let sizes = d.tower_sizes(["num_hidden_layers", "num_attention_heads", "num_channels"])?;
     d.unset_config("vision_config.num_channels");
-    let Common { pooling, output, mut processing, image_attention } = common(d, sizes.patch_size)?;
+    let Common { pooling, output, mut processing, image_attention } =
+        common(d, sizes.patch_size, ImageAttention::SlidingLayers)?;
     // The model itself goes on to `2 * (x - 0.5)`.
     for (mean, std) in processing.mean.iter_mut().zip(&mut processing.std) {
         *std *= 0.5;
@@ -117,7 +119,7 @@ fn describe(d: &mut Describer) -> Result<Blueprint> {
 fn describe_unified(d: &mut Describer) -> Result<Blueprint> {
     const EPSILON: f32 = 1e-5;
     let small_patch = d.patch_size()?;
-    let Common { pooling, output, processing, image_attention } = common(d, small_patch)?;
+    let Common { pooling, output, processing, image_attention } = common(d, small_patch, ImageAttention::AllLayers)?;
     d.hidden = d.count("vision.embedding_length", "vision_config.mm_embed_dim")?;
     d.require_config("vision_config.output_proj_dims", d.hidden)?;
     for key in ["vision.block_count", "vision.feed_forward_length", "vision.attention.head_count"] {
