@@ -9,6 +9,7 @@ import pexpect
 import pytest
 
 from support import BINARY, logits, models, packwise, refusal
+from support.binary import terminal
 from support.server import PATIENCE, write_parrot
 from support.vocabularies import our_ids
 
@@ -93,11 +94,6 @@ def test_python_can_run_the_command_twice_and_each_run_logs(capfd):
     for _ in range(2):
         assert _native.main(["packwise", "inspect", "./missing.gguf"]) == 1
         assert capfd.readouterr().err.count("error: ") == 1
-
-
-def terminal(*arguments):
-    options = {"encoding": "utf-8", "timeout": PATIENCE, "env": {"TERM": "xterm", "NO_COLOR": "1"}}
-    return pexpect.spawn(str(BINARY), ["run", *map(str, arguments)], **options)
 
 
 def test_a_chat(smollm2_q8_0):

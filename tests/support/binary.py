@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from local_server import PATIENCE
 from support.paths import ROOT
 
 BINARY = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release" / "packwise"
 
 
 def packwise(*arguments, code=0, stdin="", env=None, cwd=None, timeout=600):
-    """Run the command, require the exit code, and return the finished process. `env` adds to the environment."""
+    """Run the command, require the exit code or one of several, and return the process. `env` adds variables."""
     done = subprocess.run(
         [BINARY, *map(str, arguments)],
         input=stdin,
@@ -24,13 +25,21 @@ def packwise(*arguments, code=0, stdin="", env=None, cwd=None, timeout=600):
         timeout=timeout,
         check=False,
     )
-    assert done.returncode == code, f"packwise {arguments} exited with {done.returncode}:\n{done.stderr}"
+    assert done.returncode in np.atleast_1d(code), f"packwise {arguments} exited with {done.returncode}:\n{done.stderr}"
     return done
 
 
 def refusal(*arguments, **options):
     """The message with which the command refuses."""
     return packwise(*arguments, code=1, **options).stderr
+
+
+def terminal(*arguments, **env):
+    """`packwise run` on a terminal of its own."""
+    import pexpect
+
+    options = {"encoding": "utf-8", "timeout": PATIENCE, "env": {"TERM": "xterm", "NO_COLOR": "1"} | env}
+    return pexpect.spawn(str(BINARY), ["run", *map(str, arguments)], **options)
 
 
 def logits(model, ids, *flags, env=None):

@@ -4,7 +4,12 @@ use std::io::Cursor;
 use std::sync::{Mutex, PoisonError};
 
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits};
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage};
+use zune_jpeg::JpegDecoder;
+use zune_jpeg::errors::DecodeErrors;
+use zune_jpeg::zune_core::bytestream::ZCursor;
+use zune_jpeg::zune_core::colorspace::ColorSpace;
+use zune_jpeg::zune_core::options::DecoderOptions;
 
 use crate::{Rgb, Size};
 
@@ -35,7 +40,13 @@ pub enum ImageError {
     #[error("is not a PNG, JPEG, WebP or GIF file; convert it to one of those")]
     UnknownFormat,
     #[error("is damaged or cut short: {0}")]
-    Damaged(#[from] image::ImageError),
+    Damaged(String),
+}
+
+impl From<image::ImageError> for ImageError {
+    fn from(error: image::ImageError) -> Self {
+        Self::Damaged(error.to_string())
+    }
 }
 
 /// An image file whose header has been checked.
@@ -83,7 +94,10 @@ impl<B: AsRef<[u8]>> ImageFile<B> {
         let _turn = DECODING.lock().unwrap_or_else(PoisonError::into_inner);
         let mut decoder = decoder(self.bytes.as_ref())?;
         let orientation = decoder.orientation()?;
-        let mut image = DynamicImage::from_decoder(decoder)?;
+        let mut image = match image::guess_format(self.bytes.as_ref())? {
+            ImageFormat::Jpeg => decode_jpeg(self.bytes.as_ref(), decoder.dimensions())?,
+            _ => DynamicImage::from_decoder(decoder)?,
+        };
         image.apply_orientation(orientation);
         let pixels =
             if image.has_alpha() { over_white(image.into_rgba8().into_raw()) } else { image.into_rgb8().into_raw() };
@@ -98,6 +112,18 @@ fn decoder(bytes: &[u8]) -> Result<impl ImageDecoder, ImageError> {
     limits.max_alloc = Some(MAX_DECODED_BYTES);
     reader.limits(limits);
     Ok(reader.into_decoder()?)
+}
+
+/// `image` has this decoder too, but in a mode that fills whatever is damaged or missing with grey.
+fn decode_jpeg(bytes: &[u8], (width, height): (u32, u32)) -> Result<DynamicImage, ImageError> {
+    let damaged = |error: DecodeErrors| ImageError::Damaged(error.to_string().trim().to_owned());
+    let options = DecoderOptions::default().set_max_width(MAX_SIDE as usize).set_max_height(MAX_SIDE as usize);
+    // Cameras' headers often have harmless faults.
+    let mut decoder = JpegDecoder::new_with_options(ZCursor::new(bytes), options.set_strict_mode(false));
+    decoder.decode_headers().map_err(damaged)?;
+    decoder.set_options(options.set_strict_mode(true).jpeg_set_out_colorspace(ColorSpace::RGB));
+    let image = RgbImage::from_raw(width, height, decoder.decode().map_err(damaged)?);
+    image.map(Into::into).ok_or_else(|| ImageError::Damaged("it has fewer pixels than its header says".into()))
 }
 
 /// Turns RGBA into RGB, in place.

@@ -80,9 +80,16 @@ impl Description {
     }
 
     fn check_fit(&self, model: &Self) -> Result<()> {
+        // Qwen3-VL's and Qwen3.5's towers differ in nothing else. Some files of Qwen3-VL do not state the number.
+        let deepstack = match model.metadata.optional::<usize>(&format!("{}.n_deepstack_layers", model.architecture)) {
+            Ok(Some(count)) => (count > 0).then_some(count),
+            _ => Some(0),
+        };
         let (tower, model) = (self.tower().expect("a projector has a tower"), &model.blueprint);
         let problem = if tower.output != model.hidden {
             format!("it gives embeddings of width {}, and the model takes {}", tower.output, model.hidden)
+        } else if let Some(count) = deepstack.filter(|&count| count != tower.deepstack.len()) {
+            format!("it has {} deepstack layers, and the model takes {count}", tower.deepstack.len())
         } else if tower.deepstack.len() >= model.layers.len() {
             format!("it adds to {} layers, and the model has {}", tower.deepstack.len(), model.layers.len())
         } else {
