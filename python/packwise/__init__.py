@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
     from torch import nn
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
     from packwise._packing import PackingReport
     from packwise._packing.quantizer import PackConfig
@@ -47,7 +47,7 @@ def disable() -> None:
 
 def save_gguf(
     model: "nn.Module",
-    tokenizer: "PreTrainedTokenizerBase | None",
+    tokenizer: "PreTrainedTokenizerBase | ProcessorMixin | None",
     path: "str | os.PathLike[str]",
     *,
     adapter: bool = False,
@@ -58,6 +58,9 @@ def save_gguf(
     What the model still shares with the file that it was loaded from is copied, and what training changed gets a type
     fine enough to keep the change. `kind` names a mix such as "Q4_K_M" to quantize everything to instead. With
     `adapter`, only the LoRA matrices are written, for `--lora`. The model itself is left as it is.
+
+    A vision tower is written beside the file, as `mmproj-<name>`. If the model was not loaded from GGUF files, that
+    takes its processor in place of `tokenizer`.
     """
     from packwise import _saving
 

@@ -82,6 +82,12 @@ def test_nothing_that_a_client_sends_is_lost(name, with_template):
     assert [word for word in [*(f"word{i}" for i in range(12)), "The forecast"] if word not in prompt] == []
 
 
+@pytest.mark.parametrize(("effort", "level"), {"none": "none", "low": "high", "medium": "high", "max": "high"}.items())
+def test_an_effort_that_a_template_lacks_becomes_the_nearest(with_template, effort, level):
+    model = with_template(models.chat_template("mistral_medium_3_5"))
+    assert f'"{level}"' in ours(model, [{"role": "user", "content": "Hello"}], reasoning_effort=effort)
+
+
 def test_arguments_sent_back_as_a_string_are_parsed(with_template):
     model = with_template(models.chat_template("qwen3_5_think"))
     as_sent = copy.deepcopy(TOOL_CHAT)

@@ -79,7 +79,9 @@ def test_a_model_that_cannot_see_says_so(tiny, shaped, tmp_path):
     alone = shutil.copy(tiny.packed, tmp_path)
     assert re.search("cannot see images.*--mmproj", refusal("run", alone, "What?", *tiny.image_flags))
     assert "cannot see images" in refusal("run", shaped("tiny-qwen2moe"), "What?", *tiny.image_flags)
-    assert "the limit is 128" in refusal("logits", tiny.packed, "--ids", 1, "-o", tmp_path / "o", *tiny.image_flags * 65)
+    assert "the limit is 128" in refusal(
+        "logits", tiny.packed, "--ids", 1, "-o", tmp_path / "o", *tiny.image_flags * 65
+    )
     assert "raise --ctx" in refusal("run", tiny.packed, "What?", *tiny.image_flags, "--ctx", 40)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from support import BINARY, logits, models, packwise, refusal
 from support.binary import terminal
-from support.server import PATIENCE, write_parrot
+from support.server import write_parrot
 from support.vocabularies import our_ids
 
 QUESTION = "What is the capital of France?"

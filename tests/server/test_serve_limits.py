@@ -6,7 +6,6 @@ import os
 import shutil
 import socket
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,16 +16,9 @@ import costly_requests
 import fuzz_server
 from costly_requests import ENDLESS
 from support import awkward_files, shaped_model
-from support.server import PATIENCE, serve
+from support.server import PATIENCE, serve, wait_until
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="memory is measured and limited as on Linux")
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.fixture(scope="module")

@@ -58,6 +58,13 @@ class Server(local_server.LocalServer):
             time.sleep(0.01)
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 @contextlib.contextmanager
 def serve(*arguments, key="unused", logs=False, address_space=None):
     """The server must end cleanly when the block does. Unless `logs` is set, it is quiet and must not log anything."""

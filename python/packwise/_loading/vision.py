@@ -1,6 +1,7 @@
 """A language model's file and its projector (mmproj) as one multimodal model, with its config and its processor."""
 
 import os
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -115,8 +116,12 @@ def _files(place: str, name: str, options: dict[str, Any]) -> list[str]:
         hub = {key: options[key] for key in ("revision", "token") if options.get(key)}
         if not (options.get("local_files_only") or huggingface_hub.is_offline_mode()):
             prefix = f"{subfolder.rstrip('/')}/" if subfolder else ""
-            listed = huggingface_hub.list_repo_files(place, **hub)
-            return [file.removeprefix(prefix) for file in listed if file.startswith(prefix)]
+            try:
+                listed = huggingface_hub.list_repo_files(place, **hub)
+                return [file.removeprefix(prefix) for file in listed if file.startswith(prefix)]
+            # Its versions use different HTTP libraries, and pass their errors on.
+            except Exception as error:  # noqa: BLE001
+                warnings.warn(f"Cannot list {place} ({error}), so only a cached projector can be found", stacklevel=2)
         root = Path(sources.resolve(place, name, options)).parents[len(Path(name).parts) - 1]
     return [(folder / file.name).as_posix() for folder in Path(name).parents for file in (root / folder).iterdir()]
 

@@ -188,8 +188,8 @@ class ChangedTensors:
         ref, base = self.parameters[link.parameter], self.base
         blocks = _packed_blocks(ref, link)
         is_new_head = blocks is None and link.tensor == HEAD and base is not None and HEAD not in base.tensors
-        table = self.links[EMBEDDING]
-        if base and is_new_head and not (table.scale or table.fold) and self._is_unchanged(table, ref.tensor.cpu()):
+        table = self.links[EMBEDDING] if is_new_head else None
+        if base and table and not (table.scale or table.fold) and self._is_unchanged(table, ref.tensor.cpu()):
             return base.tensors[EMBEDDING].kind, base.blocks(EMBEDDING, link.shape)
         return blocks
 

@@ -181,14 +181,19 @@ impl ChatTemplate {
 
     fn render(&self, messages: &[Value], tools: &[Value], variables: &Map<String, Value>) -> Result<String, Error> {
         self.renderer.render(messages, tools, variables).or_else(|error| {
-            // Clients and templates differ on the name of the highest effort, so try the other name.
+            // Clients and templates differ on the names of the efforts, and some templates have only `none` and `high`.
+            let others: &[&str] = match variables.get("reasoning_effort").and_then(Value::as_str) {
+                Some("low") if variables.get("enable_thinking") == Some(&false.into()) => &["none"],
+                Some("low" | "medium" | "xhigh") => &["high"],
+                Some("high" | "max") => &["xhigh", "high"],
+                _ => &[],
+            };
             let mut variables = variables.clone();
-            match variables.get_mut("reasoning_effort") {
-                Some(effort) if effort == "high" || effort == "max" => *effort = "xhigh".into(),
-                Some(effort) if effort == "xhigh" => *effort = "high".into(),
-                _ => return Err(error),
-            }
-            self.renderer.render(messages, tools, &variables).or(Err(error))
+            let with_effort = |&effort: &&str| {
+                variables.insert("reasoning_effort".into(), effort.into());
+                self.renderer.render(messages, tools, &variables).ok()
+            };
+            others.iter().find_map(with_effort).ok_or(error)
         })
     }
 }
