@@ -118,6 +118,17 @@ def embedding_table(data: list[Result]) -> Table:
     return [["Model", "Flags", "Peer", "Over the peer", "Rates"], *rows]
 
 
+def image_table(data: list[Result]) -> Table:
+    table = [
+        ["Projector", "Flags", "Tokens", "Over llama.cpp", "Rates", "Peak RSS beyond both files and the cache, MB"]
+    ]
+    for each in find(data, measure="image"):
+        beyond = each["bytes"]["peak_rss"] - each["bytes"]["file"] - each["bytes"]["cache"]
+        case = [each["model"], f"`{each['flags']}`", str(each["tokens"])]
+        table.append([*case, ratio(each), rates(each), f"{beyond / 1e6:,.0f}"])
+    return table
+
+
 def formats_table(data: list[Result]) -> Table:
     columns = [(phase, peer) for phase in PHASES for peer in PEERS if find(data, against=peer)]
     table = [["Format", *(f"{phase.title()} over {peer}" for phase, peer in columns)]]
@@ -138,6 +149,7 @@ TABLES: dict[str, Callable[[list[Result]], Table]] = {
     "speculation": speculation_table,
     "transformers": transformers_table,
     "embedding": embedding_table,
+    "image": image_table,
     "formats": formats_table,
 }
 

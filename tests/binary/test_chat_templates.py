@@ -135,7 +135,8 @@ def test_a_prompt_has_one_bos_and_a_user_cannot_end_their_turn(tmp_path):
         ("x", [], "messages is empty"),
         ("x", [CHAT[0]] * 10_001, "at most 10000"),
         ("x", [{"role": "robot"}], "messages[0] has the role"),
-        ("x", [{"role": "user", "content": [{"type": "image_url"}]}], "only text"),
+        ("x", [{"role": "user", "content": [{"type": "input_audio"}]}], "only text and images"),
+        ("x", [{"role": "user", "content": [{"type": "image_url"}]}], "not given as data"),
     ],
 )
 def test_refusals_name_the_cause(template, messages, complaint, with_template):

@@ -10,9 +10,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support import awkward_files, gpu, logits, mean_kl, packwise, refusal, tuned, vision
+from support import awkward_files, gpu, logits, mean_kl, packwise, projector_layouts, refusal, tuned, vision
 from support.binary import terminal
-from support.hub import files_in
+from support.hub import files_in, pull
 
 GREEDY = ["--temp", 0, "-n", 8, "--exact"]
 SEEING_REPO = "someone/Seeing-GGUF"
@@ -46,6 +46,10 @@ def test_a_raw_prompt_has_its_images_first_or_at_their_placeholders(tiny):
     image = "<|vision_start|><|image_pad|><|vision_end|>"
     assert raw("What?") == raw(f"{image}{image}What?") != raw(f"{image}What?{image}")
     assert "1 times, for 2 images" in refusal("run", tiny.float32, image, "--raw", *tiny.image_flags)
+
+
+def test_a_draft_model_changes_no_token(tiny):
+    assert answer(tiny.float32, tiny, "--speculate", tiny.packed) == answer(tiny.float32, tiny, "--speculate", "off")
 
 
 def test_a_chat_takes_pictures_and_keeps_them_in_its_cache(tiny, tmp_path):
@@ -109,6 +113,7 @@ def test_a_repositorys_projector_is_fetched_for_the_first_image(tiny, hub):
     expected = answer(tiny.float32, tiny)
     assert answer(SEEING_REPO, tiny) == expected
     assert answer(tiny.float32, tiny, "--mmproj", f"{SEEING_REPO}:mmproj-F16.gguf") == expected
+    assert pull(f"{SEEING_REPO}:mmproj-F16.gguf").name == "mmproj-F16.gguf"
     assert len(hub.downloads()) == 2
     offline = packwise("run", SEEING_REPO, "What?", *tiny.image_flags, *GREEDY, env={"HF_HUB_OFFLINE": 1})
     assert offline.stdout == expected
@@ -133,6 +138,28 @@ def test_convert_writes_both_files_and_a_projector_converts_again(tiny, tmp_path
     assert kinds(again) == kinds(tmp_path / "mmproj-both.gguf")
     both = [logits(tiny.packed, tiny.ids, *tiny.image_flags, *flags) for flags in ([], ["--mmproj", again])]
     assert np.array_equal(*both)
+
+
+def test_smolvlm2s_class_converts_as_idefics3_does(seeing, tmp_path):
+    tiny = seeing("idefics3")
+    config = shutil.copytree(tiny.checkpoint, tmp_path / "checkpoint") / "config.json"
+    config.write_text(config.read_text().replace("idefics3", "smolvlm").replace("Idefics3", "SmolVLM"))
+    packwise("convert", config.parent, "-o", tmp_path / "m.gguf", "--type", "F32")
+    assert mean_kl(tiny.dense, logits(tmp_path / "m.gguf", tiny.ids, *tiny.image_flags, "--exact")) < 1e-8
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3", "gemma4", "gemma4_unified", "idefics3", "lfm2_vl", "mistral3"])
+def test_no_number_in_a_projectors_header_crashes_it(seeing, name, tmp_path):
+    tiny, edited = seeing(name), tmp_path / "edited.gguf"
+    projector, failures = vision.projector_of(tiny.packed), []
+    keys = {key: field for key, field in projector_layouts.fields(projector).items() if key.startswith("clip.")}
+    for key, (old, kind, _) in keys.items():
+        for value in {int: [0, 1, 3, 30_000, 2**31 - 1], float: [0.0, -1.0, float("nan")]}.get(type(old), []):
+            awkward_files.rewrite(projector, edited, {key: (value, kind, None)})
+            flags = ["--image", tiny.pictures[1], "--mmproj", edited, "-n", 1]
+            done = packwise("run", tiny.packed, "What?", *flags, code=range(-15, 256), timeout=20)
+            failures += [(key, value, done.stderr)] * (done.returncode not in (0, 1) or "panicked" in done.stderr)
+    assert failures == []
 
 
 def test_a_tower_that_cannot_be_converted_is_left_out_with_a_warning(tiny, tmp_path):

@@ -110,7 +110,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
     [
         ({"model": "claude-opus-5"}, anthropic.NotFoundError, "These are: agent"),
         ({"messages": [{"role": "user", "content": "a" * 5000}]}, anthropic.BadRequestError, "prompt is too long: "),
-        ({"messages": [{"role": "user", "content": [IMAGE]}]}, anthropic.BadRequestError, r"messages\[0\].*image"),
+        ({"messages": [{"role": "user", "content": [IMAGE]}]}, anthropic.BadRequestError, "cannot see images"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, anthropic.BadRequestError, "bash_20250124"),
         ({"tool_choice": {"type": "tool", "name": "other"}}, anthropic.BadRequestError, "not in tools"),
         ({"container": "c"}, anthropic.BadRequestError, "container is not supported"),

@@ -156,7 +156,7 @@ def test_a_model_is_unloaded_and_loads_again(server, client):
         (lambda client: client.pull("other"), 404, "packwise serve"),
         (lambda client: client.chat("llama", ASK, options={"mirostat": 2}), 400, "mirostat is not supported"),
         (lambda client: client.chat("llama", ASK, keep_alive="soon"), 400, "keep_alive must be"),
-        (lambda client: client.chat("llama", [ASK[0] | {"images": [b"png"]}]), 400, "has images"),
+        (lambda client: client.chat("llama", [ASK[0] | {"images": [b"png"]}]), 400, "cannot see images"),
         (lambda client: client.generate("llama", "a", suffix="b"), 400, "suffix is not supported"),
         (lambda client: list(client.generate("llama", "a", context=[1], stream=True)), 400, "use /api/chat"),
     ],

@@ -2,10 +2,10 @@
 //! no text.
 //!
 //! A step decodes one token for every generating request, and spends a token budget on chunked prefill of the oldest
-//! prompts. It also does a share of the next image to encode, and of the next texts to embed. When the KV cache is full, cached prefixes are evicted
-//! first, then paused requests are preempted, then draft tokens are discarded, and then the youngest request is
-//! preempted: it frees its pages and is recomputed later. Logits do not depend on batch or chunking, so none of this
-//! changes any token.
+//! prompts. It also does a share of the next image to encode, and of the next texts to embed. When the KV cache is
+//! full, cached prefixes are evicted first, then paused requests are preempted, then draft tokens are discarded, and
+//! then the youngest request is preempted: it frees its pages and is recomputed later. Logits do not depend on batch or
+//! chunking, so none of this changes any token.
 
 mod embedding;
 mod images;

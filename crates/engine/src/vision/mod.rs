@@ -6,6 +6,7 @@ mod prompt;
 mod tile_state;
 
 use std::fmt;
+use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use packwise_arch::blueprint::Tower;
@@ -60,7 +61,7 @@ impl Projector {
 }
 
 /// Gives each tile's rows of 8-bit RGB pixels, or says why it cannot.
-pub type TilePixels = dyn Fn() -> std::result::Result<Vec<Vec<u8>>, String> + Send + Sync;
+pub type TilePixels = dyn Fn() -> std::result::Result<Vec<Vec<u8>>, String> + Send + Sync + RefUnwindSafe;
 
 /// An image, as the tiles that a projector encodes one by one. Cloning is cheap.
 #[derive(Clone)]
