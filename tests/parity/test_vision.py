@@ -110,10 +110,10 @@ def test_llama_cpp_sees_the_same_through_our_projector(seeing, name, tmp_path):
     for source, target in zip(tiny.pictures, [picture, other], strict=True):
         Image.open(source).resize(size).save(target)
     ids = tiny.processor.tokenizer(image_text + text).input_ids
-    # Without our own keys, we size images as llama.cpp does.
-    projector = projector_layouts.as_llama_cpp_writes(vision.projector_of(tiny.float32), tmp_path / "mmproj.gguf")
-    if name.startswith("qwen"):
-        projector = vision.projector_of(tiny.float32)
+    projector = vision.projector_of(tiny.float32)
+    if not name.startswith("qwen"):
+        # Without our own keys, we size images as llama.cpp does.
+        projector = projector_layouts.as_llama_cpp_writes(projector, tmp_path / "mmproj.gguf")
     is_older = "PACKWISE_LLAMA_PYTHON" not in os.environ
     if is_older and "unified" in name:
         with pytest.raises(AssertionError, match="unknown projector type"):

@@ -61,7 +61,7 @@ impl TowerSource {
     }
 }
 
-/// All that it takes to give a model its sight when the first image comes.
+/// What is needed to load a model's projector when the first image comes.
 pub(crate) struct LazyVision {
     source: TowerSource,
     lora: Option<PathBuf>,

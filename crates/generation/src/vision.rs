@@ -36,7 +36,7 @@ pub enum VisionError {
     Engine(#[from] packwise_engine::Error),
 }
 
-/// A model's sight.
+/// A model's loaded projector, and what it takes to put images in a prompt.
 pub struct Vision {
     projector: Arc<Projector>,
     filler: (&'static str, u32),

@@ -293,8 +293,10 @@ impl Op {
     pub fn tensors(&self) -> Vec<TensorId> {
         let of_linear = |linear: &Linear| [Some(linear.weight), linear.bias].into_iter().flatten();
         match self {
-            Self::GetRows { table: tensor, .. } | Self::ScaleBy(tensor) | Self::ScaleColumns(tensor) => vec![*tensor],
-            Self::SubtractColumns(tensor) => vec![*tensor],
+            Self::GetRows { table: tensor, .. }
+            | Self::ScaleBy(tensor)
+            | Self::ScaleColumns(tensor)
+            | Self::SubtractColumns(tensor) => vec![*tensor],
             Self::Clamp(bounds) => bounds.to_vec(),
             Self::NgramRows { table, .. } => vec![table.rows],
             Self::PerHead(product) => vec![product.weight],

@@ -14,7 +14,7 @@ use crate::error::ApiError;
 /// otherwise hold them all.
 const MAX_WAIT: Duration = Duration::from_secs(5);
 
-/// Given a language model, the options that it runs with and its tokenizer, gives its sight or says why it cannot.
+/// Loads the projector for a language model, given the model's options and its tokenizer.
 pub type VisionLoader = dyn Fn(&Description, &Options, &Tokenizer) -> Result<Vision, String> + Send + Sync;
 
 pub(crate) struct LazyVision {

@@ -156,6 +156,12 @@ impl Describer<'_> {
         self.gated_mlp("", ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"], width, activation, bias)
     }
 
+    /// Two projections with biases, and no gate.
+    pub fn ungated_mlp(&mut self, [up, down]: [&str; 2], width: usize, activation: Activation) -> Mlp {
+        let up = self.linear("ffn_up", up, [width, self.hidden], true);
+        Mlp { gate: None, up, down: self.linear("ffn_down", down, [self.hidden, width], true), activation }
+    }
+
     pub fn gated_mlp(
         &mut self,
         suffix: &str,

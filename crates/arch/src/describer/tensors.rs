@@ -158,9 +158,13 @@ impl Describer<'_> {
     }
 
     pub fn layer_norm(&mut self, tensor: &str, module: &str) -> Norm {
-        let norm = self.norm(tensor, module);
-        let bias = self.vector(&format!("{tensor}.bias"), &format!("{module}.bias"), self.hidden);
-        Norm { centered: true, bias: Some(bias), ..norm }
+        self.layer_norm_of(tensor, module, self.hidden, self.epsilon)
+    }
+
+    pub fn layer_norm_of(&mut self, tensor: &str, module: &str, width: usize, epsilon: f32) -> Norm {
+        let norm = self.norm_of(tensor, module, width);
+        let bias = self.vector(&format!("{tensor}.bias"), &format!("{module}.bias"), width);
+        Norm { centered: true, epsilon, bias: Some(bias), ..norm }
     }
 
     /// Allows tensors, or parameters, whose names start like this although nothing reads them.

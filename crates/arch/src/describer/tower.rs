@@ -178,12 +178,6 @@ impl<'a> Describer<'a> {
         self.each_layer_under("v.blk", list, layer)
     }
 
-    pub fn layer_norm_of(&mut self, tensor: &str, module: &str, width: usize, epsilon: f32) -> Norm {
-        let norm = self.norm_of(tensor, module, width);
-        let bias = self.vector(&format!("{tensor}.bias"), &format!("{module}.bias"), width);
-        Norm { centered: true, epsilon, bias: Some(bias), ..norm }
-    }
-
     /// The projection of patches, from a convolution, or from a linear module whose inputs have the channels last.
     pub fn patch_projection(&mut self, module: &str, size: usize, is_convolution: bool, bias: bool) -> PatchEmbedding {
         let (hidden, inputs) = (self.hidden, CHANNELS * size * size);

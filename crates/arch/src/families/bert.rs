@@ -5,7 +5,7 @@
 
 use super::{Class, Family};
 use crate::blueprint::{
-    Activation, Attention, Block, Body, Dense, DenseActivation, Embedding, Layer, Mlp, Pooling, TensorId,
+    Activation, Attention, Block, Body, Dense, DenseActivation, Embedding, Layer, Pooling, TensorId,
 };
 use crate::describer::Describer;
 use crate::{Blueprint, Error, Order, Result, Role, Transform};
@@ -42,9 +42,7 @@ fn describe(d: &mut Describer) -> Result<Blueprint> {
         let attention = Body::Attention(Attention { causal: false, ..heads.attention(qkv, output) });
         let mixer = Block::post_normed(attention, d.layer_norm("attn_output_norm", "attention.output.LayerNorm"));
 
-        let up = d.linear("ffn_up", "intermediate.dense", [width, hidden], true);
-        let down = d.linear("ffn_down", "output.dense", [hidden, width], true);
-        let mlp = Body::Mlp(Mlp { gate: None, up, down, activation: Activation::GeluErf });
+        let mlp = Body::Mlp(d.ungated_mlp(["intermediate.dense", "output.dense"], width, Activation::GeluErf));
         Layer::new([mixer, Block::post_normed(mlp, d.layer_norm("layer_output_norm", "output.LayerNorm"))])
     });
     let (model, is_classifier) = (d.encoder(embedding, layers), d.is_classifier());

@@ -80,7 +80,8 @@ impl Description {
     }
 
     fn check_fit(&self, model: &Self) -> Result<()> {
-        // Qwen3-VL's and Qwen3.5's towers differ in nothing else. Some files of Qwen3-VL do not state the number.
+        // A Qwen3-VL tower can have the same type and width as a Qwen3.5 tower, which has no deepstack layers. A count
+        // of 0 means that a Qwen3-VL file does not state it, and then any number is accepted.
         let deepstack = match model.metadata.optional::<usize>(&format!("{}.n_deepstack_layers", model.architecture)) {
             Ok(Some(count)) => (count > 0).then_some(count),
             _ => Some(0),

@@ -2,8 +2,8 @@
 
 use super::{Class, Projector};
 use crate::blueprint::{
-    Activation, Block, Body, ConnectorStep, ImageMarkup, Layer, Linear, Mlp, PatchEmbedding, PositionKind, Resample,
-    Sizing, Tower,
+    Activation, Block, Body, ConnectorStep, ImageMarkup, Layer, Linear, PatchEmbedding, PositionKind, Resample, Sizing,
+    Tower,
 };
 use crate::describer::{Describer, Setting, TowerSizes};
 use crate::{Blueprint, Order, Result, Role, Transform};
@@ -123,9 +123,7 @@ fn layer(d: &mut Describer, sizes: TowerSizes, rope: Option<usize>) -> Layer {
         d.linear("attn_qkv", "attn.qkv", [3 * hidden, hidden], true).split([hidden; 3])
     };
     let attention = sizes.attention(qkv, d.linear("attn_out", "attn.proj", [hidden; 2], true), rope);
-    let up = d.linear("ffn_up", "mlp.linear_fc1", [sizes.width, hidden], true);
-    let down = d.linear("ffn_down", "mlp.linear_fc2", [hidden, sizes.width], true);
-    let mlp = Mlp { gate: None, up, down, activation: Activation::GeluTanh };
+    let mlp = d.ungated_mlp(["mlp.linear_fc1", "mlp.linear_fc2"], sizes.width, Activation::GeluTanh);
     Layer::new([
         Block::new(d.layer_norm("ln1", "norm1"), Body::Attention(attention)),
         Block::new(d.layer_norm("ln2", "norm2"), Body::Mlp(mlp)),

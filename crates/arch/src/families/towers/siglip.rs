@@ -2,7 +2,7 @@
 
 use super::{Class, Projector};
 use crate::blueprint::{
-    Activation, Block, Body, ConnectorStep, ImageAttention, ImageMarkup, Layer, Mlp, PerHead, PositionKind, Resample,
+    Activation, Block, Body, ConnectorStep, ImageAttention, ImageMarkup, Layer, PerHead, PositionKind, Resample,
     Sizing, Tower,
 };
 use crate::describer::{Describer, MAX_SIDE, TowerSizes};
@@ -188,9 +188,7 @@ fn encoder(d: &mut Describer, module: &str, sizes: TowerSizes, side: usize, mut 
         let qkv = ["q", "k", "v"]
             .map(|part| d.linear(&format!("attn_{part}"), &format!("self_attn.{part}_proj"), [hidden; 2], true));
         let attention = sizes.attention(qkv, d.linear("attn_out", "self_attn.out_proj", [hidden; 2], true), None);
-        let up = d.linear("ffn_up", "mlp.fc1", [sizes.width, hidden], true);
-        let down = d.linear("ffn_down", "mlp.fc2", [hidden, sizes.width], true);
-        let mlp = Mlp { gate: None, up, down, activation: Activation::GeluTanh };
+        let mlp = d.ungated_mlp(["mlp.fc1", "mlp.fc2"], sizes.width, Activation::GeluTanh);
         Layer::new([
             Block::new(d.layer_norm("ln1", "layer_norm1"), Body::Attention(attention)),
             Block::new(d.layer_norm("ln2", "layer_norm2"), Body::Mlp(mlp)),
