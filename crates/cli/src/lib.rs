@@ -12,6 +12,7 @@ mod input;
 mod logging;
 mod measuring;
 mod output;
+mod progress;
 mod projector;
 mod runtime;
 mod source;

@@ -1,14 +1,24 @@
 //! What the commands that measure a model on text have in common.
 
 use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::ensure;
 use packwise_arch::Description;
+use packwise_convert::{Imatrix, Source};
+use packwise_engine::{Model, Options};
 use packwise_gguf::Gguf;
-use packwise_measure::{Corpus, Text};
+use packwise_hub::Hub;
+use packwise_measure::{Calibration, Corpus, Journal, Text};
 
-use crate::{input, source};
+use crate::input;
+use crate::progress::with_progress;
+
+/// The length of the calibration text, unless an option gives another.
+pub(crate) const SAMPLED_TOKENS: usize = 16_384;
+/// Error feedback keeps a hidden state for each token in memory.
+const TOKEN_RANGE: RangeInclusive<usize> = 64..=1 << 20;
 
 #[derive(clap::Args)]
 pub(crate) struct ChunkArgs {
@@ -28,6 +38,10 @@ impl ChunkArgs {
         Ok(self.ctx.map_or(trained.min(default).max(4), |requested| requested as usize))
     }
 
+    pub(crate) fn is_default(&self) -> bool {
+        self.ctx.is_none() && self.chunks.is_none()
+    }
+
     pub(crate) fn limit(&self, corpus: Corpus) -> Corpus {
         corpus.take(self.chunks.map_or(usize::MAX, NonZeroUsize::get))
     }
@@ -41,11 +55,31 @@ pub(crate) fn read_text(path: Option<&Path>) -> anyhow::Result<Text> {
     Ok(Text::new(&path.file_name().unwrap_or_default().to_string_lossy(), &contents))
 }
 
-/// Runs `work` with a progress bar.
-pub(crate) fn with_progress<T>(work: impl FnOnce(packwise_measure::Progress) -> T) -> T {
-    let bar = source::progress(1);
-    work(&|done, total| {
-        bar.set_length(total as u64);
-        bar.set_position(done as u64);
-    })
+/// Samples calibration text from the model. It is kept in the cache, since every conversion of the model can use it.
+pub(crate) fn sample_text(
+    source: &Source,
+    file: &Gguf,
+    threads: Option<usize>,
+    tokens: usize,
+) -> anyhow::Result<Calibration> {
+    let mut options = Options::default();
+    options.threads = threads;
+    let model = &mut Model::load(file, &options)?;
+    let journal = Journal::new(&Hub::from_env().scratch_folder()?.join("calibration"), source)?.in_own_folder();
+    tracing::info!("calibrating on text sampled from the model itself; --file gives another");
+    let calibration =
+        with_progress("sampling", |progress| Calibration::sample(file, model, tokens, &journal, progress))?;
+    warn_of_unreached_experts(&calibration.imatrix);
+    Ok(calibration)
+}
+
+pub(crate) fn warn_of_unreached_experts(imatrix: &Imatrix) {
+    if let unreached @ 1.. = imatrix.unreached() {
+        tracing::warn!("the text never reached {unreached} experts' matrices; a longer, more varied one may");
+    }
+}
+
+pub(crate) fn parse_tokens(text: &str) -> Result<usize, String> {
+    let tokens = text.parse().ok().filter(|tokens| TOKEN_RANGE.contains(tokens));
+    tokens.ok_or_else(|| format!("give a number from {} to {}", TOKEN_RANGE.start(), TOKEN_RANGE.end()))
 }

@@ -3,12 +3,14 @@
 use std::num::NonZeroUsize;
 
 use packwise_gguf::{Tensor, TensorInfo, TensorType};
-use packwise_kernels::{dequantize, quantize_weights};
+use packwise_kernels::{Cpu, Feedback, dequantize, quantize_weights};
 
-use crate::{Error, Imatrix, Result, Weight, pipeline};
+use crate::{Error, Imatrix, Result, Source, Weight, pipeline};
 
 /// Small enough for a core's cache, and large enough that handing it over costs nothing.
 const SLAB_VALUES: usize = 1 << 17;
+/// With error feedback, enough rows for efficient matmuls.
+const FEEDBACK_ROWS: usize = 512;
 const F16_MAX: f32 = 65504.0;
 
 /// How weights are quantized: on how many threads, and with which imatrix.
@@ -48,13 +50,41 @@ impl<'a> Encoder<'a> {
 
     /// One weight in another type, in memory.
     pub fn tensor(&self, weight: &Weight, kind: TensorType) -> Result<Tensor> {
+        self.tensor_from(weight, kind, |_| None)
+    }
+
+    /// The same, where `ready` may have the blocks of a matrix already.
+    #[doc(hidden)]
+    pub fn tensor_from(
+        &self,
+        weight: &Weight,
+        kind: TensorType,
+        mut ready: impl FnMut(usize) -> Option<Vec<u8>>,
+    ) -> Result<Tensor> {
         let info = TensorInfo::new(weight.info.name(), kind, weight.info.dims())?;
         let mut bytes = Vec::with_capacity(info.byte_len());
-        self.stream([(weight, kind)].into_iter(), |piece| {
-            bytes.extend_from_slice(piece);
-            Ok(())
-        })?;
+        for index in 0..weight.matrices() {
+            match ready(index) {
+                Some(blocks) => bytes.extend(blocks),
+                None => pipeline::in_order(
+                    self.threads,
+                    self.matrix_slabs(weight, index, kind, 1).into_iter(),
+                    |slab| slab?.encode(),
+                    |blocks| {
+                        bytes.extend(blocks);
+                        Ok(())
+                    },
+                )?,
+            }
+        }
         Ok(Tensor::from_bytes(info, bytes)?)
+    }
+
+    /// Sums that tell this encoder's imatrix from another.
+    #[doc(hidden)]
+    pub fn imatrix_digest(&self, source: &Source) -> Vec<f32> {
+        let columns = source.weights.iter().filter_map(|weight| self.imatrix?.columns(weight.info.name(), 0));
+        columns.map(|means| means.iter().sum()).collect()
     }
 
     /// The error that `kind` would add to a weight's outputs, from evenly spaced rows with about `sample` values.
@@ -86,18 +116,49 @@ impl<'a> Encoder<'a> {
         kind: TensorType,
         stride: usize,
     ) -> impl Iterator<Item = Result<Slab<'s>>> + Send {
+        (0..weight.matrices()).flat_map(move |index| self.matrix_slabs(weight, index, kind, stride))
+    }
+
+    fn matrix_slabs<'s>(
+        &'s self,
+        weight: &'s Weight,
+        index: usize,
+        kind: TensorType,
+        stride: usize,
+    ) -> Vec<Result<Slab<'s>>> {
         let name = weight.info.name();
         let step = SLAB_VALUES.div_ceil(weight.info.row_len().max(1)) * stride;
-        (0..weight.matrices()).flat_map(move |index| {
-            let imatrix = self.imatrix.and_then(|imatrix| imatrix.columns(name, index));
-            let cut = |matrix: &Tensor, start| {
-                Ok(Slab { rows: matrix.slice_rows(start..matrix.rows().min(start + step)), name, kind, imatrix })
-            };
-            match weight.matrix(index) {
-                Ok(matrix) => (0..matrix.rows()).step_by(step).map(|start| cut(&matrix, start)).collect(),
-                Err(error) => vec![Err(error)],
-            }
-        })
+        let imatrix = self.imatrix.and_then(|imatrix| imatrix.columns(name, index));
+        let cut = |matrix: &Tensor, start| {
+            Ok(Slab { rows: matrix.slice_rows(start..matrix.rows().min(start + step)), name, kind, imatrix })
+        };
+        match weight.matrix(index) {
+            Ok(matrix) => (0..matrix.rows()).step_by(step).map(|start| cut(&matrix, start)).collect(),
+            Err(error) => vec![Err(error)],
+        }
+    }
+}
+
+impl Weight {
+    /// The blocks of one matrix, by GPTQ.
+    #[doc(hidden)]
+    pub fn quantize_with_feedback(
+        &self,
+        index: usize,
+        kind: TensorType,
+        cpu: &mut Cpu,
+        feedback: &Feedback,
+    ) -> Result<Vec<u8>> {
+        let matrix = self.matrix(index)?;
+        let row_bytes = TensorInfo::new(self.info.name(), kind, matrix.dims())?.row_bytes();
+        let mut bytes = vec![0; matrix.rows() * row_bytes];
+        for (first, out) in (0..).step_by(FEEDBACK_ROWS).zip(bytes.chunks_mut(FEEDBACK_ROWS * row_bytes)) {
+            let values = floats(&matrix.slice_rows(first..first + out.len() / row_bytes))?;
+            check_values(self.info.name(), &values, kind)?;
+            feedback.quantize(cpu, kind, &values, out)?;
+        }
+        matrix.release();
+        Ok(bytes)
     }
 }
 
@@ -110,14 +171,7 @@ impl Slab<'_> {
     }
 
     fn pack(&self, values: &[f32]) -> Result<Vec<u8>> {
-        // The bits of magnitudes order as the magnitudes do, with infinity and then NaN above all others.
-        let largest = f32::from_bits(values.iter().map(|value| value.abs().to_bits()).max().unwrap_or(0));
-        if !largest.is_finite() {
-            return Err(Error::tensor(self.name, format!("holds {largest}, so the source is damaged")));
-        }
-        if largest > F16_MAX && !matches!(self.kind, TensorType::F32 | TensorType::BF16) {
-            return Err(Error::TooLarge { name: self.name.into(), value: largest, kind: self.kind });
-        }
+        check_values(self.name, values, self.kind)?;
         let mut bytes = vec![0; values.len() / self.kind.block_values() * self.kind.block_bytes()];
         quantize_weights(self.kind, values, self.imatrix, &mut bytes)?;
         Ok(bytes)
@@ -144,6 +198,19 @@ impl Slab<'_> {
         let activations = if multiplied { sizes.zip(rounding).map(|(a, b)| f64::from(a * b)).sum() } else { 0.0 };
         Ok(QuantizationError { weights, activations })
     }
+}
+
+/// Fails unless the values are finite, and small enough for the type.
+pub(crate) fn check_values(name: &str, values: &[f32], kind: TensorType) -> Result<()> {
+    // The bits of magnitudes order as the magnitudes do, with infinity and then NaN above all others.
+    let largest = f32::from_bits(values.iter().map(|value| value.abs().to_bits()).max().unwrap_or(0));
+    if !largest.is_finite() {
+        return Err(Error::tensor(name, format!("holds {largest}, so the source is damaged")));
+    }
+    if largest > F16_MAX && !matches!(kind, TensorType::F32 | TensorType::BF16) {
+        return Err(Error::TooLarge { name: name.into(), value: largest, kind });
+    }
+    Ok(())
 }
 
 /// The variance that rounding to eight bits adds to each of a block of activations with these mean squares.

@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 
 use packwise_gguf::TensorType;
 
+use crate::Mix;
+
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -19,6 +21,8 @@ pub enum Error {
     Overwrite(PathBuf),
     #[error("the importance matrix is for another model: {0}")]
     Imatrix(String),
+    #[error("{0} ruins a model unless it is calibrated; write it with `packwise convert --type {0}`, which does that")]
+    Uncalibrated(Mix),
     #[error("the adapter {0}")]
     Adapter(String),
     #[error(transparent)]

@@ -7,8 +7,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use packwise_arch::{fused_name, fused_parts};
-use packwise_gguf::{Gguf, MappedFile, Metadata, TensorInfo, TensorType, Value, Writer};
+use packwise_gguf::{Gguf, MappedFile, Metadata, Tensor, TensorInfo, Value, Writer};
 
+use crate::checkpoint::from_floats;
 use crate::{Error, Result, Source, floats};
 
 #[derive(Clone, Debug, Default)]
@@ -50,6 +51,35 @@ impl Imatrix {
             self.entries.entry(name).or_insert(entry);
         }
         self
+    }
+
+    /// Adds what was measured on more text.
+    #[doc(hidden)]
+    pub fn merge(&mut self, other: Self) {
+        self.chunk_count += other.chunk_count;
+        for (name, added) in other.entries {
+            let empty =
+                || Entry { means: vec![0.0; added.means.len()], counts: vec![0.0; added.counts.len()], ..added };
+            let Entry { means, counts, columns } = self.entries.entry(name).or_insert_with(empty);
+            counts.iter_mut().zip(&added.counts).for_each(|(count, added)| *count += added);
+            for (index, (mean, added_mean)) in means.iter_mut().zip(&added.means).enumerate() {
+                let share = added.counts[index / *columns] / counts[index / *columns].max(1.0);
+                *mean += share * (added_mean - *mean);
+            }
+        }
+    }
+
+    /// The tokens in each chunk of its text.
+    #[doc(hidden)]
+    pub fn chunk_size(&self) -> usize {
+        self.chunk_size as usize
+    }
+
+    /// The number of tokens that the least used expert had.
+    #[doc(hidden)]
+    pub fn fewest_tokens(&self) -> f32 {
+        let experts = self.entries.values().filter(|entry| entry.counts.len() > 1).flat_map(|entry| &entry.counts);
+        experts.copied().fold(f32::INFINITY, f32::min)
     }
 
     /// The number of experts' matrices that the text never reached.
@@ -95,7 +125,8 @@ impl Imatrix {
         }
     }
 
-    fn from_gguf(file: &Gguf) -> Result<Self> {
+    #[doc(hidden)]
+    pub fn from_gguf(file: &Gguf) -> Result<Self> {
         let number = |key| file.metadata().require(key).unwrap_or(0);
         let datasets: Vec<String> = file.metadata().require("imatrix.datasets").unwrap_or_default();
         let mut imatrix = Self::new(&datasets.join(", "), number("imatrix.chunk_count"), number("imatrix.chunk_size"));
@@ -132,23 +163,30 @@ impl Imatrix {
     }
 
     pub fn write(&self, path: &Path) -> Result<()> {
+        let (metadata, tensors) = self.to_gguf()?;
+        let infos: Vec<TensorInfo> = tensors.iter().map(|tensor| tensor.info().clone()).collect();
+        let mut writer = Writer::create(path, &metadata, &infos)?;
+        tensors.iter().try_for_each(|tensor| writer.write(tensor.data()))?;
+        writer.finish()?;
+        Ok(())
+    }
+
+    /// The contents of its file.
+    #[doc(hidden)]
+    pub fn to_gguf(&self) -> Result<(Metadata, Vec<Tensor>)> {
         let metadata = Metadata::from_iter([
             ("general.type", Value::from("imatrix")),
             ("imatrix.datasets", vec![self.dataset.clone()].into()),
             ("imatrix.chunk_count", self.chunk_count.into()),
             ("imatrix.chunk_size", self.chunk_size.into()),
         ]);
-        let (mut tensors, mut values) = (Vec::new(), Vec::<f32>::new());
+        let mut tensors = Vec::new();
         for (name, Entry { means, counts, columns }) in &self.entries {
-            tensors.push(TensorInfo::new(format!("{name}.in_sum2"), TensorType::F32, &[*columns, counts.len()])?);
-            tensors.push(TensorInfo::new(format!("{name}.counts"), TensorType::F32, &[1, counts.len()])?);
-            values.extend(means.iter().enumerate().map(|(index, mean)| mean * counts[index / columns]));
-            values.extend(counts);
+            let sums = means.iter().enumerate().map(|(index, mean)| mean * counts[index / columns]).collect();
+            tensors.push(from_floats(&format!("{name}.in_sum2"), &[*columns, counts.len()], sums)?);
+            tensors.push(from_floats(&format!("{name}.counts"), &[1, counts.len()], counts.clone())?);
         }
-        let mut writer = Writer::create(path, &metadata, &tensors)?;
-        writer.write(bytemuck::cast_slice(&values))?;
-        writer.finish()?;
-        Ok(())
+        Ok((metadata, tensors))
     }
 
     /// Fails unless the entries fit the source's weights.

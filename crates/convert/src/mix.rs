@@ -1,12 +1,15 @@
 //! The named quantization mixes, such as Q4_K_M. A name means what it means in llama.cpp, so that files of one name
 //! have the same size and types.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
 use packwise_arch::Blueprint;
 use packwise_arch::blueprint::{Body, Layer};
+use packwise_gguf::TensorInfo;
 use packwise_gguf::TensorType::{self, *};
+use packwise_kernels::Feedback;
 
 use crate::{Source, Weight};
 
@@ -42,11 +45,22 @@ const MIXES: &[Mix] = &[
     mix("Q3_K_L", Q3_K, 13),
     mix("Q3_K_M", Q3_K, 12),
     mix("Q3_K_S", Q3_K, 11),
+    mix("IQ3_M", IQ3_S, 27),
+    mix("IQ3_S", IQ3_S, 26),
+    mix("IQ3_XS", IQ3_S, 22),
+    mix("IQ3_XXS", IQ3_XXS, 23),
     mix("Q2_K", Q2_K, 10),
     mix("Q2_K_S", Q2_K, 21),
+    mix("IQ2_M", IQ2_S, 29),
+    mix("IQ2_S", IQ2_XS, 28),
+    mix("IQ2_XS", IQ2_XS, 20),
+    mix("IQ2_XXS", IQ2_XXS, 19),
     mix("Q2_0", Q2_0, 41),
     mix("Q1_0", Q1_0, 40),
 ];
+
+/// A file's size is explained if it is this much more than that of its mix's main type.
+const NOTABLE_GROWTH: f64 = 0.15;
 
 /// What the choice of types depends on, apart from the tensor.
 struct MixContext {
@@ -55,6 +69,7 @@ struct MixContext {
     gqa_ratio: usize,
     /// Mixtral's attention is a small share of the model.
     eight_experts: bool,
+    four_or_more_experts: bool,
     has_imatrix: bool,
 }
 
@@ -68,7 +83,66 @@ impl Mix {
 
     /// The mix that is named for `kind`.
     pub(crate) fn mostly(kind: TensorType) -> Option<Self> {
-        kind.name().parse().ok()
+        // The mix that is called IQ2_S is mostly of IQ2_XS.
+        if kind == IQ2_S { "IQ2_M" } else { kind.name() }.parse().ok()
+    }
+
+    /// Whether it is of use only with an imatrix.
+    #[doc(hidden)]
+    pub fn needs_imatrix(self) -> bool {
+        self.is_iq2() || matches!(self.name, "IQ3_XXS" | "IQ3_XS")
+    }
+
+    /// Whether its main type can be written with error feedback.
+    #[doc(hidden)]
+    pub fn takes_feedback(self) -> bool {
+        Feedback::supports(self.base)
+    }
+
+    /// Why the file has more bits for each weight than the mix's name suggests, if it has many more.
+    #[doc(hidden)]
+    pub fn explain_size(self, source: &Source, tensors: &[TensorInfo]) -> Option<String> {
+        let bits = |kind: TensorType| 8.0 * kind.block_bytes() as f64 / kind.block_values() as f64;
+        let values = tensors.iter().map(TensorInfo::values).sum::<usize>() as f64;
+        let (mut narrow, mut tables, mut favoured, mut lengths) = (0.0, 0.0, 0.0, BTreeSet::new());
+        for (weight, info) in source.weights.iter().zip(tensors) {
+            let added = (bits(info.kind()) - bits(self.base)) * info.values() as f64 / values;
+            if weight.fixed_kind().is_some() || is_token_embedding(info.name()) || info.name() == "output.weight" {
+                tables += added;
+            } else if !info.row_len().is_multiple_of(self.base.block_values()) {
+                narrow += added;
+                lengths.insert(info.row_len().to_string());
+            } else {
+                favoured += added;
+            }
+        }
+        let lengths = Vec::from_iter(lengths).join(" or ");
+        let block = self.base.block_values();
+        let causes = [
+            (narrow, format!("larger types for rows of {lengths} values, which do not fill blocks of {block}")),
+            (tables, "the embedding, the head and the norms".to_owned()),
+            (favoured, "the matrices that the mix gives a larger type".to_owned()),
+        ];
+        let causes =
+            causes.iter().filter(|(added, _)| *added >= 0.05).map(|(added, cause)| format!("{added:.2} for {cause}"));
+        let is_notable = narrow + tables + favoured >= NOTABLE_GROWTH * bits(self.base);
+        is_notable.then(|| {
+            format!(
+                "{} takes {:.2} bits per weight, and {self} adds {}",
+                self.base,
+                bits(self.base),
+                causes.collect::<Vec<_>>().join("; ")
+            )
+        })
+    }
+
+    fn is_iq2(self) -> bool {
+        matches!(self.base, IQ2_XXS | IQ2_XS | IQ2_S)
+    }
+
+    /// What an IQ2 mix gives the tensors that need more bits.
+    fn above_iq2(self) -> TensorType {
+        if matches!(self.name, "IQ2_S" | "IQ2_M") { IQ3_S } else { Q2_K }
     }
 
     /// A type for each of the source's weights.
@@ -87,14 +161,21 @@ impl Mix {
             // These weights were trained in this type, so no other holds them as well.
             _ if matches!(weight.info.kind(), MXFP4 | NVFP4) => weight.info.kind(),
             _ if self.base == Q8_0 => Q8_0,
-            _ if weight.info.name() == head => Q6_K,
-            _ if self.base == Q2_0 && is_token_embedding(weight.info.name()) => Q4_K,
+            _ if weight.info.name() == head => self.for_head(weight.info.row_len()),
+            _ if is_token_embedding(weight.info.name()) => self.for_embedding(),
             Some((layer, part)) if is_attn_v(part) => {
                 self.for_attn_v(&context, value_layers.partition_point(|&other| other < layer), value_layers.len())
             }
+            Some((_, "attn_k")) if context.eight_experts && self.is_iq2() => Q4_K,
             Some((_, "attn_k")) if context.eight_experts => Q8_0,
+            Some((_, "attn_q" | "attn_k")) if self.name == "IQ3_XS" => IQ3_XXS,
+            Some((_, "attn_q" | "attn_k")) if self.name == "IQ3_XXS" => IQ2_S,
             Some((_, "attn_output")) => self.for_attn_output(&context),
             Some((layer, part)) if part.starts_with("ffn_down") => self.for_ffn_down(&context, layer),
+            Some((layer, part)) if part.starts_with("ffn_gate") || part.starts_with("ffn_up") => {
+                let is_inner = (context.layers / 8..7 * context.layers / 8).contains(&layer);
+                if self.name == "IQ3_XS" && is_inner { IQ3_XXS } else { self.base }
+            }
             _ => self.base,
         };
         // A quantized checkpoint's integers are not rounded again into a type that is no smaller.
@@ -108,10 +189,28 @@ impl Mix {
         source.weights.iter().map(kind).collect()
     }
 
+    fn for_head(self, row_len: usize) -> TensorType {
+        let is_small = self.is_iq2() || self.name == "IQ3_XXS";
+        if is_small && row_len.is_multiple_of(Q5_K.block_values()) { Q5_K } else { Q6_K }
+    }
+
+    fn for_embedding(self) -> TensorType {
+        match self.name {
+            "Q2_0" => Q4_K,
+            "IQ3_XXS" => IQ3_S,
+            _ if self.is_iq2() => self.above_iq2(),
+            _ => self.base,
+        }
+    }
+
     fn for_attn_v(self, context: &MixContext, index: usize, count: usize) -> TensorType {
+        if self.is_iq2() {
+            return if context.gqa_ratio >= 4 || context.four_or_more_experts { Q4_K } else { self.above_iq2() };
+        }
         let kind = match self.name {
             _ if context.eight_experts => Q8_0,
-            "Q2_K" | "Q2_K_S" if context.gqa_ratio >= 4 => Q4_K,
+            "Q2_K" | "Q2_K_S" | "IQ3_XXS" | "IQ3_XS" | "IQ3_S" if context.gqa_ratio >= 4 => Q4_K,
+            "IQ3_M" => Q4_K,
             "Q2_K" => Q3_K,
             "Q3_K_M" if index >= 2 => Q4_K,
             "Q3_K_M" | "Q3_K_L" => Q5_K,
@@ -127,8 +226,10 @@ impl Mix {
     fn for_attn_output(self, context: &MixContext) -> TensorType {
         match (self.name, context.eight_experts) {
             ("Q2_K" | "Q3_K_S" | "Q3_K_M" | "Q4_K_S" | "Q4_K_M" | "IQ4_NL" | "IQ4_XS", true) => Q5_K,
+            (_, true) if self.is_iq2() || matches!(self.base, IQ3_XXS | IQ3_S) => Q5_K,
+            ("IQ2_S" | "IQ2_M" | "IQ3_XXS", false) => IQ3_S,
             ("Q2_K", false) => Q3_K,
-            ("Q3_K_M", false) => Q4_K,
+            ("Q3_K_M" | "IQ3_M", false) => Q4_K,
             ("Q3_K_L", false) => Q5_K,
             _ => self.base,
         }
@@ -138,7 +239,9 @@ impl Mix {
         let early = layer < context.layers / 8;
         match self.name {
             "Q2_K" => Q3_K,
-            "Q2_K_S" if early => Q4_K,
+            _ if self.is_iq2() && early => self.above_iq2(),
+            "Q2_K_S" | "IQ3_M" if early => Q4_K,
+            "IQ3_M" if context.eight_experts && use_more_bits(layer, context.layers) => Q4_K,
             "Q3_K_M" if layer >= context.layers / 16 => Q4_K,
             "Q3_K_M" | "Q3_K_L" => Q5_K,
             "IQ4_NL" | "IQ4_XS" if early && !context.has_imatrix => Q5_K,
@@ -155,9 +258,17 @@ impl MixContext {
     fn new(blueprint: &Blueprint, has_imatrix: bool) -> Self {
         let attention = blueprint.layers.iter().find_map(Layer::attention);
         let gqa_ratio = attention.map(|attention| attention.heads / attention.kv_heads);
-        let mut bodies = blueprint.layers.iter().flat_map(Layer::bodies);
-        let eight_experts = bodies.any(|body| matches!(body, Body::Experts(experts) if experts.count == 8));
-        Self { layers: blueprint.layers.len(), gqa_ratio: gqa_ratio.unwrap_or(1), eight_experts, has_imatrix }
+        let experts = blueprint.layers.iter().flat_map(Layer::bodies).find_map(|body| match body {
+            Body::Experts(experts) => Some(experts.count),
+            _ => None,
+        });
+        Self {
+            layers: blueprint.layers.len(),
+            gqa_ratio: gqa_ratio.unwrap_or(1),
+            eight_experts: experts == Some(8),
+            four_or_more_experts: experts >= Some(4),
+            has_imatrix,
+        }
     }
 }
 
@@ -184,7 +295,7 @@ fn use_more_bits(index: usize, count: usize) -> bool {
 fn fallback_type(kind: TensorType, row_len: usize) -> TensorType {
     let narrow = match kind {
         Q1_0 | Q2_0 | Q2_K | Q3_K => Q4_0,
-        IQ4_XS => IQ4_NL,
+        IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | IQ4_XS => IQ4_NL,
         Q4_K => Q5_0,
         Q5_K => Q5_1,
         _ => Q8_0,

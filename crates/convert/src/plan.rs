@@ -1,11 +1,11 @@
 //! A type for every tensor, and the writing of the file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
-use packwise_gguf::{Gguf, Metadata, TensorInfo, TensorType, Writer};
+use packwise_gguf::{Gguf, Metadata, Tensor, TensorInfo, TensorType, Writer};
 
-use crate::{Encoder, Error, Mix, Result, Source};
+use crate::{Encoder, Error, Mix, Result, Source, Weight};
 
 /// A file that is ready to be written.
 pub struct ConversionPlan<'a> {
@@ -14,11 +14,16 @@ pub struct ConversionPlan<'a> {
     metadata: Metadata,
     tensors: Vec<TensorInfo>,
     shard_bytes: u64,
+    /// Tensors that are in their planned types already, by name.
+    finished: HashMap<String, Weight>,
 }
 
 impl<'a> ConversionPlan<'a> {
     /// One of the named mixes.
     pub fn new(source: &'a Source, encoder: Encoder<'a>, mix: Mix) -> Result<Self> {
+        if mix.needs_imatrix() && encoder.imatrix.is_none() {
+            return Err(Error::Uncalibrated(mix));
+        }
         Self::build(source, encoder, &mix.kinds(source, encoder.imatrix.is_some()), Some(mix))
     }
 
@@ -43,7 +48,7 @@ impl<'a> ConversionPlan<'a> {
         let label = most_common_type(tensors.iter().map(share)).filter(|&new| Some(new) != old).and_then(Mix::mostly);
         let mut metadata = source.metadata.clone();
         metadata.extend(label.map(|mix| ("general.file_type", mix.file_type.into())));
-        Self { source, encoder, metadata, tensors, shard_bytes: u64::MAX }
+        Self { source, encoder, metadata, tensors, shard_bytes: u64::MAX, finished: HashMap::new() }
     }
 
     fn build(source: &'a Source, encoder: Encoder<'a>, kinds: &[TensorType], label: Option<Mix>) -> Result<Self> {
@@ -59,12 +64,24 @@ impl<'a> ConversionPlan<'a> {
         let retyped = source.weights.iter().zip(kinds);
         let tensors = retyped.map(|(weight, &kind)| TensorInfo::new(weight.info.name(), kind, weight.info.dims()));
         let tensors = tensors.collect::<std::result::Result<_, _>>()?;
-        Ok(Self { source, encoder, metadata, tensors, shard_bytes: u64::MAX })
+        Ok(Self { source, encoder, metadata, tensors, shard_bytes: u64::MAX, finished: HashMap::new() })
     }
 
     /// Splits the file into shards that each hold at most this many bytes of tensors, or else one tensor.
     pub fn split(self, shard_bytes: u64) -> Self {
         Self { shard_bytes, ..self }
+    }
+
+    /// Has these tensors, which are in their planned types, written as they are.
+    #[doc(hidden)]
+    pub fn with_tensors(mut self, tensors: impl Iterator<Item = Tensor>) -> Self {
+        self.finished.extend(tensors.map(|tensor| (tensor.name().to_owned(), Weight::stored(tensor, None))));
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn encoder(&self) -> Encoder<'a> {
+        self.encoder
     }
 
     pub fn tensors(&self) -> &[TensorInfo] {
@@ -91,7 +108,8 @@ impl<'a> ConversionPlan<'a> {
     pub fn write(&self, path: &Path, mut progress: impl FnMut(usize)) -> Result<Vec<PathBuf>> {
         let mut writer = Writer::create_split(path, &self.metadata, &self.tensors, self.shard_bytes)?;
         writer.paths().try_for_each(|path| self.source.refuse_to_overwrite(path))?;
-        let weights = self.source.weights.iter().zip(self.tensors.iter().map(TensorInfo::kind));
+        let weights = self.source.weights.iter().map(|weight| self.finished.get(weight.info.name()).unwrap_or(weight));
+        let weights = weights.zip(self.tensors.iter().map(TensorInfo::kind));
         self.encoder.stream(weights, |bytes| {
             progress(bytes.len());
             Ok(writer.write(bytes)?)

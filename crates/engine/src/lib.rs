@@ -37,6 +37,8 @@ pub use cache::{PAGE_TOKENS, Sequence, Usage};
 pub use compat::Guesses;
 pub use disk_cache::DiskCache;
 pub use error::{Error, Result};
+#[doc(hidden)]
+pub use model::StageValues;
 pub use model::{Feed, Model, Position, Want};
 pub use observer::Observer;
 pub use options::{Device, KvType, Options};

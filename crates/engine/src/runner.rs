@@ -41,8 +41,7 @@ impl GraphRunner<'_, '_> {
             match step.op {
                 Op::Host(HostOp::Boundary(Boundary::RowsIndependent)) if needs_all_rows => {}
                 Op::Host(HostOp::Boundary(Boundary::RowsIndependent)) if batch.output_rows.is_empty() => return None,
-                Op::Host(op) => self.run_host_step(op, step),
-                _ => self.run_step(graph, step),
+                _ => self.run_any_step(step),
             }
             if should_pause() {
                 return Some(index + 1);
@@ -55,6 +54,14 @@ impl GraphRunner<'_, '_> {
             self.backend.keep_output_rows(batch, graph.output);
         }
         None
+    }
+
+    /// Runs one of the model's steps.
+    pub fn run_any_step(&mut self, step: &Step) {
+        match step.op {
+            Op::Host(op) => self.run_host_step(op, step),
+            _ => self.run_step(self.graph, step),
+        }
     }
 
     /// Runs the head on some of the rows that [`Self::run_model`] left.

@@ -2,7 +2,7 @@
 
 use packwise_gguf::TensorType;
 use packwise_simd::formats;
-use packwise_simd::quantize::{QuantizeJob, can_round, low_bit};
+use packwise_simd::quantize::{QuantizeJob, Quantizer, can_round, low_bit};
 
 use crate::{Error, self_check};
 
@@ -51,15 +51,21 @@ pub fn quantize_weights(
     out: &mut [u8],
 ) -> Result<(), Error> {
     let job = QuantizeJob::new(kind, values, imatrix);
-    if job.is_none() && !low_bit::writes(kind) {
+    let sequential = sequential_quantizer(kind);
+    if sequential.is_none() && !low_bit::writes(kind) {
         return quantize(kind, values, out);
     }
     let columns = imatrix.map_or(values.len(), <[f32]>::len);
     check_size(kind, values.len() / columns.max(1), columns, out.len())?;
     check_size(kind, 1, values.len(), out.len())?;
-    match job {
-        Some(job) => job.quantize(self_check::level().blocks, out),
-        None => low_bit::quantize(kind, values, imatrix, out),
+    match (job, sequential) {
+        (Some(job), _) => job.quantize(self_check::level().blocks, out),
+        (None, Some(codebook)) => codebook.quantize(values, imatrix, out),
+        (None, None) => low_bit::quantize(kind, values, imatrix, out),
     }
     Ok(())
+}
+
+pub(crate) fn sequential_quantizer(kind: TensorType) -> Option<Quantizer<'static>> {
+    Quantizer::new(self_check::level().blocks, kind)
 }

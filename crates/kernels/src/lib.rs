@@ -15,6 +15,7 @@ mod compat;
 mod convolution;
 mod delta_net;
 mod experts;
+mod gptq;
 mod heads;
 mod isa_level;
 mod matmul;
@@ -33,6 +34,8 @@ pub use blocks::{dequantize, quantize, quantize_weights, supports};
 #[doc(hidden)]
 pub use compat::Pool;
 pub use experts::{ExpertAdjustments, Experts, Projection, Route};
+#[doc(hidden)]
+pub use gptq::{Feedback, Hessian};
 pub use matrix::Matrix;
 pub use packwise_simd::AlignedBuffer;
 pub use packwise_simd::activation::Activation;

@@ -64,7 +64,8 @@ impl Corpus {
     }
 
     /// At most `count` chunks, spread evenly over the text.
-    pub(crate) fn spread(&self, count: usize) -> Self {
+    #[doc(hidden)]
+    pub fn spread(&self, count: usize) -> Self {
         let count = count.min(self.chunks.len());
         let chunks = (0..count).map(|index| self.chunks[index * self.chunks.len() / count].clone()).collect();
         Self { name: self.name.clone(), chunks }

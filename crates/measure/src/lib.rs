@@ -1,21 +1,29 @@
-//! Measures models by running them: perplexity, importance matrices, the best mix of types for a size, and the
-//! differences between two versions of one model.
+//! Measures models by running them: perplexity, importance matrices, the best mix of types for a size, error
+//! feedback for quantization, and the differences between two versions of one model.
 
 #![forbid(unsafe_code)]
 
 mod budget;
-mod calibrate;
+mod calibration;
 mod compare;
 mod corpus;
 mod distribution;
+mod gptq;
+mod journal;
 mod perplexity;
 mod report;
 
+use std::io;
+use std::path::{Path, PathBuf};
+
 pub use budget::{Budget, Sensitivities};
-pub use calibrate::calibrate;
+pub use calibration::calibrate;
 pub use compare::{Candidate, Comparison, Subject, compare, compare_with_projectors};
 pub use corpus::{Corpus, Text};
 pub use perplexity::{Perplexity, perplexity};
+
+#[doc(hidden)]
+pub use {calibration::Calibration, gptq::gptq, journal::Journal};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -31,6 +39,14 @@ pub enum Error {
     NotFinite,
     #[error("no mix is that small: the smallest is {bytes} bytes, or {bits:.2} bits per weight")]
     Budget { bytes: u64, bits: f64 },
+    #[error("cannot use {}: {error}", path.display())]
+    Io { path: PathBuf, error: io::Error },
+    #[error(transparent)]
+    Gguf(#[from] packwise_gguf::Error),
+    #[error(transparent)]
+    Format(#[from] packwise_gguf::FormatError),
+    #[error(transparent)]
+    Kernel(#[from] packwise_kernels::Error),
     #[error(transparent)]
     Architecture(#[from] packwise_arch::Error),
     #[error(transparent)]
@@ -39,4 +55,10 @@ pub enum Error {
     Engine(#[from] packwise_engine::Error),
     #[error(transparent)]
     Text(#[from] packwise_text::Error),
+}
+
+impl Error {
+    fn io(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        |error| Self::Io { path: path.to_owned(), error }
+    }
 }

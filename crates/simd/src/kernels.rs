@@ -123,6 +123,9 @@ macro_rules! with_block_operations {
             quantize_groups_of_16(job: &$crate::quantize::QuantizeJob, out: &mut [u8]) = quantize::groups_of_16;
             quantize_groups_of_32(job: &$crate::quantize::QuantizeJob, out: &mut [u8]) = quantize::groups_of_32;
             quantize_non_linear(job: &$crate::quantize::QuantizeJob, out: &mut [u8]) = quantize::non_linear;
+            search_line(search: &$crate::quantize::Search, group: &$crate::quantize::Columns, line: &mut $crate::quantize::Line) = quantize::search_line;
+            round_group(grid: &$crate::quantize::Grid, group: &$crate::quantize::Columns, line: &$crate::quantize::Line, out: &mut $crate::quantize::Rounded) = quantize::round_group;
+            carry(factors: $crate::quantize::Factors, errors: &[$crate::quantize::Lanes], carried: &mut [$crate::quantize::Lanes]) = quantize::carry;
         }
     };
 }

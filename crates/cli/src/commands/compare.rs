@@ -7,8 +7,9 @@ use packwise_gguf::Gguf;
 use packwise_measure::{Corpus, Subject, compare_with_projectors};
 
 use crate::exit::Exit;
-use crate::measuring::{ChunkArgs, read_text, with_progress};
+use crate::measuring::{ChunkArgs, read_text};
 use crate::output::Output;
+use crate::progress::with_progress;
 use crate::projector::TowerSource;
 use crate::runtime::RuntimeArgs;
 use crate::source::{self, Needs, Original};
@@ -58,7 +59,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let options = args.runtime.options_for(&reference.file, Some(length))?;
     let towers = subjects.iter().map(|subject| tower(subject, page.as_ref()));
     let towers = towers.collect::<anyhow::Result<Vec<_>>>()?;
-    let comparison = with_progress(|progress| {
+    let comparison = with_progress("comparing", |progress| {
         compare_with_projectors(reference, candidates, &towers, (&text, &corpus), &options, progress)
     })?;
 

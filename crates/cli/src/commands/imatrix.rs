@@ -3,21 +3,23 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use packwise_measure::{Corpus, calibrate};
+use anyhow::ensure;
+use packwise_measure::{Calibration, Corpus, calibrate};
 
-use crate::measuring::{ChunkArgs, read_text, with_progress};
+use crate::measuring::{ChunkArgs, SAMPLED_TOKENS, read_text, sample_text, warn_of_unreached_experts};
 use crate::output::Output;
+use crate::progress::with_progress;
 use crate::runtime::RuntimeArgs;
-use crate::source::{self, Needs};
+use crate::source::{self, Needs, Original};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// A GGUF model, or a checkpoint, which runs at its own precision
     model: String,
 
-    /// The text; - is standard input
+    /// The text; - is standard input [default: the text that `convert` samples from the model itself]
     #[arg(short, long, value_name = "FILE")]
-    file: PathBuf,
+    file: Option<PathBuf>,
 
     /// The file to write, in llama.cpp's format
     #[arg(short, long, value_name = "FILE", default_value = "imatrix.gguf")]
@@ -31,18 +33,30 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    let output = Output::new(&args.output, [&args.file].into_iter().chain(&args.runtime.lora))?;
-    let text = read_text(Some(&args.file))?;
-    let original = source::open_unquantized(&source::locate(&args.model, Needs::WeightsAndTokenizer, Some(&output))?)?;
-    let length = args.chunks.length(&original.file, 512)?;
-    let corpus = args.chunks.limit(Corpus::whole_chunks(&original.file, &text, length)?);
-    let mut model = args.runtime.load(&original.file, Some(length))?;
-    let imatrix = with_progress(|progress| calibrate(&mut model, &corpus, progress))?;
+    let output = Output::new(&args.output, args.file.iter().chain(&args.runtime.lora))?;
+    let text = args.file.as_deref().map(|path| read_text(Some(path))).transpose()?;
+    let is_plain = args.chunks.is_default() && args.runtime.lora.is_none();
+    ensure!(text.is_some() || is_plain, "--ctx, --chunks and --lora need a text; give --file");
+    let located = source::locate(&args.model, Needs::WeightsAndTokenizer, Some(&output))?;
+    let source = source::open_source(&located)?;
+    let original = Original::of(&source)?;
+    let length = args.chunks.length(&original.file, Calibration::CHUNK_TOKENS)?;
+    let corpus = text.map(|text| Corpus::whole_chunks(&original.file, &text, length)).transpose()?;
+    let Calibration { corpus, imatrix } = match corpus.map(|corpus| args.chunks.limit(corpus)) {
+        Some(corpus) => {
+            let mut model = args.runtime.load(&original.file, Some(length))?;
+            let imatrix = with_progress("measuring importance", |progress| calibrate(&mut model, &corpus, progress))?;
+            warn_of_unreached_experts(&imatrix);
+            Calibration { corpus, imatrix }
+        }
+        None => sample_text(
+            &source,
+            &original.file,
+            args.runtime.options_for(&original.file, None)?.threads,
+            SAMPLED_TOKENS,
+        )?,
+    };
     imatrix.write(output.path())?;
-
     tracing::info!("measured on {} tokens", corpus.tokens());
-    if let unreached @ 1.. = imatrix.unreached() {
-        tracing::warn!("the text never reached {unreached} experts' matrices; a longer, more varied one would");
-    }
     Ok(writeln!(io::stdout(), "{}", args.output.display())?)
 }

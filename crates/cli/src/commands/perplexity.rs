@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use packwise_measure::{Corpus, Perplexity, perplexity};
 
-use crate::measuring::{ChunkArgs, read_text, with_progress};
+use crate::measuring::{ChunkArgs, read_text};
+use crate::progress::with_progress;
 use crate::runtime::RuntimeArgs;
 use crate::source::{self, Needs};
 
@@ -35,7 +36,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let length = args.chunks.length(&original.file, 512)?;
     let corpus = args.chunks.limit(Corpus::whole_chunks(&original.file, &text, length)?);
     let mut model = args.runtime.load(&original.file, Some(length))?;
-    let result = with_progress(|progress| perplexity(&mut model, &corpus, progress))?;
+    let result = with_progress("measuring perplexity", |progress| perplexity(&mut model, &corpus, progress))?;
 
     let Perplexity { perplexity, standard_error, chunks, tokens, .. } = result;
     let line = match args.json {

@@ -12,7 +12,7 @@ use crate::{Error, Observer, PAGE_TOKENS, PromptImages, Result};
 /// The most tokens in one batch. It bounds the activation buffers, whatever the prompt's length.
 pub(crate) const CHUNK_TOKENS: usize = 256;
 /// The most rows of logits that exist at once. One row can be a megabyte.
-const LOGIT_ROWS: usize = 32;
+pub(super) const LOGIT_ROWS: usize = 32;
 
 /// What a forward pass reports as it goes.
 pub(crate) enum Progress<'a> {
@@ -208,7 +208,7 @@ impl Model {
         Ok(self.file.check_unchanged()?)
     }
 
-    fn add_to_batch(&mut self, feed_index: usize, feed: &mut Feed, tokens: Range<usize>) {
+    pub(super) fn add_to_batch(&mut self, feed_index: usize, feed: &mut Feed, tokens: Range<usize>) {
         let (batch, count) = (&mut self.batch, tokens.len());
         if count == 0 {
             return;

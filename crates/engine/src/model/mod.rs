@@ -3,6 +3,7 @@
 mod embed;
 mod feed;
 mod forward;
+mod stages;
 
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use packwise_graph::{Graph, lower};
 pub(crate) use self::embed::{EmbeddingBatch, PendingEmbedding, Slice};
 pub use self::feed::{Feed, Position, Want};
 pub(crate) use self::forward::{CHUNK_TOKENS, Progress};
+pub use self::stages::StageValues;
 use crate::backend::{self, Backend, Program};
 use crate::batch::Batch;
 use crate::cache::{Cache, CacheLayout, CachePart};

@@ -1,30 +1,28 @@
 //! Finds the mix of types with the least KL divergence at a given size.
 //!
 //! Small errors in different tensors add up in the output's KL divergence, each in proportion to the tensor's
-//! imatrix-weighted squared error. One run for each tensor, with only that tensor quantized, gives its constant of
+//! imatrix-weighted squared error. [`probe`] finds each tensor's divergence in one type, and so its constant of
 //! proportionality. A sample of its rows gives the error of every other type, including that of quantizing the
 //! activations. Choosing the types is then a knapsack problem.
 
 mod knapsack;
+mod probe;
 
 use packwise_convert::{ConversionPlan, Encoder, QuantizationError, Source, Weight};
-use packwise_engine::{Feed, Model, Options, Want};
 use packwise_gguf::Gguf;
 use packwise_gguf::TensorType::{self, *};
 
 use self::knapsack::Choice;
-use crate::distribution::Reference;
-use crate::{Corpus, Error, Progress, Result};
+use self::probe::probe_type;
+use crate::{Corpus, Error, Journal, Progress, Result};
 
 /// Smallest first.
-const TYPES: &[TensorType] = &[Q2_K, Q3_K, IQ4_XS, Q4_K, IQ4_NL, Q4_1, Q5_K, Q5_0, Q5_1, Q6_K, Q8_0, F16];
-/// Coarse enough to stand out from rounding noise, and fine enough for errors to add.
-const PROBE: TensorType = IQ4_NL;
-/// How much of the text each tensor's run covers.
-const PROBE_TOKENS: usize = 768;
-/// The most probabilities of the unquantized model that are kept.
-const REFERENCE_VALUES: usize = 1 << 26;
+const TYPES: &[TensorType] = &[
+    IQ2_XXS, IQ2_XS, IQ2_S, Q2_K, IQ3_XXS, IQ3_S, Q3_K, IQ4_XS, Q4_K, IQ4_NL, Q4_1, Q5_K, Q5_0, Q5_1, Q6_K, Q8_0, F16,
+];
+/// A type's error is measured on about this many of a weight's values, but on no more than a share of them.
 const SAMPLE_VALUES: usize = 1 << 17;
+const SAMPLE_SHARE: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Budget {
@@ -63,17 +61,31 @@ impl Sensitivities {
         corpus: &Corpus,
         progress: Progress,
     ) -> Result<Self> {
-        let probe = Probe::new(file, encoder.threads().get(), corpus)?;
-        let weights = source.weights().iter().enumerate().map(|(done, weight)| {
-            progress(done, source.weights().len());
+        Self::measure_resuming(file, source, encoder, corpus, None, progress)
+    }
+
+    #[doc(hidden)]
+    pub fn measure_resuming(
+        file: &Gguf,
+        source: &Source,
+        encoder: Encoder,
+        corpus: &Corpus,
+        journal: Option<&Journal>,
+        progress: Progress,
+    ) -> Result<Self> {
+        let has_choice = |weight: &&Weight| kinds(source, weight).len() > 1;
+        let probed: Vec<&Weight> = source.weights().iter().filter(has_choice).collect();
+        let mut divergences =
+            probe::divergences((file, source), &probed, encoder, corpus, journal, progress)?.into_iter();
+        let weights = source.weights().iter().map(|weight| {
             let kinds = kinds(source, weight);
             if let [kind] = kinds[..] {
                 return Ok(vec![Choice { kind, bytes: bytes(weight, kind), kl: 0.0 }]);
             }
-            let quantization_error = |kind| encoder.quantization_error(weight, kind, SAMPLE_VALUES);
-            let probed = if weight.info().kind() == PROBE { Q4_0 } else { PROBE };
-            let changed = file.with_tensors([encoder.tensor(weight, probed)?]);
-            let sensitivity = probe.divergence(&changed)?.max(1e-9) / quantization_error(probed)?.weights.max(1e-30);
+            let sample = SAMPLE_VALUES.min(weight.info().values() / SAMPLE_SHARE);
+            let quantization_error = |kind| encoder.quantization_error(weight, kind, sample);
+            let divergence = divergences.next().expect("each weight with a choice was probed");
+            let sensitivity = divergence / quantization_error(probe_type(weight))?.weights.max(1e-30);
             let choice = |kind| {
                 let QuantizationError { weights, activations, .. } = quantization_error(kind)?;
                 Ok(Choice { kind, bytes: bytes(weight, kind), kl: sensitivity * (weights + activations) })
@@ -117,47 +129,4 @@ fn kinds(source: &Source, weight: &Weight) -> Vec<TensorType> {
 
 fn bytes(weight: &Weight, kind: TensorType) -> u64 {
     (weight.info().values() / kind.block_values() * kind.block_bytes()) as u64
-}
-
-/// A short text, and the unquantized model's distributions on it.
-struct Probe {
-    options: Options,
-    corpus: Corpus,
-    /// Only every `stride`th position is scored, if the vocabulary is large.
-    stride: usize,
-    reference: Vec<Reference>,
-}
-
-impl Probe {
-    fn new(file: &Gguf, threads: usize, corpus: &Corpus) -> Result<Self> {
-        // Eight-bit activations would round differently after any change, and that noise would drown the change.
-        let mut options = Options::default();
-        (options.exact, options.threads, options.context) = (true, Some(threads), Some(corpus.chunks[0].len()));
-        let corpus = corpus.spread(PROBE_TOKENS.div_ceil(corpus.chunks[0].len()));
-        let stride = (corpus.tokens() * Model::load(file, &options)?.vocabulary()).div_ceil(REFERENCE_VALUES);
-        let mut probe = Self { options, corpus, stride, reference: Vec::new() };
-        let mut reference = Vec::new();
-        probe.run(file, |logits| reference.push(Reference::new(logits)))?;
-        probe.reference = reference;
-        Ok(probe)
-    }
-
-    fn run(&self, file: &Gguf, mut receive: impl FnMut(&[f32])) -> Result<()> {
-        let mut model = Model::load(file, &self.options)?;
-        for chunk in &self.corpus.chunks {
-            let mut sequence = model.sequence();
-            model.forward_each(&mut [Feed::new(&mut sequence, chunk, Want::All)], None, |_, position, logits| {
-                if (chunk.len() - 1 - position).is_multiple_of(self.stride) {
-                    receive(logits);
-                }
-            })?;
-        }
-        Ok(())
-    }
-
-    fn divergence(&self, file: &Gguf) -> Result<f64> {
-        let (mut rows, mut sum) = (self.reference.iter(), 0.0);
-        self.run(file, |logits| sum += rows.next().map_or(0.0, |reference| reference.divergence(logits)))?;
-        if sum.is_finite() { Ok(sum / self.reference.len() as f64) } else { Err(Error::NotFinite) }
-    }
 }

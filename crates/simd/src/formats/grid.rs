@@ -24,9 +24,9 @@ const fn signed(magnitudes: [i8; 8]) -> [i8; 16] {
 
 /// Eight times -1, 0 and 1, shifted up by one, then down by one.
 pub(super) const IQ1_LEVELS: [i8; 16] = [-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0];
-pub(super) const IQ2_LEVELS: [i8; 16] = signed([8, 25, 43, 0, 0, 0, 0, 0]);
-pub(super) const IQ3_XXS_LEVELS: [i8; 16] = signed([4, 12, 20, 28, 36, 44, 52, 62]);
-pub(super) const IQ3_S_LEVELS: [i8; 16] = signed([1, 3, 5, 7, 9, 11, 13, 15]);
+pub(crate) const IQ2_LEVELS: [i8; 16] = signed([8, 25, 43, 0, 0, 0, 0, 0]);
+pub(crate) const IQ3_XXS_LEVELS: [i8; 16] = signed([4, 12, 20, 28, 36, 44, 52, 62]);
+pub(crate) const IQ3_S_LEVELS: [i8; 16] = signed([1, 3, 5, 7, 9, 11, 13, 15]);
 
 /// Expands the eight values of `point`. Bit `i` of `signs` picks the second half of `levels` for value `i`.
 #[inline(always)]

@@ -10,9 +10,9 @@
 //! each span. The sink decides what to do with the codes, so one unpacker serves every kernel and processor.
 
 mod codebook_registers;
-mod codebooks;
+pub(crate) mod codebooks;
 pub(crate) mod float;
-mod grid;
+pub(crate) mod grid;
 mod k_quants;
 mod linear;
 mod low_bit;

@@ -12,7 +12,7 @@ pub(super) const SHIFT: f32 = (3 << 22) as f32;
 
 #[derive(Clone, Copy)]
 #[repr(align(64))]
-pub(super) struct Lanes(pub [f32; LANES]);
+pub struct Lanes(pub(super) [f32; LANES]);
 
 /// The lanes whose lane `$i` is `$value`. A closure might not be inlined, and would then lose the instruction set.
 macro_rules! lanes {
@@ -74,6 +74,22 @@ impl Lanes {
         other.select_if_less(self, self, other)
     }
 
+    #[inline(always)]
+    pub fn abs(self) -> Self {
+        lanes!(|i| self.0[i].abs())
+    }
+
+    #[inline(always)]
+    pub fn sqrt(self) -> Self {
+        lanes!(|i| self.0[i].sqrt())
+    }
+
+    /// Replaces the bits of the mantissa that are in `mask`.
+    #[inline(always)]
+    pub fn with_low_bits(self, mask: u32, bits: u32) -> Self {
+        lanes!(|i| f32::from_bits(self.0[i].to_bits() & !mask | bits))
+    }
+
     /// NaN becomes `low`.
     #[inline(always)]
     pub fn clamp(self, low: f32, high: f32) -> Self {
@@ -89,14 +105,14 @@ impl Lanes {
     /// `1 / self`, or 0 where that would be huge.
     #[inline(always)]
     pub fn inverse(self) -> Self {
-        Self::all(1e-30).select_if_less(lanes!(|i| self.0[i].abs()), Self::all(1.0) / self, Self::ZERO)
+        Self::all(1e-30).select_if_less(self.abs(), Self::all(1.0) / self, Self::ZERO)
     }
 
     /// The nearest finite half-precision number.
     #[inline(always)]
     pub fn to_half(self) -> Self {
         // Adding a power of two that is 2^13 times larger pushes out the bits that half precision lacks.
-        let size = lanes!(|i| self.0[i].abs()).clamp(0.0, f16::MAX.to_f32_const());
+        let size = self.abs().clamp(0.0, f16::MAX.to_f32_const());
         let normal = size.max(Self::all(f16::MIN_POSITIVE.to_f32_const()));
         let shift = lanes!(|i| f32::from_bits(normal.0[i].to_bits() & 0x7F80_0000)) * 8192.0;
         let rounded = size + shift - shift;

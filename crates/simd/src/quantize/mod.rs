@@ -1,15 +1,23 @@
 //! Quantizes floats to blocks.
 
+mod codebook;
+mod columns;
 mod lanes;
 pub mod low_bit;
 mod pack;
+mod pack_points;
 mod search;
+mod sequential;
 mod weights;
 
 use half::{bf16, f16};
 use packwise_gguf::TensorType;
 
 use crate::isa::{Floats, Isa};
+pub use columns::{Columns, Factors, Grid, Rounded, carry, round_group};
+pub use lanes::Lanes;
+pub use search::{Line, Search, search_line};
+pub use sequential::{Quantizer, RUN_COLUMNS, SPAN_COLUMNS, Span};
 pub use weights::{QuantizeJob, groups_of_16, groups_of_32, non_linear};
 
 /// Whether [`round`] writes this type.

@@ -83,7 +83,7 @@ pub(super) fn pack(kind: TensorType, block: Block, out: &mut [u8]) {
 }
 
 #[inline(always)]
-fn put_half(value: f32, out: &mut [u8]) {
+pub(super) fn put_half(value: f32, out: &mut [u8]) {
     out[..2].copy_from_slice(&f16::from_f32(value).to_le_bytes());
 }
 

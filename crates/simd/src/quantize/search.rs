@@ -6,23 +6,29 @@
 //!
 //! Sixteen groups are searched at once, one in each lane, so that no step looks across a vector.
 
+use super::columns::Columns;
 use super::lanes::{LANES, Lanes, SHIFT};
+use super::weights::regularize;
 use crate::formats::nonlinear::IQ4_LEVELS;
 use crate::four;
 use crate::isa::{Floats, Ints, Isa, Lookups, Table};
 
 /// What a format can store, and how hard to search it.
 #[derive(Clone, Copy)]
-pub(super) struct Search {
+pub struct Search {
+    /// The values that share a scale.
+    pub(super) group: usize,
     /// The lowest and the highest level.
-    pub levels: (f32, f32),
-    pub has_min: bool,
+    pub(super) levels: (f32, f32),
+    /// Whether the levels are IQ4's.
+    pub(super) is_non_linear: bool,
+    pub(super) has_min: bool,
     /// In a block of 256, the range of the integers that multiply the block's `d` and `dmin` to give a group's scale
     /// and min.
-    pub multipliers: Option<(f32, f32)>,
-    pub starts: &'static [Starts],
+    pub(super) multipliers: Option<(f32, f32)>,
+    pub(super) starts: &'static [Starts],
     /// How many more times the best start is refitted.
-    pub refinements: usize,
+    pub(super) refinements: usize,
 }
 
 /// Evenly spaced starting points. Each stretches a group's values to overshoot the levels by some amount.
@@ -42,9 +48,9 @@ pub(super) struct Tile<I, const N: usize, const NON_LINEAR: bool> {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Line {
-    pub scale: Lanes,
-    pub min: Lanes,
+pub struct Line {
+    pub(super) scale: Lanes,
+    pub(super) min: Lanes,
 }
 
 /// A tile as it will be stored: a group's line is its `block_scales` times its `multipliers`.
@@ -57,7 +63,7 @@ pub(super) struct Quantized<const N: usize> {
 
 /// Weighted sums over a group, of its values `x` and the levels `q` chosen for them.
 #[derive(Clone, Copy)]
-struct Sums {
+pub(super) struct Sums {
     one: Lanes,
     x: Lanes,
     q: Lanes,
@@ -66,32 +72,34 @@ struct Sums {
 }
 
 /// The best that each group has found so far.
-struct Best {
-    line: Line,
-    cost: Lanes,
+pub(super) struct Best {
+    pub line: Line,
+    pub cost: Lanes,
 }
 
 impl Line {
+    pub(super) const ZERO: Self = Self { scale: Lanes::ZERO, min: Lanes::ZERO };
+
     #[inline(always)]
-    fn times(self, other: Self) -> Self {
+    pub(super) fn times(self, other: Self) -> Self {
         Self { scale: self.scale * other.scale, min: self.min * other.min }
     }
 
     #[inline(always)]
-    fn to_half(self) -> Self {
+    pub(super) fn to_half(self) -> Self {
         Self { scale: self.scale.to_half(), min: self.min.to_half() }
     }
 }
 
 impl Best {
     #[inline(always)]
-    fn new(line: Line) -> Self {
+    pub fn new(line: Line) -> Self {
         Self { line, cost: Lanes::all(f32::INFINITY) }
     }
 
     /// A cost that is NaN, as from fitting a line to one point, never wins.
     #[inline(always)]
-    fn keep_if_better(&mut self, line: Line, cost: Lanes) {
+    pub fn keep_if_better(&mut self, line: Line, cost: Lanes) {
         self.line.scale = cost.select_if_less(self.cost, line.scale, self.line.scale);
         self.line.min = cost.select_if_less(self.cost, line.min, self.line.min);
         self.cost = cost.min(self.cost);
@@ -99,15 +107,29 @@ impl Best {
 }
 
 impl Sums {
+    /// For fitting `values` with `scale * levels + min * ones`. `ones` is empty if there is no min.
+    pub fn of(weights: &[Lanes], values: &[Lanes], levels: &[Lanes], ones: &[Lanes]) -> Self {
+        let dot = |a: &[Lanes], b: &[Lanes]| {
+            weights.iter().zip(a).zip(b).fold(Lanes::ZERO, |sum, ((&weight, &a), &b)| sum + weight * a * b)
+        };
+        Self {
+            one: dot(ones, ones),
+            x: dot(ones, values),
+            q: dot(ones, levels),
+            qq: dot(levels, levels),
+            qx: dot(levels, values),
+        }
+    }
+
     /// The weighted squared error of `line`, less the part that is the same for every line.
     #[inline(always)]
-    fn cost(self, Line { scale, min }: Line) -> Lanes {
+    pub fn cost(self, Line { scale, min }: Line) -> Lanes {
         scale * (scale * self.qq + (min * self.q - self.qx) * 2.0) + min * (min * self.one - self.x * 2.0)
     }
 
     /// The least-squares line. It passes through zero unless its min would be under `min_below`.
     #[inline(always)]
-    fn fit(self, min_below: f32) -> Line {
+    pub fn fit(self, min_below: f32) -> Line {
         let through_zero = self.qx / self.qq;
         if min_below == f32::NEG_INFINITY {
             return Line { scale: through_zero, min: Lanes::ZERO };
@@ -128,13 +150,42 @@ impl Sums {
 impl Search {
     /// Blocks of 256 store a min's magnitude but not its sign.
     #[inline(always)]
-    fn min_below(&self) -> f32 {
+    pub(super) fn min_below(&self) -> f32 {
         match (self.has_min, self.multipliers) {
             (false, _) => f32::NEG_INFINITY,
             (true, Some(_)) => 0.0,
             (true, None) => f32::INFINITY,
         }
     }
+
+    /// The two multipliers on either side of `ideal`, or with a min, the four.
+    #[inline(always)]
+    pub(super) fn multipliers_near(&self, ideal: Line, block_scales: Line) -> impl Iterator<Item = Line> + use<> {
+        let (low, high) = self.multipliers.expect("only a block of several groups has multipliers");
+        let wanted = ideal.times(Line { scale: block_scales.scale.inverse(), min: block_scales.min.inverse() });
+        let (mut lines, mut count) = ([Line::ZERO; 4], 0);
+        for nudge in [-0.5, 0.5] {
+            let scale = (wanted.scale + nudge).clamp(low, high).round();
+            // The min follows the scale, so that the middle of the range stays where it was.
+            let shift =
+                (wanted.scale - scale) * block_scales.scale * (self.levels.1 / 2.0) * block_scales.min.inverse();
+            for &min_nudge in if self.has_min { &[-0.5, 0.5][..] } else { &[0.0] } {
+                lines[count] = Line { scale, min: (wanted.min + shift + min_nudge).clamp(0.0, high).round() };
+                count += 1;
+            }
+        }
+        lines.into_iter().take(count)
+    }
+}
+
+/// Finds the best line for one group in each lane, as if scales could be stored exactly.
+#[inline(always)]
+pub fn search_line<I: Isa>(isa: I, search: &Search, group: &Columns, line: &mut Line) {
+    *line = match (search.group, search.is_non_linear) {
+        (16, _) => Tile::<I, 16, false>::line_for(isa, search, group),
+        (_, false) => Tile::<I, 32, false>::line_for(isa, search, group),
+        (_, true) => Tile::<I, 32, true>::line_for(isa, search, group),
+    };
 }
 
 impl<I: Isa, const N: usize, const NON_LINEAR: bool> Tile<I, N, NON_LINEAR> {
@@ -147,6 +198,16 @@ impl<I: Isa, const N: usize, const NON_LINEAR: bool> Tile<I, N, NON_LINEAR> {
             None => (ideal.to_half(), Line { scale: Lanes::all(1.0), min: Lanes::all(1.0) }),
         };
         Quantized { block_scales, multipliers, codes: self.codes(search, block_scales.times(multipliers)) }
+    }
+
+    #[inline(always)]
+    fn line_for(isa: I, search: &Search, group: &Columns) -> Line {
+        let mut tile = Self { isa, values: [Lanes::ZERO; N], weights: [Lanes::ZERO; N] };
+        tile.values.copy_from_slice(group.values);
+        tile.weights.copy_from_slice(group.weights);
+        regularize(&mut tile.weights);
+        let (totals, least, most) = tile.statistics();
+        tile.best_line(search, totals, least, most)
     }
 
     /// The sums that do not depend on levels, and each group's least and greatest value.
@@ -212,18 +273,10 @@ impl<I: Isa, const N: usize, const NON_LINEAR: bool> Tile<I, N, NON_LINEAR> {
         let block_scales = block_scales.to_half();
 
         // Rounding a multiplier moves every level, so its neighbours are judged with levels chosen afresh.
-        let wanted = ideal.times(Line { scale: block_scales.scale.inverse(), min: block_scales.min.inverse() });
-        let mut best = Best::new(Line { scale: Lanes::ZERO, min: Lanes::ZERO });
-        for nudge in [-0.5, 0.5] {
-            let scale = (wanted.scale + nudge).clamp(low, high).round();
-            // The min follows the scale, so that the middle of the range stays where it was.
-            let shift =
-                (wanted.scale - scale) * block_scales.scale * (search.levels.1 / 2.0) * block_scales.min.inverse();
-            for &min_nudge in if search.has_min { &[-0.5, 0.5][..] } else { &[0.0] } {
-                let multipliers = Line { scale, min: (wanted.min + shift + min_nudge).clamp(0.0, high).round() };
-                let line = block_scales.times(multipliers);
-                best.keep_if_better(multipliers, self.assign(search, totals, line).cost(line));
-            }
+        let mut best = Best::new(Line::ZERO);
+        for multipliers in search.multipliers_near(ideal, block_scales) {
+            let line = block_scales.times(multipliers);
+            best.keep_if_better(multipliers, self.assign(search, totals, line).cost(line));
         }
 
         // With levels and multipliers fixed, `d` and `dmin` are one more least-squares line, through the whole block.

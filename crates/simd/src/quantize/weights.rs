@@ -24,7 +24,7 @@ pub fn non_linear<I: Isa>(isa: I, job: &QuantizeJob, out: &mut [u8]) {
 }
 
 /// The starts were chosen on trained weights, as the fewest that come close to an exhaustive search.
-fn search_for(kind: TensorType, has_imatrix: bool) -> Option<Search> {
+pub(super) fn search_for(kind: TensorType, has_imatrix: bool) -> Option<Search> {
     macro_rules! starts {
         ($($count:literal from $first:literal to $last:literal at $side:literal),*) => {
             &[$(Starts { overshoot: ($first, $last), count: $count, side: $side }),*][..]
@@ -61,7 +61,9 @@ fn search_for(kind: TensorType, has_imatrix: bool) -> Option<Search> {
         Q6_K => (starts![20 from -5.0 to 0.7 at 0.0], 1),
         _ => (starts![6 from -12.0 to 18.0 at 0.0, 5 from -8.0 to 16.0 at 1.0], 1),
     };
-    Some(Search { levels, has_min: levels.0 == 0.0, multipliers, starts, refinements })
+    let group = if matches!(kind, Q2_K | Q3_K | Q6_K) { 16 } else { 32 };
+    let is_non_linear = matches!(kind, IQ4_NL | IQ4_XS);
+    Some(Search { group, levels, is_non_linear, has_min: levels.0 == 0.0, multipliers, starts, refinements })
 }
 
 /// Values to be searched for their best blocks.
@@ -79,10 +81,10 @@ impl<'a> QuantizeJob<'a> {
     }
 
     pub fn quantize(&self, kernels: &dyn BlockKernels, out: &mut [u8]) {
-        match self.kind {
-            IQ4_NL | IQ4_XS => kernels.quantize_non_linear(self, out),
-            Q2_K | Q3_K | Q6_K => kernels.quantize_groups_of_16(self, out),
-            _ => kernels.quantize_groups_of_32(self, out),
+        match (self.search.group, self.search.is_non_linear) {
+            (16, _) => kernels.quantize_groups_of_16(self, out),
+            (_, false) => kernels.quantize_groups_of_32(self, out),
+            (_, true) => kernels.quantize_non_linear(self, out),
         }
     }
 
@@ -144,7 +146,7 @@ fn transpose<I: Isa, const N: usize>(isa: I, groups: &[[f32; N]], out: &mut [Lan
 
 /// Keeps the weights within a group close enough for single-precision sums to notice them all, and above zero.
 #[inline(always)]
-fn regularize<const N: usize>(weights: &mut [Lanes; N]) {
+pub(super) fn regularize(weights: &mut [Lanes]) {
     let mut largest = Lanes::ZERO;
     for &weight in &*weights {
         largest = largest.max(weight);

@@ -1,21 +1,20 @@
 //! `packwise convert`: a checkpoint or a GGUF file in, a GGUF file out.
 
+mod calibrated;
+
 use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::ensure;
 use indicatif::DecimalBytes;
 use packwise_convert::{ConversionPlan, Encoder, Imatrix, Mix, Source};
-use packwise_engine::{Model, Options};
 use packwise_gguf::TensorInfo;
 use packwise_hub::Located;
-use packwise_measure::{Budget, Corpus, Sensitivities, calibrate};
 use packwise_size::parse_size;
 
-use crate::measuring::{read_text, with_progress};
+use crate::measuring::{SAMPLED_TOKENS, parse_tokens};
 use crate::output::Output;
-use crate::source::{self, Needs, Original};
+use crate::source::{self, Needs};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -27,7 +26,8 @@ pub(crate) struct Args {
     output: PathBuf,
 
     /// F32, F16, BF16, Q8_0, Q6_K, Q5_K_M, Q5_K_S, Q5_1, Q5_0, Q4_K_M, Q4_K_S, Q4_1, Q4_0, IQ4_NL, IQ4_XS, Q3_K_L,
-    /// Q3_K_M, Q3_K_S, Q2_K, Q2_K_S, or for ternary and binary models Q2_0 and Q1_0
+    /// Q3_K_M, Q3_K_S, IQ3_M, IQ3_S, IQ3_XS, IQ3_XXS, Q2_K, Q2_K_S, IQ2_M, IQ2_S, IQ2_XS, IQ2_XXS, or for ternary and
+    /// binary models Q2_0 and Q1_0
     #[arg(long = "type", value_name = "TYPE", default_value = "Q8_0")]
     mix: Mix,
 
@@ -39,9 +39,17 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SIZE", value_parser = parse_size, group = "budget", conflicts_with = "mix")]
     size: Option<u64>,
 
-    /// The text that --bpw and --size measure on [default: a short built-in text]
-    #[arg(short, long, value_name = "FILE", requires = "budget")]
+    /// How weights are rounded
+    #[arg(long, value_enum, default_value_t)]
+    method: Method,
+
+    /// The text to calibrate on [default: if one is needed, text sampled from the model itself]
+    #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
+
+    /// How many tokens to sample, or with --method gptq to take from --file
+    #[arg(long, value_name = "N", value_parser = parse_tokens, default_value_t = SAMPLED_TOKENS)]
+    tokens: usize,
 
     /// An importance matrix, from `packwise imatrix` or llama.cpp
     #[arg(long, value_name = "FILE")]
@@ -60,19 +68,24 @@ pub(crate) struct Args {
     threads: Option<NonZeroUsize>,
 }
 
-/// Short chunks give the few tokens that each tensor is measured on more variety.
-const CALIBRATION_CHUNK: usize = 256;
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+enum Method {
+    /// Each weight by itself, to its nearest level
+    #[default]
+    Nearest,
+    /// With error feedback from calibration activations: slower, and closer to the original at the same size
+    Gptq,
+}
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    let budget = args.bpw.map(Budget::BitsPerWeight).or(args.size.map(Budget::Bytes));
     let others = || args.imatrix.iter().chain(&args.file).map(PathBuf::as_path);
     let output = Output::new(&args.output, args.imatrix.iter().chain(&args.file))?;
-    let needs = if budget.is_some() { Needs::WeightsAndTokenizer } else { Needs::Weights };
+    let needs = if args.runs_the_model() { Needs::WeightsAndTokenizer } else { Needs::Weights };
     let located = source::locate(&args.source, needs, Some(&output))?;
     if args.split_max_size.is_some() {
-        // A plan checks its own shards against the source, but with a budget there is none until all has been measured.
+        // A plan checks its own shards against the source, but with calibration there is none until that is done.
         others()
-            .chain(budget.is_some().then(|| located.path()))
+            .chain(args.runs_the_model().then(|| located.path()))
             .try_for_each(|input| output.spare_from_shards(input))?;
     }
     let source = source::open_source(&located)?;
@@ -82,9 +95,10 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         tracing::info!("note: the source is already quantized ({format}), and the result can be no better than it is");
     }
     let projector = projector(&args, &located)?;
-    match budget {
-        Some(budget) => convert_to_budget(&args, &source, imatrix, budget)?,
-        None => write(&args, ConversionPlan::new(&source, args.encoder(imatrix.as_ref()), args.mix)?)?,
+    if args.runs_the_model() {
+        calibrated::convert(&args, &source, imatrix)?;
+    } else {
+        write(&args, &source, ConversionPlan::new(&source, args.encoder(imatrix.as_ref()), args.mix)?)?;
     }
     if let Some((tower, output)) = projector {
         let plan = ConversionPlan::new(&tower, args.encoder(None), args.mix.for_projector())?;
@@ -113,6 +127,15 @@ fn projector(args: &Args, model: &Located) -> anyhow::Result<Option<(Source, Out
 }
 
 impl Args {
+    fn has_budget(&self) -> bool {
+        self.bpw.is_some() || self.size.is_some()
+    }
+
+    fn runs_the_model(&self) -> bool {
+        let lacks_imatrix = self.mix.needs_imatrix() && self.imatrix.is_none();
+        self.has_budget() || self.method == Method::Gptq || self.file.is_some() || lacks_imatrix
+    }
+
     fn encoder<'a>(&self, imatrix: Option<&'a Imatrix>) -> Encoder<'a> {
         Encoder::new(self.threads.unwrap_or_else(source::default_threads), imatrix)
     }
@@ -122,35 +145,15 @@ impl Args {
     }
 }
 
-fn convert_to_budget(args: &Args, source: &Source, given: Option<Imatrix>, budget: Budget) -> anyhow::Result<()> {
-    let overhead = args.split(ConversionPlan::lossless(source, args.encoder(given.as_ref()))?).overhead()?;
-    let tensor_bytes = budget.tensor_bytes(source, overhead)?;
-    let (text, original) = (read_text(args.file.as_deref())?, Original::of(source)?);
-    let mut options = Options::default();
-    options.threads = args.threads.map(NonZeroUsize::get);
-    let mut model = Model::load(&original.file, &options)?;
-    ensure!(model.has_logits(), "--bpw and --size measure logits, which an embedding model lacks; use --type");
-    let corpus = Corpus::all(&original.file, &text, CALIBRATION_CHUNK.min(model.context()))?;
-
-    // A given matrix may lack some tensors: llama.cpp's leave out the head.
-    let measured_on = if given.is_some() { corpus.clone().take(8) } else { corpus.clone() };
-    tracing::info!("measuring importance on {} tokens, and then each tensor's sensitivity", measured_on.tokens());
-    let measured = with_progress(|progress| calibrate(&mut model, &measured_on, progress))?;
-    let imatrix = given.unwrap_or_else(|| measured.clone()).fill_from(measured);
-    let encoder = args.encoder(Some(&imatrix));
-    let sensitivities =
-        with_progress(|progress| Sensitivities::measure(&original.file, source, encoder, &corpus, progress))?;
-    let (plan, divergence) = sensitivities.plan(source, encoder, tensor_bytes)?;
-    tracing::info!("the best mix that fits should have a mean KL of about {divergence:.4} on that text");
-    write(args, plan)
-}
-
-fn write(args: &Args, plan: ConversionPlan) -> anyhow::Result<()> {
+fn write(args: &Args, source: &Source, plan: ConversionPlan) -> anyhow::Result<()> {
     let plan = args.split(plan);
     let paths = source::write(&plan, &args.output)?;
     let total = |size: fn(&TensorInfo) -> usize| plan.tensors().iter().map(size).sum::<usize>() as f64;
     let bits = 8.0 * total(TensorInfo::byte_len) / total(TensorInfo::values);
     tracing::info!("wrote {}, {bits:.2} bits per weight", DecimalBytes(plan.file_bytes()?));
+    if let Some(reason) = args.mix.explain_size(source, plan.tensors()).filter(|_| !args.has_budget()) {
+        tracing::info!("note: {reason}. --size chooses types for a size");
+    }
     Ok(paths.iter().try_for_each(|path| writeln!(io::stdout(), "{}", path.display()))?)
 }
 

@@ -13,12 +13,13 @@ struct ActivationStats {
     counts: Vec<f32>,
 }
 
-struct ImatrixCollector<'a> {
-    model_shapes: HashMap<&'a str, (usize, usize)>,
+pub(super) struct ImatrixCollector {
+    /// The experts and the columns of each tensor.
+    model_shapes: HashMap<String, (usize, usize)>,
     seen: HashMap<String, ActivationStats>,
 }
 
-impl Observer for ImatrixCollector<'_> {
+impl Observer for ImatrixCollector {
     fn matmul_input(&mut self, tensor: &str, expert: Option<usize>, rows: &[f32]) {
         let ((experts, columns), expert) = (self.model_shapes[tensor], expert.unwrap_or(0));
         let empty = || ActivationStats { sums: vec![0.0; experts * columns], counts: vec![0.0; experts] };
@@ -32,27 +33,37 @@ impl Observer for ImatrixCollector<'_> {
     }
 }
 
+impl ImatrixCollector {
+    pub fn new(model: &Model) -> Self {
+        let shapes = model.description().links().iter().filter_map(|link| {
+            let experts = link.shape.iter().rev().skip(2).product();
+            Some((link.tensor.clone(), (experts, *link.shape.last()?)))
+        });
+        Self { model_shapes: shapes.collect(), seen: HashMap::new() }
+    }
+
+    /// `corpus` is the text that it has seen.
+    pub fn finish(self, corpus: &Corpus) -> Result<Imatrix> {
+        let mut imatrix = Imatrix::new(&corpus.name, corpus.chunks.len(), corpus.chunks[0].len());
+        for (name, ActivationStats { sums, counts }) in self.seen {
+            let sums: Vec<f32> = sums.into_iter().map(|sum| sum as f32).collect();
+            if !sums.iter().all(|sum| sum.is_finite()) {
+                return Err(Error::NotFinite);
+            }
+            imatrix.insert(&name, sums, counts);
+        }
+        Ok(imatrix)
+    }
+}
+
 /// Runs the corpus, and records the mean square of the activations for each column of each matrix, the LM head
 /// included.
 pub fn calibrate(model: &mut Model, corpus: &Corpus, progress: Progress) -> Result<Imatrix> {
-    let links = model.description().links().to_vec();
-    let shapes = links.iter().filter_map(|link| {
-        let experts = link.shape.iter().rev().skip(2).product();
-        Some((link.tensor.as_str(), (experts, *link.shape.last()?)))
-    });
-    let mut collector = ImatrixCollector { model_shapes: shapes.collect(), seen: HashMap::new() };
+    let mut collector = ImatrixCollector::new(model);
     for (done, chunk) in corpus.chunks.iter().enumerate() {
         progress(done, corpus.chunks.len());
         let mut sequence = model.sequence();
         model.forward_each(&mut [Feed::new(&mut sequence, chunk, Want::All)], Some(&mut collector), |_, _, _| {})?;
     }
-    let mut imatrix = Imatrix::new(&corpus.name, corpus.chunks.len(), corpus.chunks[0].len());
-    for (name, ActivationStats { sums, counts }) in collector.seen {
-        let sums: Vec<f32> = sums.into_iter().map(|sum| sum as f32).collect();
-        if !sums.iter().all(|sum| sum.is_finite()) {
-            return Err(Error::NotFinite);
-        }
-        imatrix.insert(&name, sums, counts);
-    }
-    Ok(imatrix)
+    collector.finish(corpus)
 }
