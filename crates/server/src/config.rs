@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use packwise_engine::{DiskCache, Limits, Options, Speculation};
-use packwise_gguf::Gguf;
+use packwise_arch::Adapter;
+use packwise_engine::{DiskCache, Limits, Options, Sampling, Speculation};
+use packwise_gguf::{Gguf, Metadata};
+use packwise_text::{ChatTemplate, Tokenizer};
 
 use crate::error::ApiError;
-use crate::vision::VisionLoader;
+use crate::library::Library;
+use crate::vision::{ProjectorOpener, VisionLoader};
 
 const DEFAULT_BODY_LIMIT: usize = 16 << 20;
 
@@ -19,14 +22,50 @@ pub struct ModelSpec {
     pub name: String,
     /// Another name that requests may use.
     pub alias: String,
+    pub more_aliases: Vec<String>,
     pub file: Gguf,
     /// Without one, the model cannot see images.
     pub vision: Option<Arc<VisionLoader>>,
+    /// The file that `vision` loads. Without this, its memory is not counted.
+    pub projector: Option<Arc<ProjectorOpener>>,
+    /// For [`Speculation::Mtp`]: the file that holds its MTP block, if its own does not.
+    pub mtp_file: Option<Gguf>,
+    pub settings: ModelSettings,
 }
 
 impl ModelSpec {
     pub fn new(name: impl Into<String>, alias: impl Into<String>, file: Gguf) -> Self {
-        Self { name: name.into(), alias: alias.into(), file, vision: None }
+        let (more_aliases, vision, projector, mtp_file, settings) = Default::default();
+        Self { name: name.into(), alias: alias.into(), more_aliases, file, vision, projector, mtp_file, settings }
+    }
+}
+
+/// What one model uses in place of [`Config::options`] and of what its file says. A request's own values come first.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ModelSettings {
+    pub context: Option<usize>,
+    pub adapter: Option<Adapter>,
+    /// The Jinja source of a chat template.
+    pub template: Option<String>,
+    /// For a conversation that has no system message.
+    pub system: Option<String>,
+    pub sampling: Option<Sampling>,
+    pub stop: Vec<String>,
+    pub max_tokens: Option<usize>,
+}
+
+impl ModelSettings {
+    /// The chat template that the model in `file` is served with.
+    pub fn chat_template(
+        &self,
+        file: &Gguf,
+        tokenizer: &Tokenizer,
+    ) -> Result<Option<ChatTemplate>, packwise_text::Error> {
+        let Some(source) = &self.template else { return ChatTemplate::from_metadata(file.metadata(), tokenizer) };
+        let mut metadata = Metadata::new();
+        metadata.set("tokenizer.chat_template", source.as_str());
+        ChatTemplate::from_metadata(&metadata, tokenizer)
     }
 }
 
@@ -36,8 +75,14 @@ pub struct Config {
     pub options: Options,
     /// For each model.
     pub limits: Limits,
+    /// The most bytes for the weights and KV caches of all models together.
+    pub memory: Option<usize>,
+    /// How long a model stays loaded without a request. `None` is for ever.
+    pub idle_unload: Option<Duration>,
+    /// Where to find the models to serve, in place of a fixed list.
+    pub library: Option<Arc<dyn Library>>,
     pub speculation: Speculation,
-    /// For [`Speculation::Mtp`]: by a model's name, the file that holds its MTP block, if its own does not.
+    /// By a model's name, its [`ModelSpec::mtp_file`].
     pub mtp_files: BTreeMap<String, Gguf>,
     /// Whether a text that is too long to embed or rerank is cut, if its request does not say.
     pub truncates: bool,
@@ -64,6 +109,9 @@ impl Default for Config {
         Self {
             options,
             limits,
+            memory: None,
+            idle_unload: None,
+            library: None,
             speculation,
             mtp_files: BTreeMap::new(),
             truncates: false,

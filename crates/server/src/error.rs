@@ -17,6 +17,8 @@ pub enum Error {
     NoModels,
     #[error(transparent)]
     Load(#[from] LoadError),
+    #[error("{0}")]
+    Library(String),
     #[error(transparent)]
     Io(#[from] std::io::Error),
     #[error("the thread that runs the models has failed")]
@@ -43,8 +45,27 @@ pub(crate) enum LoadFailure {
     Retrieval(#[from] packwise_generation::RetrievalError),
     #[error("its first tokens alone would overflow the KV cache; raise --cache-memory")]
     CacheTooSmall,
+    #[error("its weights take {}, and --memory is {}; raise that, or use a smaller model", size(*weights), size(*bound))]
+    WeightsOverBound { weights: usize, bound: usize },
+    #[error(
+        "its weights take {} and a KV cache of {tokens} tokens {}, and --memory is {}; raise that, or use a smaller model",
+        size(*weights), size(*cache), size(*bound)
+    )]
+    CacheOverBound { weights: usize, cache: usize, tokens: usize, bound: usize },
+    #[error("{0}")]
+    Library(String),
     #[error(transparent)]
     Panicked(#[from] tokio::task::JoinError),
+}
+
+impl LoadError {
+    fn is_over_bound(&self) -> bool {
+        matches!(*self.cause, LoadFailure::WeightsOverBound { .. } | LoadFailure::CacheOverBound { .. })
+    }
+}
+
+fn size(bytes: usize) -> String {
+    indicatif::DecimalBytes(bytes as u64).to_string()
 }
 
 /// Why a request failed. A `param` is the name of the request's field that is at fault.
@@ -64,7 +85,9 @@ pub(crate) enum ApiError {
         "There is nothing at {path}. OpenAI's clients need a base URL that ends in /v1, and others one without it."
     )]
     UnknownUrl { path: String },
-    #[error("This part of Ollama's API is not implemented. Name the models to serve in the command `packwise serve`.")]
+    #[error(
+        "This part of Ollama's API is not implemented. Use `packwise pull` and `packwise rm`, or name the models in the command `packwise serve`."
+    )]
     OllamaManagement,
     #[error("{path} does not take {method}.")]
     MethodNotAllowed { path: String, method: Method },
@@ -128,6 +151,8 @@ pub(crate) enum ApiError {
     Load(#[from] LoadError),
     #[error("{0}")]
     Projector(String),
+    #[error("cannot list the models: {0}")]
+    Library(String),
     #[error("the model gave values that are not numbers (NaN); its file may be damaged")]
     NanEmbedding,
     #[error("{model} has stopped: {cause}")]
@@ -165,6 +190,7 @@ impl ApiError {
             Self::InvalidJson(_) | Self::BodyNotObject => "invalid_json",
             Self::ModelNotFound { .. } => "model_not_found",
             Self::ContextOverflow { .. } | Self::InputTooLong { .. } => "context_length_exceeded",
+            Self::Load(error) if error.is_over_bound() => "model_too_large",
             Self::QueueFull => "rate_limit_exceeded",
             _ if self.status().is_server_error() => "server_error",
             _ => "invalid_value",
@@ -179,6 +205,7 @@ impl ApiError {
             Self::InputTooLong { param, .. } => Some(param),
             Self::Sampling(error) => Some(error.parameter()),
             Self::EmbeddingModel { .. } | Self::NoChatTemplate { .. } | Self::BrokenChatTemplate(_) => Some("model"),
+            Self::Load(error) if error.is_over_bound() => Some("model"),
             Self::Messages(_) => Some("messages"),
             Self::TooManySequences { .. } => Some("n"),
             Self::Generation(GenerationError::Prompt(EngineError::ImageNotFinite | EngineError::File(_))) => None,

@@ -9,10 +9,10 @@ use packwise_text::Delta;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
+use crate::catalog::ModelLease;
 use crate::error::ApiError;
 use crate::log::RequestLog;
 use crate::metrics::ModelMetrics;
-use crate::model::LoadedModel;
 
 /// With this many events unread, a request's generation pauses.
 const MAX_BACKLOG: usize = 512;
@@ -44,7 +44,7 @@ pub(crate) struct EventStream {
     unfinished: usize,
     /// The prompts' tokens.
     pub prompt_tokens: usize,
-    model: Arc<LoadedModel>,
+    model: Arc<ModelLease>,
     log: RequestLog,
     queued_at: Instant,
     first_token_at: Option<Instant>,
@@ -56,7 +56,7 @@ pub(crate) struct EventStream {
 impl EventStream {
     /// A stream with a sink for each of `slots`. A prompt's `n` choices have consecutive indices.
     pub fn new(
-        model: Arc<LoadedModel>,
+        model: Arc<ModelLease>,
         log: RequestLog,
         mut slots: OwnedSemaphorePermit,
         n: usize,

@@ -10,11 +10,11 @@
 //! | `protocol` | Wire formats: JSON to a typed request, and events and errors back to JSON |
 //! | `server`, `prepare` | Run a typed request: check it, take slots, build its prompts, submit it |
 //! | `retrieval` | Runs a request for embeddings or reranking |
-//! | `catalog`, `model` | The models, each loaded on first use |
+//! | `catalog`, `library`, `model` | The models, and which of them are loaded |
+//! | `loading`, `model_files`, `footprint` | Load a model on first use, within the bound on memory |
 //! | `worker`, `memory` | The thread that runs the models, and the memory that they share |
+//! | `terminal` | The banner |
 //! | `request`, `event`, `metrics`, `log`, `error`, `config` | The types that pass between these |
-
-#![forbid(unsafe_code)]
 
 mod access;
 mod catalog;
@@ -22,10 +22,14 @@ mod config;
 mod connection;
 mod error;
 mod event;
+mod footprint;
+mod library;
+mod loading;
 mod log;
 mod memory;
 mod metrics;
 mod model;
+mod model_files;
 mod prepare;
 mod protocol;
 mod request;
@@ -33,6 +37,7 @@ mod retrieval;
 mod routes;
 mod server;
 mod signals;
+mod terminal;
 mod vision;
 mod worker;
 
@@ -43,28 +48,30 @@ use std::time::Duration;
 use futures_util::future::{Either, select};
 use tokio::sync::oneshot;
 
-pub use config::{Config, ModelSpec};
+use catalog::Catalog;
+pub use config::{Config, ModelSettings, ModelSpec};
 pub use error::{Error, LoadError};
+pub use library::{Library, LibraryModel};
 use log::Log;
-use model::LoadedModel;
 use server::Server;
 use signals::Signals;
-pub use vision::VisionLoader;
+pub use vision::{ProjectorOpener, VisionLoader};
 use worker::Worker;
 
 /// How long requests may go on after the signal to stop.
 const GRACE_PERIOD: Duration = Duration::from_secs(60);
-/// How often models are checked for a `keep_alive` that has run out.
+/// How often models are checked for an idle time that has run out.
 const EXPIRY_CHECK: Duration = Duration::from_secs(1);
 /// Templates and schemas are walked recursively, as deep as a request may be nested.
 const STACK_BYTES: usize = 8 << 20;
 
 /// Serves `models` until SIGTERM or Ctrl-C, then lets the requests in progress finish. The first model is loaded at
-/// once, and the others when they are asked for. It logs through `tracing`.
+/// once, and the others when they are asked for. With a [`Config::library`], `models` should be empty. It logs through `tracing`.
 pub fn serve(listener: TcpListener, models: Vec<ModelSpec>, config: Config) -> Result<(), Error> {
     let log = Log::start()?;
-    let (worker, worker_ended) = Worker::start(memory::cache_budget(), log.clone())?;
-    let server = Arc::new(Server::new(listener.local_addr()?, models, config, worker, log.clone()));
+    let catalog = Arc::new(Catalog::new(models, config.idle_unload));
+    let (worker, worker_ended) = Worker::start(memory::cache_budget(), config.memory, &catalog, log.clone())?;
+    let server = Arc::new(Server::new(listener.local_addr()?, catalog, config, worker, log.clone()));
     listener.set_nonblocking(true)?;
     // Each blocking thread keeps a heap of its own, and a few are enough to tokenize for one worker.
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -84,11 +91,19 @@ pub fn serve(listener: TcpListener, models: Vec<ModelSpec>, config: Config) -> R
 }
 
 async fn listen(listener: TcpListener, server: Arc<Server>) -> Result<(), Error> {
-    let first = server.catalog.entries().first().ok_or(Error::NoModels)?;
-    let first = server.load(first).await?;
+    let first = match server.catalog.entries().first() {
+        Some(entry) => Some(server.load(entry).await?),
+        None => None,
+    };
+    let unconverted = server.read_library().await.map_err(|error| Error::Library(error.to_string()))?;
+    let mut names = server.catalog.names();
+    names.extend(unconverted.into_iter().map(|model| model.name));
+    if names.is_empty() {
+        return Err(Error::NoModels);
+    }
     let mut signals = Signals::new()?;
     let listener = tokio::net::TcpListener::from_std(listener)?;
-    log_start(&server, &first);
+    terminal::log_start(&server, &names, first.as_ref().map(|lease| &***lease));
     drop(first);
     tokio::spawn(unload_expired(server.clone()));
 
@@ -106,26 +121,6 @@ async fn listen(listener: TcpListener, server: Arc<Server>) -> Result<(), Error>
 async fn unload_expired(server: Arc<Server>) {
     loop {
         tokio::time::sleep(EXPIRY_CHECK).await;
-        server.catalog.entries().iter().for_each(|entry| drop(entry.loaded()));
+        drop(server.catalog.loaded());
     }
-}
-
-fn log_start(server: &Server, first: &LoadedModel) {
-    let (address, LoadedModel { context, device, .. }) = (server.address, first);
-    if server.config.api_key.is_none() && !address.ip().is_loopback() {
-        tracing::warn!("anyone who can reach this machine may use the server; see --api-key");
-    }
-    let budget = server.worker.memory_budget;
-    if *context < first.requested_context && budget < server.config.limits.memory {
-        tracing::warn!(
-            "this process has only {} MB left for the KV cache, which holds {context} tokens",
-            budget / 1_000_000
-        );
-    } else if *context < first.requested_context && server.config.options.context.is_some() {
-        tracing::warn!("--cache-memory holds only {context} tokens, fewer than --ctx asks for");
-    }
-    let names = server.catalog.names();
-    let whose = if names.len() > 1 { " for the first" } else { "" };
-    tracing::info!("Serving {}, with a context of {context} tokens{whose}, on {device}", names.join(", "));
-    tracing::info!("Chat at http://{address}/ or give clients the base URL http://{address}/v1");
 }

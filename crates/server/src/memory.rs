@@ -1,4 +1,4 @@
-//! How much memory the KV caches of all models may take together.
+//! How much memory the KV caches of all models may take together, and how freed memory goes back to the system.
 
 /// The most that is kept back for activations, requests and the allocator.
 const MAX_RESERVE: u64 = 1 << 30;
@@ -7,6 +7,16 @@ const MAX_RESERVE: u64 = 1 << 30;
 pub(crate) fn cache_budget() -> usize {
     let budget = headroom().map(|bytes| bytes - (bytes / 3).min(MAX_RESERVE));
     budget.and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX)
+}
+
+/// Returns the heap's free pages to the system. glibc otherwise keeps them, and most KV cache pages are on the heap.
+#[allow(unsafe_code)]
+pub(crate) fn trim_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it has no preconditions, takes the allocator's own locks, and touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }
 
 /// The least that the machine's memory, the cgroup and `ulimit` leave. Mapped weights count only against the address

@@ -6,19 +6,22 @@ use std::sync::{Arc, Mutex, PoisonError};
 use packwise_arch::Description;
 use packwise_engine::{Model, Sampling, Scheduler, Speculation};
 use packwise_generation::{GrammarCompiler, GrammarError, ModelKind, Retrieval, Vision};
-use packwise_gguf::Gguf;
-use packwise_text::{ChatTemplate, Reply, Tokenizer};
+use packwise_text::{ChatInput, ChatTemplate, Message, Reply, Role, Tokenizer};
 
 use crate::catalog::CatalogEntry;
-use crate::config::Config;
+use crate::config::{Config, ModelSettings};
 use crate::error::{ApiError, LoadFailure};
+use crate::footprint::Footprint;
 use crate::metrics::ModelMetrics;
+use crate::model_files::ModelFiles;
+use crate::terminal::printable;
 use crate::vision::LazyVision;
 use crate::worker::{RunnerHandle, Worker};
 
 pub(crate) struct LoadedModel {
     pub name: String,
-    pub runner: RunnerHandle,
+    pub settings: ModelSettings,
+    pub footprint: Footprint,
     pub metrics: ModelMetrics,
     pub tokenizer: Arc<Tokenizer>,
     pub default_sampling: Sampling,
@@ -26,6 +29,7 @@ pub(crate) struct LoadedModel {
     pub context: usize,
     /// The context that more cache memory would allow.
     pub requested_context: usize,
+    pub has_warned_of_context: bool,
     /// The context before an embedding model's `max_seq_length` lowered it.
     pub full_context: usize,
     pub vocab_size: usize,
@@ -40,23 +44,26 @@ pub(crate) struct LoadedModel {
     template: Result<Option<ChatTemplate>, Arc<packwise_text::Error>>,
     /// By the control tokens that a reply shows, of which a model has two or three sets.
     grammar_compilers: Mutex<HashMap<Vec<u32>, Arc<GrammarCompiler>>>,
+    /// Last, so that the rest has been freed when the worker drops the model and trims the heap.
+    pub runner: RunnerHandle,
 }
 
 impl LoadedModel {
     /// Loads a model, and gives it to the worker.
     pub fn load(
         entry: &CatalogEntry,
-        file: &Gguf,
+        files: ModelFiles,
         config: &Config,
         worker: &Worker,
         metrics: impl FnOnce() -> ModelMetrics,
     ) -> Result<Self, LoadFailure> {
-        let name = entry.name.as_str();
+        let ModelFiles { model: file, speculation, mut footprint, projector_failure } = files;
+        let (name, settings, file) = (entry.name.as_str(), &entry.settings, &file);
         let description = Description::from_gguf(file).map_err(packwise_engine::Error::from)?;
         let (kind, blueprint) = (ModelKind::of(&description), description.blueprint());
         let tokenizer = Arc::new(Tokenizer::from_gguf(file)?);
         if let Some(warning) = tokenizer.warning() {
-            tracing::warn!("{warning}");
+            tracing::warn!("{}", printable(&warning.to_string()));
         }
         let retrieval = Retrieval::new(file, &description, tokenizer.clone())?;
         // One context is asked of all the models, so it is lowered for those that cannot go past their own.
@@ -65,34 +72,52 @@ impl LoadedModel {
             ModelKind::Generator => blueprint.embedding.positions.map_or(usize::MAX, |_| blueprint.context),
             ModelKind::Embedder | ModelKind::Reranker => retrieval.max_length(),
         };
-        let wanted = options.context.unwrap_or(blueprint.context);
+        options.adapter = settings.adapter.clone().or(options.adapter);
+        let wanted = settings.context.or(options.context).unwrap_or(blueprint.context);
         options.context = Some(wanted.min(most));
         let model = Model::load(file, &options)?;
         let (vocab_size, can_generate) = (model.vocabulary(), model.has_logits());
         let (requested_context, device) = (model.context(), model.device());
         let mut limits = config.limits;
         limits.memory = limits.memory.min(worker.memory_budget);
-        let speculation = match (&config.speculation, config.mtp_files.get(name)) {
-            _ if kind != ModelKind::Generator => Speculation::Off,
-            (Speculation::Draft(draft), _) | (Speculation::Mtp, Some(draft)) => Speculation::Draft(current(draft)?),
-            (other, _) => other.clone(),
-        };
-        let mut scheduler = Scheduler::new(model, limits).speculating(&speculation, file, &options)?;
+        let (unbounded_limit, mut draft_limit) = (limits.memory, limits.memory);
+        if let Some(bound) = config.memory {
+            let has_drafter = matches!(speculation, Speculation::Mtp | Speculation::Draft(_));
+            limits.memory = footprint.reserve_cache(&model, has_drafter, bound, limits.memory)?;
+            draft_limit = footprint.draft_cache;
+        }
+        let mut scheduler = Scheduler::new(model, limits);
+        // A drafter keeps the limit that the scheduler has when it is made.
+        scheduler.set_memory_limit(draft_limit);
+        scheduler = scheduler.speculating(&speculation, file, &options)?;
+        scheduler.set_memory_limit(limits.memory);
         let context = scheduler.context();
         if context == 0 {
             return Err(LoadFailure::CacheTooSmall);
         }
+        let is_bound_tighter = limits.memory < unbounded_limit;
+        let has_warned_of_context = context < requested_context && (is_bound_tighter || settings.context.is_some());
+        if has_warned_of_context {
+            let flag = if is_bound_tighter { "--memory" } else { "--cache-memory" };
+            tracing::warn!("{flag} leaves {} a context of {context} tokens, not {requested_context}", printable(name));
+        }
         if let Some(disk_cache) = &config.disk_cache {
             scheduler = scheduler.with_disk_cache(disk_cache.clone(), file, &options)?;
         }
-        let metrics = metrics();
+        let (metrics, mut mapped) = (metrics(), vec![file.clone()]);
+        if let Speculation::Draft(draft) = speculation {
+            mapped.push(draft);
+        }
         Ok(Self {
             name: name.to_owned(),
-            runner: worker.add(name, scheduler, limits.memory, metrics.clone()),
+            settings: settings.clone(),
+            runner: worker.add(name, scheduler, limits.memory, footprint.clone(), mapped, metrics.clone()),
+            footprint,
+            has_warned_of_context,
             metrics,
-            template: ChatTemplate::from_metadata(file.metadata(), &tokenizer).map_err(Arc::new),
+            template: settings.chat_template(file, &tokenizer).map_err(Arc::new),
             tokenizer,
-            default_sampling: Sampling::recommended(file.metadata()),
+            default_sampling: settings.sampling.clone().unwrap_or_else(|| Sampling::recommended(file.metadata())),
             context,
             requested_context,
             full_context: wanted.min(blueprint.context),
@@ -101,9 +126,25 @@ impl LoadedModel {
             retrieval: retrieval.limited_to(context),
             can_generate,
             device,
-            vision: LazyVision::new(entry.vision.clone(), description, options),
+            vision: LazyVision::new(entry, projector_failure, description, options),
             grammar_compilers: Mutex::default(),
         })
+    }
+
+    /// Its weights, and the KV cache that it has allocated.
+    pub fn memory_bytes(&self) -> usize {
+        let mut footprint = self.footprint.clone();
+        self.vision.file().iter().for_each(|projector| footprint.add_file(projector));
+        Footprint::loaded_bytes([&footprint]) + self.runner.cache_bytes()
+    }
+
+    /// Puts the model's system prompt before a conversation that has none of its own.
+    pub fn add_system_prompt(&self, chat: &mut ChatInput) {
+        if let Some(system) = &self.settings.system
+            && chat.messages.iter().all(|message| message.role != Role::System)
+        {
+            chat.messages.insert(0, Message::new(Role::System, system.as_str()));
+        }
     }
 
     pub fn require_generation(&self) -> Result<(), ApiError> {
@@ -157,10 +198,4 @@ impl LoadedModel {
         compilers.insert(reply.shown_control_ids().to_vec(), compiler.clone());
         Ok(compiler)
     }
-}
-
-/// The file, watched. It is opened again if it has been changed in place.
-pub(crate) fn current(file: &Gguf) -> Result<Gguf, packwise_gguf::Error> {
-    file.watch();
-    file.check_unchanged().map(|()| file.clone()).or_else(|_| Gguf::open(file.path()).inspect(Gguf::watch))
 }

@@ -44,6 +44,7 @@ pub(crate) fn prepare(
             if !request.left_out.is_empty() {
                 log.add("tools_left_out", request.left_out.join(","));
             }
+            model.add_system_prompt(&mut request.chat);
             let (prompt, images) = fitting_prompt(&mut request, room, model, log)?;
             let mut input =
                 GenerationInput::chat(model.chat_template()?, &model.tokenizer, &request.chat, prompt, &stop);
@@ -97,12 +98,14 @@ pub(crate) fn check_message_count(count: usize) -> Result<(), ApiError> {
     Ok(())
 }
 
+/// The tokens that a conversation would be given as, for a route that only counts or shows them.
+pub(crate) fn chat_tokens(mut chat: ChatInput, model: &LoadedModel) -> Result<Vec<u32>, ApiError> {
+    model.add_system_prompt(&mut chat);
+    Ok(chat_prompt(&chat, model.context.max(MAX_COUNTED_TOKENS), model)?.0.ids)
+}
+
 /// Applies the chat template. It gives up early on a conversation that is far longer than `limit` tokens.
-pub(crate) fn chat_prompt(
-    chat: &ChatInput,
-    limit: usize,
-    model: &LoadedModel,
-) -> Result<(Prompt, PromptImages), ApiError> {
+fn chat_prompt(chat: &ChatInput, limit: usize, model: &LoadedModel) -> Result<(Prompt, PromptImages), ApiError> {
     check_message_count(chat.messages.len())?;
     if chat.tools.len() > MAX_TOOLS {
         return Err(ApiError::invalid(

@@ -1,20 +1,20 @@
 //! The server's shared state, and the running of typed requests. Nothing here knows a protocol.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use packwise_generation::Generation;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::task::spawn_blocking;
 
-use crate::catalog::{Catalog, CatalogEntry};
-use crate::config::{Config, ModelSpec};
-use crate::error::{ApiError, LoadError, LoadFailure};
+use crate::catalog::{Catalog, ModelLease};
+use crate::config::Config;
+use crate::error::ApiError;
 use crate::event::EventStream;
+use crate::library::LibraryState;
 use crate::log::{Log, RequestLog};
-use crate::metrics::Metrics;
-use crate::model::{self, LoadedModel};
+use crate::metrics::{Metrics, ModelMetrics};
 use crate::prepare::prepare;
 use crate::request::GenerationRequest;
 use crate::worker::Worker;
@@ -23,8 +23,13 @@ pub(crate) struct Server {
     pub config: Config,
     pub address: SocketAddr,
     pub started_at: SystemTime,
-    pub catalog: Catalog,
+    pub catalog: Arc<Catalog>,
+    pub library: LibraryState,
+    /// Held by the one request that may claim memory under [`Config::memory`].
+    pub turn: Arc<tokio::sync::Mutex<()>>,
     pub metrics: Metrics,
+    /// By name, registered when a model is first loaded.
+    pub model_metrics: Mutex<HashMap<String, ModelMetrics>>,
     pub log: Log,
     pub worker: Worker,
     /// One permit for each KiB of [`Config::request_memory`].
@@ -33,11 +38,14 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    pub fn new(address: SocketAddr, models: Vec<ModelSpec>, config: Config, worker: Worker, log: Log) -> Self {
+    pub fn new(address: SocketAddr, catalog: Arc<Catalog>, config: Config, worker: Worker, log: Log) -> Self {
         Self {
             address,
             started_at: SystemTime::now(),
-            catalog: Catalog::new(models),
+            catalog,
+            library: LibraryState::default(),
+            turn: Arc::default(),
+            model_metrics: Mutex::default(),
             metrics: Metrics::new(),
             log,
             worker,
@@ -56,32 +64,12 @@ impl Server {
         self.slots.clone().try_acquire_many_owned(count as u32).map_err(|_| ApiError::QueueFull)
     }
 
-    /// Loads a model unless it is loaded. After a failure, the next call tries again.
-    pub async fn load(self: &Arc<Self>, entry: &Arc<CatalogEntry>) -> Result<Arc<LoadedModel>, LoadError> {
-        let loading = entry.loading.clone().lock_owned().await;
-        if let Some(model) = entry.acquire() {
-            return Ok(model);
-        }
-        let (server, name, entry) = (self.clone(), entry.name.clone(), entry.clone());
-        // It goes on if the request that began it is dropped.
-        let load = move || -> Result<_, LoadFailure> {
-            let _loading = loading;
-            let file = model::current(&entry.file())?;
-            let metrics = || entry.metrics.get_or_init(|| server.metrics.add_model(&entry.name)).clone();
-            let model = Arc::new(LoadedModel::load(&entry, &file, &server.config, &server.worker, metrics)?);
-            entry.set_loaded(file, model.clone());
-            Ok(model)
-        };
-        let loaded = spawn_blocking(load).await.unwrap_or_else(|panic| Err(panic.into()));
-        loaded.map_err(|cause| LoadError { model: name, cause: Box::new(cause) })
-    }
-
     /// Queues `request.n` sequences for each prompt. `slot` is the one that the request took before it was parsed.
     ///
     /// This tokenizes and compiles grammars, so call it on a blocking thread.
     pub fn generate(
         &self,
-        model: &Arc<LoadedModel>,
+        model: &Arc<ModelLease>,
         request: GenerationRequest,
         mut slot: OwnedSemaphorePermit,
         log: &RequestLog,

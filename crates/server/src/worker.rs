@@ -4,17 +4,22 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use packwise_engine::{EmbeddingClient, Job, Scheduler, Statistics};
 use packwise_generation::Generation;
+use packwise_gguf::{Gguf, Tensor};
 use tokio::sync::oneshot;
 
+use crate::catalog::Catalog;
 use crate::error::ApiError;
 use crate::event::ChoiceSink;
+use crate::footprint::Footprint;
 use crate::log::Log;
+use crate::memory::trim_heap;
 use crate::metrics::ModelMetrics;
+use crate::terminal::printable;
 
 pub(crate) type ModelScheduler = Scheduler<Generation<ChoiceSink>>;
 
@@ -35,6 +40,11 @@ struct ModelRunner {
     memory_limit: usize,
     /// The most that it has taken since it last released what it did not use.
     allocated: usize,
+    /// `allocated`, for other threads.
+    reported_bytes: Arc<AtomicUsize>,
+    footprint: Footprint,
+    /// The files that stay mapped after the model is unloaded.
+    files: Vec<Gguf>,
     /// As they were last reported.
     statistics: Statistics,
     /// The time of its steps, on a clock that skips ahead while it is idle. The model that is furthest behind steps.
@@ -61,6 +71,7 @@ impl ModelRunner {
         self.metrics.count_since(std::mem::replace(&mut self.statistics, statistics), statistics);
         self.metrics.set_cache(self.scheduler.model().usage());
         self.metrics.set_scheduler(statistics);
+        self.reported_bytes.store(self.allocated, Ordering::Relaxed);
     }
 
     fn cache_bytes(&mut self) -> usize {
@@ -73,6 +84,7 @@ impl ModelRunner {
         while self.cache_bytes() > target && self.scheduler.evict() {}
         if self.cache_bytes() < self.allocated {
             self.scheduler.model().release_unused();
+            trim_heap();
             self.allocated = self.cache_bytes();
             self.report();
         }
@@ -83,6 +95,7 @@ impl Drop for ModelRunner {
     fn drop(&mut self) {
         self.metrics.set_cache(Default::default());
         self.metrics.set_scheduler(Default::default());
+        self.files.iter().flat_map(Gguf::tensors).for_each(Tensor::release);
     }
 }
 
@@ -90,6 +103,10 @@ struct ModelRunners {
     by_id: BTreeMap<usize, ModelRunner>,
     /// For the caches of all models.
     memory_budget: usize,
+    /// For their caches and their weights.
+    memory_bound: Option<usize>,
+    /// Weak, because its models keep this thread alive.
+    catalog: Weak<Catalog>,
     /// The `time_used` of the model that stepped last, before its step.
     clock: Duration,
     log: Log,
@@ -104,7 +121,8 @@ impl ModelRunners {
         // If no model has room for all that it wants, the one that holds the most goes on, and will free it.
         let largest = busy.iter().copied().max_by_key(|id| self.by_id[id].allocated);
         let Some(id) = busy.iter().copied().find(|&id| self.make_room(id)).or(largest) else { return false };
-        let runner = self.by_id.get_mut(&id).expect("the model is busy");
+        // A model whose only work was to end a cancelled job may have been unloaded to make room.
+        let Some(runner) = self.by_id.get_mut(&id) else { return true };
         runner.time_used = runner.time_used.max(self.clock);
         self.clock = runner.time_used;
         runner.scheduler.set_sharing_cores(busy.len() > 1);
@@ -112,26 +130,66 @@ impl ModelRunners {
         true
     }
 
-    /// Takes from the other models the memory that this one wants, as far as their running jobs allow. Returns whether
-    /// that was enough.
+    /// Takes from the other models the memory that this one wants, as far as their running jobs allow: first their
+    /// cached prefixes, and then under a bound the idle models themselves. Returns whether that was enough.
     fn make_room(&mut self, id: usize) -> bool {
-        let wanted = self.by_id[&id].scheduler.wanted_memory().min(self.by_id[&id].memory_limit);
+        loop {
+            let Some(runner) = self.by_id.get(&id) else { return false };
+            let limit = runner.memory_limit.min(self.share_of_bound(runner));
+            let wanted = runner.scheduler.wanted_memory().min(limit);
+            let (bound_left, held) = (self.bound_left(), self.shrink_others(id, wanted));
+            if held + wanted > bound_left && self.unload_idle_model() {
+                continue;
+            }
+            let room = self.memory_budget.min(bound_left).saturating_sub(held);
+            let runner = self.by_id.get_mut(&id).expect("the model is loaded");
+            if runner.allocated > room {
+ runner.shrink(runner.allocated - room);
+ }
+            runner.scheduler.set_memory_limit(room.min(limit));
+            return wanted <= room;
+        }
+    }
+
+    /// Shrinks the caches of all models but `id` until `wanted` bytes are left, and returns what they still hold.
+    fn shrink_others(&mut self, id: usize, wanted: usize) -> usize {
+        let budget = self.memory_budget.min(self.bound_left());
         let mut others: Vec<_> =
             self.by_id.iter_mut().filter(|(other, _)| **other != id).map(|(_, runner)| runner).collect();
         others.sort_by_key(|other| other.time_used);
         let mut held: usize = others.iter().map(|other| other.allocated).sum();
         for other in others {
-            let excess = (held + wanted).saturating_sub(self.memory_budget);
+            let excess = (held + wanted).saturating_sub(budget);
             if excess > 0 {
                 held -= other.allocated;
                 other.shrink(excess);
                 held += other.allocated;
             }
         }
-        let room = self.memory_budget.saturating_sub(held);
-        let runner = self.by_id.get_mut(&id).expect("the model is busy");
-        runner.scheduler.set_memory_limit(room.min(runner.memory_limit));
-        wanted <= room
+        held
+    }
+
+    /// What the bound leaves for KV caches, beside the models that are loaded.
+    fn bound_left(&self) -> usize {
+        let Some(bound) = self.memory_bound else { return usize::MAX };
+        bound.saturating_sub(Footprint::loaded_bytes(self.by_id.values().map(|runner| &runner.footprint)))
+    }
+
+    /// A busy model's reserve, and an equal part of what the bound has beyond the reserves of all busy models.
+    fn share_of_bound(&self, runner: &ModelRunner) -> usize {
+        let Some(bound) = self.memory_bound else { return usize::MAX };
+        let busy = self.by_id.values().filter(|other| !other.scheduler.is_idle()).map(|other| &other.footprint);
+        runner.footprint.cache_reserve + bound.saturating_sub(Footprint::busy_bytes(busy.clone())) / busy.count().max(1)
+    }
+
+    fn unload_idle_model(&mut self) -> bool {
+        let unloaded = self.catalog.upgrade().and_then(|catalog| catalog.unload_least_recent());
+        unloaded.inspect(|&id| self.remove(id)).is_some()
+    }
+
+    fn remove(&mut self, id: usize) {
+        self.by_id.remove(&id);
+        trim_heap();
     }
 
     /// Works on a model, unless it is gone. After an error or a panic it is dropped, which fails its requests.
@@ -142,10 +200,10 @@ impl ModelRunners {
             Ok(Err(error)) => error.to_string(),
             Err(panic) => format!("a bug in packwise: {}", panic_message(&*panic)),
         };
-        self.log
-            .error(format!("{} has stopped, and will be loaded again when it is next needed: {cause}", runner.name));
+        let message = format!("{} has stopped, and will be loaded again when it is next needed: {cause}", runner.name);
+        self.log.error(printable(&message));
         runner.failure.get_or_init(|| cause);
-        self.by_id.remove(&id);
+        self.remove(id);
     }
 }
 
@@ -180,12 +238,18 @@ pub(crate) struct Worker {
 
 impl Worker {
     /// The receiver resolves when the thread has ended.
-    pub fn start(memory_budget: usize, log: Log) -> std::io::Result<(Self, oneshot::Receiver<()>)> {
+    pub fn start(
+        memory_budget: usize,
+        memory_bound: Option<usize>,
+        catalog: &Arc<Catalog>,
+        log: Log,
+    ) -> std::io::Result<(Self, oneshot::Receiver<()>)> {
         let (sender, commands) = mpsc::channel();
         let (alive, ended) = oneshot::channel();
+        let (by_id, catalog, clock) = (BTreeMap::new(), Arc::downgrade(catalog), Duration::ZERO);
         std::thread::Builder::new().name("models".into()).spawn(move || {
             let _alive = alive;
-            run(&commands, ModelRunners { by_id: BTreeMap::new(), memory_budget, clock: Duration::ZERO, log });
+            run(&commands, ModelRunners { by_id, memory_budget, memory_bound, catalog, clock, log });
         })?;
         Ok((Self { commands: sender, next_id: AtomicUsize::new(0), memory_budget }, ended))
     }
@@ -196,10 +260,18 @@ impl Worker {
         name: &str,
         scheduler: ModelScheduler,
         memory_limit: usize,
+        footprint: Footprint,
+        files: Vec<Gguf>,
         metrics: ModelMetrics,
     ) -> RunnerHandle {
         let (id, name, failure) = (self.next_id.fetch_add(1, Ordering::Relaxed), name.to_owned(), Failure::default());
-        let handle = RunnerHandle { id, name: name.clone(), commands: self.commands.clone(), failure: failure.clone() };
+        let handle = RunnerHandle {
+            id,
+            name: name.clone(),
+            commands: self.commands.clone(),
+            failure: failure.clone(),
+            cache_bytes: Arc::default(),
+        };
         let time_used = Duration::ZERO;
         let runner = ModelRunner {
             name,
@@ -208,10 +280,16 @@ impl Worker {
             failure,
             memory_limit,
             allocated: 0,
+            reported_bytes: handle.cache_bytes.clone(),
+            footprint,
+            files,
             statistics: Statistics::default(),
             time_used,
         };
-        handle.send(move |runners| drop(runners.by_id.insert(id, runner)));
+        handle.send(move |runners| {
+            runners.by_id.insert(id, runner);
+            runners.shrink_others(id, 0);
+        });
         handle
     }
 }
@@ -222,9 +300,19 @@ pub(crate) struct RunnerHandle {
     name: String,
     commands: mpsc::Sender<Command>,
     failure: Failure,
+    cache_bytes: Arc<AtomicUsize>,
 }
 
 impl RunnerHandle {
+    pub fn id(&self) -> usize {
+        self.id
+    }
+
+    /// The memory that the KV cache has allocated.
+    pub fn cache_bytes(&self) -> usize {
+        self.cache_bytes.load(Ordering::Relaxed)
+    }
+
     pub fn submit(&self, jobs: Vec<Job<Generation<ChoiceSink>>>) {
         self.with_scheduler(|scheduler| jobs.into_iter().for_each(|job| scheduler.submit(job)));
     }
@@ -268,7 +356,7 @@ impl RunnerHandle {
 impl Drop for RunnerHandle {
     fn drop(&mut self) {
         let id = self.id;
-        self.send(move |runners| drop(runners.by_id.remove(&id)));
+        self.send(move |runners| runners.remove(id));
     }
 }
 

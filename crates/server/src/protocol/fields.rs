@@ -29,7 +29,7 @@ pub(super) fn generation_request(
     let mut request = GenerationRequest::new(input, sampling(fields, model)?, stream);
     request.stop = match &fields["stop"] {
         Value::String(one) => vec![one.clone()],
-        _ => fields.field("stop")?.unwrap_or_default(),
+        _ => fields.field("stop")?.unwrap_or_else(|| model.settings.stop.clone()),
     };
     request.ignore_eos = fields.flag("ignore_eos")?;
     request.params.parallel_tool_calls = fields.field("parallel_tool_calls")?.unwrap_or(true);
@@ -65,7 +65,7 @@ fn sampling(fields: &Value, model: &LoadedModel) -> Result<Sampling, ApiError> {
     sampling.repetition_penalty = repetition_penalty.unwrap_or(sampling.repetition_penalty);
     sampling.repeat_last_n = token_limit(fields, &["repeat_last_n"])?.unwrap_or(sampling.repeat_last_n);
     sampling.top_k = fields.field::<i64>("top_k")?.map_or(sampling.top_k, |count| count.max(0) as usize);
-    sampling.seed = fields.field::<i128>("seed")?.map(|seed| seed as u64);
+    sampling.seed = fields.field::<i128>("seed")?.map(|seed| seed as u64).or(sampling.seed);
     for (token, bias) in fields.field::<BTreeMap<&str, f32>>("logit_bias")?.unwrap_or_default() {
         let Some(id) = token.parse().ok().filter(|&id: &u32| (id as usize) < model.vocab_size) else {
             let message = format!("logit_bias takes token ids below {}, not {token:?}", model.vocab_size);

@@ -12,10 +12,9 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout_at};
 
 use super::json_body::{Fields, JsonBody};
-use crate::catalog::CatalogEntry;
+use crate::catalog::{CatalogEntry, ModelLease};
 use crate::error::ApiError;
 use crate::log::RequestLog;
-use crate::model::LoadedModel;
 use crate::server::Server;
 
 /// A body that arrives more slowly than this, after the timeout's head start, is refused.
@@ -34,6 +33,8 @@ pub(super) struct JsonRequest {
     pub body: JsonBody,
     /// The kind of model that gets the request if the body names none.
     preferred_kind: ModelKind,
+    /// How long the model should stay loaded afterwards, if the request says.
+    pub keep_alive: Option<Duration>,
     /// The body's share of the server's memory for requests.
     memory: MemoryShare,
     /// Is dropped with the handler's future, when the client leaves.
@@ -58,7 +59,15 @@ impl FromRequest<Arc<Server>> for JsonRequest {
             Ok((JsonBody::parse(&bytes, parser_client)?, memory))
         };
         let (body, memory) = if is_small { parse() } else { spawn_blocking(parse).await? }?;
-        Ok(Self { server: server.clone(), log, body, preferred_kind: ModelKind::Generator, memory, client })
+        Ok(Self {
+            server: server.clone(),
+            log,
+            body,
+            preferred_kind: ModelKind::Generator,
+            keep_alive: None,
+            memory,
+            client,
+        })
     }
 }
 
@@ -68,15 +77,19 @@ impl JsonRequest {
     }
 
     /// The model that the body names, or the first of the preferred kind if it names none.
-    pub fn entry(&self) -> Result<&Arc<CatalogEntry>, ApiError> {
-        self.server.catalog.find_preferring(self.body.field("model")?.unwrap_or_default(), self.preferred_kind)
+    pub async fn entry(&self) -> Result<Arc<CatalogEntry>, ApiError> {
+        self.server.find_or_convert(self.body.field("model")?.unwrap_or_default(), self.preferred_kind).await
     }
 
     /// Loads the model if need be.
-    pub async fn model(&self) -> Result<Arc<LoadedModel>, ApiError> {
-        let entry = self.entry()?;
+    pub async fn model(&self) -> Result<Arc<ModelLease>, ApiError> {
+        let entry = self.entry().await?;
         self.log.add("model", &entry.name);
-        Ok(self.server.load(entry).await?)
+        let lease = self.server.lease(&entry).await?;
+        if let Some(keep_alive) = self.keep_alive {
+            entry.set_keep_alive(keep_alive);
+        }
+        Ok(lease)
     }
 
     /// Works on the body on a blocking thread, unless the client has left by the time that one is free.

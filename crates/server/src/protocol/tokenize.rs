@@ -15,7 +15,7 @@ use super::response::{json_response, json_text_response};
 use super::{fields, openai};
 use crate::error::ApiError;
 use crate::model::LoadedModel;
-use crate::prepare::{MAX_COUNTED_TOKENS, chat_prompt};
+use crate::prepare::{MAX_COUNTED_TOKENS, chat_tokens};
 use crate::server::Server;
 
 pub(crate) fn routes() -> Router<Arc<Server>> {
@@ -43,7 +43,7 @@ async fn tokenize(request: JsonRequest) -> Result<Response, ApiError> {
 fn ids(body: &JsonBody, model: &LoadedModel) -> Result<Vec<u32>, ApiError> {
     let limit = model.context.max(MAX_COUNTED_TOKENS);
     if !body["messages"].is_null() {
-        return Ok(chat_prompt(&openai::chat_input(body)?, limit, model)?.0.ids);
+        return chat_tokens(openai::chat_input(body)?, model);
     }
     // The two servers differ in their defaults too.
     let (param, text, adds_special) = match (body.field::<&str>("content")?, body.field("prompt")?) {

@@ -34,7 +34,13 @@ pub(super) fn parse(body: &JsonBody, model: &LoadedModel) -> Result<GenerationRe
     request.params.max_tokens = body.field("max_tokens")?.ok_or_else(required)?;
     request.params.parallel_tool_calls = !body.object("tool_choice")?.flag("disable_parallel_tool_use")?;
     request.params.thinking_budget = body.object("thinking")?.field("budget_tokens")?;
-    request.stop.extend(body.field::<Vec<String>>("stop_sequences")?.unwrap_or_default());
+    if let Some(sequences) = body.field::<Vec<String>>("stop_sequences")? {
+        if body["stop"].is_null() {
+            // They replace the model's defaults.
+            request.stop.clear();
+        }
+        request.stop.extend(sequences);
+    }
     for format in
         [&body["output_config"]["format"], &body["output_format"]].into_iter().filter(|format| !format.is_null())
     {

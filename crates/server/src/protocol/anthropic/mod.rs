@@ -16,7 +16,7 @@ use super::generate::generate;
 use super::json_request::JsonRequest;
 use super::response::json_response;
 use crate::error::ApiError;
-use crate::prepare::{MAX_COUNTED_TOKENS, chat_prompt};
+use crate::prepare::chat_tokens;
 use crate::server::Server;
 
 pub(crate) fn routes() -> Router<Arc<Server>> {
@@ -28,10 +28,7 @@ pub(crate) fn routes() -> Router<Arc<Server>> {
 async fn count_tokens(request: JsonRequest) -> Result<Response, ApiError> {
     let model = request.model().await?;
     let _slot = request.server.take_slots(1)?;
-    let count = request.blocking(move |body, _, _| {
-        let limit = model.context.max(MAX_COUNTED_TOKENS);
-        Ok(chat_prompt(&input::chat_input(body)?, limit, &model)?.0.ids.len())
-    });
+    let count = request.blocking(move |body, _, _| Ok(chat_tokens(input::chat_input(body)?, &model)?.len()));
     Ok(json_response(&json!({"input_tokens": count.await?})))
 }
 

@@ -7,7 +7,7 @@ use packwise_generation::ModelKind;
 use serde_json::json;
 use tokio::task::spawn_blocking;
 
-use super::apply_keep_alive;
+use super::with_keep_alive;
 use crate::error::ApiError;
 use crate::protocol::json_body::Fields;
 use crate::protocol::json_request::JsonRequest;
@@ -29,7 +29,7 @@ const EMBED_ONE: Route = Route { field: "prompt", truncates: false, normalizes: 
 
 pub(super) async fn embed(request: JsonRequest) -> Result<Response, ApiError> {
     let request = request.preferring(ModelKind::Embedder);
-    let (start, model) = (Instant::now(), request.entry()?.name.clone());
+    let (start, model) = (Instant::now(), request.entry().await?.name.clone());
     let Results { items: vectors, tokens } = vectors(request, EMBED).await?;
     let total = start.elapsed().as_nanos();
     let response = json!({"model": model, "total_duration": total, "load_duration": 0, "prompt_eval_count": tokens});
@@ -49,7 +49,7 @@ pub(super) async fn embed_one(request: JsonRequest) -> Result<Response, ApiError
 
 /// With no text, it only loads the model.
 async fn vectors(request: JsonRequest, route: Route) -> Result<Results<Vec<f32>>, ApiError> {
-    apply_keep_alive(&request)?;
+    let request = with_keep_alive(request)?;
     let (model, input) = (request.model().await?, &request.body[route.field]);
     model.require_embedding()?;
     if input.is_null() || input == "" || *input == json!([]) {

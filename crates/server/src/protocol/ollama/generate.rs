@@ -1,14 +1,14 @@
 //! `/api/chat` and `/api/generate`, which differ only in where a chunk has its text.
 
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use axum::response::Response;
 use packwise_generation::FinishReason;
 use packwise_text::{Delta, Tokenizer};
 use serde_json::{Value, json};
 
-use super::{apply_keep_alive, error_body, input, timestamp};
+use super::{error_body, input, timestamp, with_keep_alive};
 use crate::config::Config;
 use crate::error::ApiError;
 use crate::event::{Ending, Event};
@@ -22,14 +22,19 @@ use crate::request::GenerationRequest;
 
 /// A request with no prompt only loads the model, or with a `keep_alive` of 0 unloads it.
 pub(super) async fn handle<const IS_CHAT: bool>(request: JsonRequest) -> Result<Response, ApiError> {
-    let unloads = apply_keep_alive(&request)?;
+    let request = with_keep_alive(request)?;
     let input = &request.body[if IS_CHAT { "messages" } else { "prompt" }];
     let is_empty = |input: &Value| input.is_null() || input == "" || *input == json!([]);
     if !is_empty(input) || !is_empty(&request.body["images"]) {
         return generate::<Ollama<IS_CHAT>>(request).await;
     }
-    drop(if unloads { request.entry()?.loaded() } else { Some(request.model().await?) });
-    let mut chunk = Unsent::default().into_chunk(&request.entry()?.name, IS_CHAT, true);
+    let (entry, unloads) = (request.entry().await?, request.keep_alive == Some(Duration::ZERO));
+    if unloads {
+        entry.set_keep_alive(Duration::ZERO);
+    } else {
+        request.model().await?;
+    }
+    let mut chunk = Unsent::default().into_chunk(&entry.name, IS_CHAT, true);
     chunk["done_reason"] = if unloads { "unload" } else { "load" }.into();
     Ok(json_text_response(format!("{chunk}\n")))
 }

@@ -15,7 +15,8 @@ pub(super) fn parse(body: &JsonBody, model: &LoadedModel, is_chat: bool) -> Resu
     let input = if is_chat { chat_request(body, messages(body)?)? } else { prompt_request(body, model)? };
     let options = body.object("options")?;
     let mut request = fields::generation_request(options, model, input, body.field("stream")?.unwrap_or(true))?;
-    request.params.max_tokens = fields::token_limit(options, &["num_predict"])?.unwrap_or(usize::MAX);
+    request.params.max_tokens =
+        fields::token_limit(options, &["num_predict"])?.or(model.settings.max_tokens).unwrap_or(usize::MAX);
     request.params.logprobs = fields::chat_logprobs(body)?;
     request.params.sampling.seed = request.params.sampling.seed.filter(|_| options["seed"] != -1);
     request.context = fields::token_limit(options, &["num_ctx"])?.filter(|&tokens| tokens > 0);

@@ -40,22 +40,24 @@ pub(crate) fn error_body(error: &ApiError) -> Value {
     json!({"error": error.message()})
 }
 
-/// Applies `keep_alive`, which is seconds or a duration such as `5m`. A negative one means for ever. Returns whether
-/// it is zero.
-fn apply_keep_alive(request: &JsonRequest) -> Result<bool, ApiError> {
-    let invalid =
-        || ApiError::invalid("keep_alive", "keep_alive must be a number of seconds, or a duration such as \"5m\"");
-    let seconds = match &request.body["keep_alive"] {
-        Value::Null => return Ok(false),
-        Value::String(text) if text.starts_with('-') => -1.0,
-        Value::String(text) => match text.parse() {
-            Ok(seconds) => seconds,
-            Err(_) => humantime::parse_duration(text).map_err(|_| invalid())?.as_secs_f64(),
-        },
-        number => number.as_f64().ok_or_else(invalid)?,
+/// Reads `keep_alive`, which is seconds or a duration such as `5m`. A negative one means for ever.
+fn with_keep_alive(mut request: JsonRequest) -> Result<JsonRequest, ApiError> {
+    let parse = |text: &str| {
+        let (sign, size) = text.strip_prefix('-').map_or((1.0, text), |size| (-1.0, size));
+        let seconds = size.parse().ok().or_else(|| Some(humantime::parse_duration(size).ok()?.as_secs_f64()));
+        Some(sign * seconds.filter(|seconds: &f64| seconds.is_finite())?)
     };
-    request.entry()?.set_keep_alive(Duration::try_from_secs_f64(seconds).ok().filter(|&time| time < FOR_EVER));
-    Ok(seconds == 0.0)
+    let seconds = match &request.body["keep_alive"] {
+        Value::Null => return Ok(request),
+        Value::String(text) => parse(text),
+        number => number.as_f64(),
+    };
+    let seconds = seconds.ok_or_else(|| {
+        ApiError::invalid("keep_alive", "keep_alive must be a number of seconds, or a duration such as \"5m\"")
+    })?;
+    let time = Duration::try_from_secs_f64(seconds).ok().filter(|&time| time < FOR_EVER);
+    request.keep_alive = Some(time.unwrap_or(Duration::MAX));
+    Ok(request)
 }
 
 fn timestamp(time: SystemTime) -> String {

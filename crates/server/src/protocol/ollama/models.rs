@@ -8,12 +8,13 @@ use axum::extract::State;
 use axum::response::Response;
 use packwise_generation::ModelKind;
 use packwise_gguf::{Gguf, Value as GgufValue};
-use packwise_text::ChatTemplate;
 use serde_json::{Map, Value, json};
 
 use super::{FOR_EVER, timestamp};
-use crate::catalog::CatalogEntry;
+use crate::catalog::{CatalogEntry, ModelStatus};
+use crate::config::ModelSettings;
 use crate::error::ApiError;
+use crate::library::LibraryModel;
 use crate::protocol::json_body::Fields;
 use crate::protocol::json_request::JsonRequest;
 use crate::protocol::response::json_response;
@@ -22,52 +23,104 @@ use crate::server::Server;
 /// Longer lists in the metadata, such as the vocabulary, are given as null.
 const MAX_LIST_ITEMS: usize = 1024;
 
-pub(super) async fn tags(State(server): State<Arc<Server>>) -> Response {
-    json_response(&json!({"models": server.catalog.entries().iter().map(|entry| summary(entry)).collect::<Value>()}))
+pub(super) async fn tags(State(server): State<Arc<Server>>) -> Result<Response, ApiError> {
+    let unconverted = server.read_library().await?;
+    let mut models: Vec<Value> = server.catalog.entries().iter().map(|entry| summary(entry)).collect();
+    models.extend(unconverted.iter().map(checkpoint_summary));
+    Ok(json_response(&json!({"models": models})))
 }
 
+/// `device`, `requests` and `expires_in` are our own, for `packwise ps`.
 pub(super) async fn ps(State(server): State<Arc<Server>>) -> Response {
-    let loaded = server.catalog.entries().iter().filter_map(|entry| {
-        let context = entry.loaded()?.context;
-        let mut model = summary(entry);
-        model["expires_at"] = timestamp(SystemTime::now() + entry.time_left().unwrap_or(FOR_EVER)).into();
-        model["size_vram"] = 0.into();
-        model["context_length"] = context.into();
-        Some(model)
-    });
-    json_response(&json!({"models": loaded.collect::<Value>()}))
+    let describe = |entry: &Arc<CatalogEntry>| {
+        let ModelStatus { model, requests, time_left, .. } = entry.status()?;
+        let mut json = summary(entry);
+        json["size"] = model.memory_bytes().into();
+        json["size_vram"] = 0.into();
+        json["context_length"] = model.context.into();
+        json["expires_at"] = timestamp(SystemTime::now() + time_left.unwrap_or(FOR_EVER).min(FOR_EVER)).into();
+        json["expires_in"] = time_left.map(|time| time.as_secs_f64()).into();
+        json["device"] = model.device.as_str().into();
+        json["requests"] = requests.into();
+        Some(json)
+    };
+    json_response(&json!({"models": server.catalog.entries().iter().filter_map(describe).collect::<Value>()}))
 }
 
 pub(super) async fn show(request: JsonRequest) -> Result<Response, ApiError> {
-    let name = request.body.field("model")?.or(request.body.field("name")?);
-    let entry = request.server.catalog.find(name.unwrap_or_default())?;
-    let file = entry.file();
-    let template = ChatTemplate::source(file.metadata()).ok().flatten();
+    let name = request.body.field("model")?.or(request.body.field("name")?).unwrap_or_default();
+    if request.server.catalog.find(name).is_err()
+        && let Some(model) = request.server.read_library().await?.iter().find(|model| model.is_named(name))
+    {
+        let mut shown = checkpoint_summary(model);
+        shown["model_info"] = json!({});
+        return Ok(json_response(&shown));
+    }
+    let entry = request.server.catalog.find(name)?;
+    let (file, settings) = (entry.file(), &entry.settings);
     let mut info: Map<_, _> =
         file.metadata().iter().map(|(key, value)| (key.to_owned(), metadata_json(value))).collect();
     info.retain(|key, _| !key.starts_with("tokenizer.chat_template"));
     info.insert("general.parameter_count".into(), parameters(&file).into());
     // Clients take this for the longest conversation that they may send.
-    let requested = request.server.config.options.context.filter(|_| entry.kind() == ModelKind::Generator);
+    let requested =
+        settings.context.or(request.server.config.options.context).filter(|_| entry.kind() == ModelKind::Generator);
     if let Some(context) = entry.loaded().map(|model| model.context).or(requested) {
         info.insert(format!("{}.context_length", architecture(&file)), context.into());
     }
     Ok(json_response(&json!({
-        "modelfile": "", "parameters": "", "template": template.unwrap_or_default(), "details": details(&file),
+        "modelfile": "", "parameters": parameter_lines(settings), "system": settings.system,
+        "template": entry.template_source().unwrap_or_default(), "details": details(&file),
         "license": info.get("general.license").and_then(Value::as_str).unwrap_or_default(),
-        "model_info": info, "capabilities": capabilities(entry, template), "modified_at": timestamp(modified_at(&file)),
+        "model_info": info, "capabilities": capabilities(&entry), "modified_at": timestamp(modified_at(&file)),
     })))
 }
 
 fn summary(entry: &CatalogEntry) -> Value {
     let file = entry.file();
     let (size, modified_at) = (file.file_bytes(), timestamp(modified_at(&file)));
-    // Clients use it only to tell models apart, which is not worth reading the weights for.
-    let digest = blake3::hash(format!("{} {size} {modified_at}", entry.name).as_bytes());
+    let digest = digest(&entry.name, size, &modified_at);
     json!({
-        "name": entry.name, "model": entry.name, "modified_at": modified_at, "size": size, "digest": digest.to_string(),
-        "details": details(&file), "capabilities": capabilities(entry, ChatTemplate::source(file.metadata()).ok().flatten()),
+        "name": entry.name, "model": entry.name, "modified_at": modified_at, "size": size, "digest": digest,
+        "details": details(&file), "capabilities": capabilities(entry),
     })
+}
+
+/// Little is known of a checkpoint until its first request has converted it.
+fn checkpoint_summary(LibraryModel { name, bytes, .. }: &LibraryModel) -> Value {
+    let modified_at = timestamp(SystemTime::UNIX_EPOCH);
+    json!({
+        "name": name, "model": name, "modified_at": modified_at, "size": bytes,
+        "digest": digest(name, *bytes, &modified_at), "details": {"format": "safetensors"},
+    })
+}
+
+/// Clients use it only to tell models apart, which is not worth reading the weights for.
+fn digest(name: &str, size: u64, modified_at: &str) -> String {
+    blake3::hash(format!("{name} {size} {modified_at}").as_bytes()).to_string()
+}
+
+/// The configured defaults, one on each line, by the names of a Modelfile.
+fn parameter_lines(settings: &ModelSettings) -> String {
+    let mut lines = Vec::new();
+    lines.extend(settings.context.map(|tokens| format!("num_ctx {tokens}")));
+    lines.extend(settings.max_tokens.map(|tokens| format!("num_predict {tokens}")));
+    if let Some(sampling) = &settings.sampling {
+        let numbers = [
+            ("temperature", sampling.temperature),
+            ("top_k", sampling.top_k as f32),
+            ("top_p", sampling.top_p),
+            ("min_p", sampling.min_p),
+            ("repeat_penalty", sampling.repetition_penalty),
+            ("frequency_penalty", sampling.frequency_penalty),
+            ("presence_penalty", sampling.presence_penalty),
+        ];
+        lines.extend(numbers.map(|(name, value)| format!("{name} {value}")));
+        lines.push(format!("repeat_last_n {}", i64::try_from(sampling.repeat_last_n).unwrap_or(-1)));
+        lines.extend(sampling.seed.map(|seed| format!("seed {seed}")));
+    }
+    lines.extend(settings.stop.iter().map(|stop| format!("stop {}", json!(stop))));
+    lines.join("\n")
 }
 
 fn details(file: &Gguf) -> Value {
@@ -85,8 +138,8 @@ fn details(file: &Gguf) -> Value {
 }
 
 /// Any model with a chat template can call tools, if need be in the generic format.
-fn capabilities(entry: &CatalogEntry, template: Option<&str>) -> Vec<&'static str> {
-    let mut capabilities = match template {
+fn capabilities(entry: &CatalogEntry) -> Vec<&'static str> {
+    let mut capabilities = match entry.template_source() {
         _ if entry.kind() == ModelKind::Embedder => vec!["embedding"],
         _ if entry.kind() == ModelKind::Reranker => Vec::new(),
         Some(template) if template.to_lowercase().contains("think") => vec!["completion", "tools", "thinking"],

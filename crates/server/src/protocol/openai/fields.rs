@@ -22,7 +22,8 @@ pub(super) fn generation_request(
     default_max_tokens: usize,
 ) -> Result<GenerationRequest, ApiError> {
     let mut request = fields::generation_request(body, model, input, body.flag("stream")?)?;
-    request.params.max_tokens = fields::token_limit(body, &TOKEN_LIMITS)?.unwrap_or(default_max_tokens);
+    request.params.max_tokens =
+        fields::token_limit(body, &TOKEN_LIMITS)?.or(model.settings.max_tokens).unwrap_or(default_max_tokens);
     let budget = fields::token_limit(body.object("reasoning")?, &["max_tokens"])?;
     request.params.thinking_budget = request.params.thinking_budget.or(budget);
     if let Some(schema) = response_schema(format)? {

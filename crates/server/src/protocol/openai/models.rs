@@ -12,21 +12,29 @@ use crate::protocol::output::unix_seconds;
 use crate::protocol::response::json_response;
 use crate::server::Server;
 
-pub(super) async fn list(State(server): State<Arc<Server>>) -> Response {
-    let models: Value = server.catalog.entries().iter().map(|entry| model_json(&server, entry)).collect();
-    json_response(&json!({"object": "list", "data": models}))
+pub(super) async fn list(State(server): State<Arc<Server>>) -> Result<Response, ApiError> {
+    let unconverted = server.read_library().await?;
+    let mut models: Vec<Value> = server.catalog.entries().iter().map(|entry| model_json(&server, entry)).collect();
+    models.extend(unconverted.iter().map(|model| name_json(&server, &model.name)));
+    Ok(json_response(&json!({"object": "list", "data": models})))
 }
 
 pub(super) async fn retrieve(
     State(server): State<Arc<Server>>,
     Path(name): Path<String>,
 ) -> Result<Response, ApiError> {
-    Ok(json_response(&model_json(&server, server.catalog.find(&name)?)))
+    if let Some(model) = server.read_library().await?.iter().find(|model| model.is_named(&name)) {
+        return Ok(json_response(&name_json(&server, &model.name)));
+    }
+    Ok(json_response(&model_json(&server, &*server.catalog.find(&name)?)))
+}
+
+fn name_json(server: &Server, name: &str) -> Value {
+    json!({"id": name, "object": "model", "created": unix_seconds(server.started_at), "owned_by": "packwise"})
 }
 
 fn model_json(server: &Server, entry: &CatalogEntry) -> Value {
-    let created = unix_seconds(server.started_at);
-    let mut model = json!({"id": entry.name, "object": "model", "created": created, "owned_by": "packwise"});
+    let mut model = name_json(server, &entry.name);
     if let Some(loaded) = entry.loaded() {
         model["max_model_len"] = loaded.context.into();
     }
