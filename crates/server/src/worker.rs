@@ -144,8 +144,8 @@ impl ModelRunners {
             let room = self.memory_budget.min(bound_left).saturating_sub(held);
             let runner = self.by_id.get_mut(&id).expect("the model is loaded");
             if runner.allocated > room {
- runner.shrink(runner.allocated - room);
- }
+                runner.shrink(runner.allocated - room);
+            }
             runner.scheduler.set_memory_limit(room.min(limit));
             return wanted <= room;
         }

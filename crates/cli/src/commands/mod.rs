@@ -8,6 +8,7 @@ mod imatrix;
 mod inspect;
 mod logits;
 mod perplexity;
+mod ps;
 mod pull;
 mod run;
 mod serve;
@@ -19,6 +20,8 @@ pub(crate) enum Command {
     Run(run::Args),
     /// Serve models to OpenAI clients, with a chat page
     Serve(serve::Args),
+    /// Show the models that a running server has loaded
+    Ps(ps::Args),
     /// Show a model's metadata and tensors
     Inspect(inspect::Args),
     /// Save a model's logits for some token ids
@@ -46,6 +49,7 @@ impl Command {
         match self {
             Self::Run(args) => run::run(args),
             Self::Serve(args) => serve::run(args),
+            Self::Ps(args) => ps::run(args),
             Self::Inspect(args) => inspect::run(args),
             Self::Logits(args) => logits::run(args),
             Self::Bench(args) => bench::run(args),

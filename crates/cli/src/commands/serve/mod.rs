@@ -1,37 +1,52 @@
 //! `packwise serve`: the HTTP protocols of OpenAI, Anthropic and Ollama.
 
+mod config_file;
+mod models;
+
 use std::net::TcpListener;
 use std::num::{NonZeroU16, NonZeroUsize};
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use packwise_arch::Description;
 use packwise_engine::DiskCache;
-use packwise_gguf::ShardName;
-use packwise_server::{Config, ModelSpec};
+use packwise_server::Config;
 use packwise_size::parse_size;
-use packwise_text::Tokenizer;
 
+use self::config_file::ConfigFile;
+use self::models::ModelOpener;
 use crate::exit;
 use crate::projector::VisionArgs;
 use crate::runtime::RuntimeArgs;
-use crate::source::{self, Needs};
 use crate::speculation::SpeculationArgs;
+
+pub(super) const DEFAULT_HOST: &str = "127.0.0.1";
+pub(super) const DEFAULT_PORT: u16 = 8000;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// GGUF files, folders or Hub repositories. Only these are served
-    #[arg(required = true, value_name = "MODEL")]
+    /// GGUF files, folders or Hub repositories. Only these are served [default: the models that have been pulled]
+    #[arg(value_name = "MODEL")]
     models: Vec<String>,
 
+    /// A TOML file of models to serve, each with its alias, context, system prompt, sampling, adapter and template
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["lora", "mmproj"])]
+    config: Option<PathBuf>,
+
+    /// The most memory for the weights and KV caches of all models together. Idle models are unloaded to make room
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<u64>,
+
+    /// Unload a model that has had no request for this long, such as 90s, 5m or 1h [default: never]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    idle_unload: Option<Duration>,
+
     /// The address to listen on. 0.0.0.0 lets other machines in
-    #[arg(long, default_value = "127.0.0.1")]
+    #[arg(long, default_value = DEFAULT_HOST)]
     host: String,
 
     /// 0 takes any free port
-    #[arg(long, default_value_t = 8000)]
+    #[arg(long, default_value_t = DEFAULT_PORT)]
     port: u16,
 
     /// The most tokens in one sequence [default: the model's own, or what --cache-memory holds]
@@ -102,54 +117,31 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    if args.runtime.lora.is_some() && args.models.len() > 1 {
+    if args.runtime.lora.is_some() && args.models.len() != 1 {
         return Err(exit::usage("an adapter belongs to one model, so --lora takes only one MODEL"));
     }
-    if args.vision.mmproj.is_some() && args.models.len() > 1 {
+    if args.vision.mmproj.is_some() && args.models.len() != 1 {
         return Err(exit::usage("a projector belongs to one model, so --mmproj takes only one MODEL"));
     }
+    let config_file = args.config.as_deref().map(ConfigFile::read).transpose()?;
     let (host, port) = (args.host.trim_matches(['[', ']']), args.port);
     let listener = TcpListener::bind((host, port))
         .with_context(|| format!("cannot listen on {host}, port {port}; see --host and --port"))?;
 
-    let names: Vec<&str> = args.models.iter().map(|model| short_name(model)).collect();
-    let mut specs: Vec<ModelSpec> = Vec::new();
-    for (model, &name) in args.models.iter().zip(&names) {
-        if specs.iter().any(|spec| spec.alias == *model) {
-            return Err(exit::usage(format!("{model} is named twice")));
-        }
-        let is_ambiguous = names.iter().filter(|&&other| other == name).count() > 1;
-        let file = source::open(model, Needs::WeightsAndTokenizer)?;
-        let vision = args.vision.find(model, &file, args.runtime.lora.as_deref())?;
-        let mut spec = ModelSpec::new(if is_ambiguous { model } else { name }, model, file);
-        if let Some(vision) = vision {
-            if args.vision.mmproj.is_some() {
-                // A projector that the user has named must fail now, and not at the first image.
-                vision.load(
-                    &vision.open()?,
-                    &Description::from_gguf(&spec.file)?,
-                    &args.runtime.options(None),
-                    &Tokenizer::from_gguf(&spec.file)?,
-                )?;
-            }
-            spec.vision = Some(Arc::new(move |model, options, tokenizer| {
-                let loaded = vision.open().and_then(|file| {
-                    file.watch();
-                    vision.load(&file, model, options, tokenizer)
-                });
-                loaded.map_err(|error| format!("{error:#}"))
-            }));
-        }
-        specs.push(spec);
+    let mut opener = ModelOpener::new(&args.vision, &args.speculation, &args.runtime);
+    let mut specs = opener.open_arguments(&args.models)?;
+    if let Some(file) = config_file {
+        file.open_models(&mut opener, &mut specs)?;
     }
 
-    let mut config = Config::default();
-    config.options = args.runtime.options_for(&specs[0].file, args.ctx.map(NonZeroUsize::get))?;
+    let (mut config, context) = (Config::default(), args.ctx.map(NonZeroUsize::get));
+    config.options = match specs.first() {
+        Some(first) => args.runtime.options_for(&first.file, context)?,
+        None => args.runtime.options(context),
+    };
     config.speculation = args.speculation.open()?;
-    for spec in &specs {
-        let mtp_file = args.speculation.mtp_file(&spec.alias, &spec.file)?;
-        config.mtp_files.extend(mtp_file.map(|file| (spec.name.clone(), file)));
-    }
+    config.memory = args.memory.map(usize::try_from).transpose()?;
+    config.idle_unload = args.idle_unload;
     config.truncates = args.truncate;
     config.limits.batch = args.parallel.get().into();
     config.limits.memory = args.cache_memory.try_into()?;
@@ -165,9 +157,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     Ok(packwise_server::serve(listener, specs, config)?)
 }
 
-/// The name to serve a model under: a file's or folder's name without directory or suffix, or a repository as typed.
-fn short_name(model: &str) -> &str {
-    let path = Path::new(model);
-    let Some(name) = path.file_name().and_then(|name| name.to_str()).filter(|_| path.exists()) else { return model };
-    ShardName::parse(name).map_or(name.strip_suffix(".gguf").unwrap_or(name), |shard| shard.stem())
+/// A number of seconds, or a duration with units.
+fn parse_time(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.or_else(|| humantime::parse_duration(text).ok()).ok_or("give a time such as 90s, 5m or 1h30m")
 }
