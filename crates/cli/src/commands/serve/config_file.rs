@@ -61,7 +61,9 @@ pub(super) struct ConfigFile {
 impl ConfigFile {
     /// Reads the file, and checks all that can be checked without opening a model.
     pub fn read(path: &Path) -> Result<Self> {
-        let mut file = Self { path: path.to_owned(), text: input::read_text(path)?, entries: Vec::new() };
+        // TOML keeps the line ends inside a multi-line string, and a prompt should not depend on the editor.
+        let text = input::read_text(path)?.replace("\r\n", "\n");
+        let mut file = Self { path: path.to_owned(), text, entries: Vec::new() };
         let parsed = toml::from_str::<Document>(&file.text);
         file.entries = parsed.map_err(|error| file.syntax_error(&error))?.models;
         ensure!(!file.entries.is_empty(), "{} has no [[models]] table, so it names no model", input::name(path));
