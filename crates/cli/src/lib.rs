@@ -16,6 +16,7 @@ mod projector;
 mod runtime;
 mod source;
 mod speculation;
+mod terminal;
 
 use std::ffi::OsString;
 

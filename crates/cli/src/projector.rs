@@ -43,7 +43,7 @@ impl TowerSource {
         if bundles_tower(file) {
             return Ok(Some(Self::Bundled(file.path().to_owned())));
         }
-        Ok(match source::locate(model, Needs::Container, None)? {
+        Ok(match source::resolve(model, Needs::Container)?.located {
             Located::Checkpoint(folder) => {
                 packwise_convert::has_vision_tower(&folder)?.then_some(Self::Checkpoint(folder))
             }

@@ -9,7 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use packwise_arch::Description;
 use packwise_convert::{ConversionPlan, Encoder, Mix, REVISION, Source};
 use packwise_gguf::Gguf;
-use packwise_hub::{CachedConversion, Hub, Located};
+use packwise_hub::{Hub, Located, OllamaModel, Pulled, Resolved};
 use packwise_kernels::ThreadPool;
 use packwise_text::Tokenizer;
 use tempfile::{NamedTempFile, TempPath};
@@ -44,16 +44,75 @@ impl Needs {
     }
 }
 
-/// Opens MODEL. If the cache lacks it, it is downloaded first, and a checkpoint is converted to Q8_0.
+/// An open MODEL.
+pub(crate) struct Opened {
+    /// What to call it: a repository's full name, Ollama's name, or a file's or checkpoint folder's without its path.
+    pub name: String,
+    pub file: Gguf,
+    /// Its layers, if it is Ollama's. The caller uses them, or names them with [`note_unused_layers`].
+    pub ollama: Option<OllamaModel>,
+}
+
+/// Opens MODEL. If the cache lacks it, it is downloaded first, and a checkpoint is converted.
 pub(crate) fn open(model: &str, needs: Needs) -> anyhow::Result<Gguf> {
     open_sparing(model, needs, None)
 }
 
-/// The same, for a command whose `output` must not replace the model.
+/// The same, with its name, for a command that can use more of an Ollama model than its GGUF file.
+pub(crate) fn open_named(model: &str, needs: Needs) -> anyhow::Result<Opened> {
+    let resolved = resolve(model, needs)?;
+    note_choice(model, &resolved);
+    Ok(Opened { file: Gguf::open(gguf_path(&resolved)?)?, name: resolved.name, ollama: resolved.ollama })
+}
+
+/// The same as [`open`], for a command whose `output` must not replace the model.
 pub(crate) fn open_sparing(model: &str, needs: Needs, output: Option<&Output>) -> anyhow::Result<Gguf> {
-    let path = gguf_path(locate(model, needs, output)?)?;
+    let path = gguf_path(&resolve_weights(model, needs, output)?)?;
     output.map_or(Ok(()), |output| output.spare(&path))?;
     Ok(Gguf::open(path)?)
+}
+
+/// The models in the cache and in Ollama's store. It makes no request.
+pub(crate) fn pulled() -> anyhow::Result<Vec<Pulled>> {
+    Ok(hub(Needs::Container).pulled()?)
+}
+
+/// A MODEL argument for each model in a folder.
+pub(crate) fn models_in(folder: &Path) -> anyhow::Result<Vec<String>> {
+    Ok(hub(Needs::Container).models_in(folder)?)
+}
+
+/// Finds MODEL, downloading it if need be. It converts nothing.
+pub(crate) fn resolve(model: &str, needs: Needs) -> anyhow::Result<Resolved> {
+    Ok(hub(needs).resolve(model)?)
+}
+
+/// The same, for a command that uses only the weights, and whose `output` must not replace them.
+fn resolve_weights(model: &str, needs: Needs, output: Option<&Output>) -> anyhow::Result<Resolved> {
+    let resolved = resolve(model, needs)?;
+    output.map_or(Ok(()), |output| output.spare(resolved.located.path()))?;
+    note_choice(model, &resolved);
+    if let Some(ollama) = resolved.ollama.as_ref().filter(|_| !matches!(needs, Needs::Container)) {
+        let layers = [("adapter", &ollama.adapter), ("system", &ollama.system), ("params", &ollama.params)];
+        let present = layers.into_iter().filter(|(_, blob)| blob.is_some()).map(|(kind, _)| kind.to_owned());
+        note_unused_layers(&resolved.name, &present.chain(ollama.other_layers.clone()).collect::<Vec<_>>());
+    }
+    Ok(resolved)
+}
+
+pub(crate) fn note_unused_layers(model: &str, unused: &[String]) {
+    if !unused.is_empty() {
+        tracing::info!("note: these parts of Ollama's {model} are not used: {}", unused.join(", "));
+    }
+}
+
+/// Says which of the GGUF files in a folder was taken.
+fn note_choice(model: &str, resolved: &Resolved) {
+    if let Located::Gguf(file) = &resolved.located
+        && let count @ 2.. = models_in(Path::new(model)).map_or(0, |models| models.len())
+    {
+        tracing::info!("note: {model} holds {count} models; using {}", file.display());
+    }
 }
 
 /// Opens the `mtp-*.gguf` beside MODEL, if there is one.
@@ -67,7 +126,7 @@ pub(crate) fn find_projector(model: &str) -> anyhow::Result<Option<String>> {
 }
 
 pub(crate) fn open_projector(name: &str) -> anyhow::Result<Gguf> {
-    Ok(Gguf::open(match locate(name, Needs::Container, None)? {
+    Ok(Gguf::open(match resolve(name, Needs::Container)?.located {
         Located::Gguf(path) => path,
         Located::Checkpoint(folder) => converted_projector(&folder)?,
     })?)
@@ -75,7 +134,7 @@ pub(crate) fn open_projector(name: &str) -> anyhow::Result<Gguf> {
 
 /// The path of the projector of a checkpoint. It is converted on first use, and the result is cached.
 pub(crate) fn converted_projector(folder: &Path) -> anyhow::Result<PathBuf> {
-    let cached = cached_conversion(folder)?;
+    let cached = hub(Needs::Container).conversion(folder, &Mix::Q8_0.to_string())?;
     let path = cached.projector_path();
     if !path.exists() {
         let source = open_tower(folder)?;
@@ -98,16 +157,25 @@ pub(crate) fn open_tower(folder: &Path) -> anyhow::Result<Source> {
 /// Fetches the latest version of MODEL, and returns the path of the file that [`open`] would open. A GGUF file may be
 /// of any architecture, since transformers loads more of them than the binary does.
 pub(crate) fn pull(model: &str) -> anyhow::Result<PathBuf> {
-    let path = gguf_path(hub(Needs::Container).refresh().locate(model)?)?;
+    let resolved = hub(Needs::Container).refresh().resolve(model)?;
+    if resolved.ollama.is_some() {
+        tracing::info!("note: {} is in Ollama's store, and only `ollama pull` updates it", resolved.name);
+    }
+    let path = gguf_path(&resolved)?;
     Gguf::open(&path)?;
     Ok(path)
 }
 
-/// Finds MODEL, downloading it if need be, and refuses an `output` that would replace one of its files.
+/// Finds MODEL, downloading it if need be, and refuses an `output` that would replace one of its files. A checkpoint is
+/// converted only if its name gives a type.
 pub(crate) fn locate(model: &str, needs: Needs, output: Option<&Output>) -> anyhow::Result<Located> {
-    let located = hub(needs).locate(model)?;
-    output.map_or(Ok(()), |output| output.spare(located.path()))?;
-    Ok(located)
+    let resolved = resolve_weights(model, needs, output)?;
+    if resolved.convert_to.is_none() {
+        return Ok(resolved.located);
+    }
+    let path = gguf_path(&resolved)?;
+    output.map_or(Ok(()), |output| output.spare(&path))?;
+    Ok(Located::Gguf(path))
 }
 
 /// Opens a model as the source of a conversion.
@@ -171,8 +239,9 @@ pub(crate) fn default_threads() -> NonZeroUsize {
     NonZeroUsize::new(ThreadPool::default_threads()).unwrap_or(NonZeroUsize::MIN)
 }
 
-fn hub(needs: Needs) -> Hub {
-    Hub::from_env().check_config(check_config).check_header(move |header| needs.check(header))
+pub(crate) fn hub(needs: Needs) -> Hub {
+    let hub = Hub::from_env().converter(REVISION, |tag| Ok(tag.parse::<Mix>()?.to_string()));
+    hub.check_config(check_config).check_header(move |header| needs.check(header))
 }
 
 /// Logs nothing, since the conversion that follows gives the same warnings.
@@ -181,24 +250,21 @@ fn check_config(folder: &Path) -> Result<(), String> {
     checked.map_err(|error| error.to_string())
 }
 
-fn cached_conversion(folder: &Path) -> anyhow::Result<CachedConversion> {
-    Ok(Hub::from_env().cached_conversion(folder, &format!("{} {REVISION}", Mix::Q8_0))?)
-}
-
 /// The path of a model's GGUF file. A checkpoint is converted on first use, and the result is cached.
-fn gguf_path(model: Located) -> anyhow::Result<PathBuf> {
-    let folder = match model {
-        Located::Gguf(path) => return Ok(path),
+fn gguf_path(model: &Resolved) -> anyhow::Result<PathBuf> {
+    let folder = match &model.located {
+        Located::Gguf(path) => return Ok(path.clone()),
         Located::Checkpoint(folder) => folder,
     };
-    let cached = cached_conversion(&folder)?;
+    let mix = model.convert_to.as_deref().map_or(Ok(Mix::Q8_0), str::parse).map_err(anyhow::Error::msg)?;
+    let cached = hub(Needs::Container).conversion(folder, &mix.to_string())?;
     if !cached.path().exists() {
-        let (name, source) = (packwise_hub::model_name(&folder), open_checkpoint(&folder)?);
+        let (name, source) = (packwise_hub::model_name(folder), open_checkpoint(folder)?);
         let _lock = cached.lock()?;
         if !cached.path().exists() {
             let format = source.quantization().unwrap_or("safetensors");
-            tracing::info!("converting {name} from {format} to Q8_0, once, into {}", cached.path().display());
-            write(&ConversionPlan::new(&source, Encoder::new(default_threads(), None), Mix::Q8_0)?, cached.path())?;
+            tracing::info!("converting {name} from {format} to {mix}, once, into {}", cached.path().display());
+            write(&ConversionPlan::new(&source, Encoder::new(default_threads(), None), mix)?, cached.path())?;
             cached.remove_stale();
         }
     }

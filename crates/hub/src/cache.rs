@@ -14,7 +14,8 @@ use std::path::{Path, PathBuf};
 
 use packwise_gguf::StagedFile;
 
-use crate::choice::choose;
+use crate::cached_repo::is_real_folder;
+use crate::choice::Chooser;
 use crate::listing::{self, Listing};
 use crate::name::{MAIN, Repo};
 use crate::{Error, Located, Lock, Result};
@@ -63,15 +64,15 @@ impl<'a> RepoCache<'a> {
         listing::cached_paths(&serde_json::from_slice(&fs::read(self.tree(&self.current_commit()?)).ok()?).ok()?)
     }
 
-    /// The model, if the repository's full listing is cached and so are the files that `selector` picks from it.
-    pub(crate) fn current(&self, selector: Option<&str>) -> Option<Located> {
+    /// The model, if the repository's full listing is cached and so are the files that `choose` picks from it.
+    pub(crate) fn current(&self, choose: Chooser) -> Option<Located> {
         let (commit, paths) = (self.current_commit()?, self.listed()?);
-        let (choice, snapshot) = (choose("", &paths, selector).ok()?, self.snapshot(&commit));
+        let (choice, snapshot) = (choose("", &paths).ok()?, self.snapshot(&commit));
         choice.files().iter().all(|file| snapshot.join(file).is_file()).then(|| choice.under(&snapshot))
     }
 
     /// The model, chosen from whatever has been downloaded of the commit in use, or else of an earlier main branch.
-    pub(crate) fn find_downloaded(&self, selector: Option<&str>) -> Option<Located> {
+    pub(crate) fn find_downloaded(&self, choose: Chooser) -> Option<Located> {
         let current = self.snapshot(&self.current_commit()?);
         let mut snapshots = Vec::new();
         // A snapshot does not say which branch it came from, and another branch may hold another model.
@@ -81,8 +82,7 @@ impl<'a> RepoCache<'a> {
             snapshots.sort_by_cached_key(|snapshot| snapshot.metadata().and_then(|info| info.modified()).ok());
         }
         snapshots.push(current);
-        let look =
-            |snapshot: &PathBuf| Some(choose("", &listing::walk(snapshot).ok()?, selector).ok()?.under(snapshot));
+        let look = |snapshot: &PathBuf| Some(choose("", &listing::walk(snapshot).ok()?).ok()?.under(snapshot));
         snapshots.iter().rev().find_map(look)
     }
 
@@ -146,7 +146,15 @@ pub(crate) fn make_parent(path: &Path) -> Result<()> {
     path.parent().map_or(Ok(()), |folder| fs::create_dir_all(folder).map_err(Error::io("create", folder)))
 }
 
-fn save(path: &Path, text: &str) -> Result<()> {
+/// Deletes `folder` and the folders in it, as far as they hold no file.
+pub(crate) fn remove_empty_folders(folder: &Path) {
+    for (_, inner) in listing::entries(folder).iter().filter(|(_, inner)| is_real_folder(inner)) {
+        remove_empty_folders(inner);
+    }
+    let _ = fs::remove_dir(folder);
+}
+
+pub(crate) fn save(path: &Path, text: &str) -> Result<()> {
     make_parent(path)?;
     let mut file = StagedFile::create(path)?;
     file.write_all(text.as_bytes()).map_err(Error::io("write", path))?;

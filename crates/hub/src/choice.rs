@@ -5,10 +5,10 @@ use std::path::Path;
 
 use packwise_gguf::{PartName, ShardName};
 
-use crate::{Error, Located, Result};
+use crate::{Error, Located, Result, TypeParser};
 
 pub(crate) const CONFIG: &str = "config.json";
-const DEFAULT_TAG: &str = "Q4_K_M";
+pub(crate) const DEFAULT_TAG: &str = "Q4_K_M";
 
 /// The small files that conversion reads, if they are there.
 const COMPANIONS: &[&str] = &[
@@ -96,6 +96,48 @@ pub(crate) fn choose(place: &str, files: &[String], selector: Option<&str>) -> R
     Err(Error::Choose { place: place.into(), problem, choices })
 }
 
+/// Picks a model, given what to call the place and its files.
+pub(crate) type Chooser<'a> = &'a dyn Fn(&str, &[String]) -> Result<Choice>;
+
+/// As [`choose`], but a type that no GGUF file has picks the checkpoint, which can be converted to it.
+pub(crate) fn choose_or_convert(
+    place: &str,
+    files: &[String],
+    selector: Option<&str>,
+    parse_type: TypeParser,
+) -> Result<Choice> {
+    let chosen = choose(place, files, selector);
+    let Some(tag) = selector.filter(|tag| chosen.is_err() && !is_ambiguous(files, tag)) else { return chosen };
+    match (parse_type(tag), checkpoint(files).is_some()) {
+        // Ollama's name for the default.
+        _ if tag == "latest" => choose(place, files, None),
+        (Ok(_), true) if !matches!(chosen, Err(Error::MissingShard { .. })) => choose(place, files, None),
+        (Err(reason), true) if gguf_models(files).is_empty() => {
+            Err(Error::NoSuchType { place: place.into(), tag: tag.into(), reason })
+        }
+        _ => chosen,
+    }
+}
+
+pub(crate) fn is_ambiguous(files: &[String], selector: &str) -> bool {
+    let same_names = files.iter().filter(|file| base_name(file).eq_ignore_ascii_case(selector));
+    same_names.count() > 1 || tagged(&gguf_models(files), selector).len() > 1
+}
+
+/// The shortest way to name `model` among `files`: its type if that picks it, and otherwise its path.
+pub(crate) fn selector_for(files: &[String], model: &str) -> String {
+    let types = model.rsplit(['-', '.', '/']).filter(|word| is_type(&word.to_ascii_lowercase()));
+    let mut tags = types.flat_map(|word| [word.to_owned(), format!("UD-{word}")]);
+    let picks_it = |tag: &String| choose("", files, Some(tag)).is_ok_and(|choice| choice.files()[0] == model);
+    tags.find(picks_it).unwrap_or_else(|| model.to_owned())
+}
+
+/// Whether a word in lower case starts as the name of a tensor type does.
+pub(crate) fn is_type(word: &str) -> bool {
+    let digits = ["bf", "fp", "f", "iq", "tq", "q", "mxfp", "nvfp"].iter().find_map(|start| word.strip_prefix(start));
+    digits.is_some_and(|rest| rest.starts_with(|first: char| first.is_ascii_digit()))
+}
+
 /// The `mtp-*.gguf` that goes with the file `model`: one in its folder or above, or else in a folder named `MTP`. Of
 /// several, it is the one whose name has the most in common with the model's, at its start and then at its end.
 pub(crate) fn mtp_file<'a>(files: &'a [String], model: &str) -> Option<&'a str> {
@@ -127,7 +169,7 @@ fn whole_name(file: &str) -> &str {
 }
 
 /// Whether a GGUF file is a vision projector (mmproj), a draft model or an importance matrix.
-fn is_sidecar(file: &str) -> bool {
+pub(crate) fn is_sidecar(file: &str) -> bool {
     let name = base_name(file).to_ascii_lowercase();
     // A model that was quantized with an importance matrix may say so after its type.
     let has_type = (1..=8).any(|bits| name.contains(&format!("q{bits}_")));
@@ -144,7 +186,7 @@ fn may_be_draft(file: &str) -> bool {
 }
 
 /// Each GGUF model by its first shard.
-fn gguf_models(files: &[String]) -> Vec<String> {
+pub(crate) fn gguf_models(files: &[String]) -> Vec<String> {
     let candidates =
         files.iter().map(|file| whole_name(file)).filter(|file| has_suffix(file, ".gguf") && !is_sidecar(file));
     let first_shard = |file: &str| ShardName::parse(file).map_or_else(|| file.to_owned(), |name| name.sibling(1));
@@ -184,7 +226,7 @@ fn all_shards(place: &str, files: &[String], file: &str) -> Result<Vec<String>> 
 }
 
 /// The configuration, then the other small files, then the weights.
-fn checkpoint(files: &[String]) -> Option<Vec<String>> {
+pub(crate) fn checkpoint(files: &[String]) -> Option<Vec<String>> {
     let present = |name: &&str| files.iter().any(|file| file == name);
     let mut weights: Vec<&str> =
         files.iter().map(String::as_str).filter(|file| file.ends_with(".safetensors") && !file.contains('/')).collect();
@@ -206,9 +248,7 @@ fn is_in_module(file: &str, name: &str) -> bool {
 
 fn why_no_model(files: &[String]) -> &'static str {
     let any = |suffix| files.iter().any(|file| has_suffix(file, suffix));
-    if checkpoint(files).is_some() {
-        "it is a safetensors checkpoint with no GGUF files; leave out the part after the colon, or use `packwise convert`"
-    } else if any(".gguf") {
+    if any(".gguf") {
         "its GGUF files are draft models, vision projectors (mmproj) or importance matrices, which need a main model"
     } else if any("adapter_config.json") {
         "it is a LoRA adapter, which needs a base model"

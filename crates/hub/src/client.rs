@@ -16,7 +16,7 @@ use crate::listing::{Listing, is_commit};
 use crate::name::{MAIN, Repo, is_revision};
 use crate::retry::{Backoff, requested_wait};
 use crate::settings::Settings;
-use crate::{Error, Result, note};
+use crate::{Error, Result};
 
 const MAX_REDIRECTS: usize = 10;
 const MAX_PAGES: usize = 1000;
@@ -134,7 +134,7 @@ impl<'a> Client<'a> {
         match self.follow(url, start, token) {
             Err(Error::Denied { status: 401, .. }) if token.is_some() => self.follow(url, start, None).inspect(|_| {
                 self.token_is_stale.set(true);
-                note(format_args!("{} refuses HF_TOKEN or the saved token; going on without it", self.endpoint));
+                tracing::info!("{} refuses HF_TOKEN or the saved token; going on without it", self.endpoint);
             }),
             outcome => outcome,
         }

@@ -12,7 +12,7 @@ use crate::cache::{RepoCache, make_parent};
 use crate::client::{Client, header};
 use crate::listing::Listing;
 use crate::retry::Backoff;
-use crate::{Error, Result, note};
+use crate::{Error, Result};
 
 /// Smaller files are downloaded with no message or progress bar.
 const ANNOUNCED_BYTES: u64 = 10_000_000;
@@ -44,7 +44,7 @@ pub(crate) fn fetch(
     if !is_complete(&blob) {
         let announced = entry.size >= ANNOUNCED_BYTES;
         if announced {
-            note(format_args!("downloading {path} ({}) from {}", DecimalBytes(entry.size), client.repo));
+            tracing::info!("downloading {path} ({}) from {}", DecimalBytes(entry.size), client.repo);
         }
         let bar = if announced && progress { progress_bar(entry.size) } else { ProgressBar::hidden() };
         let mut partial = Partial::open(blob.with_extension("incomplete"), hash, entry.size)?;

@@ -12,12 +12,36 @@ const RATE_LIMIT_ADVICE: &str = " (too many requests); try again later, or set H
 #[non_exhaustive]
 pub enum Error {
     #[error(
-        "no such file or folder: {0} (a model is a GGUF file, a folder, owner/repo, owner/repo:Q4_K_M, \
-         owner/repo:file.gguf or owner/repo@branch)"
+        "no such file or folder: {0} (a model is a GGUF file, a folder, a name from `packwise list`, or on Hugging Face \
+         a URL, owner/repo, owner/repo:Q4_K_M, owner/repo:file.gguf or owner/repo@branch)"
     )]
     NoSuchPath(String),
-    #[error("{0} is a URL; name the model as owner/repo or owner/repo:file.gguf, or download the file first")]
+    #[error(
+        "{0} is not the URL of a model on Hugging Face; download it first, and name the file or its name in Ollama"
+    )]
     Url(String),
+    #[error("{cause}\nDid you mean:{}", indented(choices))]
+    NearMiss { cause: Box<Error>, choices: Vec<String> },
+    #[error("{name} could be any of these; give the full name:{}", indented(choices))]
+    Ambiguous { name: String, choices: Vec<String> },
+    #[error("{place} is a checkpoint, and cannot be converted to {tag}: {reason}")]
+    NoSuchType { place: String, tag: String, reason: String },
+    #[error(
+        "{0} is a conversion whose checkpoint is unknown, so it may be outdated; name the checkpoint's folder or \
+         repository, or the file that `packwise list --json` shows"
+    )]
+    OnlyConversion(String),
+    #[error("Ollama's {name} {problem}")]
+    Ollama { name: String, problem: String },
+    #[error("{0} is not in the cache; `packwise list` shows what is")]
+    NotPulled(String),
+    #[error("{0} is in Ollama's store, which packwise only reads; remove it with `ollama rm`")]
+    InOllama(String),
+    #[error(
+        "packwise deletes only its downloads and conversions, by the names that `packwise list` shows, and {} is not one",
+        .0.display()
+    )]
+    OwnFile(PathBuf),
     #[error("{0:?} is not the name of a branch, tag or commit; write owner/repo@branch or owner/repo@branch:Q4_K_M")]
     BadRevision(String),
     #[error("{repo} {problem}; choose one of:{}", choices.iter().map(|c| format!("\n  {repo}@{c}")).collect::<String>())]
@@ -78,9 +102,25 @@ pub enum Error {
     Write(#[from] packwise_gguf::Error),
 }
 
+fn indented(lines: &[String]) -> String {
+    lines.iter().map(|line| format!("\n  {line}")).collect()
+}
+
 impl Error {
     pub(crate) fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::Io { action, path: path.to_owned(), cause }
+    }
+
+    /// Whether a slip in the model's name would give this error.
+    pub(crate) fn is_unknown_name(&self) -> bool {
+        matches!(
+            self,
+            Self::NoSuchPath(_)
+                | Self::NotPulled(_)
+                | Self::NoSuchRepo { .. }
+                | Self::Denied { .. }
+                | Self::Offline { .. }
+        )
     }
 
     /// Whether the same request may well succeed a moment later.

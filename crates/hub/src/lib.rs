@@ -1,37 +1,53 @@
 //! Turns model names into local files.
 //!
 //! A name is a file, a folder, `owner/repo`, `owner/repo:Q4_K_M` or `owner/repo:file.gguf`, with an optional
-//! `@revision` before the colon. Downloads go into the cache that Python's `huggingface_hub` uses, in its layout and
+//! `@revision` before the colon; or a URL on the Hub, the short name of a cached model, or a name in Ollama's store.
+//!
+//! Downloads go into the cache that Python's `huggingface_hub` uses, in its layout and
 //! under its locks, so neither fetches a file twice.
 
 #![forbid(unsafe_code)]
 
 mod cache;
+mod cached_repo;
 mod choice;
 mod client;
 mod conversion_cache;
 mod download;
 mod error;
+mod inventory;
 mod listing;
 mod lock;
 mod name;
+mod near_miss;
+mod ollama;
 mod projector;
+mod removal;
+mod resolve;
 mod retry;
 mod settings;
+mod shared_blob;
+mod url;
 
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use cache::RepoCache;
-use choice::{Choice, choose, mtp_file};
+use choice::{Choice, choose_or_convert, mtp_file};
 use client::Client;
+use conversion_cache::DEFAULT_TYPE;
 pub use conversion_cache::{CachedConversion, model_name, relevant_files};
 use download::StartCheck;
 pub use error::Error;
+pub use inventory::{Origin, Part, Pulled};
 pub use lock::Lock;
 use name::{MAIN, Name, Repo};
+pub use near_miss::looks_like_path;
+pub use ollama::OllamaModel;
 use packwise_gguf::{Gguf, MappedFile, PartName};
 pub use projector::projector_file;
+pub use removal::Removal;
+pub use resolve::Resolved;
+use resolve::Target;
 use settings::Settings;
 
 type Result<T> = std::result::Result<T, Error>;
@@ -54,13 +70,21 @@ impl Located {
 
 type ConfigCheck = fn(&Path) -> std::result::Result<(), String>;
 type HeaderCheck = Box<dyn Fn(&Gguf) -> std::result::Result<(), String>>;
+/// Gives the usual spelling of a type that a checkpoint can be converted to, or says why there is no such type.
+type TypeParser = fn(&str) -> std::result::Result<String, String>;
 
-/// Finds models, and downloads them if need be. Progress goes to stderr.
+struct Converter {
+    revision: &'static str,
+    parse_type: TypeParser,
+}
+
+/// Finds models, and downloads them if need be. Progress bars go to stderr, and notes to `tracing`.
 pub struct Hub {
     settings: Settings,
     refresh: bool,
     check_config: ConfigCheck,
     check_header: HeaderCheck,
+    converter: Converter,
 }
 
 impl Hub {
@@ -71,6 +95,7 @@ impl Hub {
             refresh: false,
             check_config: |_| Ok(()),
             check_header: Box::new(|_| Ok(())),
+            converter: Converter { revision: "", parse_type: |_| Err("leave out the part after the colon".into()) },
         }
     }
 
@@ -91,14 +116,14 @@ impl Hub {
         Self { check_header: Box::new(check), ..self }
     }
 
+    /// Lets `checkpoint:TYPE` name a checkpoint, for the types that `parse_type` takes. Conversions that another
+    /// `revision` of the converter made are outdated.
+    pub fn converter(self, revision: &'static str, parse_type: TypeParser) -> Self {
+        Self { converter: Converter { revision, parse_type }, ..self }
+    }
+
     pub fn locate(&self, model: &str) -> Result<Located> {
-        match Name::parse(model)? {
-            Name::File(path) => Ok(Located::Gguf(path)),
-            Name::Folder(folder, selector) => {
-                Ok(choose(&folder.display().to_string(), &listing::walk(&folder)?, selector)?.under(&folder))
-            }
-            Name::Repo(repo, selector) => self.locate_in_repo(repo, selector),
-        }
+        Ok(self.resolve(model)?.located)
     }
 
     /// The `mtp-*.gguf` beside a GGUF model, in its folder or its repository, if there is one.
@@ -109,7 +134,10 @@ impl Hub {
 
     /// The name, as [`locate`](Self::locate) takes it, of the projector (mmproj) beside a GGUF model. It is not downloaded.
     pub fn find_projector(&self, model: &str) -> Result<Option<String>> {
-        self.find_beside(model, projector_file)
+        match self.resolve(model)?.ollama {
+            Some(ollama) => Ok(ollama.projector.map(|path| path.to_string_lossy().into_owned())),
+            None => self.find_beside(model, projector_file),
+        }
     }
 
     /// `choose` is given the files of the model's folder or repository, and the model's own.
@@ -118,8 +146,9 @@ impl Hub {
         model: &str,
         choose: for<'a> fn(&'a [String], &str) -> Option<&'a str>,
     ) -> Result<Option<String>> {
-        let Located::Gguf(path) = self.locate(model)? else { return Ok(None) };
-        let (root, repo) = match Name::parse(model)? {
+        let Target::Name(model) = self.target_to_open(model)? else { return Ok(None) };
+        let Located::Gguf(path) = self.locate(&model)? else { return Ok(None) };
+        let (root, repo) = match Name::parse(&model)? {
             Name::File(_) => (path.parent().unwrap_or(&path).to_owned(), None),
             Name::Folder(folder, _) => (folder, None),
             Name::Repo(repo, _) => {
@@ -144,6 +173,12 @@ impl Hub {
         CachedConversion::new(&self.settings.assets()?, folder, recipe)
     }
 
+    /// The cache entry for the checkpoint in `folder` in the type `kind`, by the [`converter`](Self::converter).
+    pub fn conversion(&self, folder: &Path, kind: &str) -> Result<CachedConversion> {
+        let default = self.cached_conversion(folder, &format!("{DEFAULT_TYPE} {}", self.converter.revision))?;
+        Ok(if kind == DEFAULT_TYPE { default } else { default.in_type(kind) })
+    }
+
     /// A folder in the cache for large files that are needed only for a while.
     pub fn scratch_folder(&self) -> Result<PathBuf> {
         let folder = self.settings.assets()?.join("packwise/scratch");
@@ -151,14 +186,20 @@ impl Hub {
         Ok(folder)
     }
 
+    fn chooser(&self, selector: Option<&str>) -> impl Fn(&str, &[String]) -> Result<Choice> {
+        let parse_type = self.converter.parse_type;
+        move |place, files| choose_or_convert(place, files, selector, parse_type)
+    }
+
     fn locate_in_repo(&self, repo: Repo, selector: Option<&str>) -> Result<Located> {
         let cache = RepoCache::new(&self.settings.cache()?, repo);
         if (self.settings.offline || !self.refresh)
-            && let Some(located) = cache.current(selector)
+            && let Some(located) = cache.current(&self.chooser(selector))
         {
             return Ok(located);
         }
-        let downloaded = cache.find_downloaded(selector).filter(|_| self.settings.offline || !self.refresh);
+        let downloaded =
+            cache.find_downloaded(&self.chooser(selector)).filter(|_| self.settings.offline || !self.refresh);
         let error = match self.settings.offline {
             true => Error::Offline { model: repo.with(selector) },
             // With a copy to fall back on, the listing is not worth waiting for.
@@ -168,14 +209,14 @@ impl Hub {
             },
         };
         let located = downloaded.ok_or(error)?;
-        note(format_args!("without the Hub, using what the cache has of {repo}: {}", located.path().display()));
+        tracing::info!("without the Hub, using what the cache has of {repo}: {}", located.path().display());
         Ok(located)
     }
 
     fn fetch(&self, cache: &RepoCache, repo: Repo, selector: Option<&str>, retry_listing: bool) -> Result<Located> {
         let client = Client::new(&self.settings, repo)?;
         let listing = client.list(retry_listing)?;
-        let choice = choose(&repo.to_string(), &listing.paths(), selector).map_err(|error| match error {
+        let choice = self.chooser(selector)(&repo.to_string(), &listing.paths()).map_err(|error| match error {
             // EXL2 repositories keep each size on a branch of its own.
             Error::NoModel { reason, .. } if repo.revision == MAIN => {
                 let problem = format!("holds no model on its main branch ({reason}), but has other branches");
@@ -223,9 +264,4 @@ fn parts_error(repo: Repo, commit: &str, part: PartName) -> Error {
     let revision = if repo.revision == MAIN { String::new() } else { format!(" --revision {commit}") };
     let download = format!("hf download {}{revision} --include {} --local-dir .", repo.id, part.quoted_glob());
     Error::Parts { repo: repo.to_string(), file: part.whole().into(), download, join: part.join_command() }
-}
-
-/// Writes a line to stderr. A closed stderr is not an error.
-fn note(line: std::fmt::Arguments) {
-    let _ = writeln!(io::stderr(), "{line}");
 }

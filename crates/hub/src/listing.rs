@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
@@ -33,7 +33,7 @@ impl Entry {
     }
 }
 
-fn is_hex(text: &str, digits: usize) -> bool {
+pub(crate) fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
@@ -83,6 +83,15 @@ impl Listing {
 pub(crate) fn cached_paths(cached: &Value) -> Option<Vec<String>> {
     let files = cached["files"].as_object().filter(|_| cached["format_version"] == 1)?;
     Some(files.keys().filter(|path| is_plain_path(path)).cloned().collect())
+}
+
+/// The names and paths of what a folder holds, in order; none if it cannot be read.
+pub(crate) fn entries(folder: &Path) -> Vec<(String, PathBuf)> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut named: Vec<_> =
+        entries.filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.path()))).collect();
+    named.sort();
+    named
 }
 
 /// The files in a folder and in the folders directly inside it, except hidden ones.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{process, thread};
 
 use crate::cache::make_parent;
-use crate::{Error, Result, note};
+use crate::{Error, Result};
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -34,7 +34,7 @@ impl Lock {
         match file.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => {
-                note(format_args!("waiting for another process that is {activity}"));
+                tracing::info!("waiting for another process that is {activity}");
                 file.lock().map_err(failure)?;
             }
             Err(TryLockError::Error(cause)) if cause.kind() == ErrorKind::Unsupported => {
@@ -66,10 +66,10 @@ fn create_marker(path: PathBuf, activity: &str) -> Result<PathBuf> {
             }
             Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
                 if !has_waited {
-                    note(format_args!(
+                    tracing::info!(
                         "waiting for another process that is {activity}; if there is none, delete {}",
                         path.display()
-                    ));
+                    );
                 }
                 has_waited = true;
                 thread::sleep(POLL);

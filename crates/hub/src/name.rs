@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::choice::has_suffix;
 use crate::listing::is_plain_path;
+use crate::resolve::with_tag;
 use crate::{Error, Result};
 
 #[derive(Debug, PartialEq)]
@@ -39,15 +40,11 @@ impl<'a> Name<'a> {
             }
             return Ok(Self::File(path.into()));
         }
-        if model.contains("://") {
-            return Err(Error::Url(model.into()));
-        }
         let (place, selector) = model.rsplit_once(':').map_or((model, None), |(place, tag)| (place, Some(tag)));
         if Path::new(place).is_dir() {
             return Ok(Self::Folder(place.into(), selector));
         }
         let (id, revision) = place.split_once('@').unwrap_or((place, MAIN));
-        let id = id.strip_prefix("hf.co/").filter(|rest| rest.contains('/')).unwrap_or(id);
         // `models/mistyped.gguf` has the form of a repository, but is taken as a missing file.
         if !is_repo_id(id) || (selector.is_none() && has_suffix(place, ".gguf")) {
             return Err(Error::NoSuchPath(model.into()));
@@ -59,7 +56,12 @@ impl<'a> Name<'a> {
     }
 }
 
-fn is_repo_id(text: &str) -> bool {
+/// Splits a name before its `@revision` or `:tag`.
+pub(crate) fn split_place(model: &str) -> (&str, &str) {
+    model.split_at(model.find(['@', ':']).unwrap_or(model.len()))
+}
+
+pub(crate) fn is_repo_id(text: &str) -> bool {
     let is_part = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
@@ -82,7 +84,7 @@ impl Repo<'_> {
     }
 
     pub(crate) fn with(self, selector: Option<&str>) -> String {
-        selector.map_or_else(|| self.to_string(), |selector| format!("{self}:{selector}"))
+        with_tag(&self.to_string(), selector)
     }
 }
 
@@ -103,7 +105,7 @@ mod tests {
     fn repositories_are_told_from_mistyped_paths() {
         let repo = Repo { id: "some-one/Model_1.5-GGUF", revision: MAIN };
         assert_eq!(Name::parse("some-one/Model_1.5-GGUF").unwrap(), Name::Repo(repo, None));
-        assert_eq!(Name::parse("hf.co/some-one/Model_1.5-GGUF:Q8_0").unwrap(), Name::Repo(repo, Some("Q8_0")));
+        assert_eq!(Name::parse("some-one/Model_1.5-GGUF:Q8_0").unwrap(), Name::Repo(repo, Some("Q8_0")));
         assert_eq!(Name::parse("some-one/Model_1.5-GGUF:a/b.gguf").unwrap(), Name::Repo(repo, Some("a/b.gguf")));
         for path in ["", "absent", "models/absent.gguf", "./absent", "../absent", "/absent", "a/b/c", "a/b c", "a--b/c"]
         {
@@ -114,7 +116,7 @@ mod tests {
     #[test]
     fn a_revision_comes_before_the_selector_and_stays_inside_the_cache() {
         let at = |revision, selector| Name::Repo(Repo { id: "o/r", revision }, selector);
-        assert_eq!(Name::parse("hf.co/o/r@4.0bpw").unwrap(), at("4.0bpw", None));
+        assert_eq!(Name::parse("o/r@4.0bpw").unwrap(), at("4.0bpw", None));
         assert_eq!(Name::parse("o/r@refs/pr/1:a/b@c.gguf").unwrap(), at("refs/pr/1", Some("a/b@c.gguf")));
         for name in ["o/r@", "o/r@..", "o/r@a/../../b", "o/r@/a", "o/r@a/", "o/r@a\\b", "o/r@a b", "o/r@a:b:c"] {
             assert!(matches!(Name::parse(name), Err(Error::BadRevision(_))), "{name}");

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use packwise_gguf::ShardName;
 
-use crate::choice::{base_name, has_suffix};
+use crate::choice::{base_name, has_suffix, is_type};
 
 /// Words of a name that say nothing of which model it is for.
 const GENERIC_WORDS: &[&str] = &["mmproj", "gguf", "ggml", "model", "vision", "ud", "qat", "i1", "imatrix"];
@@ -36,11 +36,6 @@ pub fn projector_file<'a>(files: &'a [String], model: &str) -> Option<&'a str> {
 
 /// The words of a file's name, without its type and the generic ones.
 fn model_words(name: &str) -> Vec<String> {
-    let is_type = |word: &str| {
-        let digits =
-            ["bf", "fp", "f", "iq", "tq", "q", "mxfp", "nvfp"].iter().find_map(|start| word.strip_prefix(start));
-        digits.is_some_and(|rest| rest.starts_with(|first: char| first.is_ascii_digit()))
-    };
     let name = name.to_ascii_lowercase();
     let words = name.split(['-', '.', ' ']).flat_map(|word| word.split('_').take_while(|part| !is_type(part)));
     words.filter(|word| !word.is_empty() && !GENERIC_WORDS.contains(word)).map(str::to_owned).collect()

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use crate::{Error, Result, note};
+use crate::{Error, Result};
 
 /// The delays after consecutive failures, unless the server asks for longer ones.
 const BACKOFF: [Duration; 3] = [Duration::from_millis(200), Duration::from_millis(800), Duration::from_secs(3)];
@@ -28,7 +28,7 @@ impl Backoff {
             if self.waited.saturating_add(*asked) > MAX_WAIT {
                 return Err(Error::LongWait { cause: Box::new(error), seconds });
             }
-            note(format_args!("{url} answered HTTP {status}; waiting {seconds} s, as it asks"));
+            tracing::info!("{url} answered HTTP {status}; waiting {seconds} s, as it asks");
             delay = delay.max(*asked);
         }
         thread::sleep(delay);

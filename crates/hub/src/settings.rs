@@ -93,6 +93,12 @@ impl Settings {
     }
 }
 
+/// Where Ollama may keep its models. Its Linux service runs as a user of its own.
+pub(crate) fn ollama_stores() -> Vec<PathBuf> {
+    let homes = env::home_dir().into_iter().chain(cfg!(target_os = "linux").then(|| "/usr/share/ollama".into()));
+    path("OLLAMA_MODELS").map_or_else(|| homes.map(|home| home.join(".ollama/models")).collect(), |store| vec![store])
+}
+
 fn text(name: &str) -> Option<String> {
     env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }

@@ -6,9 +6,11 @@ mod completions;
 mod convert;
 mod imatrix;
 mod inspect;
+mod list;
 mod logits;
 mod perplexity;
 mod pull;
+mod rm;
 mod run;
 mod serve;
 mod tokenize;
@@ -27,6 +29,11 @@ pub(crate) enum Command {
     Bench(bench::Args),
     /// Download a model, or update it, and print its path
     Pull(pull::Args),
+    /// List the models that have been pulled, with their sizes
+    #[command(alias = "ls")]
+    List(list::Args),
+    /// Delete models from the cache, with their conversions
+    Rm(rm::Args),
     /// Show the tokens of a text or a conversation
     Tokenize(tokenize::Args),
     /// Convert a checkpoint or a GGUF file to a GGUF file of any type
@@ -50,6 +57,8 @@ impl Command {
             Self::Logits(args) => logits::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Pull(args) => pull::run(args),
+            Self::List(args) => list::run(args),
+            Self::Rm(args) => rm::run(args),
             Self::Tokenize(args) => tokenize::run(args),
             Self::Completions(args) => completions::run(args),
             Self::Convert(args) => convert::run(args),
