@@ -11,7 +11,7 @@ import sys
 import openai
 import pytest
 
-from support import shaped_model, vision
+from support import shaped_model
 from support.binary import packwise, refusal
 from support.server import serve, wait_until
 
@@ -76,18 +76,20 @@ def test_an_idle_model_gives_way_when_a_kv_cache_grows(wide):
         assert {name: model.size for name, model in loaded(server).items()} == {"a": size + 128 * TOKEN_BYTES}
 
 
+@linux_only
 def test_many_clients_of_three_models_stay_within_the_bound(wide):
+    """Without the bound, the saved prompts would take 300 MB. The margin is for activations and the program itself."""
     bound = 2 * wide[0].stat().st_size + 128 * TOKEN_BYTES
     with serve(*wide, "--ctx", 64, "--memory", bound) as server:
+        before = server.memory("VmRSS")
 
         def ask(number):
-            text = server.complete([3 + number % 2] * 30, model="abc"[number % 3], max_tokens=4).choices[0].text
-            assert sum(model["size"] for model in json.loads(server.fetch("/api/ps").text)["models"]) <= bound
-            return text
+            return server.complete([3 + number // 3] * 30, model="abc"[number % 3], max_tokens=4).choices[0].text
 
         with concurrent.futures.ThreadPoolExecutor(6) as pool:
             texts = list(pool.map(ask, range(18)))
-        assert texts == texts[:2] * 9
+        assert texts[0::3] == texts[1::3] == texts[2::3]
+        assert server.memory("VmHWM") - before < bound + 40 * MIB
 
 
 def test_a_request_waits_for_a_busy_model_within_the_queue(tiny):
@@ -122,12 +124,14 @@ def test_a_model_that_can_never_fit_is_refused_with_the_numbers(wide, tiny):
         assert list(loaded(server)) == ["llama"]
 
 
-def test_projectors_and_draft_models_count(seeing, wide):
-    model = seeing(next(iter(vision.CASES))).packed
-    both = model.stat().st_size + vision.projector_of(model).stat().st_size
-    assert "its weights take" in refusal("serve", model, "--port", 0, "--memory", both)
-    with serve(model, "--memory", "1GB") as server:
-        assert loaded(server)[server.model].size == both
+def test_projectors_and_draft_models_count(wide, tmp_path):
+    model, projector = tmp_path / "m.gguf", tmp_path / "mmproj-m.gguf"
+    shutil.copy(wide[0], model)
+    shutil.copy(wide[0], projector)
+    both = model.stat().st_size + projector.stat().st_size
+    assert f"{both / 1e6:.2f} MB" in refusal("serve", model, "--port", 0, "--memory", both)
+    with serve(model, "--ctx", 64, "--memory", "1GB") as server:
+        assert loaded(server)["m"].size == both
 
     size, flags = wide[0].stat().st_size, ["--speculate", wide[1], "--ctx", 64]
     assert f"{2 * size / 1e6:.2f} MB" in refusal("serve", wide[0], *flags, "--port", 0, "--memory", 2 * size)

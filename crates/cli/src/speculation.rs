@@ -7,7 +7,7 @@ use packwise_gguf::Gguf;
 
 use crate::source::{self, Needs};
 
-#[derive(clap::Args, Clone)]
+#[derive(clap::Args)]
 pub(crate) struct SpeculationArgs {
     /// Speculative decoding: off, ngram, mtp, or a smaller draft MODEL. It changes the speed, not the text
     ///

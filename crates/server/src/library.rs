@@ -25,6 +25,8 @@ pub trait Library: Debug + Send + Sync {
 #[derive(Clone, Debug, PartialEq)]
 pub struct LibraryModel {
     pub name: String,
+    /// Other names that requests may use.
+    pub aliases: Vec<String>,
     /// Its GGUF file, or `None` for a checkpoint that has not been converted.
     pub file: Option<PathBuf>,
     /// Its size on disk.
@@ -58,9 +60,11 @@ impl Server {
     /// converts a model that needs it.
     pub async fn find_or_convert(self: &Arc<Self>, name: &str, kind: ModelKind) -> Result<Arc<CatalogEntry>, ApiError> {
         let find = || self.catalog.find_preferring(name, kind);
-        let Some(library) = self.config.library.clone().filter(|_| find().is_err()) else { return find() };
+        // An alias may have become another model's name since the library was read.
+        let is_known = || find().is_ok_and(|entry| name.is_empty() || entry.name == name);
+        let Some(library) = self.config.library.clone().filter(|_| !is_known()) else { return find() };
         let unconverted = self.read_library().await?;
-        if let Ok(entry) = find() {
+        if let Some(entry) = find().ok().filter(|_| unconverted.iter().all(|model| model.name != name)) {
             return Ok(entry);
         }
         let failure = |model: &LibraryModel, cause| LoadError {
@@ -83,7 +87,7 @@ impl Server {
         };
         spawn_blocking(convert).await?.map_err(|cause| failure(model, cause))?;
         self.read_library().await?;
-        find()
+        self.catalog.find(&model.name)
     }
 
     fn update_catalog(&self, library: &dyn Library) -> Result<Vec<LibraryModel>, ApiError> {
@@ -112,6 +116,7 @@ impl Server {
 
 impl LibraryModel {
     pub(crate) fn is_named(&self, name: &str) -> bool {
-        self.name == name || name.strip_suffix(":latest") == Some(&self.name)
+        let name = name.strip_suffix(":latest").filter(|_| name != self.name).unwrap_or(name);
+        self.name == name || self.aliases.iter().any(|alias| alias == name)
     }
 }

@@ -254,7 +254,8 @@ impl Worker {
         Ok((Self { commands: sender, next_id: AtomicUsize::new(0), memory_budget }, ended))
     }
 
-    /// `memory_limit` is the one that the scheduler was made with.
+    /// Blocks until the thread has made room for the model's weights. `memory_limit` is the one that the scheduler was
+    /// made with.
     pub fn add(
         &self,
         name: &str,
@@ -286,10 +287,13 @@ impl Worker {
             statistics: Statistics::default(),
             time_used,
         };
+        let (done, added) = mpsc::channel::<()>();
         handle.send(move |runners| {
             runners.by_id.insert(id, runner);
-            runners.shrink_others(id, 0);
+            runners.make_room(id);
+            drop(done);
         });
+        let _ = added.recv();
         handle
     }
 }

@@ -1,6 +1,6 @@
 //! `packwise ps`: the models that a running server has loaded.
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -9,6 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::serve::{DEFAULT_HOST, DEFAULT_PORT};
+use crate::terminal::{self, one_line};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -51,7 +52,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let address = if host.contains(':') { format!("[{host}]:{}", args.port) } else { format!("{host}:{}", args.port) };
     let list = fetch(&address, args.api_key.as_deref())?;
     let models: Vec<LoadedModel> = serde_json::from_str(&list.to_string()).ok().with_context(|| not_ours(&address))?;
-    let mut stdout = io::stdout().lock();
+    let mut stdout = terminal::stdout();
     if args.json {
         return Ok(writeln!(stdout, "{list:#}")?);
     }
@@ -83,7 +84,7 @@ fn fetch(address: &str, key: Option<&str>) -> Result<Value> {
         (200, _) => body.get_mut("models").map(Value::take).with_context(|| not_ours(address)),
         (401, _) if key.is_some() => bail!("the server at {address} has another key; see --api-key"),
         (401, _) => bail!("the server at {address} needs its key; give it with --api-key or PACKWISE_API_KEY"),
-        (_, Some(message)) => bail!("the server at {address} says: {}", printable(message)),
+        (_, Some(message)) => bail!("the server at {address} says: {}", one_line(message)),
         (_, None) => bail!(not_ours(address)),
     }
 }
@@ -100,10 +101,6 @@ fn row(model: &LoadedModel) -> [String; 5] {
         (1, _) => "busy with 1 request".to_owned(),
         (requests, _) => format!("busy with {requests} requests"),
     };
-    let device = printable(model.device.strip_prefix("the ").unwrap_or(&model.device));
-    [printable(&model.name), DecimalBytes(model.size).to_string(), model.context_length.to_string(), device, state]
-}
-
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{FFFD}")
+    let device = one_line(model.device.strip_prefix("the ").unwrap_or(&model.device));
+    [one_line(&model.name), DecimalBytes(model.size).to_string(), model.context_length.to_string(), device, state]
 }

@@ -13,7 +13,7 @@ use packwise_text::{ChatInput, Message, Role, Tokenizer};
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::models::{ModelOpener, ModelRequest};
+use super::models::{ModelOpener, OpenFiles, runnable};
 use crate::input;
 
 /// What the server allows a request.
@@ -69,16 +69,15 @@ impl ConfigFile {
         ensure!(!file.entries.is_empty(), "{} has no [[models]] table, so it names no model", input::name(path));
         for (index, entry) in file.entries.iter().enumerate() {
             file.check_alias(entry, &file.entries[..index])?;
-            file.settings(entry)?;
-            file.sampling(entry, Sampling::default())?;
+            file.apply(entry, &mut ModelSettings::default(), Sampling::default)?;
         }
         Ok(file)
     }
 
     /// Opens each model, and adds it to `specs` unless one of them has its name.
-    pub fn open_models(&self, opener: &mut ModelOpener, specs: &mut Vec<ModelSpec>) -> Result<()> {
+    pub fn open_models(&self, opener: &ModelOpener, files: &mut OpenFiles, specs: &mut Vec<ModelSpec>) -> Result<()> {
         for entry in &self.entries {
-            let spec = self.open_model(entry, opener)?;
+            let spec = self.open_model(entry, opener, files)?;
             if specs.iter().any(|other| other.name == spec.name) {
                 let span = entry.alias.as_ref().unwrap_or(&entry.model).span();
                 bail!("{}: two models are named {:?}; give this one another alias", self.place(span), spec.name);
@@ -88,31 +87,27 @@ impl ConfigFile {
         Ok(())
     }
 
-    fn open_model(&self, entry: &Entry, opener: &mut ModelOpener) -> Result<ModelSpec> {
+    fn open_model(&self, entry: &Entry, opener: &ModelOpener, files: &mut OpenFiles) -> Result<ModelSpec> {
         let adapter = entry.adapter.as_ref().map(|adapter| self.resolve(adapter.get_ref()));
         let mmproj = entry.mmproj.as_ref().map(|name| self.resolve_model(name.get_ref()));
         let model = self.resolve_model(entry.model.get_ref());
-        let file = opener.file(&model).with_context(|| self.place(entry.model.span()))?;
-        let mut settings = self.settings(entry)?;
+        let opened = files.open(&model).and_then(|opened| runnable(opener.spec(&model, opened)?));
+        let mut spec = opened.with_context(|| self.place(entry.model.span()))?;
+        self.apply(entry, &mut spec.settings, || Sampling::recommended(spec.file.metadata()))?;
         if let (Some(path), Some(key)) = (&adapter, &entry.adapter) {
             let failure = || format!("{}: cannot apply {}", self.place(key.span()), path.display());
-            settings.adapter = Some(packwise_convert::read_adapter(path, &file).with_context(failure)?);
+            spec.settings.adapter = Some(packwise_convert::read_adapter(path, &spec.file).with_context(failure)?);
         }
-        let request = ModelRequest { model: &model, mmproj: mmproj.as_deref(), adapter: adapter.as_deref() };
         let span = entry.mmproj.as_ref().unwrap_or(&entry.model).span();
-        let mut spec = opener.spec(&request, file).with_context(|| self.place(span))?;
+        opener.add_projector(&mut spec, &model, mmproj, adapter.as_deref()).with_context(|| self.place(span))?;
         if let Some(alias) = &entry.alias {
             // The file's own names would be ambiguous, as it may be served under several aliases.
             (spec.name, spec.alias) = (alias.get_ref().clone(), alias.get_ref().clone());
             spec.more_aliases.clear();
         }
-        if self.sampling(entry, Sampling::default())?.is_some() {
-            settings.sampling = self.sampling(entry, Sampling::recommended(spec.file.metadata()))?;
-        }
         if let Some(key) = entry.template.as_ref().or(entry.system.as_ref()) {
-            check_template(&settings, &spec.file).with_context(|| self.place(key.span()))?;
+            check_template(&spec.settings, &spec.file).with_context(|| self.place(key.span()))?;
         }
-        spec.settings = settings;
         Ok(spec)
     }
 
@@ -131,12 +126,13 @@ impl ConfigFile {
         }
     }
 
-    /// The settings that do not depend on the model.
-    fn settings(&self, entry: &Entry) -> Result<ModelSettings> {
-        let mut settings = ModelSettings::default();
-        settings.context = self.count("context", &entry.context, 1)?;
-        settings.max_tokens = self.count("max_tokens", &entry.max_tokens, 1)?;
-        settings.system = entry.system.as_ref().map(|text| text.get_ref().clone()).filter(|text| !text.is_empty());
+    /// Sets all that the entry gives and that needs no model to be read. `sampling` gives the model's own defaults.
+    fn apply(&self, entry: &Entry, settings: &mut ModelSettings, sampling: impl FnOnce() -> Sampling) -> Result<()> {
+        settings.context = self.count("context", &entry.context, 1)?.or(settings.context);
+        settings.max_tokens = self.count("max_tokens", &entry.max_tokens, 1)?.or(settings.max_tokens);
+        if let Some(key) = &entry.system {
+            settings.system = Some(key.get_ref().clone()).filter(|text| !text.is_empty());
+        }
         if let Some(key) = &entry.stop {
             let is_valid = |stop: &String| (1..=MAX_STOP_BYTES).contains(&stop.len());
             if key.get_ref().len() > MAX_STOP_STRINGS || !key.get_ref().iter().all(is_valid) {
@@ -152,11 +148,15 @@ impl ConfigFile {
             settings.template =
                 Some(input::read_text(&self.resolve(key.get_ref())).with_context(|| self.place(key.span()))?);
         }
-        Ok(settings)
+        self.apply_sampling(entry, &mut settings.sampling, sampling)
     }
 
-    /// `sampling` with the entry's values, or `None` if it has none.
-    fn sampling(&self, entry: &Entry, mut sampling: Sampling) -> Result<Option<Sampling>> {
+    fn apply_sampling(
+        &self,
+        entry: &Entry,
+        sampling: &mut Option<Sampling>,
+        default: impl FnOnce() -> Sampling,
+    ) -> Result<()> {
         type Setter = fn(&mut Sampling, f32);
         let numbers: [(&Key<f32>, Setter); 6] = [
             (&entry.temperature, |sampling, value| sampling.temperature = value),
@@ -168,18 +168,19 @@ impl ConfigFile {
         ];
         let has_integers = [&entry.top_k, &entry.repeat_last_n, &entry.seed].iter().any(|key| key.is_some());
         if !has_integers && numbers.iter().all(|(key, _)| key.is_none()) {
-            return Ok(None);
+            return Ok(());
         }
+        let sampling = sampling.get_or_insert_with(default);
         for (key, set) in numbers {
             let Some(key) = key else { continue };
-            set(&mut sampling, *key.get_ref());
+            set(sampling, *key.get_ref());
             sampling.validate().map_err(|error| self.error(key, error))?;
         }
         sampling.top_k = self.count("top_k", &entry.top_k, 0)?.unwrap_or(sampling.top_k);
         let last_n = self.count("repeat_last_n", &entry.repeat_last_n, -1)?;
         sampling.repeat_last_n = last_n.unwrap_or(sampling.repeat_last_n);
-        sampling.seed = self.count("seed", &entry.seed, 0)?.map(|seed| seed as u64);
-        Ok(Some(sampling))
+        sampling.seed = self.count("seed", &entry.seed, 0)?.map(|seed| seed as u64).or(sampling.seed);
+        Ok(())
     }
 
     /// An integer of at least `min`. Where -1 is allowed, it means no limit.

@@ -1,24 +1,28 @@
 //! `packwise serve`: the HTTP protocols of OpenAI, Anthropic and Ollama.
 
 mod config_file;
+mod modelfile;
 mod models;
+mod pulled;
 
 use std::net::TcpListener;
 use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use packwise_engine::DiskCache;
-use packwise_server::Config;
+use packwise_server::{Config, Library};
 use packwise_size::parse_size;
 
 use self::config_file::ConfigFile;
-use self::models::ModelOpener;
-use crate::exit;
+use self::models::{ModelOpener, OpenFiles};
+use self::pulled::PulledModels;
 use crate::projector::VisionArgs;
 use crate::runtime::RuntimeArgs;
 use crate::speculation::SpeculationArgs;
+use crate::{exit, source};
 
 pub(super) const DEFAULT_HOST: &str = "127.0.0.1";
 pub(super) const DEFAULT_PORT: u16 = 8000;
@@ -124,22 +128,33 @@ pub(crate) fn run(args: Args) -> Result<()> {
         return Err(exit::usage("a projector belongs to one model, so --mmproj takes only one MODEL"));
     }
     let config_file = args.config.as_deref().map(ConfigFile::read).transpose()?;
+    let context = args.ctx.map(NonZeroUsize::get);
+    let opener = ModelOpener { vision: args.vision, speculation: args.speculation, runtime: args.runtime, context };
+    let (opener, mut config) = (Arc::new(opener), Config::default());
+    if args.models.is_empty() && config_file.is_none() {
+        let library = PulledModels::new(opener.clone());
+        if library.list().map_err(anyhow::Error::msg)?.is_empty() {
+            let example = source::DEFAULT_MODEL;
+            return Err(exit::usage(format!("name a MODEL, since none has been pulled yet: packwise serve {example}")));
+        }
+        config.library = Some(Arc::new(library));
+    }
     let (host, port) = (args.host.trim_matches(['[', ']']), args.port);
     let listener = TcpListener::bind((host, port))
         .with_context(|| format!("cannot listen on {host}, port {port}; see --host and --port"))?;
 
-    let mut opener = ModelOpener::new(&args.vision, &args.speculation, &args.runtime);
-    let mut specs = opener.open_arguments(&args.models)?;
+    let mut files = OpenFiles::default();
+    let mut specs = opener.open_arguments(&args.models, &mut files)?;
     if let Some(file) = config_file {
-        file.open_models(&mut opener, &mut specs)?;
+        file.open_models(&opener, &mut files, &mut specs)?;
     }
+    drop(files);
 
-    let (mut config, context) = (Config::default(), args.ctx.map(NonZeroUsize::get));
     config.options = match specs.first() {
-        Some(first) => args.runtime.options_for(&first.file, context)?,
-        None => args.runtime.options(context),
+        Some(first) => opener.runtime.options_for(&first.file, context)?,
+        None => opener.runtime.options(context),
     };
-    config.speculation = args.speculation.open()?;
+    config.speculation = opener.speculation.open()?;
     config.memory = args.memory.map(usize::try_from).transpose()?;
     config.idle_unload = args.idle_unload;
     config.truncates = args.truncate;

@@ -1,63 +1,61 @@
 //! Turns MODEL arguments into the models to serve, and names them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use packwise_arch::Description;
 use packwise_gguf::{Gguf, ShardName};
-use packwise_hub::{Hub, Located};
 use packwise_server::ModelSpec;
 use packwise_text::Tokenizer;
 
+use super::modelfile;
 use crate::exit;
 use crate::projector::VisionArgs;
 use crate::runtime::RuntimeArgs;
-use crate::source::{self, Needs};
+use crate::source::{self, Needs, Opened};
 use crate::speculation::SpeculationArgs;
+use crate::terminal::one_line;
 
-pub(super) struct ModelRequest<'a> {
-    /// A MODEL argument.
-    pub model: &'a str,
-    pub mmproj: Option<&'a str>,
-    /// For the part of the adapter that belongs to the projector.
-    pub adapter: Option<&'a Path>,
+/// The flags that say how a model is opened.
+pub(super) struct ModelOpener {
+    pub vision: VisionArgs,
+    pub speculation: SpeculationArgs,
+    pub runtime: RuntimeArgs,
+    pub context: Option<usize>,
 }
 
-#[derive(Clone)]
-pub(super) struct ModelOpener {
-    vision: VisionArgs,
-    speculation: SpeculationArgs,
-    runtime: RuntimeArgs,
-    /// By canonical path, so that a file that is served under several names is mapped once.
-    files: HashMap<PathBuf, Gguf>,
+/// Open files by their canonical paths, so that one that is served under several names is mapped once.
+#[derive(Default)]
+pub(super) struct OpenFiles(HashMap<PathBuf, Gguf>);
+
+impl OpenFiles {
+    pub fn open(&mut self, model: &str) -> Result<Opened> {
+        let mut opened = source::open_named(model, Needs::WeightsAndTokenizer)?;
+        let path = opened.file.path().canonicalize().unwrap_or_else(|_| opened.file.path().to_owned());
+        opened.file = self.0.entry(path).or_insert(opened.file).clone();
+        Ok(opened)
+    }
 }
 
 impl ModelOpener {
-    pub fn new(vision: &VisionArgs, speculation: &SpeculationArgs, runtime: &RuntimeArgs) -> Self {
-        Self {
-            vision: vision.clone(),
-            speculation: speculation.clone(),
-            runtime: runtime.clone(),
-            files: HashMap::new(),
-        }
-    }
-
-    /// The models that the command line names. A folder of several GGUF models stands for all of them.
-    pub fn open_arguments(&mut self, arguments: &[String]) -> Result<Vec<ModelSpec>> {
+    /// The models that the command line names. A folder of several models stands for all of them.
+    pub fn open_arguments(&self, arguments: &[String], files: &mut OpenFiles) -> Result<Vec<ModelSpec>> {
         let mut specs = Vec::new();
         for (index, model) in arguments.iter().enumerate() {
             if arguments[..index].contains(model) {
-                return Err(exit::usage(format!("{model:?} is named twice")));
+                return Err(exit::usage(format!("{} is named twice", one_line(model))));
             }
-            match gguf_models_in(model) {
-                files if files.len() > 1 || is_checkpoint(model) && !files.is_empty() => {
-                    specs.extend(self.open_folder(model, &files)?);
-                }
-                _ => specs.push(self.open_argument(model)?),
+            if Path::new(model).is_dir() {
+                specs.extend(self.open_folder(model, files)?);
+            } else {
+                specs.push(self.open_argument(model, files)?);
             }
         }
+        // A model may be named both by itself and through its folder.
+        let mut seen = HashSet::new();
+        specs.retain(|spec| seen.insert(spec.alias.clone()));
         // Models that would share a name are served under what was typed.
         let names: Vec<String> = specs.iter().map(|spec| spec.name.clone()).collect();
         for spec in &mut specs {
@@ -65,28 +63,37 @@ impl ModelOpener {
                 spec.name = spec.alias.clone();
             }
         }
-        let mut seen = std::collections::HashSet::new();
-        specs.retain(|spec| seen.insert(spec.name.clone()));
         Ok(specs)
     }
 
-    pub fn file(&mut self, model: &str) -> Result<Gguf> {
-        let file = source::open(model, Needs::WeightsAndTokenizer)?;
-        let path = file.path().canonicalize().unwrap_or_else(|_| file.path().to_owned());
-        Ok(self.files.entry(path).or_insert(file).clone())
+    /// The model that MODEL has opened, under its default names, with its MTP block and what its Modelfile says.
+    pub fn spec(&self, model: &str, opened: Opened) -> Result<ModelSpec> {
+        let mut spec = ModelSpec::new(opened.name, model, opened.file);
+        spec.more_aliases = shorter_names(&spec.name);
+        spec.more_aliases.push(file_stem(model).to_owned());
+        spec.mtp_file = self.speculation.mtp_file(model, &spec.file)?;
+        if let Some(layers) = &opened.ollama {
+            let failure = || format!("cannot use the Modelfile of {}", spec.name);
+            spec.settings = modelfile::settings(&spec.name, layers, &spec.file).with_context(failure)?;
+            // The flags come before the Modelfile.
+            spec.settings.context = spec.settings.context.filter(|_| self.context.is_none());
+            spec.settings.adapter.take_if(|_| self.runtime.lora.is_some());
+        }
+        Ok(spec)
     }
 
-    /// The model in `file`, with its projector and MTP block, under its default names.
-    pub fn spec(&self, request: &ModelRequest, file: Gguf) -> Result<ModelSpec> {
-        let ModelRequest { model, mmproj, adapter } = *request;
-        let mut vision_args = self.vision.clone();
-        vision_args.mmproj = mmproj.map(str::to_owned);
-        let vision = vision_args.find(model, &file, adapter)?;
-        let mut spec = ModelSpec::new(served_name(model), model, file);
-        spec.more_aliases.push(short_name(model).to_owned());
-        spec.mtp_file = self.speculation.mtp_file(model, &spec.file)?;
-        let Some(vision) = vision.map(Arc::new) else { return Ok(spec) };
-        if mmproj.is_some() {
+    /// Gives a model `mmproj`, or else the projector that goes with MODEL, if there is one.
+    pub fn add_projector(
+        &self,
+        spec: &mut ModelSpec,
+        model: &str,
+        mmproj: Option<String>,
+        adapter: Option<&Path>,
+    ) -> Result<()> {
+        let (mut flags, is_named) = (self.vision.clone(), mmproj.is_some());
+        flags.mmproj = mmproj;
+        let Some(vision) = flags.find(model, &spec.file, adapter)?.map(Arc::new) else { return Ok(()) };
+        if is_named {
             // A projector that the user has named must fail now, and not at the first image.
             let (description, tokenizer) = (Description::from_gguf(&spec.file)?, Tokenizer::from_gguf(&spec.file)?);
             vision.load(&vision.open()?, &description, &self.runtime.options(None), &tokenizer)?;
@@ -100,70 +107,54 @@ impl ModelOpener {
             });
             loaded.map_err(|error| format!("{error:#}"))
         }));
+        Ok(())
+    }
+
+    fn open_argument(&self, model: &str, files: &mut OpenFiles) -> Result<ModelSpec> {
+        let mut spec = self.spec(model, files.open(model)?)?;
+        self.add_projector(&mut spec, model, self.vision.mmproj.clone(), self.runtime.lora.as_deref())?;
         Ok(spec)
     }
 
-    fn open_argument(&mut self, model: &str) -> Result<ModelSpec> {
-        let file = self.file(model)?;
-        self.spec(
-            &ModelRequest { model, mmproj: self.vision.mmproj.as_deref(), adapter: self.runtime.lora.as_deref() },
-            file,
-        )
-    }
-
-    /// `files` are the folder's GGUF models. The one that `run` would take comes first, and answers to the folder's name.
-    fn open_folder(&mut self, folder: &str, files: &[PathBuf]) -> Result<Vec<ModelSpec>> {
-        let default = Hub::from_env().locate(folder).ok();
-        let is_single = self.runtime.lora.is_some() || self.vision.mmproj.is_some();
-        if is_single || matches!(default, Some(Located::Checkpoint(_))) {
-            let spec = self.open_argument(folder)?;
-            let chosen = match default {
-                Some(Located::Gguf(path)) => format!("{:?}", path.file_name().unwrap_or_default()),
-                _ => "its checkpoint".to_owned(),
-            };
-            tracing::info!(
-                "{folder:?} holds several models, and only {chosen} is served; name a file to serve another"
-            );
-            return Ok(vec![spec]);
+    /// The model that `run` would take from the folder comes first, and also answers to the folder's name.
+    fn open_folder(&self, folder: &str, files: &mut OpenFiles) -> Result<Vec<ModelSpec>> {
+        let (models, default) = (source::models_in(Path::new(folder))?, source::resolve(folder, Needs::Container).ok());
+        let takes_one = self.runtime.lora.is_some() || self.vision.mmproj.is_some();
+        if takes_one || models.is_empty() || (models.len() == 1 && default.is_some()) {
+            return Ok(vec![self.open_argument(folder, files)?]);
         }
         let mut specs = Vec::new();
-        for path in files {
-            let opened = self.open_argument(&path.to_string_lossy());
-            match opened.and_then(|spec| Ok(Description::from_gguf(&spec.file).map(|_| spec)?)) {
-                Ok(mut spec) if default.as_ref().is_some_and(|default| default.path() == path) => {
-                    spec.more_aliases.extend([folder, short_name(folder)].map(str::to_owned));
+        for model in &models {
+            let is_default = default.as_ref().is_some_and(|default| default.located.path() == Path::new(model));
+            match self.open_argument(model, files).and_then(runnable) {
+                Ok(mut spec) if is_default => {
+                    spec.more_aliases.extend([folder, file_stem(folder)].map(str::to_owned));
                     specs.insert(0, spec);
                 }
                 Ok(spec) => specs.push(spec),
-                Err(error) => tracing::warn!("{path:?} is not served: {error:#}"),
+                Err(error) => tracing::warn!("{}", one_line(&format!("{model} is not served: {error:#}"))),
             }
         }
-        anyhow::ensure!(!specs.is_empty(), "none of the GGUF files in {folder:?} can be served");
+        ensure!(!specs.is_empty(), "none of the models in {folder} can be served");
         Ok(specs)
     }
 }
 
-/// The GGUF models in a folder and below it, without projectors and draft models. Anything but a folder has none.
-fn gguf_models_in(folder: &str) -> Vec<PathBuf> {
-    // No model has this tag, so the refusal lists them all.
-    match Path::new(folder).is_dir().then(|| Hub::from_env().locate(&format!("{folder}:*"))) {
-        Some(Err(packwise_hub::Error::Choose { choices, .. })) => {
-            choices.iter().map(|file| Path::new(folder).join(file)).collect()
-        }
-        _ => Vec::new(),
-    }
+/// Refuses a file that the engine cannot run, such as an adapter or a model of an unknown architecture.
+pub(super) fn runnable(spec: ModelSpec) -> Result<ModelSpec> {
+    Description::from_gguf(&spec.file)?;
+    Ok(spec)
 }
 
-fn is_checkpoint(folder: &str) -> bool {
-    Path::new(folder).is_dir() && matches!(Hub::from_env().locate(folder), Ok(Located::Checkpoint(_)))
+/// A name without its owner, its tag, or both. A request may use one that belongs to only one model.
+pub(super) fn shorter_names(name: &str) -> Vec<String> {
+    let (place, tag) = name.split_at(name.rfind(':').unwrap_or(name.len()));
+    let base = place.rsplit(['/', '\\']).next().unwrap_or(place);
+    vec![place.to_owned(), base.to_owned(), format!("{base}{tag}")]
 }
 
-fn served_name(model: &str) -> String {
-    short_name(model).to_owned()
-}
-
-/// A file's or folder's name without directory or suffix, or a repository as typed.
-fn short_name(model: &str) -> &str {
+/// A file's or folder's name without directory or suffix. For a conversion or a snapshot it is a hash.
+fn file_stem(model: &str) -> &str {
     let path = Path::new(model);
     let Some(name) = path.file_name().and_then(|name| name.to_str()).filter(|_| path.exists()) else { return model };
     ShardName::parse(name).map_or(name.strip_suffix(".gguf").unwrap_or(name), |shard| shard.stem())
