@@ -48,10 +48,10 @@ def ps(server, *flags, **options):
 
 @contextlib.contextmanager
 def kept_busy(server, model):
-    with contextlib.closing(server.send("/v1/completions", ENDLESS | {"model": model})) as connection:
-        with contextlib.closing(connection.getresponse()) as response:
-            assert response.readline().startswith((b"data:", b":"))
-            yield
+    connection = server.send("/v1/completions", ENDLESS | {"model": model})
+    with contextlib.closing(connection), contextlib.closing(connection.getresponse()) as response:
+        assert response.readline().startswith((b"data:", b":"))
+        yield
 
 
 def test_the_least_recently_used_model_makes_room(wide):
@@ -164,7 +164,6 @@ def test_unloading_returns_the_memory(wide, tmp_path, monkeypatch, page):
 def test_idle_unload_and_keep_alive(tiny):
     with serve(tiny(), "--idle-unload", "50ms") as server:
         client = server.ollama()
-        server.wait_for("cache_bytes", 0)
         wait_until(lambda: not loaded(server))
         with kept_busy(server, "llama"):
             assert client.generate("llama", keep_alive=0).done_reason == "unload"

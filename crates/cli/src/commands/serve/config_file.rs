@@ -15,6 +15,7 @@ use toml::Spanned;
 
 use super::models::{ModelOpener, OpenFiles, runnable};
 use crate::input;
+use crate::terminal::one_line;
 
 /// What the server allows a request.
 const MAX_STOP_STRINGS: usize = 64;
@@ -62,7 +63,7 @@ impl ConfigFile {
     /// Reads the file, and checks all that can be checked without opening a model.
     pub fn read(path: &Path) -> Result<Self> {
         // TOML keeps the line ends inside a multi-line string, and a prompt should not depend on the editor.
-        let text = input::read_text(path)?.replace("\r\n", "\n");
+        let text = input::read_text(path)?.replace("\r\n", "\n").replace('\r', "\n");
         let mut file = Self { path: path.to_owned(), text, entries: Vec::new() };
         let parsed = toml::from_str::<Document>(&file.text);
         file.entries = parsed.map_err(|error| file.syntax_error(&error))?.models;
@@ -212,7 +213,7 @@ impl ConfigFile {
         let Some(span) = error.span() else { return anyhow!("{}: {}", input::name(&self.path), error.message()) };
         let line = self.text.lines().nth(self.line(span.clone()) - 1).unwrap_or_default();
         let shown: String = line.trim().chars().take(100).collect();
-        anyhow!("{}: {} (in `{shown}`)", self.place(span), error.message())
+        anyhow!("{}: {}", self.place(span), one_line(&format!("{} (in `{shown}`)", error.message())))
     }
 
     fn error<T>(&self, key: &Spanned<T>, problem: impl Display) -> anyhow::Error {

@@ -26,7 +26,8 @@ pub(super) async fn retrieve(
     if let Some(model) = server.read_library().await?.iter().find(|model| model.is_named(&name)) {
         return Ok(json_response(&name_json(&server, &model.name)));
     }
-    Ok(json_response(&model_json(&server, &*server.catalog.find(&name)?)))
+    let entry = server.catalog.find(&name)?;
+    Ok(json_response(&model_json(&server, &entry)))
 }
 
 fn name_json(server: &Server, name: &str) -> Value {
