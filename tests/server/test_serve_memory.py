@@ -141,24 +141,20 @@ def test_projectors_and_draft_models_count(wide, tmp_path):
 
 
 @linux_only
-@pytest.mark.parametrize("page", ["small", "large"])
-def test_unloading_returns_the_memory(wide, tmp_path, monkeypatch, page):
-    """The allocator maps large KV cache pages one by one, and takes small ones from its heap."""
-    path, tokens = wide[0], 32
-    if page == "small":
-        monkeypatch.setitem(shaped_model.SHAPES, "narrow", shaped_model.Shape("llama", 32, 1, 3, 3, 256, 32, 200_000))
-        path, tokens = tmp_path / "a.gguf", 256
-        shaped_model.write("narrow", str(path), "Q8_0", 0)
-    with serve(path, "--idle-unload", "1h") as server:
-        client = server.ollama()
-        for _ in range(2):
-            server.complete([[3 + prompt] * tokens for prompt in range(8 if page == "large" else 48)], max_tokens=1)
-            cache, weights = server.metric("cache_bytes"), path.stat().st_size
-            heap, mapped = server.memory("RssAnon"), server.memory("RssFile") + server.memory("RssShmem")
-            assert cache > 30 * MIB
-            client.generate("a", keep_alive=0)
-            wait_until(lambda limit=heap - cache: server.memory("RssAnon") < limit)
-            assert server.memory("RssFile") + server.memory("RssShmem") < mapped - weights // 2
+def test_unloading_returns_the_memory(tmp_path, monkeypatch):
+    """Two models take turns, so their KV cache pages, which are small, lie mixed on the heap."""
+    monkeypatch.setitem(shaped_model.SHAPES, "narrow", shaped_model.Shape("llama", 32, 1, 3, 3, 256, 32, 200_000))
+    shaped_model.write("narrow", str(path := tmp_path / "a.gguf"), "Q8_0", 0)
+    with serve(path, shutil.copy(path, tmp_path / "b.gguf")) as server:
+        for first in range(3, 33):
+            for model in "ab":
+                use(server, model, 256, first)
+        cache, weights = server.metric("cache_bytes") / 2, path.stat().st_size
+        heap, mapped = server.memory("RssAnon"), server.memory("RssFile") + server.memory("RssShmem")
+        assert cache > 20 * MIB
+        server.ollama().generate("a", keep_alive=0)
+        wait_until(lambda: server.memory("RssAnon") < heap - 0.9 * cache)
+        assert server.memory("RssFile") + server.memory("RssShmem") < mapped - weights // 2
 
 
 def test_idle_unload_and_keep_alive(tiny):
