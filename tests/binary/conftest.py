@@ -17,5 +17,6 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.delenv(name.lower(), raising=False)
     monkeypatch.setenv("HF_ENDPOINT", mock.endpoint)
     monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
     yield mock
     mock.close()

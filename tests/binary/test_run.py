@@ -21,6 +21,36 @@ def test_the_default_model_answers_a_lone_argument():
     assert re.search("light|scatter", answer)
 
 
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("my models/x.gguf", "my models/x", "my modles/real", "no such/x.GGUF", "the model.gguf:Q8_0", "My Models"),
+        *("my models:Q8_0", "~/my models/x", "./not here", "/no/such folder", r"C:\My Models\x", "no such/"),
+        *("no such/config.json", "no such/model.safetensors", "a real model.ggfu", "someone/repo:a b.gguf"),
+    ],
+)
+def test_a_mistyped_path_is_not_taken_for_a_prompt(tmp_path, path):
+    (tmp_path / "my models" / "real").mkdir(parents=True)
+    (tmp_path / "a real model.gguf").touch()
+    message = refusal("run", path, cwd=tmp_path, env={"HF_HOME": tmp_path, "HF_HUB_OFFLINE": 1})
+    assert "If that was the prompt" in message
+    assert "SmolLM2" not in message
+
+
+@pytest.mark.parametrize(
+    "prompt", ["Explain TCP/IP", "/no_think name a colour", "What is model.gguf?", "Translate: Bonjour", "what is 1/2"]
+)
+def test_a_sentence_is_not_taken_for_a_path(tmp_path, prompt):
+    message = refusal("run", prompt, cwd=tmp_path, env={"HF_HOME": tmp_path, "HF_HUB_OFFLINE": 1})
+    assert "SmolLM2-135M-Instruct is not in the cache" in message
+
+
+def test_a_file_or_a_loose_word_is_not_taken_for_the_prompt(tmp_path):
+    (tmp_path / "mmproj.gguf").touch()
+    assert "--mmproj" in packwise("run", "m.gguf", tmp_path / "mmproj.gguf", code=2).stderr
+    assert "put quotes around" in packwise("run", "m.gguf", "why", "not", code=2).stderr
+
+
 def test_a_prompt_may_be_piped_in_whole_or_in_part(smollm2_q8_0):
     def run(*prompt, **options):
         return packwise("run", smollm2_q8_0, *prompt, "--temp", 0, "-n", 12, **options)

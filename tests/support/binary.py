@@ -34,12 +34,14 @@ def refusal(*arguments, **options):
     return packwise(*arguments, code=1, **options).stderr
 
 
-def terminal(*arguments, **env):
-    """`packwise run` on a terminal of its own."""
+def terminal(*arguments, command="run", **env):
+    """A command on a terminal of its own. A chat keeps no input history unless `env` turns that on."""
     import pexpect
 
-    options = {"encoding": "utf-8", "timeout": PATIENCE, "env": {"TERM": "xterm", "NO_COLOR": "1"} | env}
-    return pexpect.spawn(str(BINARY), ["run", *map(str, arguments)], **options)
+    env = {"TERM": "xterm", "NO_COLOR": "1", "PACKWISE_NO_HISTORY": "1"} | {name: str(env[name]) for name in env}
+    process = pexpect.spawn(str(BINARY), [command, *map(str, arguments)], encoding="utf-8", timeout=PATIENCE, env=env)
+    process.delaybeforesend = process.ptyproc.delayafterclose = 0.01
+    return process
 
 
 def logits(model, ids, *flags, env=None):

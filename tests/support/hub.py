@@ -40,6 +40,11 @@ def pull(model=REPO, **options):
     return Path(packwise("pull", model, **options).stdout.strip())
 
 
+def listed(**options):
+    """What `packwise list` has, by name."""
+    return {model["name"]: model for model in json.loads(packwise("list", "--json", **options).stdout)}
+
+
 def git_id(data):
     return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
 

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::io::{self, Write};
 
+use crate::terminal::printable;
+
 /// Ends a command with this exit code and no error message.
 #[derive(Debug)]
 pub(crate) struct Exit(pub u8);
@@ -24,8 +26,13 @@ pub(crate) fn report(outcome: anyhow::Result<()>) -> u8 {
     // Inside Python, nothing flushes Rust's stdout at exit.
     let Err(error) = outcome.and_then(|()| Ok(io::stdout().flush()?)) else { return 0 };
     if let Some(usage) = error.downcast_ref::<clap::Error>() {
-        let _ = usage.print();
-        return if usage.use_stderr() { 2 } else { 0 };
+        if !usage.use_stderr() {
+            let _ = usage.print();
+            return 0;
+        }
+        // The message quotes the arguments.
+        let _ = io::stderr().write_all(printable(&usage.to_string()).as_bytes());
+        return 2;
     }
     if let Some(Exit(code)) = error.downcast_ref() {
         return *code;

@@ -1,7 +1,7 @@
 //! The `packwise` command, as a library so that the binary and the Python package run the same code.
 //!
 //! Results go to stdout; progress and logs go to stderr. `println!` and `eprintln!` panic when the reader has
-//! gone away, so commands write results with `writeln!(stdout, ..)?` and log with `tracing`.
+//! gone away, so commands write results with `writeln!(terminal::stdout(), ..)?` and log with `tracing`.
 
 #![forbid(unsafe_code)]
 #![deny(clippy::print_stdout, clippy::print_stderr)]
@@ -16,11 +16,13 @@ mod projector;
 mod runtime;
 mod source;
 mod speculation;
+mod switching;
 mod terminal;
 
 use std::ffi::OsString;
 
 use clap::Parser;
+use clap::error::{ContextKind, ErrorKind};
 
 /// Run GGUF models with their weights left packed.
 #[derive(Parser)]
@@ -34,5 +36,23 @@ struct Cli {
 /// 0 for success, 1 for an error, 2 for a usage error and 3 when `compare` finds a fault.
 pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
     logging::init();
-    exit::report(Cli::try_parse_from(args).map_err(Into::into).and_then(|cli| cli.command.run()))
+    exit::report(parse(args.into_iter().map(Into::into).collect()).and_then(|cli| cli.command.run()))
+}
+
+fn parse(args: Vec<OsString>) -> anyhow::Result<Cli> {
+    Cli::try_parse_from(&args).map_err(|error| {
+        // This covers help too, since clap takes llama.cpp's `-hf` for `-h`.
+        let words: Vec<String> = args.iter().map(|arg| arg.to_string_lossy().into_owned()).collect();
+        let is_extra_word = error.kind() == ErrorKind::UnknownArgument
+            && words.get(1).is_some_and(|command| command == "run")
+            && error.get(ContextKind::InvalidArg).is_some_and(|word| !word.to_string().starts_with('-'));
+        match switching::advice(&words) {
+            Some(advice) => exit::usage(advice),
+            None if is_extra_word => exit::usage(
+                "run takes one MODEL and one PROMPT: put quotes around a prompt or a path that has spaces, and give \
+                 each value its own flag",
+            ),
+            None => error.into(),
+        }
+    })
 }

@@ -1,4 +1,4 @@
-//! Writes `tracing` events to stderr as plain lines.
+//! Writes `tracing` events to stderr as plain lines, with no control characters.
 
 use std::{fmt, io};
 
@@ -6,6 +6,8 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
+
+use crate::terminal::printable;
 
 /// Installs the subscriber, unless the process has one already, as when Python runs a second command.
 pub(crate) fn init() {
@@ -33,7 +35,8 @@ where
             Level::WARN => write!(writer, "warning: ")?,
             _ => {}
         }
-        context.format_fields(writer.by_ref(), event)?;
-        writeln!(writer)
+        let mut message = String::new();
+        context.format_fields(Writer::new(&mut message), event)?;
+        writeln!(writer, "{}", printable(&message))
     }
 }

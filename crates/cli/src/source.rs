@@ -102,7 +102,9 @@ fn resolve_weights(model: &str, needs: Needs, output: Option<&Output>) -> anyhow
 
 pub(crate) fn note_unused_layers(model: &str, unused: &[String]) {
     if !unused.is_empty() {
-        tracing::info!("note: these parts of Ollama's {model} are not used: {}", unused.join(", "));
+        let remark =
+            if unused.iter().any(|part| part == "template") { "; any chat template is the GGUF file's" } else { "" };
+        tracing::info!("note: these parts of Ollama's {model} are not used: {}{remark}", unused.join(", "));
     }
 }
 

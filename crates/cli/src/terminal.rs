@@ -15,6 +15,11 @@ pub(crate) fn one_line(text: &str) -> String {
     text.replace(char::is_control, "\u{FFFD}")
 }
 
+/// Whether this answer to a question with `[y/N]` agrees.
+pub(crate) fn is_yes(answer: &str) -> bool {
+    ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
+}
+
 /// Standard output. A pipe or a file gets the text unchanged, and a terminal gets it [`printable`].
 pub(crate) fn stdout() -> impl Write {
     Stdout { is_terminal: io::stdout().is_terminal() }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::cache::{self, RepoCache};
-use crate::listing::entries;
+use crate::listing::{entries, is_hex};
 use crate::name::{MAIN, Repo, is_repo_id};
 
 pub(crate) struct CachedRepo {
@@ -50,7 +50,12 @@ impl CachedRepo {
 
     /// Every blob, unfinished downloads included.
     pub(crate) fn blobs(&self) -> Vec<PathBuf> {
-        entries(&self.folder.join("blobs")).into_iter().map(|(_, path)| path).collect()
+        let is_blob = |name: &str| name.split('.').next().is_some_and(|hash| is_hex(hash, 40) || is_hex(hash, 64));
+        entries(&self.folder.join("blobs"))
+            .into_iter()
+            .filter(|(name, _)| is_blob(name))
+            .map(|(_, path)| path)
+            .collect()
     }
 }
 

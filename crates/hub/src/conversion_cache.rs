@@ -78,10 +78,19 @@ impl CachedConversion {
     pub fn lock(&self) -> Result<Lock> {
         let lock = lock(&self.folder, &self.name)?;
         cache::make_parent(&self.path)?;
-        if let Some(source) = self.local_source.as_ref().and_then(|source| source.to_str()) {
-            cache::save(&self.folder.join(SOURCE), source)?;
-        }
+        self.record_source();
         Ok(lock)
+    }
+
+    /// Lets an existing entry be listed under its checkpoint's path. The cache may be read-only, so it may do nothing.
+    pub(crate) fn record_source(&self) {
+        let record = self.folder.join(SOURCE);
+        if let Some(source) = self.local_source.as_ref().and_then(|source| source.to_str())
+            && self.folder.is_dir()
+            && !record.exists()
+        {
+            let _ = cache::save(&record, source);
+        }
     }
 
     /// Removes the conversions of earlier states of the source. A process that has one open is not disturbed.

@@ -176,6 +176,7 @@ impl Hub {
     /// The cache entry for the checkpoint in `folder` in the type `kind`, by the [`converter`](Self::converter).
     pub fn conversion(&self, folder: &Path, kind: &str) -> Result<CachedConversion> {
         let default = self.cached_conversion(folder, &format!("{DEFAULT_TYPE} {}", self.converter.revision))?;
+        default.record_source();
         Ok(if kind == DEFAULT_TYPE { default } else { default.in_type(kind) })
     }
 

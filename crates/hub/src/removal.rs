@@ -11,8 +11,8 @@ use crate::cache::{RepoCache, remove_empty_folders};
 use crate::cached_repo::{CachedRepo, Snapshot, files_under};
 use crate::choice::{self, Choice, base_name, choose, has_suffix};
 use crate::conversion_cache::ConversionFolder;
-use crate::inventory::{Origin, Part, file_bytes, is_weights};
-use crate::name::{MAIN, Name, Repo, split_place};
+use crate::inventory::{Origin, Part, Pulled, file_bytes, is_weights};
+use crate::name::{MAIN, Name, Repo};
 use crate::resolve::Target;
 use crate::shared_blob::SharedBlob;
 use crate::{Error, Hub, Result};
@@ -53,17 +53,7 @@ impl Hub {
         let name = match self.target(model) {
             Ok(Target::Name(name)) => name,
             Ok(Target::Ollama(name)) => return Err(Error::InOllama(name)),
-            Ok(Target::Orphan(name)) => {
-                let (place, suffix) = split_place(&name);
-                let mut orphans = self.pulled()?;
-                orphans.retain(|model| model.origin == Origin::Orphan && model.place == place);
-                let mut folders = ConversionFolder::all(&assets);
-                folders.retain(|folder| orphans.iter().any(|orphan| orphan.parts[0].path.starts_with(&folder.path)));
-                folders
-                    .into_iter()
-                    .for_each(|folder| removal.add_conversions(folder, self.type_named(suffix.strip_prefix(':'))));
-                return Ok(removal);
-            }
+            Ok(Target::Orphan(name)) => return self.orphan_removal(&name),
             Err(Error::NoSuchPath(_)) => return Ok(removal),
             Err(error) => return Err(error),
         };
@@ -91,6 +81,19 @@ impl Hub {
                         removal.add_conversions(folder, self.type_named(selector));
                     }
                 }
+            }
+        }
+        Ok(removal)
+    }
+
+    fn orphan_removal(&self, name: &str) -> Result<Removal> {
+        let (mut removal, pulled) = (Removal::default(), self.pulled()?);
+        for folder in ConversionFolder::all(&self.settings.assets()?) {
+            let is_in_folder = |model: &&Pulled| model.parts.iter().any(|part| part.path.starts_with(&folder.path));
+            let orphan = pulled.iter().filter(|model| model.origin == Origin::Orphan).find(is_in_folder);
+            let suffix = orphan.and_then(|orphan| name.strip_prefix(&orphan.place));
+            if let Some(suffix) = suffix.filter(|suffix| suffix.is_empty() || suffix.starts_with(':')) {
+                removal.add_conversions(folder, self.type_named(suffix.strip_prefix(':')));
             }
         }
         Ok(removal)

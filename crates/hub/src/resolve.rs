@@ -137,6 +137,9 @@ impl Hub {
         }
         // With no usable cache, the name is still an unknown one.
         let pulled = self.pulled().unwrap_or_default();
+        if pulled.iter().any(|found| found.origin == Origin::Orphan && found.name == model) {
+            return Ok(Target::Orphan(model.into()));
+        }
         let matching = |short: &str| -> Vec<&Pulled> {
             let is_named =
                 |place: &str| place == short || base_name(&place.replace('\\', "/")).eq_ignore_ascii_case(short);

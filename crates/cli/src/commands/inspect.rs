@@ -8,6 +8,7 @@ use packwise_gguf::{Gguf, TensorType, Value};
 use serde_json::json;
 
 use crate::source::{self, Needs};
+use crate::terminal::{self, one_line};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -21,7 +22,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let file = source::open(&args.model, Needs::Container)?;
-    let mut out = BufWriter::new(io::stdout().lock());
+    let mut out = BufWriter::new(terminal::stdout());
     if args.json {
         writeln!(out, "{}", as_json(&file))?;
     } else {
@@ -67,7 +68,7 @@ fn text<'a>(file: &'a Gguf, key: &str) -> Option<&'a str> {
 fn write_summary(out: &mut impl Write, file: &Gguf) -> io::Result<()> {
     let (total, by_type) = totals(file);
     for path in file.paths() {
-        writeln!(out, "file          {}", path.display())?;
+        writeln!(out, "file          {}", one_line(&path.to_string_lossy()))?;
     }
     for (label, key) in [("name", "general.name"), ("architecture", "general.architecture")] {
         if let Some(value) = text(file, key) {

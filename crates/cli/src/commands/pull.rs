@@ -1,15 +1,15 @@
 //! `packwise pull`: gets a model ready to run offline.
 
-use std::io::{self, Write};
+use std::io::Write;
 
-use crate::source;
+use crate::{source, terminal};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// owner/repo, owner/repo:Q4_K_M or owner/repo:file.gguf. For a branch, tag or commit, write owner/repo@REVISION
+    /// A Hugging Face URL, owner/repo, owner/repo:Q4_K_M or owner/repo:file.gguf. For a branch, tag or commit, write owner/repo@REVISION
     model: String,
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    Ok(writeln!(io::stdout(), "{}", source::pull(&args.model)?.display())?)
+    Ok(writeln!(terminal::stdout(), "{}", source::pull(&args.model)?.display())?)
 }

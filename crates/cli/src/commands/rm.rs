@@ -42,7 +42,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         write!(io::stderr(), "Python's Hugging Face libraries share this cache. Delete {freed}? [y/N] ")?;
         let mut answer = String::new();
         io::stdin().read_line(&mut answer)?;
-        ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "nothing was deleted");
+        ensure!(terminal::is_yes(&answer), "nothing was deleted");
     }
     removals.into_iter().try_for_each(Removal::execute)?;
     Ok(writeln!(terminal::stdout(), "deleted {}, freeing {freed}", one_line(&args.models.join(", ")))?)

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::output::Output;
 use crate::source::{self, Needs};
-use crate::{exit, input};
+use crate::{exit, input, terminal};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -60,7 +60,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         (String::new(), tokenizer.encode(&text))
     };
 
-    let mut output = BufWriter::new(io::stdout().lock());
+    let mut output = BufWriter::new(terminal::stdout());
     if args.render {
         write!(output, "{text}")?;
     } else if args.json {

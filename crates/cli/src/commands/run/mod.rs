@@ -1,36 +1,50 @@
 //! `packwise run`: one answer, or a chat.
 
 mod chat;
+mod commands;
+mod editor;
+mod history;
+mod modelfile;
 mod printer;
+mod saved_chat;
+mod schema;
 mod session;
+mod settings;
+mod transcript;
 
+use std::collections::HashMap;
 use std::io::{self, IsTerminal};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use packwise_engine::{Limits, Sampling, Scheduler};
-use packwise_generation::GenerationParams;
-use packwise_text::{ChatInput, ChatTemplate, Message, Role, Tokenizer};
+use packwise_hub::looks_like_path;
+use packwise_text::{ChatTemplate, Tokenizer};
 
 use super::tokenize::load_tokenizer;
 use crate::projector::VisionArgs;
 use crate::runtime::RuntimeArgs;
-use crate::source::{self, Needs};
+use crate::source::{self, Needs, Opened};
 use crate::speculation::SpeculationArgs;
 use crate::{exit, input};
+use history::History;
+use modelfile::Modelfile;
+use schema::Schema;
 use session::Session;
+use settings::Settings;
+use transcript::Transcript;
 
 /// The size of a chat's prefix cache: enough for a recurrent model's state after an image, the question and the answer.
 const CHAT_PREFIXES: usize = 4;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// A GGUF file, a folder or a Hub repository [default: HuggingFaceTB/SmolLM2-135M-Instruct]
+    /// A GGUF file, a folder, a Hub repository or URL, or a name from `packwise list` [default: HuggingFaceTB/SmolLM2-135M-Instruct]
     ///
-    /// A lone argument is the prompt instead if it holds whitespace and names no file.
+    /// A lone argument is the prompt instead if it holds whitespace and does not look like a path.
     model: Option<String>,
 
     /// What to answer. Piped input is added after it. With neither, a chat begins
@@ -52,6 +66,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "LEVEL", conflicts_with = "raw")]
     reasoning_effort: Option<String>,
 
+    /// Answer in JSON that fits this JSON schema: a file, or the schema itself
+    #[arg(long, value_name = "FILE")]
+    schema: Option<PathBuf>,
+
     /// The most tokens in an answer [default: until the model ends it]
     #[arg(short = 'n', long, value_name = "N")]
     max_tokens: Option<NonZeroUsize>,
@@ -67,6 +85,10 @@ pub(crate) struct Args {
     /// Report token counts and speeds, as is always done in a terminal
     #[arg(short, long)]
     verbose: bool,
+
+    /// Neither read nor save the chat's input history
+    #[arg(long, env = "PACKWISE_NO_HISTORY", value_parser = clap::builder::FalseyValueParser::new())]
+    no_history: bool,
 
     #[command(flatten)]
     vision: VisionArgs,
@@ -104,13 +126,13 @@ struct SamplingArgs {
     #[arg(long, value_name = "X")]
     repeat_penalty: Option<f32>,
 
-    /// Subtract this from a token's logit for each time that it was generated
-    #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true)]
-    frequency_penalty: f32,
+    /// Subtract this from a token's logit for each time that it was generated [default: 0]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    frequency_penalty: Option<f32>,
 
-    /// Subtract this from the logit of each token that was generated
-    #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true)]
-    presence_penalty: f32,
+    /// Subtract this from the logit of each token that was generated [default: 0]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    presence_penalty: Option<f32>,
 
     /// Seed the sampler, to make the answer repeatable
     #[arg(long, value_name = "S")]
@@ -125,27 +147,58 @@ impl SamplingArgs {
         sampling.top_p = self.top_p.unwrap_or(sampling.top_p);
         sampling.min_p = self.min_p.unwrap_or(sampling.min_p);
         sampling.repetition_penalty = self.repeat_penalty.unwrap_or(sampling.repetition_penalty);
-        sampling.frequency_penalty = self.frequency_penalty;
-        sampling.presence_penalty = self.presence_penalty;
-        sampling.seed = self.seed;
+        sampling.frequency_penalty = self.frequency_penalty.unwrap_or(sampling.frequency_penalty);
+        sampling.presence_penalty = self.presence_penalty.unwrap_or(sampling.presence_penalty);
+        sampling.seed = self.seed.or(sampling.seed);
         sampling.validate().map_err(exit::usage)?;
         Ok(sampling)
     }
 }
 
-pub(crate) fn run(args: Args) -> Result<()> {
+pub(crate) fn run(mut args: Args) -> Result<()> {
     args.sampling.apply_to(Sampling::default())?; // Report a bad flag before any download.
-    let (model, prompt) = match (args.model.as_deref(), args.prompt.as_deref()) {
-        (Some(lone), None) if lone.contains(char::is_whitespace) && !Path::new(lone).exists() => (None, Some(lone)),
+    let (model, prompt) = match (args.model.take(), args.prompt.take()) {
+        (Some(lone), None) if lone.contains(char::is_whitespace) && !looks_like_path(&lone) => (None, Some(lone)),
         both => both,
     };
+    if let Some(file) = prompt.as_ref().filter(|prompt| prompt.ends_with(".gguf") && Path::new(prompt).is_file()) {
+        return Err(exit::usage(format!(
+            "{file} is in the place of the prompt; give one model first, and a projector with --mmproj"
+        )));
+    }
+    let schema = args.schema.as_deref().map(Schema::read).transpose()?;
     let images = args.image.iter().map(|path| input::read_image(path)).collect::<Result<Vec<_>>>()?;
-    let prompt = with_piped_input(prompt)?;
-    let name = model.unwrap_or(source::DEFAULT_MODEL);
-    let file = source::open(name, Needs::WeightsAndTokenizer)?;
-    let context = args.ctx.map(NonZeroUsize::get);
-    let model = args.runtime.load(&file, context)?;
-    if !model.has_logits() {
+    let model = model.as_deref().unwrap_or(source::DEFAULT_MODEL);
+    if prompt.is_none() && model.contains(char::is_whitespace) {
+        source::resolve(model, Needs::WeightsAndTokenizer)
+            .map_err(|error| anyhow!("{error:#}\nIf that was the prompt, name a model before it, or pipe it in."))?;
+    }
+    let prompt = with_piped_input(prompt.as_deref())?;
+    let history = History::new(!args.no_history);
+    let (mut session, mut transcript) = start_session(args, model, schema, prompt.is_none())?;
+    session.check_settings(&session.settings.clone())?;
+    images.iter().try_for_each(|image| session.check_image(image))?;
+    match prompt {
+        Some(prompt) => session.answer(&mut transcript, &prompt, &images),
+        None => chat::run(session, transcript, images, history),
+    }
+}
+
+/// Loads the model. Flags override what an Ollama model's layers set, and those override the file's own defaults.
+fn start_session(mut args: Args, model: &str, schema: Option<Schema>, is_chat: bool) -> Result<(Session, Transcript)> {
+    let Opened { name, file, ollama } = source::open_named(model, Needs::WeightsAndTokenizer)?;
+    let mut settings = Settings::new(Sampling::recommended(file.metadata()));
+    let modelfile = ollama.map(|layers| Modelfile::read(layers, &mut settings)).transpose();
+    let mut modelfile = modelfile.with_context(|| format!("cannot use Ollama's {name}"))?.unwrap_or_default();
+    settings.sampling = args.sampling.apply_to(settings.sampling)?;
+    settings.max_tokens = args.max_tokens.map(NonZeroUsize::get).or(settings.max_tokens);
+    settings.stop.append(&mut args.stop);
+    (settings.reasoning_effort, settings.schema) = (args.reasoning_effort, schema);
+    args.runtime.lora = args.runtime.lora.or(modelfile.adapter);
+
+    let context = args.ctx.or(modelfile.context).map(NonZeroUsize::get);
+    let loaded = args.runtime.load(&file, context)?;
+    if !loaded.has_logits() {
         bail!(packwise_engine::Error::NoLogits);
     }
     let tokenizer = load_tokenizer(&file)?;
@@ -156,39 +209,33 @@ pub(crate) fn run(args: Args) -> Result<()> {
         }
         tracing::info!("This model has no chat template, so it will continue your text, as with --raw.");
     }
-
-    let mut chat = ChatInput::default();
-    chat.messages.extend(args.system.map(|text| Message::new(Role::System, text)));
-    if let Some(effort) = &args.reasoning_effort {
-        chat.set_reasoning_effort(effort);
+    if template.is_none() && modelfile.system.take().is_some() {
+        modelfile.unused.push("system".into());
     }
-    let mut params = GenerationParams::new(args.sampling.apply_to(Sampling::recommended(file.metadata()))?);
-    params.max_tokens = args.max_tokens.map_or(usize::MAX, NonZeroUsize::get);
+    source::note_unused_layers(&name, &modelfile.unused);
+
     let mut limits = Limits::default();
-    limits.prefixes = if prompt.is_none() { CHAT_PREFIXES } else { 0 };
-    let speculation = args.speculation.open_for(name, &file)?;
-    let scheduler = Scheduler::new(model, limits);
-    let load_vision = {
-        let (name, file, lora, options) =
-            (name.to_owned(), file.clone(), args.runtime.lora.clone(), args.runtime.options(context));
-        move |tokenizer: &Tokenizer| args.vision.load(&name, &file, lora.as_deref(), &options, tokenizer)
-    };
-    let mut session = Session {
-        scheduler: scheduler.speculating(&speculation, &file, &args.runtime.options(context))?,
+    limits.prefixes = if is_chat { CHAT_PREFIXES } else { 0 };
+    let (speculation, options) = (args.speculation.open_for(model, &file)?, args.runtime.options(context));
+    let scheduler = Scheduler::new(loaded, limits).speculating(&speculation, &file, &options)?;
+    let files = file.paths().map(Path::to_owned).chain(args.runtime.lora.clone()).collect();
+    let model = model.to_owned();
+    let load_vision =
+        move |tokenizer: &Tokenizer| args.vision.load(&model, &file, args.runtime.lora.as_deref(), &options, tokenizer);
+    let session = Session {
+        name,
+        files,
+        scheduler,
         tokenizer: Arc::new(tokenizer),
         template,
         vision: None,
         load_vision: Box::new(load_vision),
-        params,
-        stop: args.stop,
+        settings,
+        grammar_compilers: HashMap::new(),
         verbose: args.verbose,
         interrupted: Arc::default(),
     };
-    images.iter().try_for_each(|image| session.check_image(image))?;
-    match prompt {
-        Some(prompt) => session.answer(&mut chat, &prompt, &images),
-        None => chat::run(&mut session, chat, images),
-    }
+    Ok((session, Transcript { system: args.system.or(modelfile.system), ..Transcript::default() }))
 }
 
 /// The whole prompt, or `None` for a chat.

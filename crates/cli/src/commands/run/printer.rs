@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use packwise_generation::{Logprob, Sink};
 use packwise_text::{Delta, Message, Role};
 
+use crate::terminal::printable;
+
 pub(super) struct ReplyPrinter {
     /// What has been printed.
     reply: Message,
@@ -77,8 +79,7 @@ pub(super) fn print_dimmed(text: &str) {
     let _ = if dims { write!(stderr, "\x1b[2m{text}\x1b[0m") } else { write!(stderr, "{text}") };
 }
 
-/// Replaces control characters, since a model could write escape sequences that the terminal would obey.
+/// A carriage return is dropped, since its line feed may come in the next piece.
 fn sanitize(text: &str) -> String {
-    text.replace('\r', "")
-        .replace(|character: char| character.is_control() && !matches!(character, '\n' | '\t'), "\u{FFFD}")
+    printable(&text.replace('\r', ""))
 }
