@@ -146,6 +146,13 @@ def test_a_saved_chat_is_a_request_and_loads_again(parrot, tmp_path):
     assert len(list(tmp_path.iterdir())) == 4
 
 
+def test_a_converted_model_goes_by_its_checkpoints_name(wide, tmp_path):
+    converted = packwise("pull", f"{wide}/checkpoint:Q4_0", env={"HF_ASSETS_CACHE": tmp_path}).stdout.strip()
+    with chatting(converted) as say:
+        say(f"/save {tmp_path}/chat.json")
+    assert json.loads((tmp_path / "chat.json").read_text())["model"] == "checkpoint:Q4_0"
+
+
 def test_a_saved_chat_keeps_its_pictures(seeing, tmp_path):
     tiny = seeing("qwen3_5")
     with chatting(tiny.packed, *tiny.image_flags, "--temp", 0, "-n", 3, HOME=tmp_path) as say:

@@ -14,7 +14,8 @@ CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def test_escape_codes_do_not_reach_the_terminal(tmp_path):
-    model, raising, chat = tmp_path / f"a{CODES}.gguf", tmp_path / "raising.gguf", '{"messages": []}'
+    model, raising = tmp_path / f"a{CODES}.gguf", tmp_path / "raising.gguf"
+    chat = '{"messages": [{"role": "user", "content": "Hi"}]}'
     write_parrot(model, f"{{{{ {CODES!a} }}}}".replace("\\x", "\\u00"), [[CODES]])
     write_parrot(raising, f"{{{{ raise_exception('{CODES}') }}}}", [["a"]])
     add_model(tmp_path / "ollama", f"m:{CODES}", model=b"")

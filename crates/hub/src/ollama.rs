@@ -42,9 +42,9 @@ pub(crate) struct Store {
 impl Store {
     /// Opens the first of `roots` that has a model.
     pub(crate) fn open(roots: Vec<PathBuf>) -> Self {
-        let stores = roots.into_iter().map(|root| Self { manifests: find_manifests(&root), root });
+        let mut stores = roots.into_iter().map(|root| Self { manifests: find_manifests(&root), root });
         let empty = Self { root: PathBuf::new(), manifests: BTreeMap::new() };
-        stores.into_iter().find(|store| !store.manifests.is_empty()).unwrap_or(empty)
+        stores.find(|store| !store.manifests.is_empty()).unwrap_or(empty)
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
