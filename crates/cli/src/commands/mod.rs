@@ -6,9 +6,12 @@ mod completions;
 mod convert;
 mod imatrix;
 mod inspect;
+mod list;
 mod logits;
 mod perplexity;
+mod ps;
 mod pull;
+mod rm;
 mod run;
 mod serve;
 mod tokenize;
@@ -19,6 +22,8 @@ pub(crate) enum Command {
     Run(run::Args),
     /// Serve models to OpenAI clients, with a chat page
     Serve(serve::Args),
+    /// Show the models that a running server has loaded
+    Ps(ps::Args),
     /// Show a model's metadata and tensors
     Inspect(inspect::Args),
     /// Save a model's logits for some token ids
@@ -27,6 +32,11 @@ pub(crate) enum Command {
     Bench(bench::Args),
     /// Download a model, or update it, and print its path
     Pull(pull::Args),
+    /// List the models that have been pulled, with their sizes
+    #[command(alias = "ls")]
+    List(list::Args),
+    /// Delete models from the cache, with their conversions
+    Rm(rm::Args),
     /// Show the tokens of a text or a conversation
     Tokenize(tokenize::Args),
     /// Convert a checkpoint or a GGUF file to a GGUF file of any type
@@ -46,10 +56,13 @@ impl Command {
         match self {
             Self::Run(args) => run::run(args),
             Self::Serve(args) => serve::run(args),
+            Self::Ps(args) => ps::run(args),
             Self::Inspect(args) => inspect::run(args),
             Self::Logits(args) => logits::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Pull(args) => pull::run(args),
+            Self::List(args) => list::run(args),
+            Self::Rm(args) => rm::run(args),
             Self::Tokenize(args) => tokenize::run(args),
             Self::Completions(args) => completions::run(args),
             Self::Convert(args) => convert::run(args),
