@@ -56,8 +56,9 @@ def save_gguf(
     """Write a dense or packed transformers model as a GGUF file, with any peft adapters merged in.
 
     What the model still shares with the file that it was loaded from is copied, and what training changed gets a type
-    fine enough to keep the change. `kind` names a mix such as "Q4_K_M" to quantize everything to instead. With
-    `adapter`, only the LoRA matrices are written, for `--lora`. The model itself is left as it is.
+    fine enough to keep the change. With `kind="same"` every tensor keeps its type, and is rounded so that the change
+    survives. Any other `kind` names a mix such as "Q4_K_M" to quantize everything to. With `adapter`, only the LoRA
+    matrices are written, for `--lora`. The model itself is left as it is.
 
     A vision tower is written beside the file, as `mmproj-<name>`. If the model was not loaded from GGUF files, that
     takes its processor in place of `tokenizer`.

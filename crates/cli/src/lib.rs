@@ -11,6 +11,7 @@ mod exit;
 mod input;
 mod logging;
 mod measuring;
+mod modelfile;
 mod output;
 mod progress;
 mod projector;

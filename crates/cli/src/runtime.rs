@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::Context;
+use packwise_arch::Adapter;
 use packwise_engine::{Device, KvType, Model, Options};
 use packwise_gguf::Gguf;
 
@@ -85,8 +86,19 @@ impl RuntimeArgs {
     }
 
     pub(crate) fn load(&self, file: &Gguf, context: Option<usize>) -> anyhow::Result<Model> {
-        let model = Model::load(file, &self.options_for(file, context)?)
-            .with_context(|| format!("cannot run {}", file.path().display()))?;
+        self.load_or_adapt(file, context, None)
+    }
+
+    /// The same, with an adapter for when `--lora` gives none.
+    pub(crate) fn load_or_adapt(
+        &self,
+        file: &Gguf,
+        context: Option<usize>,
+        adapter: Option<Adapter>,
+    ) -> anyhow::Result<Model> {
+        let mut options = self.options_for(file, context)?;
+        options.adapter = options.adapter.or(adapter);
+        let model = Model::load(file, &options).with_context(|| format!("cannot run {}", file.path().display()))?;
         match self.device {
             Some(DeviceArg::Gpu) => tracing::info!("running on {}", model.device()),
             Some(DeviceArg::Auto) => {

@@ -5,7 +5,6 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use indicatif::{ProgressBar, ProgressStyle};
 use packwise_arch::Description;
 use packwise_convert::{ConversionPlan, Encoder, Mix, REVISION, Source};
 use packwise_gguf::Gguf;
@@ -16,6 +15,7 @@ use tempfile::{NamedTempFile, TempPath};
 use tracing::subscriber::NoSubscriber;
 
 use crate::output::Output;
+use crate::progress::with_progress;
 
 /// What `run` uses when it is given no model.
 pub(crate) const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -225,16 +225,16 @@ fn open_checkpoint(folder: &Path) -> anyhow::Result<Source> {
     Ok(Source::from_checkpoint(folder, &packwise_hub::model_name(folder))?)
 }
 
-/// Writes a planned file, with a progress bar, and returns the path of each shard.
+/// Writes a planned file, showing its progress, and returns the path of each shard.
 pub(crate) fn write(plan: &ConversionPlan, path: &Path) -> anyhow::Result<Vec<PathBuf>> {
-    let bar = progress(plan.tensors().iter().map(|tensor| tensor.byte_len() as u64).sum());
-    Ok(plan.write(path, |bytes| bar.inc(bytes as u64))?)
-}
-
-/// A bar on stderr, if that is a terminal. It clears itself when it is dropped.
-pub(crate) fn progress(total: u64) -> ProgressBar {
-    let style = ProgressStyle::with_template("{wide_bar} {percent:>3}% {eta:>4}").expect("a valid template");
-    ProgressBar::new(total).with_style(style)
+    let (total, mut done) = (plan.tensors().iter().map(|tensor| tensor.byte_len()).sum(), 0);
+    let written = with_progress("writing", |progress| {
+        plan.write(path, |bytes| {
+            done += bytes;
+            progress(done, total);
+        })
+    });
+    Ok(written?)
 }
 
 pub(crate) fn default_threads() -> NonZeroUsize {

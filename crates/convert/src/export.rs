@@ -26,6 +26,8 @@ pub struct Export {
     /// The base's tensors that no longer belong to the model unless a link names them.
     stale: HashSet<String>,
     generated: Vec<(String, Vec<f32>)>,
+    /// Whether changed tensors keep the types that they have in the base.
+    pub keeps_types: bool,
 }
 
 impl Export {
@@ -44,12 +46,19 @@ impl Export {
         let description = Description::projector_from_config(config)?;
         let mut metadata = description.metadata().clone();
         metadata.set("general.name", name);
-        Ok(Self { base: None, description, metadata, stale: HashSet::new(), generated: Vec::new() })
+        Ok(Self { base: None, description, metadata, stale: HashSet::new(), generated: Vec::new(), keeps_types: false })
     }
 
     fn amending(base: &Gguf, description: Description) -> Self {
         let stale = description.links().iter().map(|link| link.tensor.clone()).collect();
-        Self { base: Some(base.clone()), description, metadata: base.metadata().clone(), stale, generated: vec![] }
+        Self {
+            base: Some(base.clone()),
+            description,
+            metadata: base.metadata().clone(),
+            stale,
+            generated: vec![],
+            keeps_types: false,
+        }
     }
 
     /// Gives a tower the file that its language model has just been written to. If the tower was bundled with that model,
@@ -70,7 +79,7 @@ impl Export {
         let (mut metadata, generated) = (description.metadata().clone(), description.generated().to_vec());
         metadata.set("general.type", "model");
         metadata.set("general.name", name);
-        Ok(Self { base: None, description, metadata, stale: HashSet::new(), generated })
+        Ok(Self { base: None, description, metadata, stale: HashSet::new(), generated, keeps_types: false })
     }
 
     pub fn description(&self) -> &Description {
@@ -148,7 +157,7 @@ impl Export {
         mix: Option<Mix>,
         threads: NonZeroUsize,
     ) -> Result<Vec<TensorInfo>> {
-        let (source, encoder) = (self.source(supplied, &supplier)?, Encoder::new(threads, None));
+        let (source, encoder) = (self.source(supplied, &supplier, threads)?, Encoder::new(threads, None));
         let mix = if self.description.tower().is_some() { mix.map(Mix::for_projector) } else { mix };
         let plan = match (mix, &self.base) {
             (Some(mix), _) => ConversionPlan::new(&source, encoder, mix)?,
@@ -159,7 +168,20 @@ impl Export {
         Ok(plan.tensors().to_vec())
     }
 
-    fn source(&self, supplied: &HashMap<String, TensorType>, supplier: &Arc<Supplier>) -> Result<Source> {
+    /// The base's tensor that training has turned into this weight. For a head that was tied, that is the embedding.
+    fn predecessor(&self, weight: &Weight) -> Option<&Tensor> {
+        let (base, new) = (self.base.as_ref()?, &weight.info);
+        let table = || base.tensor("token_embd.weight").filter(|_| new.name() == "output.weight");
+        let is_resized = |old: &Tensor| new.dims().len() == 2 && old.row_len() == new.row_len();
+        base.tensor(new.name()).or_else(table).filter(|old| old.dims() == new.dims() || is_resized(old))
+    }
+
+    fn source(
+        &self,
+        supplied: &HashMap<String, TensorType>,
+        supplier: &Arc<Supplier>,
+        threads: NonZeroUsize,
+    ) -> Result<Source> {
         let stored = self.base.as_ref().map_or(&[][..], Gguf::tensors);
         let others = stored.iter().filter(|tensor| !self.stale.contains(tensor.name()));
         let mut weights: Vec<Weight> = others.map(|tensor| Weight::stored(tensor.clone(), None)).collect();
@@ -168,7 +190,7 @@ impl Export {
         }
         // A fused tensor is written whole, for the link of its first part.
         for link in self.description.links().iter().filter(|link| link.storage.first_row.unwrap_or(0) == 0) {
-            weights.push(match (supplied.get(&link.tensor), self.base.as_ref().and_then(|b| b.tensor(&link.tensor))) {
+            let weight = match (supplied.get(&link.tensor), self.base.as_ref().and_then(|b| b.tensor(&link.tensor))) {
                 (Some(&kind), Some(fused)) if link.storage.first_row.is_some() => {
                     supplied_weight(link, kind, fused.dims(), supplier.clone())?
                 }
@@ -178,6 +200,11 @@ impl Export {
                 }
                 (None, Some(tensor)) => Weight::stored(tensor.clone(), Some(link.role)),
                 (None, None) => return Err(Error::tensor(&link.tensor, "is neither in the model nor in its file")),
+            };
+            let old = self.predecessor(&weight).filter(|_| self.keeps_types && supplied.contains_key(&link.tensor));
+            weights.push(match old {
+                Some(old) => weight.amending(old.clone(), threads)?,
+                None => weight,
             });
         }
         let positions: HashMap<&str, usize> = stored.iter().map(|tensor| tensor.name()).zip(0..).collect();

@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod adapter;
+mod amend;
 mod checkpoint;
 mod encode;
 mod error;

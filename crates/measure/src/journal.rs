@@ -5,6 +5,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use packwise_convert::{REVISION, Source, floats};
 use packwise_engine::StageValues;
@@ -14,6 +15,7 @@ use crate::{Corpus, Error, Result};
 
 const INPUTS_KEY: &str = "packwise.journal.inputs";
 const EXTENSION: &str = "step";
+const SHARED_LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
 
 #[derive(Clone)]
 pub struct Journal {
@@ -32,9 +34,16 @@ impl Journal {
         Ok(journal)
     }
 
-    /// The same in a folder within this one, which is named for the source, so that many sources can share this one.
+    /// The same in a folder within this one, which is named for the source. Other sources' old folders are deleted.
     pub fn in_own_folder(mut self) -> Self {
-        self.folder.push(&self.hash()[..16]);
+        let own = self.folder.join(&self.hash()[..16]);
+        for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten().filter(|entry| entry.path() != own) {
+            let age = entry.metadata().and_then(|status| status.modified()).ok().and_then(|time| time.elapsed().ok());
+            if age > Some(SHARED_LIFETIME) {
+                Self { folder: entry.path(), ..self.clone() }.remove();
+            }
+        }
+        self.folder = own;
         self
     }
 
@@ -55,13 +64,9 @@ impl Journal {
     }
 
     /// Writes an entry, and returns it mapped.
-    pub(crate) fn put(&self, name: &str, mut metadata: Metadata, tensors: &[Tensor]) -> Result<Gguf> {
-        fs::create_dir_all(&self.folder).map_err(Error::io(&self.folder))?;
-        metadata.set(INPUTS_KEY, self.hash());
+    pub(crate) fn put(&self, name: &str, metadata: Metadata, tensors: &[Tensor]) -> Result<Gguf> {
         let infos: Vec<TensorInfo> = tensors.iter().map(|tensor| tensor.info().clone()).collect();
-        let mut writer = Writer::create(self.path(name), &metadata, &infos)?;
-        tensors.iter().try_for_each(|tensor| writer.write(tensor.data()))?;
-        writer.finish()?;
+        self.write(name, metadata, &infos, tensors.iter().map(Tensor::data))?;
         Ok(Gguf::open(self.path(name))?)
     }
 
@@ -73,15 +78,25 @@ impl Journal {
         texts: &[StageValues],
         mut metadata: Metadata,
     ) -> Result<()> {
-        fs::create_dir_all(&self.folder).map_err(Error::io(&self.folder))?;
-        metadata.set(INPUTS_KEY, self.hash());
         metadata.set("stage", stage as u32);
         metadata.set("buffers", texts.iter().map(|text| text.len() as u32).collect::<Vec<_>>());
         let info =
             |(index, values): (usize, &Vec<f32>)| TensorInfo::new(index.to_string(), TensorType::F32, &[values.len()]);
         let infos = texts.iter().flatten().enumerate().map(info).collect::<std::result::Result<Vec<_>, _>>()?;
-        let mut writer = Writer::create(self.path(name), &metadata, &infos)?;
-        texts.iter().flatten().try_for_each(|values| writer.write(bytemuck::cast_slice(values)))?;
+        self.write(name, metadata, &infos, texts.iter().flatten().map(|values| bytemuck::cast_slice(values)))
+    }
+
+    fn write<'a>(
+        &self,
+        name: &str,
+        mut metadata: Metadata,
+        infos: &[TensorInfo],
+        mut data: impl Iterator<Item = &'a [u8]>,
+    ) -> Result<()> {
+        fs::create_dir_all(&self.folder).map_err(Error::io(&self.folder))?;
+        metadata.set(INPUTS_KEY, self.hash());
+        let mut writer = Writer::create(self.path(name), &metadata, infos)?;
+        data.try_for_each(|bytes| writer.write(bytes))?;
         writer.finish()?;
         Ok(())
     }

@@ -61,6 +61,11 @@ impl Export {
         self.0.reconfigure(&json(config)?).map_err(refusal)
     }
 
+    /// Has changed tensors written in the types that they have in the base.
+    fn keep_types(&mut self) {
+        self.0.keeps_types = true;
+    }
+
     fn untie(&mut self) {
         self.0.untie();
     }
@@ -112,7 +117,8 @@ impl Export {
         mix: Option<&str>,
         threads: NonZeroUsize,
     ) -> PyResult<Vec<(String, &'static str)>> {
-        let unknown = |choices| refusal(format!("kind cannot be {:?}: {choices}", mix.unwrap_or_default()));
+        let unknown =
+            |choices| refusal(format!("kind cannot be {:?}: {choices}; or \"same\"", mix.unwrap_or_default()));
         let mix = mix.map(str::parse::<Mix>).transpose().map_err(unknown)?;
         let supplied = supplied.into_iter().map(|(name, kind)| Ok((name, kind_named(&kind)?)));
         let supplied = supplied.collect::<PyResult<HashMap<_, _>>>()?;

@@ -63,7 +63,7 @@ impl LoadedModel {
         let (kind, blueprint) = (ModelKind::of(&description), description.blueprint());
         let tokenizer = Arc::new(Tokenizer::from_gguf(file)?);
         if let Some(warning) = tokenizer.warning() {
-            tracing::warn!("{}", printable(&warning.to_string()));
+            tracing::warn!("{}", printable(warning));
         }
         let retrieval = Retrieval::new(file, &description, tokenizer.clone())?;
         // One context is asked of all the models, so it is lowered for those that cannot go past their own.

@@ -15,7 +15,7 @@ from packwise import _compat, _native
 from packwise._gguf import POOLED_HEAD, GgufFile
 from packwise._loading.links import TensorLink
 from packwise._messages import format_names
-from packwise._saving import lora, parameters, projector, tensors, tokenizer_metadata
+from packwise._saving import lora, parameters, projector, retention, tensors, tokenizer_metadata
 
 __getattr__ = _compat.stored_names(__name__)
 
@@ -29,11 +29,14 @@ class SaveReport:
 
     written: dict[str, str]
     copied: list[str]
+    retained: float | None = None
+    """With a `kind`, the share of the change to the matrices that the file holds."""
 
     def __str__(self) -> str:
         kinds = [*self.written.values()]
         counts = ", ".join(f"{kinds.count(kind)} as {kind}" for kind in sorted(set(kinds))) or "none"
-        return f"Copied {len(self.copied)} tensors and wrote {counts}."
+        survival = "" if self.retained is None else f" {self.retained:.0%} of the change survived."
+        return f"Copied {len(self.copied)} tensors and wrote {counts}.{survival}"
 
 
 def _transformers_model(model: Any) -> Any:
@@ -97,6 +100,8 @@ def save(model: Any, tokenizer: Any, path: str | os.PathLike[str], adapter: bool
         raise ValueError("an adapter is always saved in F32; leave out kind")
     processor, tokenizer = tokenizer, _tokenizer_of(tokenizer)
     base, settings = _base(model), []
+    if base is None and kind == "same":
+        raise ValueError('kind="same" takes its types from the GGUF file that the model was loaded from, and there is none; name a mix such as "Q4_K_M"')
     if base is None:
         name = Path(model.config.name_or_path).name or path.stem
         # The config names the class of the checkpoint, which may have had another head.
@@ -135,7 +140,7 @@ def save(model: Any, tokenizer: Any, path: str | os.PathLike[str], adapter: bool
     if tensors.is_head_untied(refs, _links(export, refs)):
         export.untie()
     changed = tensors.ChangedTensors(refs, _links(export, refs), base)
-    kinds = dict(export.write(path, changed.kinds, changed.matrix, kind, torch.get_num_threads()))
+    kinds = changed.write(export, path, kind)
     old = {name: tensor.kind for name, tensor in base.tensors.items()} if base else {}
     supplied = set(changed.kinds)
     if tower is not None:
@@ -143,4 +148,11 @@ def save(model: Any, tokenizer: Any, path: str | os.PathLike[str], adapter: bool
         supplied |= tower.changed.kinds.keys()
         old |= {name: tensor.kind for name, tensor in tower.base.tensors.items()} if tower.base else {}
     written = {name: kind for name, kind in kinds.items() if name in supplied or old.get(name) != kind}
-    return SaveReport(written, [name for name in kinds if name not in written])
+    report = SaveReport(written, [name for name in kinds if name not in written])
+    if kind is not None:
+        saved = [(changed, GgufFile(path))]
+        if tower is not None:
+            saved.append((tower.changed, GgufFile(tower.path(path))))
+        report.retained = retention.retained(saved)
+        retention.warn_if_little(report.retained, kind, base is not None)
+    return report

@@ -6,8 +6,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from packwise import _native
 from packwise._gguf import GgufFile
 from packwise._loading.links import TensorLink
@@ -26,10 +24,13 @@ class TowerWriter:
         """Writes the tower of the language model that is now at `model_path`, and returns each tensor's type."""
         if self.is_bundled and not self.changed.kinds:
             return {}
-        path = model_path if self.is_bundled else projector_path(model_path)
         self.export.accompany(model_path)
-        supplied, kind = self.changed.kinds, None if self.is_bundled else kind
-        return dict(self.export.write(path, supplied, self.changed.matrix, kind, torch.get_num_threads()))
+        # A bundled tower is added to a file that has the mix already.
+        kind = None if self.is_bundled and kind != "same" else kind
+        return self.changed.write(self.export, self.path(model_path), kind)
+
+    def path(self, model_path: Path) -> Path:
+        return model_path if self.is_bundled else projector_path(model_path)
 
 
 def projector_path(model_path: Path) -> Path:

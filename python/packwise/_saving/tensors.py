@@ -2,6 +2,9 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -233,6 +236,20 @@ class ChangedTensors:
             return None
         values = _to_gguf_layout(ref.values(link, merged=False), link)
         return _FLOAT_KINDS.get(values.dtype, "F32") if ref.matrix is None else ref.matrix.kinds[0], values
+
+    def write(self, export: Any, path: Path, kind: str | None) -> dict[str, str]:
+        """Writes the file, and returns each tensor's type."""
+        if kind == "same":
+            export.keep_types()
+        mix = None if kind == "same" else kind
+        return dict(export.write(path, self.kinds, self.matrix, mix, torch.get_num_threads()))
+
+    def updates(self) -> Iterator[tuple[TensorLink, Tensor, Tensor]]:
+        """Each changed matrix whose earlier values are known, with those and its new ones, as a file stores them."""
+        for name in self.changed:
+            link = self.links[name]
+            if link.role in ("matrix", "table") and (before := self._before(link, name in self._merged)):
+                yield link, before[1], self._new_values(link)
 
     def matrix(self, name: str, index: int) -> Blocks:
         """One matrix of a tensor: the only one, or one expert's."""

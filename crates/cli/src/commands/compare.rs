@@ -1,10 +1,11 @@
 //! `packwise compare`: whether a file is a sound version of a model, and what it loses.
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::PathBuf;
 
 use packwise_gguf::Gguf;
 use packwise_measure::{Corpus, Subject, compare_with_projectors};
+use packwise_size::parse_size;
 
 use crate::exit::Exit;
 use crate::measuring::{ChunkArgs, read_text};
@@ -13,6 +14,7 @@ use crate::progress::with_progress;
 use crate::projector::TowerSource;
 use crate::runtime::RuntimeArgs;
 use crate::source::{self, Needs, Original};
+use crate::terminal;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -23,12 +25,16 @@ pub(crate) struct Args {
     #[arg(required = true, value_name = "CANDIDATE")]
     candidates: Vec<String>,
 
-    /// The text to run them on; - is standard input [default: a short built-in text]
+    /// The text to run them on; - is standard input [default: a short built-in text, which `convert` never calibrates on]
     #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
 
     #[command(flatten)]
     chunks: ChunkArgs,
+
+    /// Recommend the best candidate whose file and KV cache for --ctx tokens fit in this much memory, such as 8GB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<u64>,
 
     /// Print one JSON object
     #[arg(long)]
@@ -59,15 +65,19 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let options = args.runtime.options_for(&reference.file, Some(length))?;
     let towers = subjects.iter().map(|subject| tower(subject, page.as_ref()));
     let towers = towers.collect::<anyhow::Result<Vec<_>>>()?;
-    let comparison = with_progress("comparing", |progress| {
+    let mut comparison = with_progress("comparing", |progress| {
         compare_with_projectors(reference, candidates, &towers, (&text, &corpus), &options, progress)
     })?;
 
+    if let Some(bytes) = args.memory {
+        comparison.recommend_within(bytes);
+    }
     if let Some(page) = &page {
         page.write(&comparison.to_html())?;
     }
     let report = if args.json { format!("{}\n", comparison.to_json()) } else { comparison.to_string() };
-    let written = io::stdout().write_all(report.as_bytes()).and_then(|()| io::stdout().flush());
+    let mut stdout = terminal::stdout();
+    let written = stdout.write_all(report.as_bytes()).and_then(|()| stdout.flush());
     if comparison.found_a_fault() { Err(Exit(3).into()) } else { Ok(written?) }
 }
 

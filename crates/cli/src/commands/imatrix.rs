@@ -1,6 +1,6 @@
 //! `packwise imatrix`: measures an importance matrix on a text.
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::ensure;
@@ -11,6 +11,7 @@ use crate::output::Output;
 use crate::progress::with_progress;
 use crate::runtime::RuntimeArgs;
 use crate::source::{self, Needs, Original};
+use crate::terminal;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -58,5 +59,5 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     };
     imatrix.write(output.path())?;
     tracing::info!("measured on {} tokens", corpus.tokens());
-    Ok(writeln!(io::stdout(), "{}", args.output.display())?)
+    Ok(writeln!(terminal::stdout(), "{}", args.output.display())?)
 }

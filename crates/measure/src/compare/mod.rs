@@ -20,6 +20,9 @@ use self::outputs::{Outputs, first_parting_layer};
 pub(crate) use self::tensors::TensorError;
 use crate::{Corpus, Progress, Result, Text};
 
+/// The rating of a file that has no fault, but is of little use.
+pub(crate) const SEVERE: &str = "severe loss";
+
 /// One side of a comparison.
 pub struct Subject {
     pub name: String,
@@ -31,6 +34,12 @@ pub struct Subject {
 pub struct Comparison {
     pub(crate) reference: String,
     pub(crate) text: String,
+    /// The tokens of KV cache that a candidate's memory counts.
+    #[serde(skip)]
+    pub(crate) context: usize,
+    /// The budget to recommend a candidate for.
+    #[serde(skip)]
+    pub(crate) memory: Option<u64>,
     pub candidates: Vec<Candidate>,
 }
 
@@ -40,7 +49,11 @@ pub struct Candidate {
     pub(crate) model: String,
     pub(crate) sound: bool,
     pub(crate) verdict: String,
+    /// The verdict in a word or two.
+    pub(crate) rating: &'static str,
     pub(crate) file_bytes: u64,
+    /// The file and one sequence's KV cache.
+    pub(crate) memory_bytes: u64,
     pub(crate) bits_per_weight: f64,
     #[serde(flatten)]
     pub(crate) outputs: Outputs,
@@ -100,7 +113,13 @@ pub fn compare_with_projectors(
         examine((&reference.file, &mut model), subject, projectors, (text, corpus), options, &progress)
     };
     let candidates = candidates.iter().enumerate().map(examine).collect::<Result<_>>()?;
-    Ok(Comparison { reference: reference.name.clone(), text: corpus.name.clone(), candidates })
+    Ok(Comparison {
+        reference: reference.name.clone(),
+        text: corpus.name.clone(),
+        context: model.context(),
+        memory: None,
+        candidates,
+    })
 }
 
 fn examine(
@@ -137,14 +156,19 @@ fn examine(
     }
     differences.extend(settings::tokenizer(reference.metadata(), file.metadata(), text)?);
     differences.extend(settings::templates(reference.metadata(), file.metadata()));
+    differences.extend(calibrated_on(file, text));
     differences.sort_by_key(|difference| !difference.fault);
 
     let faults = differences.iter().filter(|difference| difference.fault).count();
     let total = |size: fn(&packwise_gguf::TensorInfo) -> usize| file.tensors().iter().map(|t| size(t)).sum::<usize>();
+    let (rating, verdict) = verdict(faults, &outputs);
+    let cache_bytes = reference_model.sequence().bytes_to_extend(reference_model.context());
     Ok(Candidate {
         model: name.clone(),
         sound: faults == 0,
-        verdict: verdict(faults, &outputs),
+        verdict,
+        rating,
+        memory_bytes: file.file_bytes() + cache_bytes as u64,
         file_bytes: file.file_bytes(),
         bits_per_weight: 8.0 * total(|info| info.byte_len()) as f64 / total(|info| info.values()).max(1) as f64,
         outputs,
@@ -165,15 +189,24 @@ fn control(reference: &Gguf, candidate: &Gguf, tensors: &[TensorError]) -> Optio
     Some(reference.with_tensors(names.filter_map(|name| candidate.tensor(name)).cloned()))
 }
 
-fn verdict(faults: usize, outputs: &Outputs) -> String {
-    let loss = match (faults, outputs.mean_kl) {
-        (1, _) => return "Faulty: 1 difference that quantization does not explain.".into(),
-        (2.., _) => return format!("Faulty: {faults} differences that quantization does not explain."),
-        (0, None) => return "Sound: it is the same model.".into(),
-        (0, Some(..0.005)) => "next to nothing",
-        (0, Some(..0.05)) => "little",
-        (0, Some(..0.25)) => "a noticeable amount",
-        (0, Some(_)) => "a great deal",
-    };
-    format!("Sound: it is the same model, and loses {loss} to quantization.")
+/// A file scores too well on the text that it was calibrated on. It records only that text's name.
+fn calibrated_on(file: &Gguf, text: &Text) -> Option<Difference> {
+    let dataset: &str = file.metadata().require("quantize.imatrix.dataset").ok()?;
+    let detail =
+        format!("it was calibrated on {}, so its figures here are too good; give another text with --file", text.name);
+    (dataset.rsplit(['/', '\\']).next() == Some(&text.name)).then(|| Difference::note("output", "text", detail))
+}
+
+/// A rating, and a sentence.
+fn verdict(faults: usize, outputs: &Outputs) -> (&'static str, String) {
+    let sound = |loss: &str| format!("Sound: it is the same model, and loses {loss} to quantization.");
+    match (faults, outputs.mean_kl) {
+        (1, _) => ("FAULTY", "Faulty: 1 difference that quantization does not explain.".into()),
+        (2.., _) => ("FAULTY", format!("Faulty: {faults} differences that quantization does not explain.")),
+        (0, None) => ("no fault", "Sound: it is the same model.".into()),
+        (0, Some(..0.005)) => ("almost no loss", sound("next to nothing")),
+        (0, Some(..0.05)) => ("small loss", sound("little")),
+        (0, Some(..0.25)) => ("noticeable loss", sound("a noticeable amount")),
+        (0, Some(_)) => (SEVERE, "Degraded: it has no fault, but loses a great deal to quantization.".into()),
+    }
 }

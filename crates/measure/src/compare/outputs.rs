@@ -12,13 +12,17 @@ use crate::{Corpus, Progress, Result};
 /// The models alternate on batches of this many tokens, which bounds the logits and hidden states that are held.
 const BATCH_TOKENS: usize = 128;
 const POSITION_BANDS: usize = 16;
-const TIMED_TOKENS: usize = 24;
+const TIMED_TOKENS: usize = 32;
+/// Neighbouring tokens have similar divergences, so the standard error is taken from the means of runs of this many.
+const ERROR_RUN_TOKENS: usize = 64;
 
 /// A figure is absent where it could not be measured.
 #[derive(Debug, Default, Serialize)]
 pub(crate) struct Outputs {
     pub tokens: usize,
     pub mean_kl: Option<f64>,
+    /// The standard error of `mean_kl`.
+    pub mean_kl_error: Option<f64>,
     pub p99_kl: Option<f64>,
     /// The mean over the last quarter of a chunk's positions, where faults in RoPE show.
     pub late_kl: Option<f64>,
@@ -26,6 +30,8 @@ pub(crate) struct Outputs {
     /// For a model without logits, the mean cosine between the two embeddings of each chunk.
     pub embedding_cosine: Option<f64>,
     pub decode_tok_s: Option<f64>,
+    /// The first and the third quartile.
+    pub decode_tok_s_range: Option<[f64; 2]>,
     /// The first layer at which a fault changes the residual stream; -1 is the embedding.
     pub first_parting_layer: Option<isize>,
     /// The mean relative error of the residual stream after the embedding and after each layer.
@@ -99,15 +105,19 @@ impl Outputs {
         let width = length.div_ceil(POSITION_BANDS);
         let band = |first_position| Band { first_position, mean_kl: mean_over(first_position..first_position + width) };
         let mut sorted: Vec<f64> = divergences.iter().map(|&(_, divergence)| divergence).collect();
+        let mean_kl_error = standard_error(&sorted);
         sorted.sort_by(f64::total_cmp);
+        let [slow, median, fast] = decode_speeds(b, &corpus.chunks[0])?;
         Ok(Self {
             tokens,
             mean_kl: Some(mean_over(0..length)),
+            mean_kl_error,
             p99_kl: Some(sorted[sorted.len() * 99 / 100]),
             late_kl: Some(mean_over(length * 3 / 4..length)),
             top1_agreement: Some(agreed as f64 / tokens as f64),
             embedding_cosine: None,
-            decode_tok_s: Some(decode_speed(b, &corpus.chunks[0])?),
+            decode_tok_s: Some(median),
+            decode_tok_s_range: Some([slow, fast]),
             first_parting_layer: None,
             kl_by_position: (0..length).step_by(width).map(band).collect(),
             stream_errors,
@@ -132,8 +142,17 @@ pub(super) fn first_parting_layer(a: &mut Model, b: &mut Model, chunk: &[u32]) -
     Ok(errors.iter().position(|&error| error != 0.0).map(|depth| depth as isize - 1))
 }
 
-/// Tokens a second, from the median time of one.
-fn decode_speed(model: &mut Model, chunk: &[u32]) -> Result<f64> {
+/// That of the mean of `values`, if they fill at least two runs.
+fn standard_error(values: &[f64]) -> Option<f64> {
+    let runs = values.chunks_exact(ERROR_RUN_TOKENS);
+    let means: Vec<f64> = runs.map(|run| run.iter().sum::<f64>() / run.len() as f64).collect();
+    let (count, mean) = (means.len() as f64, means.iter().sum::<f64>() / means.len() as f64);
+    let squares: f64 = means.iter().map(|each| (each - mean) * (each - mean)).sum();
+    (means.len() >= 2).then(|| (squares / (count - 1.0) / count).sqrt())
+}
+
+/// The quartiles of tokens a second, from the time of each token.
+fn decode_speeds(model: &mut Model, chunk: &[u32]) -> Result<[f64; 3]> {
     let (mut sequence, mut times) = (model.sequence(), Vec::new());
     for token in chunk.chunks(1).take(TIMED_TOKENS) {
         let start = Instant::now();
@@ -141,7 +160,7 @@ fn decode_speed(model: &mut Model, chunk: &[u32]) -> Result<f64> {
         times.push(start.elapsed());
     }
     times.sort();
-    Ok(times[times.len() / 2].as_secs_f64().recip())
+    Ok([3, 2, 1].map(|quarters| times[times.len() * quarters / 4].as_secs_f64().recip()))
 }
 
 fn embedding_cosine(a: &mut Model, b: &mut Model, corpus: &Corpus) -> Result<f64> {

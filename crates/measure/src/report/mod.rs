@@ -1,5 +1,6 @@
 //! A comparison as text, as JSON and as a web page.
 
+mod advice;
 mod html;
 mod plot;
 
@@ -16,9 +17,9 @@ const COLUMNS: [&str; 8] = ["model", "size", "bits", "tokens/s", "mean KL", "lat
 impl Comparison {
     /// With one candidate, its fields are at the top level. With several, they are a list under `candidates`.
     pub fn to_json(&self) -> Json {
-        let [only] = &self.candidates[..] else { return json!(self) };
-        let mut json = json!(only);
+        let mut json = if let [only] = &self.candidates[..] { json!(only) } else { json!(self) };
         (json["reference"], json["text"]) = (json!(self.reference), json!(self.text));
+        json["recommended"] = json!(self.recommended().map(|candidate| &candidate.model));
         json
     }
 
@@ -54,7 +55,11 @@ impl fmt::Display for Comparison {
                 writeln!(f)?;
             }
         }
-        if self.candidates.len() > 1 { self.write_table(f) } else { Ok(()) }
+        if self.candidates.len() > 1 {
+            self.write_table(f)?;
+            writeln!(f)?;
+        }
+        self.advice().iter().try_for_each(|line| writeln!(f, "{}", printable(line)))
     }
 }
 
@@ -64,21 +69,32 @@ impl Candidate {
         let cell = |figure: Option<f64>, show: fn(f64) -> String| figure.map_or("-".into(), show);
         [
             self.model.clone(),
-            format!("{:.1} MB", self.file_bytes as f64 / 1e6),
+            megabytes(self.file_bytes),
             format!("{:.2}", self.bits_per_weight),
-            cell(self.outputs.decode_tok_s, |speed| format!("{speed:.1}")),
-            cell(self.outputs.mean_kl, figure),
+            self.speed().unwrap_or("-".into()),
+            self.outputs.mean_kl.map_or("-".into(), |kl| with_error(kl, self.outputs.mean_kl_error)),
             cell(self.outputs.late_kl, figure),
             cell(self.outputs.top1_agreement, percent),
-            if self.sound { "sound" } else { "FAULTY" }.into(),
+            self.rating.into(),
         ]
+    }
+
+    /// The median, and the quartiles on either side.
+    fn speed(&self) -> Option<String> {
+        let (median, [slow, fast]) = self.outputs.decode_tok_s.zip(self.outputs.decode_tok_s_range)?;
+        Some(format!("{} ({} to {})", figure(median), figure(slow), figure(fast)))
     }
 
     /// The findings that are not differences, each with a label.
     fn facts(&self, text: &str) -> Vec<(&'static str, String)> {
         let (outputs, faulty) = (&self.outputs, self.tensors.iter().filter(|tensor| tensor.fault).count());
         let divergence = outputs.mean_kl.zip(outputs.late_kl).zip(outputs.p99_kl).map(|((mean, late), p99)| {
-            format!("{} (at late positions {}, 99th percentile {})", figure(mean), figure(late), figure(p99))
+            format!(
+                "{} (at late positions {}, 99th percentile {})",
+                with_error(mean, outputs.mean_kl_error),
+                figure(late),
+                figure(p99)
+            )
         });
         let parting = match outputs.first_parting_layer {
             None => "they differ only by quantization".into(),
@@ -86,10 +102,7 @@ impl Candidate {
             Some(layer) => format!("quantization aside, they first diverge at layer {layer}"),
         };
         let facts = [
-            (
-                "size",
-                Some(format!("{:.1} MB, {:.2} bits per weight", self.file_bytes as f64 / 1e6, self.bits_per_weight)),
-            ),
+            ("size", Some(format!("{}, {:.2} bits per weight", megabytes(self.file_bytes), self.bits_per_weight))),
             (
                 "tensors",
                 Some(format!(
@@ -101,6 +114,7 @@ impl Candidate {
             ("text", (outputs.tokens > 0).then(|| format!("{} tokens of {text}", outputs.tokens))),
             ("mean KL", divergence),
             ("top-1 agreement", outputs.top1_agreement.map(percent)),
+            ("tokens/s", self.speed()),
             ("embedding cosine", outputs.embedding_cosine.map(|cosine| format!("{cosine:.5}"))),
             ("layers", (!outputs.stream_errors.is_empty()).then_some(parting)),
         ];
@@ -115,6 +129,20 @@ fn figure(value: f64) -> String {
         size @ 1e-4..1e6 => format!("{value:.*}", (2.0 - size.log10().floor()).max(0.0) as usize),
         _ => format!("{value:.2e}"),
     }
+}
+
+/// A figure with its standard error, which has the same decimals.
+fn with_error(value: f64, error: Option<f64>) -> String {
+    let text = figure(value);
+    match (error.filter(|&error| error > 0.0), text.split_once('.')) {
+        (None, _) => text,
+        (Some(error), Some((_, decimals))) if !text.contains('e') => format!("{text} ± {error:.*}", decimals.len()),
+        (Some(error), _) => format!("{text} ± {}", figure(error)),
+    }
+}
+
+fn megabytes(bytes: u64) -> String {
+    format!("{:.1} MB", bytes as f64 / 1e6)
 }
 
 fn percent(share: f64) -> String {

@@ -6,7 +6,7 @@ use packwise_engine::{Model, Options};
 use packwise_measure::{Budget, Calibration, Corpus, Journal, Sensitivities, gptq};
 
 use super::{Args, Method, write};
-use crate::measuring::{read_text, sample_text};
+use crate::measuring::{SAMPLED_TOKENS, read_text, sample_text};
 use crate::progress::with_progress;
 use crate::source::Original;
 
@@ -36,7 +36,7 @@ pub(super) fn convert(args: &Args, source: &Source, given: Option<Imatrix>) -> a
     }
     let journal = Journal::new(&folder, source)?;
 
-    let tokens = args.tokens;
+    let tokens = args.tokens.unwrap_or(SAMPLED_TOKENS);
     let Calibration { corpus, imatrix } = match text {
         None => sample_text(source, &original.file, options.threads, tokens)?,
         Some(text) => {

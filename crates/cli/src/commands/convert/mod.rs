@@ -2,7 +2,7 @@
 
 mod calibrated;
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
@@ -12,9 +12,10 @@ use packwise_gguf::TensorInfo;
 use packwise_hub::Located;
 use packwise_size::parse_size;
 
-use crate::measuring::{SAMPLED_TOKENS, parse_tokens};
+use crate::measuring::parse_tokens;
 use crate::output::Output;
 use crate::source::{self, Needs};
+use crate::{exit, terminal};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -47,9 +48,9 @@ pub(crate) struct Args {
     #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
 
-    /// How many tokens to sample, or with --method gptq to take from --file
-    #[arg(long, value_name = "N", value_parser = parse_tokens, default_value_t = SAMPLED_TOKENS)]
-    tokens: usize,
+    /// How many tokens to sample, or with --method gptq to take from --file [default: 16384]
+    #[arg(long, value_name = "N", value_parser = parse_tokens)]
+    tokens: Option<usize>,
 
     /// An importance matrix, from `packwise imatrix` or llama.cpp
     #[arg(long, value_name = "FILE")]
@@ -78,6 +79,9 @@ enum Method {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
+    if args.tokens.is_some() && args.file.is_some() && args.method != Method::Gptq {
+        return Err(exit::usage("all of --file is used unless the method is gptq; leave out --tokens"));
+    }
     let others = || args.imatrix.iter().chain(&args.file).map(PathBuf::as_path);
     let output = Output::new(&args.output, args.imatrix.iter().chain(&args.file))?;
     let needs = if args.runs_the_model() { Needs::WeightsAndTokenizer } else { Needs::Weights };
@@ -133,7 +137,11 @@ impl Args {
 
     fn runs_the_model(&self) -> bool {
         let lacks_imatrix = self.mix.needs_imatrix() && self.imatrix.is_none();
-        self.has_budget() || self.method == Method::Gptq || self.file.is_some() || lacks_imatrix
+        self.has_budget()
+            || self.method == Method::Gptq
+            || self.file.is_some()
+            || self.tokens.is_some()
+            || lacks_imatrix
     }
 
     fn encoder<'a>(&self, imatrix: Option<&'a Imatrix>) -> Encoder<'a> {
@@ -154,7 +162,7 @@ fn write(args: &Args, source: &Source, plan: ConversionPlan) -> anyhow::Result<(
     if let Some(reason) = args.mix.explain_size(source, plan.tensors()).filter(|_| !args.has_budget()) {
         tracing::info!("note: {reason}. --size chooses types for a size");
     }
-    Ok(paths.iter().try_for_each(|path| writeln!(io::stdout(), "{}", path.display()))?)
+    Ok(paths.iter().try_for_each(|path| writeln!(terminal::stdout(), "{}", path.display()))?)
 }
 
 fn parse_bits(text: &str) -> Result<f64, &'static str> {

@@ -4,7 +4,6 @@ mod chat;
 mod commands;
 mod editor;
 mod history;
-mod modelfile;
 mod printer;
 mod saved_chat;
 mod schema;
@@ -19,7 +18,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use packwise_engine::{Limits, Sampling, Scheduler};
 use packwise_hub::looks_like_path;
 use packwise_text::{ChatTemplate, Tokenizer};
@@ -29,9 +28,8 @@ use crate::projector::VisionArgs;
 use crate::runtime::RuntimeArgs;
 use crate::source::{self, Needs, Opened};
 use crate::speculation::SpeculationArgs;
-use crate::{exit, input};
+use crate::{exit, input, modelfile};
 use history::History;
-use modelfile::Modelfile;
 use schema::Schema;
 use session::Session;
 use settings::Settings;
@@ -185,19 +183,21 @@ pub(crate) fn run(mut args: Args) -> Result<()> {
 }
 
 /// Loads the model. Flags override what an Ollama model's layers set, and those override the file's own defaults.
-fn start_session(mut args: Args, model: &str, schema: Option<Schema>, is_chat: bool) -> Result<(Session, Transcript)> {
+fn start_session(args: Args, model: &str, schema: Option<Schema>, is_chat: bool) -> Result<(Session, Transcript)> {
     let Opened { name, file, ollama } = source::open_named(model, Needs::WeightsAndTokenizer)?;
-    let mut settings = Settings::new(Sampling::recommended(file.metadata()));
-    let modelfile = ollama.map(|layers| Modelfile::read(layers, &mut settings)).transpose();
-    let mut modelfile = modelfile.with_context(|| format!("cannot use Ollama's {name}"))?.unwrap_or_default();
-    settings.sampling = args.sampling.apply_to(settings.sampling)?;
-    settings.max_tokens = args.max_tokens.map(NonZeroUsize::get).or(settings.max_tokens);
-    settings.stop.append(&mut args.stop);
-    (settings.reasoning_effort, settings.schema) = (args.reasoning_effort, schema);
-    args.runtime.lora = args.runtime.lora.or(modelfile.adapter);
+    let defaults = ollama.map(|layers| modelfile::settings(&name, &layers, &file)).transpose()?.unwrap_or_default();
+    let settings = Settings {
+        sampling: args
+            .sampling
+            .apply_to(defaults.sampling.unwrap_or_else(|| Sampling::recommended(file.metadata())))?,
+        max_tokens: args.max_tokens.map(NonZeroUsize::get).or(defaults.max_tokens),
+        stop: [defaults.stop, args.stop].concat(),
+        reasoning_effort: args.reasoning_effort,
+        schema,
+    };
 
-    let context = args.ctx.or(modelfile.context).map(NonZeroUsize::get);
-    let loaded = args.runtime.load(&file, context)?;
+    let context = args.ctx.map(NonZeroUsize::get).or(defaults.context);
+    let loaded = args.runtime.load_or_adapt(&file, context, defaults.adapter)?;
     if !loaded.has_logits() {
         bail!(packwise_engine::Error::NoLogits);
     }
@@ -209,10 +209,6 @@ fn start_session(mut args: Args, model: &str, schema: Option<Schema>, is_chat: b
         }
         tracing::info!("This model has no chat template, so it will continue your text, as with --raw.");
     }
-    if template.is_none() && modelfile.system.take().is_some() {
-        modelfile.unused.push("system".into());
-    }
-    source::note_unused_layers(&name, &modelfile.unused);
 
     let mut limits = Limits::default();
     limits.prefixes = if is_chat { CHAT_PREFIXES } else { 0 };
@@ -235,7 +231,7 @@ fn start_session(mut args: Args, model: &str, schema: Option<Schema>, is_chat: b
         verbose: args.verbose,
         interrupted: Arc::default(),
     };
-    Ok((session, Transcript { system: args.system.or(modelfile.system), ..Transcript::default() }))
+    Ok((session, Transcript { system: args.system.or(defaults.system), ..Transcript::default() }))
 }
 
 /// The whole prompt, or `None` for a chat.

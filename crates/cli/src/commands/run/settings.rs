@@ -19,23 +19,7 @@ pub(super) struct Settings {
     pub schema: Option<Schema>,
 }
 
-/// A name that is not a setting's.
-#[derive(Debug)]
-pub(super) struct UnknownSetting(String);
-
-impl Display for UnknownSetting {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "there is no setting {}; /set lists them", self.0)
-    }
-}
-
-impl std::error::Error for UnknownSetting {}
-
 impl Settings {
-    pub fn new(sampling: Sampling) -> Self {
-        Self { sampling, max_tokens: None, stop: Vec::new(), reasoning_effort: None, schema: None }
-    }
-
     pub fn params(&self) -> GenerationParams {
         let mut params = GenerationParams::new(self.sampling.clone());
         params.max_tokens = self.max_tokens.unwrap_or(usize::MAX);
@@ -81,7 +65,7 @@ impl Settings {
             "ctx" | "num-ctx" => {
                 bail!("the context is set when the model loads: /save the chat, and start again with --ctx")
             }
-            _ => bail!(UnknownSetting(name.to_owned())),
+            _ => bail!("there is no setting {name}; /set lists them"),
         }
         sampling.validate()?;
         self.sampling = sampling;

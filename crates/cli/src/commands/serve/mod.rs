@@ -1,7 +1,6 @@
 //! `packwise serve`: the HTTP protocols of OpenAI, Anthropic and Ollama.
 
 mod config_file;
-mod modelfile;
 mod models;
 mod pulled;
 

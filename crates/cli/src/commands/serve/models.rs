@@ -4,19 +4,18 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use packwise_arch::Description;
 use packwise_gguf::{Gguf, ShardName};
 use packwise_server::ModelSpec;
 use packwise_text::Tokenizer;
 
-use super::modelfile;
-use crate::exit;
 use crate::projector::VisionArgs;
 use crate::runtime::RuntimeArgs;
 use crate::source::{self, Needs, Opened};
 use crate::speculation::SpeculationArgs;
 use crate::terminal::one_line;
+use crate::{exit, modelfile};
 
 /// The flags that say how a model is opened.
 pub(super) struct ModelOpener {
@@ -73,8 +72,7 @@ impl ModelOpener {
         spec.more_aliases.push(file_stem(model).to_owned());
         spec.mtp_file = self.speculation.mtp_file(model, &spec.file)?;
         if let Some(layers) = &opened.ollama {
-            let failure = || format!("cannot use the Modelfile of {}", spec.name);
-            spec.settings = modelfile::settings(&spec.name, layers, &spec.file).with_context(failure)?;
+            spec.settings = modelfile::settings(&spec.name, layers, &spec.file)?;
             // The flags come before the Modelfile.
             spec.settings.context = spec.settings.context.filter(|_| self.context.is_none());
             spec.settings.adapter.take_if(|_| self.runtime.lora.is_some());

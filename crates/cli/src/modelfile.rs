@@ -5,22 +5,33 @@ use packwise_engine::Sampling;
 use packwise_gguf::Gguf;
 use packwise_hub::OllamaModel;
 use packwise_server::ModelSettings;
+use packwise_text::ChatTemplate;
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::{input, source};
 
+const MAX_PARAMS_BYTES: u64 = 1 << 20;
+
 /// What is not applied is named in a note.
-pub(super) fn settings(name: &str, layers: &OllamaModel, file: &Gguf) -> Result<ModelSettings> {
+pub(crate) fn settings(name: &str, layers: &OllamaModel, file: &Gguf) -> Result<ModelSettings> {
+    read(name, layers, file).with_context(|| format!("cannot use the Modelfile of {name}"))
+}
+
+fn read(name: &str, layers: &OllamaModel, file: &Gguf) -> Result<ModelSettings> {
     let (mut settings, mut unused) = (ModelSettings::default(), layers.other_layers.clone());
     settings.system = layers.system.as_deref().map(input::read_text).transpose()?.filter(|text| !text.is_empty());
+    if matches!(ChatTemplate::source(file.metadata()), Ok(None)) && settings.system.take().is_some() {
+        unused.push("system".into());
+    }
     settings.adapter = layers.adapter.as_deref().map(|path| packwise_convert::read_adapter(path, file)).transpose()?;
     if let Some(path) = &layers.params {
         let mut sampling = Sampling::recommended(file.metadata());
-        for (key, value) in serde_json::from_str::<Map<String, Value>>(&input::read_text(path)?)? {
-            let is_applied = apply(&key, &value, &mut settings, &mut sampling);
+        let params = input::read_json(path, MAX_PARAMS_BYTES)?;
+        for (key, value) in params.as_object().context("its parameters are not a JSON object")? {
+            let is_applied = apply(key, value, &mut settings, &mut sampling);
             if !is_applied.with_context(|| format!("its parameter {key} cannot be {value}"))? {
-                unused.push(key);
+                unused.push(format!("parameter {key}"));
             }
         }
         sampling.validate()?;
