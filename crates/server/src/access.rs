@@ -9,10 +9,9 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
 use crate::error::ApiError;
+use crate::page;
 use crate::server::Server;
 
-/// The routes that need no API key. Every other route needs it.
-const OPEN_PATHS: [&str; 5] = ["/health", "/", "/page/style.css", "/page/chat.js", "/page/markdown.js"];
 /// Names that no public DNS server can give out: this machine's, and a container's names for its host.
 const LOCAL_NAMES: [&str; 3] = ["localhost", "host.docker.internal", "host.containers.internal"];
 
@@ -21,10 +20,15 @@ pub(crate) async fn require_key(
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    if !OPEN_PATHS.contains(&request.uri().path()) {
+    if !is_open(request.uri().path()) {
         check_key(&server, request.headers())?;
     }
     Ok(next.run(request).await)
+}
+
+/// The routes that need no API key. Every other route needs it.
+fn is_open(path: &str) -> bool {
+    path == "/health" || page::is_file(path)
 }
 
 pub(crate) fn check_key(server: &Server, headers: &HeaderMap) -> Result<(), ApiError> {

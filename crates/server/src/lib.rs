@@ -26,6 +26,7 @@ mod log;
 mod memory;
 mod metrics;
 mod model;
+mod page;
 mod prepare;
 mod protocol;
 mod request;

@@ -75,6 +75,11 @@ impl RequestLog {
         self.record().status = status.as_u16();
     }
 
+    /// Leaves this request out of the log.
+    pub fn discard(&self) {
+        self.record().log = None;
+    }
+
     /// Adds `key=value`. The value is quoted if it has a space.
     pub fn add(&self, key: &str, value: impl Display) {
         let value = printable(&value.to_string());

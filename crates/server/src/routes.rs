@@ -15,19 +15,7 @@ use crate::error::ApiError;
 use crate::log::RequestLog;
 use crate::protocol::{ErrorBody, anthropic, json_response, ollama, openai, rerank, tokenize, write_error_body};
 use crate::server::Server;
-use crate::{access, metrics};
-
-/// The chat page may run only its own scripts and talk only to this server, whatever a model writes into it.
-const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
-                           base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
-
-/// The path, content type and text of each of the chat page's files.
-const PAGE_FILES: [(&str, &str, &str); 4] = [
-    ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
-    ("/page/style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
-    ("/page/chat.js", "text/javascript; charset=utf-8", include_str!("page/chat.js")),
-    ("/page/markdown.js", "text/javascript; charset=utf-8", include_str!("page/markdown.js")),
-];
+use crate::{access, metrics, page};
 
 pub(crate) fn router(server: Arc<Server>) -> Router {
     with_middleware(&server, own_routes(), openai::error_body)
@@ -48,17 +36,13 @@ fn with_middleware(server: &Arc<Server>, routes: Router<Arc<Server>>, error_body
 }
 
 fn own_routes() -> Router<Arc<Server>> {
-    let mut routes = Router::new()
+    Router::new()
         .route("/health", get(async || json_response(&json!({"status": "ok"}))))
         .route("/metrics", get(report_metrics))
         .merge(rerank::routes())
         .merge(tokenize::routes())
-        .fallback(unknown_url);
-    for (path, content_type, text) in PAGE_FILES {
-        let headers = [(header::CONTENT_TYPE, content_type), (header::CONTENT_SECURITY_POLICY, PAGE_POLICY)];
-        routes = routes.route(path, get((headers, text)));
-    }
-    routes
+        .merge(page::routes())
+        .fallback(unknown_url)
 }
 
 async fn report_metrics(State(server): State<Arc<Server>>) -> Response {
@@ -71,7 +55,12 @@ async fn observe(State(server): State<Arc<Server>>, mut request: Request, next: 
     let destination = server.config.logs_requests.then(|| server.log.clone());
     let log = RequestLog::new(destination, client, request.method().as_str(), request.uri().path());
     request.extensions_mut().insert(log.clone());
+    let is_routine = page::is_routine(request.uri().path());
     let response = next.run(request).await;
+    if is_routine && response.status().is_success() {
+        log.discard();
+        return response;
+    }
     server.metrics.count_response(response.status());
     log.set_status(response.status());
     if let Some(error) = response.extensions().get::<Arc<ApiError>>() {
