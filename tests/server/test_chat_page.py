@@ -11,7 +11,7 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.select import Select
 
 from support import encoders, models, packwise
-from support.browser import ChatPage, eventually, launch
+from support.browser import WINDOW_SIZE, ChatPage, eventually, launch
 from support.browser_proxy import BAD_GATEWAY, CHAT, proxy_for
 from support.server import serve, write_parrot
 from support.vision import data_url
@@ -114,6 +114,26 @@ def test_chats_are_kept(page, proxy):
     page.expect(ANSWERS, "Half and half", ANSWER)
 
 
+def test_a_narrow_screen_and_downloading(page):
+    page.ask("word" * 40)
+    page.driver.set_window_size(500, 700)
+    try:
+        page.expect("nav")
+        assert page.run("return document.documentElement.scrollWidth <= innerWidth")
+        page.click("Chats")
+        page.click(f"Options for {'word' * 15}")
+        page.run("URL.createObjectURL = (blob) => (window.saved = blob); HTMLElement.prototype.click = () => {}")
+        page.click("Download")
+        assert (
+            page.run("return saved.text()") == f"# {'word' * 15}\n\n## You\n\n{'word' * 40}\n\n## parrot\n\n{ANSWER}\n"
+        )
+        page.click("Cancel")
+        page.find("#chats a").click()
+        page.expect("nav")
+    finally:
+        page.driver.set_window_size(*WINDOW_SIZE)
+
+
 def test_two_tabs_keep_each_others_work(page, proxy):
     page.ask("Shared")
     driver, first, url = page.driver, page.driver.current_window_handle, page.driver.current_url
@@ -176,8 +196,10 @@ def test_a_wrong_key_and_a_server_that_is_gone(browser, parrot):
         for wrong in "open", "sésame✓":
             browser.fill("#key", wrong, Keys.ENTER)
             browser.expect_part("#keyProblem", "key is wrong")
+        browser.find("#rememberKey").click()
         browser.fill("#key", " sesame ", Keys.ENTER)
         browser.expect("#keyForm")
+        browser.run("sessionStorage.clear()")
         browser.reload()
         browser.ask("Hi")
         browser.expect(f"{ANSWERS} > p:not([class])", ANSWER)
@@ -271,7 +293,8 @@ def test_keys_and_screen_readers(page, proxy):
     for event in {"isComposing": True}, {"keyCode": 229}:
         press = "arguments[0].dispatchEvent(new KeyboardEvent('keydown', {key: 'Enter', ...arguments[1]}))"
         page.run(press, page.find("#text"), event)
-    page.find("#text").send_keys(Keys.SHIFT, Keys.ENTER, Keys.NULL, "b", Keys.ENTER)
+    page.find("#text").send_keys(Keys.SHIFT, Keys.ENTER)
+    page.find("#text").send_keys("b", Keys.ENTER)
     page.expect("[role=status]", ANSWER)
     assert proxy.last_messages() == [("user", "日本\nb")]
     assert page.driver.switch_to.active_element.accessible_name == "Message"

@@ -79,6 +79,7 @@ def test_text_stays_as_written(server, text):
         ("$$a$$ and\n\\[\nb\n=\n- c\n\\]\n```math\nd\n```", "math[@display='block']", ["a", "b=−c", "d"]),
         ("> $$\n> a\n> $$\n\n1. b\n   \\[\n   c\n   \\]", "math", ["a", "c"]),
         ("\\begin{pmatrix} 1 & 2 \\\\\n 3 & 4 \\end{pmatrix}", "mtd", ["1", "2", "3", "4"]),
+        (r"$$\begin{split} a &= b \end{split}$$", "mtd", ["a", "=b"]),
         (r"$\boxed{42}$", "mrow[@class='boxed']", ["42"]),
         (r"$\textcolor{red}{a} \mbox{b} \sum_{\substack{c \\ d}}$", "math", ["ab∑cd"]),
         (r"$\text{<b>\&lt;}$", "mtext", ["<b>&lt;"]),

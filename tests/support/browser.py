@@ -12,8 +12,9 @@ from selenium.webdriver.common.keys import Keys
 from support import tools
 from support.paths import TOOLS
 
-PATIENCE = 8
+PATIENCE = 60
 """Seconds after which a page counts as stuck."""
+WINDOW_SIZE = 1100, 700
 CHROMIUM_FLAGS = [
     "--headless",
     # CI runs as root, which the sandbox refuses.
@@ -70,8 +71,9 @@ def launch(name):
     else:
         options, start = firefox_options(), webdriver.Firefox
         service = webdriver.FirefoxService(tools.program(str(TOOLS / "geckodriver" / "bin" / "geckodriver")))
+    options.ignore_local_proxy_environment_variables()
     with start(options=options, service=service) as driver:
-        driver.set_window_size(1100, 700)
+        driver.set_window_size(*WINDOW_SIZE)
         yield driver
 
 

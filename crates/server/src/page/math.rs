@@ -11,12 +11,14 @@ const MAX_ENVIRONMENT_NAME: usize = 16;
 
 /// Commands that models write and the converter lacks. It can draw no box, so `\boxed` marks its content with a colour
 /// that is then exchanged for a class.
-const MACROS: [(&str, &str); 4] = [
+const MACROS: [(&str, &str); 3] = [
     ("boxed", r"{\color[RGB]{1,2,3}#1}"),
-    ("mbox", r"\text{#1}"),
     ("substack", r"\begin{subarray}{c}#1\end{subarray}"),
     ("textcolor", r"{\color{#1}#2}"),
 ];
+/// Names that a macro cannot give, each with one that the converter knows.
+const SYNONYMS: [(&str, &str); 3] =
+    [(r"\mbox{", r"\text{"), (r"\begin{split}", r"\begin{aligned}"), (r"\end{split}", r"\end{aligned}")];
 const BOX_MARK: &str = r#"<mrow style="color:#010203;"#;
 const BOX: &str = r#"<mrow class="boxed" style=""#;
 
@@ -89,7 +91,8 @@ pub(super) fn to_mathml(latex: &str, display: MathDisplay) -> Result<String, Mat
     if latex.len() > MAX_BYTES || brace_depth(latex) > MAX_BRACE_DEPTH {
         return Err(MathError::TooLarge);
     }
-    let converted = CONVERTER.convert_with_local_state(latex, display).map_err(MathError::Latex)?;
+    let latex = SYNONYMS.iter().fold(latex.to_owned(), |latex, (name, known)| latex.replace(name, known));
+    let converted = CONVERTER.convert_with_local_state(&latex, display).map_err(MathError::Latex)?;
     Ok(converted.mathml.replace(BOX_MARK, BOX))
 }
 

@@ -7,6 +7,7 @@ import { isTooLarge, Prompt } from "./prompt.js";
 import { saveChat } from "./storage.js";
 
 const SAVE_INTERVAL_MS = 1000;
+const LEFT_OUT = "If you go on, this question is left out.";
 
 // Never throws: how it ended is in the answer's `state` and `problem`.
 export async function fillAnswer(chat, answer, model, signal, onProgress) {
@@ -69,7 +70,7 @@ function fail(answer, error, signal) {
   }
   const isQuestionAtFault = isTooLarge(error) || error.param === "messages";
   answer.state = isQuestionAtFault ? "refused" : "failed";
-  answer.problem = error.message;
+  answer.problem = isQuestionAtFault ? `${error.message.replace(/\.?$/, ".")} ${LEFT_OUT}` : error.message;
   // The server may have been restarted with another key or other models.
   if (error.status === 401 || error.code === "model_not_found") connect();
 }

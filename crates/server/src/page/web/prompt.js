@@ -42,8 +42,12 @@ export class Prompt {
     for (const { role, content, images = [], reasoning } of this.#sent(start)) {
       const [last, urls] = [merged.at(-1), this.model.sees ? images : []];
       // Many chat templates insist that the roles alternate.
-      if (last?.role === role) Object.assign(last, { text: `${last.text}\n\n${content}`, urls: [...last.urls, ...urls] });
-      else merged.push({ role, text: content, urls, reasoning });
+      if (last?.role === role) {
+        last.text += `\n\n${content}`;
+        last.urls = [...last.urls, ...urls];
+      } else {
+        merged.push({ role, text: content, urls, reasoning });
+      }
     }
     const system = this.system ? [{ role: "system", content: this.system.toWellFormed() }] : [];
     return [...system, ...merged.map(wireMessage)];
@@ -52,7 +56,8 @@ export class Prompt {
   async fit(signal) {
     if (this.turns.length === 1) return;
     const leavesRoom = ({ count, context }) => count + Math.min(context * ANSWER_SHARE, MAX_ANSWER_ROOM) <= context;
-    const lastStart = this.thread.at(-2).droppedMessages;
+    const lastAnswer = this.thread.findLast(({ model, content }) => model === this.model.name && content);
+    const lastStart = lastAnswer?.droppedMessages ?? 0;
     for (const start of new Set([0, lastStart])) {
       this.start = start;
       if (await this.#passes(start, leavesRoom, signal)) return;
