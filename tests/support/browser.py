@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import time
+import warnings
 
 from selenium import webdriver
 from selenium.webdriver.common.by import By
@@ -71,7 +72,8 @@ def launch(name):
     else:
         options, start = firefox_options(), webdriver.Firefox
         service = webdriver.FirefoxService(tools.program(str(TOOLS / "geckodriver" / "bin" / "geckodriver")))
-    options.ignore_local_proxy_environment_variables()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        options.ignore_local_proxy_environment_variables()
     with start(options=options, service=service) as driver:
         driver.set_window_size(*WINDOW_SIZE)
         yield driver
