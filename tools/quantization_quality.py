@@ -5,6 +5,7 @@ Both calibrate on the text that packwise samples from the model. Files that the 
 """
 
 import argparse
+import json
 import os
 import subprocess
 import time
@@ -45,7 +46,7 @@ class Study:
         self.folder.mkdir(parents=True, exist_ok=True)
         if not self.source.exists():
             run(args.packwise, "convert", args.model, "-o", self.source, "--type", args.source_type)
-        ids = run(args.packwise, "tokenize", self.source, "--file", args.text).replace(",", " ").split()
+        ids = [*map(str, json.loads(run(args.packwise, "tokenize", self.source, "--file", args.text, "--json")))]
         starts = np.linspace(0, len(ids) - CHUNK_TOKENS, args.chunks).astype(int)
         self.chunks = [ids[start : start + CHUNK_TOKENS] for start in starts]
 
@@ -71,8 +72,6 @@ class Study:
         if path.exists():
             return path, {}
         if method == "llama-quantize":
-            if not self.imatrix.exists():
-                run(self.args.packwise, "imatrix", self.source, "-o", self.imatrix)
             command = [self.args.llama_quantize, "--imatrix", self.imatrix, self.source, path, mix, os.cpu_count()]
             subprocess.run([str(part) for part in command], capture_output=True, check=True)
             return path, {}
@@ -98,12 +97,16 @@ def main() -> None:
     parser.add_argument("--record", metavar="PROCESSOR", help="keep the results in docs/benchmarks.jsonl")
     args = parser.parse_args()
 
-    study = Study(args)
+    study, model = Study(args), args.model.rpartition("/")[2]
+    if not study.imatrix.exists():
+        # This leaves the sampled text in the cache, so the conversions below do not count its time.
+        cost = measured(args.packwise, "imatrix", study.source, "-o", study.imatrix)
+        results.report({"model": model, "measure": "sampling", "flags": "", "against": ""} | cost, args.record)
     for mix in args.mixes:
         for method in args.methods:
             path, cost = study.write(mix, method)
-            result = {"model": args.model.rpartition("/")[2], "measure": "kl", "flags": method, "against": mix}
-            results.report(result | {"bytes": path.stat().st_size} | study.divergence(path) | cost, args.record)
+            result = {"model": model, "measure": "kl", "flags": method, "against": mix, "bytes": path.stat().st_size}
+            results.report(result | study.divergence(path) | cost, args.record)
 
 
 if __name__ == "__main__":

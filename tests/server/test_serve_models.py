@@ -93,6 +93,8 @@ def test_with_no_model_those_that_were_pulled_are_served(hub, checkpoint, tmp_pa
         client = server.ollama()
         assert names(server) == ["someone/One-GGUF:Q4_K_M", "someone/Wide"]
         assert client.show("someone/Wide").details.format == "safetensors"
+        # The chat page picks models by these.
+        assert client.show("someone/Wide").capabilities == ["completion", "tools"]
         assert "vision" in client.show("One-GGUF").capabilities
         assert (client.ps().models, converted.exists()) == ([], False)
         assert says(server, "someone/One-GGUF") == "One"

@@ -13,6 +13,7 @@
 //! | `catalog`, `library`, `model` | The models, and which of them are loaded |
 //! | `loading`, `model_files`, `footprint` | Load a model on first use, within the bound on memory |
 //! | `worker`, `memory` | The thread that runs the models, and the memory that they share |
+//! | `page` | The chat page's files, and the rendering of its answers |
 //! | `terminal` | The banner |
 //! | `request`, `event`, `metrics`, `log`, `error`, `config` | The types that pass between these |
 
@@ -30,6 +31,7 @@ mod memory;
 mod metrics;
 mod model;
 mod model_files;
+mod page;
 mod prepare;
 mod protocol;
 mod request;

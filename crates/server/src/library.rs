@@ -31,6 +31,9 @@ pub struct LibraryModel {
     pub file: Option<PathBuf>,
     /// Its size on disk.
     pub bytes: u64,
+    /// For a checkpoint, whether it has a chat template, and whether it has a vision tower.
+    pub can_chat: bool,
+    pub can_see: bool,
 }
 
 #[derive(Default)]

@@ -55,6 +55,8 @@ def checked_kind(kind: str) -> str:
     kind = kind.upper()
     if kind[-2:] in ("_S", "_M", "_L") and kind[:-2].endswith("_K"):
         raise ValueError(f"{kind} is not a GGUF type but a mix of them for whole files; use {kind[:-2]!r}")
+    if kind.startswith("IQ2_") or kind == "IQ3_XXS":
+        raise ValueError(f"{kind} ruins a model unless it is calibrated; use Q2_K or IQ3_S, or `packwise convert`")
     _quantize(torch.zeros(1, 256, device="cpu"), kind)
     return kind
 

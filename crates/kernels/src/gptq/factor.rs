@@ -12,9 +12,6 @@ use packwise_simd::quantize::{RUN_COLUMNS, SPAN_COLUMNS, Span};
 use super::{Feedback, Hessian, Panel, append_columns, multiply};
 use crate::Cpu;
 
-fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
 /// The share by which the diagonal is always raised.
 const MIN_DAMPING: f32 = 0.01;
 /// The diagonal is raised by this times the columns for each row of activations, since few rows show correlations that
@@ -43,15 +40,13 @@ impl Hessian {
         let mut active: Vec<f32> = diagonal.iter().copied().filter(|&value| value > 0.0).collect();
         active.sort_by(f32::total_cmp);
         let median = active[active.len() / 2];
-        let damping =
-            knob("K_MIN", MIN_DAMPING) + knob("K_SAMP", SAMPLING_DAMPING) * self.columns as f32 / self.rows as f32;
+        let damping = MIN_DAMPING + SAMPLING_DAMPING * self.columns as f32 / self.rows as f32;
 
         let order = rounding_order(&diagonal);
         let runs = order.iter().flat_map(|(first, runs)| runs.iter().map(move |run| first + run * RUN_COLUMNS));
         let columns: Vec<usize> = runs.flat_map(|first| first..first + RUN_COLUMNS).rev().collect();
-        let floor = knob("K_FLOOR", FLOOR);
         let norms =
-            columns.iter().map(|&column| (diagonal[column] * (1.0 + damping) + floor * median).sqrt()).collect();
+            columns.iter().map(|&column| (diagonal[column] * (1.0 + damping) + FLOOR * median).sqrt()).collect();
         let correlations = Correlations { hessian: &self, columns, norms };
 
         // The rows of `G` that are still to be completed, with the columns that are known so far.

@@ -11,7 +11,7 @@ use packwise_server::{Library, LibraryModel, ModelSpec};
 use tracing::subscriber::NoSubscriber;
 
 use super::models::{ModelOpener, OpenFiles, runnable, shorter_names};
-use crate::source;
+use crate::{input, source};
 
 pub(super) struct PulledModels {
     opener: Arc<ModelOpener>,
@@ -62,11 +62,16 @@ impl Library for PulledModels {
             let has_it = |other: &&Pulled| other.name == *alias || shorter_names(&other.name).contains(alias);
             models.iter().filter(has_it).count() == 1
         };
-        let listed = |model: &Pulled| LibraryModel {
-            name: model.name.clone(),
-            aliases: shorter_names(&model.name).into_iter().filter(is_unambiguous).collect(),
-            file: model.gguf.clone(),
-            bytes: model.bytes(),
+        let listed = |model: &Pulled| {
+            let checkpoint = own_checkpoint(model).filter(|_| model.gguf.is_none());
+            LibraryModel {
+                name: model.name.clone(),
+                aliases: shorter_names(&model.name).into_iter().filter(is_unambiguous).collect(),
+                file: model.gguf.clone(),
+                bytes: model.bytes(),
+                can_chat: checkpoint.as_deref().is_some_and(can_chat),
+                can_see: checkpoint.is_some_and(|folder| packwise_convert::has_vision_tower(&folder).unwrap_or(false)),
+            }
         };
         Ok(models.iter().map(listed).collect())
     }
@@ -89,7 +94,16 @@ fn own_checkpoint(model: &Pulled) -> Option<PathBuf> {
     folders.find(|folder| folder.join("config.json").is_file())
 }
 
-/// The same, or for a name that ends in a type, the checkpoint that is listed without it.
+/// Whether a checkpoint has a chat template, and is not one of sentence-transformers' embedders.
+fn can_chat(folder: &Path) -> bool {
+    let has = |name: &str| folder.join(name).is_file();
+    let config = || input::read_text(&folder.join("tokenizer_config.json")).unwrap_or_default();
+    let has_template =
+        has("chat_template.jinja") || has("chat_template.json") || config().contains("\"chat_template\"");
+    has_template && !has("modules.json")
+}
+
+/// As [`own_checkpoint`], or for a name that ends in a type, the checkpoint that is listed without it.
 fn checkpoint_of(model: &Pulled, all: &[Pulled]) -> Option<PathBuf> {
     own_checkpoint(model).or_else(|| {
         let (place, _tag) = model.name.rsplit_once(':')?;

@@ -87,11 +87,13 @@ fn summary(entry: &CatalogEntry) -> Value {
 }
 
 /// Little is known of a checkpoint until its first request has converted it.
-fn checkpoint_summary(LibraryModel { name, bytes, .. }: &LibraryModel) -> Value {
+fn checkpoint_summary(LibraryModel { name, bytes, can_chat, can_see, .. }: &LibraryModel) -> Value {
+    let capabilities = [("completion", can_chat), ("tools", can_chat), ("vision", can_see)];
+    let capabilities: Vec<&str> = capabilities.into_iter().filter(|&(_, &has)| has).map(|(name, _)| name).collect();
     let modified_at = timestamp(SystemTime::UNIX_EPOCH);
     json!({
         "name": name, "model": name, "modified_at": modified_at, "size": bytes,
-        "digest": digest(name, *bytes, &modified_at), "details": {"format": "safetensors"},
+        "digest": digest(name, *bytes, &modified_at), "details": {"format": "safetensors"}, "capabilities": capabilities,
     })
 }
 
