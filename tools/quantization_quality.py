@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measure the KL divergence of packwise's files and of llama-quantize's, at equal sizes and on held-out text.
 
-Both calibrate on the text that packwise samples from the model. Files that the work folder has already are used again.
+Both calibrate on one text: a given one, or what packwise samples. Files that the work folder has already are used again.
 """
 
 import argparse
@@ -43,6 +43,7 @@ class Study:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.folder = args, args.work
         self.source, self.imatrix = self.folder / "source.gguf", self.folder / "imatrix.gguf"
+        self.text_flags = ["--file", args.calibration] if args.calibration else []
         self.folder.mkdir(parents=True, exist_ok=True)
         if not self.source.exists():
             run(args.packwise, "convert", args.model, "-o", self.source, "--type", args.source_type)
@@ -78,8 +79,11 @@ class Study:
         if method.startswith("size"):
             flags = ["--size", self.write(mix, "llama-quantize")[0].stat().st_size]
         else:
-            flags = ["--type", mix, "--tokens", 16384]
-        flags += ["--method", "gptq" if method.endswith("gptq") else "nearest"]
+            flags = ["--type", mix]
+        if method == "nearest":
+            flags += ["--imatrix", self.imatrix]
+        else:
+            flags += [*self.text_flags, "--method", "gptq" if method.endswith("gptq") else "nearest"]
         return path, measured(self.args.packwise, "convert", self.source, "-o", path, *flags)
 
 
@@ -87,6 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a checkpoint, as `packwise convert` takes it")
     parser.add_argument("text", type=Path, help="the held-out text")
+    parser.add_argument("--calibration", type=Path, help="the text to calibrate on, in place of a sampled one")
     parser.add_argument("--work", type=Path, required=True, help="a folder for this model's files")
     parser.add_argument("--source-type", default="BF16", help="a type that holds the checkpoint exactly")
     parser.add_argument("--mixes", nargs="+", default=MIXES)
@@ -99,13 +104,15 @@ def main() -> None:
 
     study, model = Study(args), args.model.rpartition("/")[2]
     if not study.imatrix.exists():
-        # This leaves the sampled text in the cache, so the conversions below do not count its time.
-        cost = measured(args.packwise, "imatrix", study.source, "-o", study.imatrix)
-        results.report({"model": model, "measure": "sampling", "flags": "", "against": ""} | cost, args.record)
+        cost = measured(args.packwise, "imatrix", study.source, "-o", study.imatrix, *study.text_flags)
+        if not args.calibration:
+            # The sampled text is now in the cache, so the conversions below do not count its time.
+            results.report({"model": model, "measure": "sampling", "flags": "imatrix"} | cost, args.record)
+    measure = "kl" if args.calibration else "kl sampled"
     for mix in args.mixes:
         for method in args.methods:
             path, cost = study.write(mix, method)
-            result = {"model": model, "measure": "kl", "flags": method, "against": mix, "bytes": path.stat().st_size}
+            result = {"model": model, "measure": measure, "flags": method, "against": mix, "bytes": path.stat().st_size}
             results.report(result | study.divergence(path) | cost, args.record)
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from html.parser import HTMLParser
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -109,6 +110,45 @@ def test_the_page_stands_alone_and_keeps_names_as_text(wide, sound, tmp_path):
     assert [tag for tag, attributes in tags if tag == "script" or {"src", "href"} & set(attributes)] == []
     assert sum(tag == "svg" for tag, _ in tags) == 6
     assert {str(spoiled), "Mean KL against size", "Mean KL against speed"} <= set(texts)
+    # Each point of the first two plots has its name and error bars.
+    assert texts.count("<img src=x>") == texts.count("sound") == 2
+    assert tags.count(("path", {"class": "error", "d": ANY})) == 4
+
+
+def test_the_report_rates_each_file_and_recommends_one_for_a_budget(wide, sound, tmp_path):
+    files = [llama_cpp.quantize(wide / "f16.gguf", tmp_path / f"{kind}.gguf", kind) for kind in ("TQ2_0", "Q8_0")]
+    coarse, fine = reports = compare(wide, *files)["candidates"]
+    assert (coarse["rating"], fine["rating"]) == ("severe loss", "almost no loss")
+    assert coarse["sound"]
+    assert coarse["verdict"].startswith("Degraded")
+    for report in reports:
+        slow, fast = report["decode_tok_s_range"]
+        assert slow <= report["decode_tok_s"] <= fast
+        # 8 layers of one KV head of 64 values, in F16, for 256 tokens.
+        assert report["memory_bytes"] == report["file_bytes"] + 8 * 2 * 64 * 2 * 256
+
+    budget = fine["memory_bytes"]
+    assert compare(wide, *files, sound, "--memory", budget)["recommended"] == str(files[1])
+    assert compare(wide, *files, sound, "--memory", budget - 1)["recommended"] == str(sound)
+    assert "None fits" in packwise("compare", wide / "f16.gguf", sound, "--memory", "1MB", "--chunks", 1).stdout
+    table = packwise("compare", wide / "f16.gguf", *files, "--chunks", 1).stdout
+    assert re.search(r"TQ2_0.gguf .* ± .* severe loss\n", table)
+    assert re.search(r"From [\d.]+ MB of memory, use \S+Q8_0.gguf \(almost no loss", table)
+
+
+def test_the_error_bar_is_the_standard_error_of_runs_of_tokens(wide, sound):
+    ids = families.encode(wide / "checkpoint", wide_model.TEXT)[:256]
+    reference, other = logits(wide / "f16.gguf", ids), logits(sound, ids)
+    means = [mean_kl(reference[start : start + 64], other[start : start + 64]) for start in range(0, 256, 64)]
+    assert compare(wide, sound, "--chunks", 1)["mean_kl_error"] == pytest.approx(np.std(means, ddof=1) / 2, rel=1e-2)
+
+
+def test_the_text_that_a_file_was_calibrated_on_is_pointed_out(wide, tmp_path):
+    packwise(
+        "convert", wide / "f16.gguf", "-o", path := tmp_path / "out.gguf", "--type", "Q4_0", "-f", wide / "text.txt"
+    )
+    assert [note["name"] for note in compare(wide, path)["differences"]] == ["text"]
+    assert "calibrated" not in packwise("compare", wide / "f16.gguf", path, "--chunks", 1).stdout
 
 
 @pytest.mark.parametrize("add_bos", [False, True])

@@ -1,6 +1,7 @@
 """Types, mixes and importance matrices, against llama-quantize and llama-imatrix."""
 
 import json
+import re
 
 import gguf
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from support import families, llama_cpp, logits, mean_kl, packwise, refusal, wide_model
 
 SEARCHED = "Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K_M Q4_K_M Q5_K_M IQ4_NL IQ4_XS"
+CODEBOOKS = "IQ2_XXS IQ2_XS IQ2_S IQ2_M IQ3_XXS IQ3_XS IQ3_S IQ3_M"
 OTHERS = "F32 BF16 Q8_0 Q3_K_S Q3_K_L Q4_K_S Q5_K_S Q6_K"
 
 
@@ -41,7 +43,7 @@ def types(path):
 @pytest.mark.parametrize(
     ("kind", "calibrated"),
     [(kind, False) for kind in f"{SEARCHED} {OTHERS}".split()]
-    + [(kind, True) for kind in f"{SEARCHED} Q2_K_S".split()],
+    + [(kind, True) for kind in f"{SEARCHED} {CODEBOOKS} Q2_K_S".split()],
 )
 def test_a_mix_has_the_types_of_llama_quantize_and_no_more_error(wide, original, imatrix, tmp_path, kind, calibrated):
     flags, importance = (("--imatrix", imatrix), mean_squares(imatrix)) if calibrated else ((), {})
@@ -113,7 +115,7 @@ def test_the_wrong_importance_matrix_is_refused(wide, imatrix, smollm2_checkpoin
 def test_a_measured_mix_beats_q4_k_m_at_its_size(wide, imatrix, tmp_path):
     theirs = llama_cpp.quantize(wide / "f16.gguf", tmp_path / "theirs.gguf", "Q4_K_M", "--imatrix", imatrix)
     size = theirs.stat().st_size
-    ours = convert(wide / "checkpoint", tmp_path / "ours.gguf", "--size", size, "--imatrix", imatrix)
+    ours = convert(wide / "checkpoint", tmp_path / "ours.gguf", "--size", size, "--imatrix", imatrix, "--tokens", 1024)
     assert 0.99 * size < ours.stat().st_size <= size
     held_out = "Pack my box with five dozen liquor jugs; how vexingly quick daft zebras jump! " * 3
     ids, our_logits = llama_cpp.logits(ours, held_out)
@@ -125,5 +127,14 @@ def test_bits_per_weight_are_met_or_refused(wide, tmp_path):
     (tmp_path / "short.txt").write_text(families.TEXT)
     path = convert(wide / "f16.gguf", tmp_path / "out.gguf", "--bpw", 3.3, "--file", tmp_path / "short.txt")
     assert 3.27 < json.loads(packwise("inspect", path, "--json").stdout)["bits_per_weight"] <= 3.3
-    assert "the smallest is" in refusal("convert", wide / "f16.gguf", "-o", path, "--bpw", 2)
+    assert "the smallest is" in refusal("convert", wide / "f16.gguf", "-o", path, "--bpw", 1.9)
     packwise("convert", wide / "f16.gguf", "-o", path, "--bpw", 4, "--type", "Q4_0", code=2)
+
+
+def test_a_mix_that_is_larger_than_its_name_says_why(wide, tmp_path):
+    families.build(families.CASES["qwen35moe"], tmp_path)
+    note = packwise("convert", tmp_path, "-o", tmp_path / "out.gguf", "--type", "Q2_K").stderr
+    assert re.search(
+        r"Q2_K takes 2.62 bits per weight.* rows of [\d or]+ values, which do not fill blocks of 256", note
+    )
+    assert "note" not in packwise("convert", wide / "f16.gguf", "-o", tmp_path / "out.gguf", "--type", "Q6_K").stderr

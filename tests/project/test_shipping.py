@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+import quality_report
 import speed_report
 from support import BINARY, ROOT, TOOLS, packwise, tools
 
@@ -36,6 +37,7 @@ def test_the_release_workflow_passes_actionlint():
     assert (done.returncode, done.stdout) == (0, "")
 
 
-def test_the_chart_and_tables_show_the_recorded_results():
-    current = tuple(path.read_text("utf-8") for path in (speed_report.PAGE, speed_report.CHART))
-    assert current == speed_report.page_and_chart(), "run tools/speed_report.py"
+@pytest.mark.parametrize("report", [speed_report, quality_report])
+def test_the_chart_and_tables_show_the_recorded_results(report):
+    current = tuple(path.read_text("utf-8") for path in (report.PAGE, report.CHART))
+    assert current == report.page_and_chart(), f"run tools/{report.__name__}.py"

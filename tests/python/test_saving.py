@@ -15,7 +15,7 @@ import transformers
 
 import packwise as library
 from packwise import save_gguf
-from support import ROOT, door, families, llama_cpp, logits, mean_kl, packwise, tuned
+from support import ROOT, door, families, llama_cpp, logits, mean_kl, packwise, tuned, wide_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 IDS = list(range(3, 250, 7))
@@ -61,6 +61,10 @@ def distance(model, path):
     return mean_kl(door.run(model, IDS), logits(path, IDS, "--exact"))
 
 
+def types(path):
+    return {name: kind for name, (kind, _) in tensors(path).items()}
+
+
 AWKWARD = ["llama-factors", "qwen35moe", "gpt-oss", "gpt2", "gemma4"]
 
 
@@ -83,6 +87,52 @@ def test_a_model_without_a_file_is_converted_or_keeps_its_blocks(bases, name, ou
     library.pack(model, "Q4_0", exact=True)
     assert "Q4_0" in save_gguf(model, tokenizer, out).written.values()
     assert distance(model, out) < 1e-8
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_kind_same_keeps_the_types_and_the_change(bases, name, out):
+    base = bases(name)
+    model = tuned.with_lora(door.load(base.packed, exact=True), size=0.01)
+    saved = save_gguf(model, base.tokenizer, out, kind="same")
+    assert (types(out), keys(out)) == (types(base.packed), keys(base.packed))
+    assert differences(tensors(out), tensors(base.packed)) <= saved.written.keys()
+    assert saved.retained == pytest.approx(1, abs=0.15)
+    assert "of the change survived" in str(saved)
+    assert distance(model, out) < mean_kl(logits(base.file, IDS, "--exact"), logits(base.packed, IDS, "--exact"))
+
+
+@pytest.mark.parametrize("kind", ["Q4_K_M", "IQ3_S", "Q8_0", "BF16"])
+def test_a_change_of_any_size_survives_in_any_type(wide, tmp_path, out, kind):
+    packwise("convert", wide / "f16.gguf", "-o", file := tmp_path / "base.gguf", "--type", kind)
+    model, name = door.load(file, dense=True), "blk.0.ffn_up.weight"
+    weight, before = model.model.layers[0].mlp.up_proj.weight, wide_model.read(file)[name][1]
+    step = np.linalg.norm(before - wide_model.read(wide / "f16.gguf")[name][1])
+    direction = np.random.default_rng(0).standard_normal(before.shape, np.float32)
+    for size in (0.2, 1, 5):
+        change = direction * (size * step / np.linalg.norm(direction))
+        weight.data = torch.from_numpy(before + change)
+        saved = save_gguf(model, None, out, kind="same")
+        moved = wide_model.read(out)[name][1] - before
+        assert (moved * change).sum() / (change**2).sum() == pytest.approx(saved.retained, abs=1e-3)
+        assert saved.retained == pytest.approx(1, abs=0.12)
+        assert np.linalg.norm(moved - change) < (0.75 if size < 1 else 1.25) * step
+
+
+def test_a_save_that_loses_the_change_says_so(llama, out):
+    model = tuned.with_lora(door.load(llama.packed, exact=True), size=0.003)
+    with pytest.warns(UserWarning, match=r'Only \d+% of what training changed survives.*kind="same"'):
+        assert save_gguf(model, llama.tokenizer, out, kind="Q4_0").retained < 0.2
+    with pytest.raises(ValueError, match="GGUF file that the model was loaded from"):
+        save_gguf(llama.load(), llama.tokenizer, out, kind="same")
+
+
+def test_kind_same_takes_new_tokens(llama, out):
+    model = door.load(llama.packed, dense=True)
+    model.resize_token_embeddings(families.VOCABULARY + 8, mean_resizing=False)
+    save_gguf(model, llama.tokenizer, out, kind="same")
+    assert types(out) == types(llama.packed)
+    old = logits(llama.packed, IDS, "--exact")
+    assert np.array_equal(logits(out, IDS, "--exact")[:, : families.VOCABULARY], old)
 
 
 def test_a_checkpoint_that_was_packed_as_it_loaded_saves_with_its_adapter(bases, out):
@@ -311,7 +361,11 @@ def test_smollm2_learns_a_task_that_the_binary_and_llama_cpp_then_perform(exampl
         "off",
     )
     assert not packwise("run", smollm2_q4_1, *ours).stdout.startswith("Japan has Tokyo!")
-    for model in [(tmp_path / "merged.gguf",), (smollm2_q4_1, "--lora", tmp_path / "adapter.gguf")]:
+    same = save_gguf(run["model"], tokenizer, tmp_path / "same.gguf", kind="same")
+    assert (tmp_path / "same.gguf").stat().st_size == smollm2_q4_1.stat().st_size
+    assert same.retained == pytest.approx(1, abs=0.05)
+    assert packwise("run", tmp_path / "merged.gguf", *ours).stdout == "Japan has Tokyo!\n"
+    for model in [(tmp_path / "same.gguf",), (smollm2_q4_1, "--lora", tmp_path / "adapter.gguf")]:
         assert packwise("run", *model, *ours).stdout == "Japan has Tokyo!\n"
         assert (
             llama_cpp.run("llama-completion", "-m", *model, *theirs)

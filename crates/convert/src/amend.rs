@@ -17,8 +17,11 @@ use crate::{Error, Result, Weight, floats, pipeline};
 const SLAB_VALUES: usize = 1 << 17;
 /// The fewest values that are kept or changed together.
 const MIN_UNIT: usize = 32;
-/// A small change is magnified to this many times the type's rounding error, where the noise for what survives is least.
-const AMPLITUDE: f32 = 1.2;
+/// A small change is magnified to this many times the type's rounding error. The noise for what survives is least at 1,
+/// but the old levels would pull some of that back.
+const AMPLITUDE: f32 = 1.7;
+/// A block that holds less than its change leaves the rest, up to this much again, for later blocks to make up.
+const MAX_CHANCE: f32 = 2.0;
 const TRIAL_VALUES: usize = 1 << 12;
 
 struct Amender {
@@ -97,12 +100,13 @@ impl Amender {
         for (index, (old, change)) in old.chunks(unit).zip(change.chunks(unit)).enumerate() {
             let moved: Vec<f32> = rounded[index * unit..].iter().zip(old).map(|(rounded, old)| rounded - old).collect();
             let (wanted, achieved) = (dot(change, change), dot(&moved, change));
-            sum += match is_magnified[index] {
-                true if achieved > 0.0 => (wanted / achieved).min(1.0),
+            let chance = match is_magnified[index] {
+                true if achieved > 0.0 => (wanted / achieved).min(MAX_CHANCE),
                 false if wanted > 0.0 => 1.0,
                 _ => 0.0,
             };
-            if sum >= 1.0 {
+            sum += chance;
+            if chance > 0.0 && sum >= 1.0 {
                 sum -= 1.0;
             } else {
                 let range = self.bytes(index * unit)..self.bytes(index * unit + old.len());

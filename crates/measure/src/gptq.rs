@@ -5,9 +5,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use packwise_convert::{ConversionPlan, Source};
-use packwise_engine::{Model, Observer, StageValues};
-use packwise_gguf::{Metadata, Tensor};
+use packwise_convert::{ConversionPlan, Source, Weight};
+use packwise_engine::{Model, Observer, Options, StageValues};
+use packwise_gguf::{Gguf, Metadata, Tensor, TensorType};
 use packwise_kernels::{Cpu, Feedback, Hessian, ThreadPool};
 
 use crate::{Corpus, Error, Journal, Progress, Result};
@@ -56,17 +56,20 @@ impl Observer for InputCollector<'_> {
     }
 }
 
-/// Gives `plan` its matrices quantized with error feedback. `model` is the source, and `corpus` the calibration text.
+/// Gives `plan` its matrices quantized with error feedback. `file` is the source as a file that can be run.
 ///
 /// What the text never reaches is left to the plan: tables, experts without tokens, and an MTP block.
 pub fn gptq<'a>(
-    (source, model): (&Source, &mut Model),
+    (file, source): (&Gguf, &Source),
     plan: ConversionPlan<'a>,
     corpus: &Corpus,
     journal: &Journal,
     progress: Progress,
 ) -> Result<ConversionPlan<'a>> {
     let journal = journal.depending_on_corpus(corpus).depending_on(plan.tensors());
+    let mut options = Options::default();
+    options.threads = Some(plan.encoder().threads().get());
+    let model = Model::load(file, &options)?;
     let mut cpu = Cpu::new(ThreadPool::shared(model.threads())?)?;
     let entry_name = |stage: usize| format!("gptq-{stage}");
     let resumed = journal.get_texts(TEXTS).and_then(|(stage, texts, _)| {
@@ -92,13 +95,16 @@ pub fn gptq<'a>(
             input_of: HashMap::new(),
             latest: Default::default(),
         };
+        let mut stage_model =
+            Model::load(&file.with_tensors(at_eight_bits(source, &plan, &model.stage_tensors(stage))?), &options)?;
         for (index, (tokens, values)) in corpus.chunks.iter().zip(&mut texts).enumerate() {
             progress(stage * steps + index, model.stages() * steps);
-            *values = model.run_stage(stage, (tokens, values), Some(&mut collector), &mut |_| {})?;
+            *values = stage_model.run_stage(stage, (tokens, values), Some(&mut collector), &mut |_| {})?;
             if !values.iter().take(1).flatten().all(|value| value.is_finite()) {
                 return Err(Error::NotFinite);
             }
         }
+        drop(stage_model);
         let inputs = collector.inputs;
         let tensors = quantize_matrices(&mut cpu, source, &plan, inputs)?;
         entries.push(journal.put(&entry_name(stage), Metadata::new(), &tensors)?);
@@ -106,6 +112,22 @@ pub fn gptq<'a>(
         model.release_stage(stage);
     }
     Ok(plan.with_tensors(entries.iter().flat_map(|entry| entry.tensors()).cloned()))
+}
+
+/// The float matrices among `names` as Q8_0, which runs three times as fast and gives nearly the same activations.
+fn at_eight_bits(source: &Source, plan: &ConversionPlan, names: &[String]) -> Result<Vec<Tensor>> {
+    let is_wanted = |weight: &&Weight| {
+        let info = weight.info();
+        let is_float_matrix = weight.fixed_kind().is_none() && info.kind().block_values() == 1;
+        let is_in_a_layer = info.name().starts_with("blk.") && names.iter().any(|name| name == info.name());
+        is_float_matrix && is_in_a_layer && TensorType::Q8_0.row_bytes(info.row_len()).is_some()
+    };
+    source
+        .weights()
+        .iter()
+        .filter(is_wanted)
+        .map(|weight| Ok(plan.encoder().tensor(weight, TensorType::Q8_0)?))
+        .collect()
 }
 
 /// The tensors that these inputs belong to, in their planned types.

@@ -101,7 +101,9 @@ def save(model: Any, tokenizer: Any, path: str | os.PathLike[str], adapter: bool
     processor, tokenizer = tokenizer, _tokenizer_of(tokenizer)
     base, settings = _base(model), []
     if base is None and kind == "same":
-        raise ValueError('kind="same" takes its types from the GGUF file that the model was loaded from, and there is none; name a mix such as "Q4_K_M"')
+        raise ValueError(
+            'kind="same" takes its types from the GGUF file that the model was loaded from, and there is none; name a mix such as "Q4_K_M"'
+        )
     if base is None:
         name = Path(model.config.name_or_path).name or path.stem
         # The config names the class of the checkpoint, which may have had another head.

@@ -13,10 +13,11 @@ use super::{Feedback, Hessian, Panel, append_columns, multiply};
 use crate::Cpu;
 
 /// The share by which the diagonal is always raised.
-const MIN_DAMPING: f32 = 0.01;
+const MIN_DAMPING: f32 = 0.05;
 /// The diagonal is raised by this times the columns for each row of activations, since few rows show correlations that
-/// are not there. With very few, the result is that of an imatrix.
-const SAMPLING_DAMPING: f32 = 0.2;
+/// are not there. With very few, the result is that of an imatrix. GPTQ's usual 1% overfits: on other text, it can give a
+/// wide matrix more error than no feedback at all.
+const SAMPLING_DAMPING: f32 = 2.5;
 /// This share of the median column's activity is added to every column's, so that none counts for nothing.
 const FLOOR: f32 = 0.01;
 

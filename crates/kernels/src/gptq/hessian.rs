@@ -1,12 +1,14 @@
 //! The Gram matrix of a weight's calibration activations, which is the Hessian of its squared output error.
 
+use packwise_gguf::TensorType;
 use packwise_simd::quantize::SPAN_COLUMNS;
 
-use super::multiply;
-use crate::Cpu;
+use crate::{Cpu, Matrix, quantize};
 
 /// Rows are multiplied in batches of this many, whatever batches they came in.
 const BATCH_ROWS: usize = 1024;
+/// The products are taken at eight bits, which is three times as fast. The error is far less than the damping.
+const PRODUCT_TYPE: TensorType = TensorType::Q8_0;
 
 pub struct Hessian {
     pub(super) columns: usize,
@@ -34,18 +36,25 @@ impl Hessian {
     }
 
     pub(super) fn flush(&mut self, cpu: &mut Cpu) {
-        let (columns, rows) = (self.columns, self.pending.len() / self.columns);
-        if rows == 0 {
+        if self.pending.is_empty() {
             return;
         }
+        // Rows of zeros fill the last block.
+        let columns = self.columns;
+        let rows = (self.pending.len() / columns).next_multiple_of(PRODUCT_TYPE.block_values());
+        let column_bytes = PRODUCT_TYPE.row_bytes(rows).expect("the rows fill whole blocks");
+        let (mut transposed, mut packed) = (vec![0.0; columns * rows], vec![0; columns * column_bytes]);
         // Sixteen columns at a time, so that each cache line is read once.
-        let mut transposed = vec![0.0; self.pending.len()];
         cpu.pool().for_chunks(&mut transposed, 16 * rows, |task, out| {
             for (index, row) in self.pending.chunks_exact(columns).enumerate() {
                 out.chunks_exact_mut(rows).zip(&row[16 * task..]).for_each(|(out, &value)| out[index] = value);
             }
         });
         self.pending.clear();
+        cpu.pool().for_rows(&mut packed, column_bytes, |column, out| {
+            quantize(PRODUCT_TYPE, &transposed[column * rows..][..rows], out).expect("the sizes agree");
+        });
+        let packed = Matrix::new(PRODUCT_TYPE, columns, rows, &packed).expect("the sizes agree");
 
         self.strips.resize_with(columns.div_ceil(SPAN_COLUMNS), Vec::new);
         let mut products = Vec::new();
@@ -53,7 +62,7 @@ impl Hessian {
             let end = columns.min(first + SPAN_COLUMNS);
             strip.resize((end - first) * end, 0.0);
             products.resize(strip.len(), 0.0);
-            multiply(cpu, &transposed[first * rows..end * rows], &transposed[..end * rows], rows, &mut products);
+            cpu.matmul(&transposed[first * rows..end * rows], &mut [(packed.slice(0..end), &mut products)]);
             cpu.add(strip, &products);
         }
     }

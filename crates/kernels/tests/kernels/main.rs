@@ -3,6 +3,7 @@
 mod aligned;
 mod attention;
 mod elementwise;
+mod gptq;
 mod matmul;
 #[cfg(not(target_family = "wasm"))]
 mod pool;

@@ -8,6 +8,9 @@
 //!   role in every layer, or all those of one range of layers. That gives each group's KL divergence.
 //!
 //! A tensor's divergence is then its error times a factor for its role and one for its range, fitted to the groups'.
+//!
+//! That fails for the few tensors that make a model's massive activations. Their error falls on an attention sink, where
+//! it is small beside the token's norm and yet reaches every other token. Each of these gets a variant of its own.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -18,10 +21,13 @@ use packwise_gguf::{Gguf, Metadata, Tensor, TensorType};
 use crate::distribution::Reference;
 use crate::{Corpus, Error, Journal, Progress, Result};
 
-const CHUNKS: usize = 8;
-const CHUNK_TOKENS: usize = 128;
+const CHUNKS: usize = 4;
+const CHUNK_TOKENS: usize = 256;
 /// The first layer and the last are ranges of their own, and the rest are divided into at most this many.
 const INNER_RANGES: usize = 8;
+/// A tensor is singled out if one token of each chunk has this share of its error, and fewer than this many are yet.
+const CONCENTRATION: f64 = 0.5;
+const MAX_SINGLED_OUT: usize = 12;
 /// The most probabilities of the unquantized model that are kept.
 const REFERENCE_VALUES: usize = 1 << 26;
 const FITTING_ROUNDS: usize = 50;
@@ -42,6 +48,8 @@ struct Probe<'a> {
     stages: Vec<Vec<usize>>,
     /// The same for each variant. The first is the unquantized model.
     groups: Vec<Vec<usize>>,
+    /// The weights that have left their groups for one of their own, in that order.
+    singled_out: Vec<u32>,
 }
 
 /// The divergence that each of `weights` causes in its [`probe_type`]. `file` is the source as a file that can be run.
@@ -63,34 +71,32 @@ pub(super) fn divergences(
     let of_stage =
         |stage| model.stage_tensors(stage).iter().filter_map(|name| index_of.get(&**name).copied()).collect();
     let stages: Vec<Vec<usize>> = (0..model.stages()).map(of_stage).collect();
-    let probe = Probe { file, encoder, options, chunks, weights, groups: groups(weights, &stages), stages };
+    let (groups, singled_out) = (groups(weights, &stages), Vec::new());
+    let mut probe = Probe { file, encoder, options, chunks, weights, stages, groups, singled_out };
 
     let journal = journal.map(|journal| journal.depending_on((&probe.chunks, encoder.imatrix_digest(source))));
-    let resumed = journal.as_ref().and_then(|journal| {
-        let (stage, texts, found) = journal.get_texts(ENTRY)?;
-        Some((stage, texts, found.require::<Vec<f64>>("errors").ok()?))
-    });
-    let (first_stage, mut texts, mut errors) = resumed.unwrap_or_else(|| {
-        (0, vec![StageValues::new(); probe.groups.len() * probe.chunks.len()], vec![0.0; weights.len()])
-    });
-    let last_stage = model.stages() - 1;
-    for stage in first_stage..last_stage {
-        progress(stage, last_stage + 1);
-        probe.advance(&mut model, stage, &mut texts, &mut errors)?;
+    let mut texts = vec![StageValues::new(); probe.groups.len() * probe.chunks.len()];
+    let (mut first_stage, mut errors) = (0, vec![0.0; weights.len()]);
+    if let Some((stage, saved_texts, found)) = journal.as_ref().and_then(|journal| journal.get_texts(ENTRY))
+        && let (Ok(saved_errors), Ok(singled_out)) = (found.require("errors"), found.require::<Vec<u32>>("singled_out"))
+    {
+        (first_stage, texts, errors) = (stage, saved_texts, saved_errors);
+        singled_out.into_iter().for_each(|index| probe.single_out(index as usize));
+    }
+    for stage in first_stage..model.stages() {
+        progress(stage, model.stages());
+        if stage + 1 < model.stages() {
+            probe.advance(&mut model, stage, &mut texts, &mut errors)?;
+        } else {
+            errors = fit(errors, &probe.groups, &probe.finish(&mut model, &std::mem::take(&mut texts))?);
+        }
         if let Some(journal) = &journal {
-            journal.put_texts(ENTRY, stage + 1, &texts, Metadata::from_iter([("errors", errors.clone().into())]))?;
+            let found = [("errors", errors.clone().into()), ("singled_out", probe.singled_out.clone().into())];
+            journal.put_texts(ENTRY, stage + 1, &texts, Metadata::from_iter(found))?;
         }
         model.release_stage(stage);
     }
-    if first_stage > last_stage {
-        return Ok(errors);
-    }
-    progress(last_stage, last_stage + 1);
-    let divergences = fit(errors, &probe.groups, &probe.finish(&mut model, &texts)?);
-    if let Some(journal) = &journal {
-        journal.put_texts(ENTRY, last_stage + 1, &[], Metadata::from_iter([("errors", divergences.clone().into())]))?;
-    }
-    Ok(divergences)
+    Ok(errors)
 }
 
 /// No weights; each weight outside the layers by itself; each role; and each range of layers.
@@ -127,16 +133,30 @@ fn fit(mut errors: Vec<f64>, groups: &[Vec<usize>], divergences: &[f64]) -> Vec<
 impl Probe<'_> {
     /// Takes each variant's texts through a stage, and measures the error of each of the stage's weights.
     /// A variant's texts are empty for as long as they equal the unquantized model's.
-    fn advance(&self, model: &mut Model, stage: usize, texts: &mut [StageValues], errors: &mut [f64]) -> Result<()> {
+    fn advance(
+        &mut self,
+        model: &mut Model,
+        stage: usize,
+        texts: &mut Vec<StageValues>,
+        errors: &mut [f64],
+    ) -> Result<()> {
         let quantized = self.quantize(stage)?;
-        let (before, variants) = texts.split_at_mut(self.chunks.len());
-        let after = self.run(model, stage, before, &mut |_| {})?;
+        let after = self.run(model, stage, texts, &mut |_| {})?;
         for (index, tensor) in quantized.iter().filter(|_| stage > 0) {
             let mut changed = Model::load(&self.file.with_tensors([tensor.clone()]), &self.options)?;
-            let hidden = self.run(&mut changed, stage, before, &mut |_| {})?;
-            let pairs = after.iter().zip(&hidden).zip(&self.chunks);
-            errors[*index] = pairs.map(|((a, b), tokens)| relative_squared_error(&a[0], &b[0], tokens.len())).sum();
+            let mut error = StreamError::default();
+            for ((a, b), tokens) in
+                after.iter().zip(self.run(&mut changed, stage, texts, &mut |_| {})?).zip(&self.chunks)
+            {
+                error.add(&a[0], &b[0], tokens.len());
+            }
+            errors[*index] = error.relative;
+            if error.in_worst_tokens > CONCENTRATION * error.absolute && self.singled_out.len() < MAX_SINGLED_OUT {
+                self.single_out(*index);
+                texts.resize(self.groups.len() * self.chunks.len(), StageValues::new());
+            }
         }
+        let (before, variants) = texts.split_at_mut(self.chunks.len());
         for (group, texts) in self.groups[1..].iter().zip(variants.chunks_mut(self.chunks.len())) {
             let (mut changed, has_diverged) = (self.variant(group, &quantized)?, !texts[0].is_empty());
             if changed.is_some() || has_diverged {
@@ -147,6 +167,12 @@ impl Probe<'_> {
         }
         before.iter_mut().zip(after).for_each(|(text, output)| *text = output);
         Ok(())
+    }
+
+    fn single_out(&mut self, index: usize) {
+        self.groups.iter_mut().for_each(|group| group.retain(|&member| member != index));
+        self.groups.push(vec![index]);
+        self.singled_out.push(index as u32);
     }
 
     /// Runs the head, and returns each variant's mean KL divergence.
@@ -205,12 +231,25 @@ impl Probe<'_> {
     }
 }
 
-/// Summed over the tokens. Each is relative to its own norm, because a few tokens have huge activations.
-fn relative_squared_error(reference: &[f32], other: &[f32], tokens: usize) -> f64 {
-    let width = reference.len() / tokens;
-    let of_token = |(a, b): (&[f32], &[f32])| {
-        let error: f32 = a.iter().zip(b).map(|(a, b)| (a - b) * (a - b)).sum();
-        f64::from(error / (a.iter().map(|a| a * a).sum::<f32>() + f32::MIN_POSITIVE))
-    };
-    reference.chunks_exact(width).zip(other.chunks_exact(width)).map(of_token).sum()
+/// Squared errors in the residual stream, summed over tokens.
+#[derive(Default)]
+struct StreamError {
+    /// Each token's is relative to its own norm.
+    relative: f64,
+    absolute: f64,
+    /// The part of `absolute` that is in the worst token of each chunk.
+    in_worst_tokens: f64,
+}
+
+impl StreamError {
+    fn add(&mut self, reference: &[f32], other: &[f32], tokens: usize) {
+        let (width, mut worst) = (reference.len() / tokens, 0.0_f64);
+        for (a, b) in reference.chunks_exact(width).zip(other.chunks_exact(width)) {
+            let error = f64::from(a.iter().zip(b).map(|(a, b)| (a - b) * (a - b)).sum::<f32>());
+            self.relative += error / f64::from(a.iter().map(|a| a * a).sum::<f32>() + f32::MIN_POSITIVE);
+            self.absolute += error;
+            worst = worst.max(error);
+        }
+        self.in_worst_tokens += worst;
+    }
 }

@@ -42,7 +42,12 @@ pub(super) fn convert(args: &Args, source: &Source, given: Option<Imatrix>) -> a
         Some(text) => {
             let length = Calibration::CHUNK_TOKENS.min(model.context());
             let corpus = Corpus::all(&original.file, &text, length)?;
-            let measured_on = if given.is_some() || uses_feedback { corpus.spread(FEW_CHUNKS) } else { corpus.clone() };
+            let measured_on = match (uses_feedback, budget) {
+                // Every matrix that the text reaches gets a Hessian instead.
+                (true, None) => corpus.spread(1),
+                (false, _) if given.is_none() => corpus.clone(),
+                _ => corpus.spread(FEW_CHUNKS),
+            };
             tracing::info!("measuring importance on {} tokens", measured_on.tokens());
             let Calibration { imatrix, .. } = with_progress("measuring importance", |progress| {
                 Calibration::measure(&mut model, &measured_on, &journal, progress)
@@ -50,6 +55,7 @@ pub(super) fn convert(args: &Args, source: &Source, given: Option<Imatrix>) -> a
             Calibration { corpus: corpus.spread(tokens.div_ceil(length)), imatrix }
         }
     };
+    drop(model);
     // A given matrix may lack some tensors: llama.cpp's leave out the head.
     let imatrix = given.unwrap_or_else(|| imatrix.clone()).fill_from(imatrix);
     let encoder = args.encoder(Some(&imatrix));
@@ -69,7 +75,8 @@ pub(super) fn convert(args: &Args, source: &Source, given: Option<Imatrix>) -> a
     };
     if uses_feedback {
         tracing::info!("quantizing with error feedback from {} tokens", corpus.tokens());
-        plan = with_progress("quantizing", |progress| gptq((source, &mut model), plan, &corpus, &journal, progress))?;
+        plan =
+            with_progress("quantizing", |progress| gptq((&original.file, source), plan, &corpus, &journal, progress))?;
     }
     write(args, source, plan)?;
     journal.remove();
