@@ -5,6 +5,7 @@ import argparse
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -54,7 +55,7 @@ def main() -> None:
     other = tokenizer.encode(args.text.read_text("utf-8")[:100_000])
     chunks = [other[start:][:CHUNK_TOKENS] for start in np.linspace(0, len(other) - CHUNK_TOKENS, CHUNKS).astype(int)]
 
-    def rows(source: object) -> np.ndarray:
+    def rows(source: Any) -> np.ndarray:
         if isinstance(source, Path):
             return np.concatenate([logits(source, chunk, "--exact") for chunk in chunks])
         with torch.no_grad():

@@ -45,20 +45,19 @@ struct Writer {
 impl TextSampler {
     pub fn new(file: &Gguf, chunk_tokens: usize) -> Result<Self> {
         let tokenizer = Tokenizer::from_gguf(file)?;
-        let template = ChatTemplate::from_metadata(file.metadata(), &tokenizer)?;
-        let encode = |line: &str| {
-            let line = line.replace("\\n", "\n");
-            Ok(match (line.strip_prefix("? "), &template) {
-                (Some(question), Some(template)) => {
-                    let mut chat = ChatInput::default();
-                    chat.messages.push(Message::new(Role::User, question));
-                    template.apply(&tokenizer, &chat)?.ids
-                }
-                (Some(question), None) => tokenizer.encode_plain(&format!("Question: {question}\nAnswer:")),
-                (None, _) => tokenizer.encode_plain(&line),
-            })
+        // A file is worth converting even if only another program can render its template.
+        let template = ChatTemplate::from_metadata(file.metadata(), &tokenizer).ok().flatten();
+        let as_chat = |question: &str| {
+            let mut chat = ChatInput::default();
+            chat.messages.push(Message::new(Role::User, question));
+            Some(template.as_ref()?.apply(&tokenizer, &chat).ok()?.ids)
         };
-        let openings = OPENINGS.lines().map(encode).collect::<Result<_>>()?;
+        let as_text = |question: &str| tokenizer.encode_plain(&format!("Question: {question}\nAnswer:"));
+        let encode = |line: &str| match line.strip_prefix("? ") {
+            Some(question) => as_chat(question).unwrap_or_else(|| as_text(question)),
+            None => tokenizer.encode_plain(&line.replace("\\n", "\n")),
+        };
+        let openings = OPENINGS.lines().map(encode).collect();
         Ok(Self { tokenizer, openings, chunk_tokens })
     }
 
