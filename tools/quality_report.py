@@ -65,7 +65,7 @@ def chart(data: list[Result]) -> str:
     parts = ['<rect width="100%" height="100%" fill="#fff"/>']
     for index, model in enumerate(models(data)):
         parts += panel(model, find(data, model=model), index * PANEL_WIDTH)
-    for index, (label, colour) in enumerate(METHODS.values()):
+    for index, (label, colour) in enumerate(METHODS[method] for method in METHODS if find(data, flags=method)):
         parts.append(text(LEFT + 140 * index, BOTTOM + 62, f"● {label}", colour=colour))
     size = f'width="{PANEL_WIDTH * len(models(data))}" height="{BOTTOM + 76}" font-family="sans-serif" font-size="13"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])
