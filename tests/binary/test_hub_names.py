@@ -4,14 +4,12 @@ import json
 import re
 from urllib.parse import quote
 
-import gguf
-import numpy as np
 import pytest
 
 from support import packwise, refusal
 from support.hub import FILES, REPO, files_in, gguf_named, listed, opened, pull
 from support.ollama_store import add_blob, add_manifest, add_model, manifest
-from support.server import write_parrot
+from support.server import write_parrot, write_parrot_adapter
 
 CHECKPOINT = "someone/Wide"
 
@@ -148,17 +146,7 @@ def test_ollamas_layers_are_used_or_named(store, tmp_path):
 
 def test_ollamas_adapter_is_applied(store, tmp_path):
     write_parrot(tmp_path / "m.gguf", "{{ messages[0].content }}", [["plain"], ["tuned"]])
-    # This adds to the logit of "tuned" after any prompt.
-    down, up = np.zeros((1, 64), np.float32), np.zeros((259, 1), np.float32)
-    down[0, -1], up[257, 0] = 1, 9
-    writer = gguf.GGUFWriter(tmp_path / "lora.gguf", "llama")
-    writer.add_type("adapter")
-    writer.add_string("adapter.type", "lora")
-    writer.add_float32("adapter.lora.alpha", 1)
-    writer.add_tensor("output.weight.lora_a", down)
-    writer.add_tensor("output.weight.lora_b", up)
-    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
-        step()
+    write_parrot_adapter(tmp_path / "lora.gguf", 259, 257, 9)
     model, adapter = ((tmp_path / name).read_bytes() for name in ("m.gguf", "lora.gguf"))
     add_model(store, "m:plain", model=model)
     add_model(store, "m:tuned", model=model, adapter=adapter)

@@ -127,7 +127,7 @@ def test_bits_per_weight_are_met_or_refused(wide, tmp_path):
     (tmp_path / "short.txt").write_text(families.TEXT)
     path = convert(wide / "f16.gguf", tmp_path / "out.gguf", "--bpw", 3.3, "--file", tmp_path / "short.txt")
     assert 3.27 < json.loads(packwise("inspect", path, "--json").stdout)["bits_per_weight"] <= 3.3
-    assert "the smallest is" in refusal("convert", wide / "f16.gguf", "-o", path, "--bpw", 1.9)
+    assert "the smallest is" in refusal("convert", wide / "f16.gguf", "-o", path, "--bpw", 2)
     packwise("convert", wide / "f16.gguf", "-o", path, "--bpw", 4, "--type", "Q4_0", code=2)
 
 

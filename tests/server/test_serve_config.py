@@ -3,13 +3,11 @@
 import json
 import shutil
 
-import gguf
-import numpy as np
 import openai
 import pytest
 
 from support.binary import packwise, refusal
-from support.server import serve, write_parrot
+from support.server import serve, write_parrot, write_parrot_adapter
 
 TEMPLATE = "{% for message in messages %}[{{ message.role }}]{{ message.content }}{% endfor %}"
 ASK = [{"role": "user", "content": "Hi"}]
@@ -53,28 +51,12 @@ model = "files/parrot.gguf"
 PIRATE = "<system>Talk like a pirate.\nGrößer.<user>Hi"
 
 
-def write_adapter(path, vocabulary, token):
-    """A LoRA of the parrot's head, with which it begins every reply with `token`."""
-    a, b = np.zeros((1, 64), np.float32), np.zeros((vocabulary, 1), np.float32)
-    a[0, -1], b[token] = 1, 20
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_type("adapter")
-    writer.add_string("adapter.type", "lora")
-    writer.add_float32("adapter.lora.alpha", 1)
-    writer.add_tensor("output.weight.lora_a", a)
-    writer.add_tensor("output.weight.lora_b", b)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("config")
     (files := folder / "files").mkdir()
     _, (other,) = write_parrot(files / "parrot.gguf", TEMPLATE, [["One", " two", " three"], ["Tuned"]])
-    write_adapter(files / "lora.gguf", 256 + 5, int(other))
+    write_parrot_adapter(files / "lora.gguf", 256 + 5, int(other), 20)
     (files / "pirate.jinja").write_text(TEMPLATE.replace("[", "<").replace("]", ">"))
     (files / "go.tmpl").write_text("{{ .Prompt }}")
     (files / "empty.jinja").write_text("Hello")

@@ -1,7 +1,5 @@
 """Which models `packwise serve` offers, and under what names: folders, conversions, and what has been pulled."""
 
-import hashlib
-import json
 import shutil
 import subprocess
 
@@ -10,6 +8,7 @@ import pytest
 
 from support.binary import BINARY, packwise
 from support.hub import MockHub, files_in, gguf_named, pull
+from support.ollama_store import add_model
 from support.server import serve, write_parrot
 
 TEMPLATE = "{% for message in messages %}[{{ message.role }}]{{ message.content }}{% endfor %}"
@@ -117,19 +116,9 @@ def test_with_no_model_those_that_were_pulled_are_served(hub, checkpoint, tmp_pa
 
 
 def test_a_model_of_ollamas_keeps_its_system_prompt_and_parameters(hub, tmp_path):
-    def layer(kind, data):
-        digest = hashlib.sha256(data).hexdigest()
-        (blobs / f"sha256-{digest}").write_bytes(data)
-        return {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}", "size": len(data)}
-
-    (blobs := tmp_path / "ollama/blobs").mkdir(parents=True)
-    (manifests := tmp_path / "ollama/manifests/registry.ollama.ai/library/mario").mkdir(parents=True)
-    layers = [
-        layer("model", parrot(tmp_path / "model.gguf", "One", " two").read_bytes()),
-        layer("system", b"You are Mario."),
-        layer("params", json.dumps({"stop": [" two"], "num_ctx": 99, "mirostat": 2}).encode()),
-    ]
-    (manifests / "latest").write_text(json.dumps({"schemaVersion": 2, "layers": layers}))
+    model = parrot(tmp_path / "model.gguf", "One", " two").read_bytes()
+    params = {"stop": [" two"], "num_ctx": 99, "mirostat": 2}
+    add_model(tmp_path / "ollama", "mario:latest", model=model, system="You are Mario.", params=params)
     for arguments, context in ([], 99), (["mario", "--ctx", 64], 64):
         with serve(*arguments) as server:
             reply = server.chat("Hi", model="mario")

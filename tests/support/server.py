@@ -121,3 +121,19 @@ def write_parrot(path, template, scripts, control=()):
     writer.write_tensors_to_file()
     writer.close()
     return [{str(number[script[0]]): 100} for script in scripts]
+
+
+def write_parrot_adapter(path, vocabulary, token, strength):
+    """A LoRA of the parrot's head, which raises the logit of `token` after any prompt by `strength`."""
+    a, b = np.zeros((1, 64), np.float32), np.zeros((vocabulary, 1), np.float32)
+    a[0, -1], b[token] = 1, strength
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 1)
+    writer.add_tensor("output.weight.lora_a", a)
+    writer.add_tensor("output.weight.lora_b", b)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
