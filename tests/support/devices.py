@@ -58,8 +58,28 @@ def _one_thread():
 
 
 @contextlib.contextmanager
-def running_as(device):
-    """The packed operators choose their kernels as on this type of device. Gives the stand-in for Metal's."""
+def launches(*, run=True):
+    """A list that gains the name and the constants of each Triton kernel that is launched."""
+    from packwise._ops.devices import cuda
+
+    seen, launch = [], cuda.launch
+
+    def record(kernel, *arguments, **constants):
+        seen.append((kernel.__name__, constants))
+        if run:
+            launch(kernel, *arguments, **constants)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cuda, "launch", record)
+        yield seen
+
+
+@contextlib.contextmanager
+def running_as(device, *, timed=False):
+    """The packed operators choose their kernels as on this type of device. Gives the stand-in for Metal's.
+
+    On a card, tiles are `timed` only if that is asked for, because it compiles several kernels for each shape.
+    """
     choose, metal = devices.kernels_for.__wrapped__, MetalLibrary()
     with (
         _one_thread(),
@@ -70,6 +90,10 @@ def running_as(device):
         warnings.filterwarnings("ignore", "packwise has no kernel|Warning only once")
         patch.setattr(devices, "kernels_for", lambda _, kind: choose(device, kind))
         patch.setattr(devices.chunked, "CHUNK_VALUES", 30_000)
+        layer_kernels = devices.layer_kernels_for(device)
+        patch.setattr(devices, "layer_kernels_for", lambda its_device: layer_kernels if its_device == DEVICE else None)
+        if device == "cuda" and not timed:
+            patch.setattr("packwise._ops.devices.autotune._can_time", lambda _: False)
         if DEVICE == "cpu":
             for name in ("matmul", "dequantize", "gather", "_matmul_backward", "_experts"):
                 library.impl(name, getattr(devices, name.lstrip("_")), "CPU", allow_override=True)

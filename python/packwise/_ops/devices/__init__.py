@@ -7,6 +7,7 @@ import functools
 import importlib
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,6 +42,16 @@ def kernels_for(device: str, kind: str) -> TorchKernels:
             stacklevel=2,
         )
     return TorchKernels(kind)
+
+
+@functools.cache
+def layer_kernels_for(device: str) -> Any:
+    """The module with the norm, RoPE and delta net kernels for a type of device, or None."""
+    try:
+        return importlib.import_module(f"{__name__}.cuda_layers") if device == "cuda" else None
+    except ImportError:
+        # `kernels_for` warns that Triton is missing.
+        return None
 
 
 def _kernels(blocks: Tensor, kind: str, axes: int, *others: Tensor) -> TorchKernels:
@@ -95,12 +106,13 @@ def experts(
 ) -> Tensor:
     if x.ndim != 2 or indices.ndim != 2 or indices.shape != weights.shape or len(indices) != len(x):
         raise ValueError("the experts' indices and weights must each have a row for every row of the input")
-    names, routes = kinds.split(), indices.reshape(-1)
+    names, routes = kinds.split(), indices.contiguous()
 
     def project(part: int, rows: Tensor) -> Tensor:
         kernels, bias = _kernels(blocks[part], names[part], 3, rows, routes), biases[part]
-        y = kernels.matmul_by_expert(_rows(rows, row_length(blocks[part], names[part])), blocks[part], routes)
-        return y if bias is None else y + bias[routes].to(y.dtype)
+        multiply = kernels.exact_matmul_by_expert if exact else kernels.matmul_by_expert
+        y = multiply(_rows(rows, row_length(blocks[part], names[part])), blocks[part], routes)
+        return y if bias is None else y + bias[routes.view(-1)].to(y.dtype)
 
     rows = x.float() if exact else x
     is_fused = blocks[0].shape[1] == 2 * row_length(blocks[2], names[2])

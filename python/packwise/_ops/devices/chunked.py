@@ -52,12 +52,20 @@ class TorchKernels:
         return total
 
     def matmul_by_expert(self, x: Tensor, stack: Tensor, routes: Tensor) -> Tensor:
-        """Row `i` is an input times the matrix of expert `routes[i]`. Each row of `x` serves equally many routes."""
+        """A row for each of `routes`, which is `[tokens, experts used]`: an input times the matrix of that expert.
+
+        Each row of `x` serves equally many routes.
+        """
+        routes = routes.flatten()
         out = x.new_empty((len(routes), stack.shape[1]))
         for expert in routes.unique().tolist():
             (taken,) = torch.where(routes == expert)
             out[taken] = self.matmul(x[taken // (len(routes) // len(x))], stack[expert])
         return out
+
+    def exact_matmul_by_expert(self, x: Tensor, stack: Tensor, routes: Tensor) -> Tensor:
+        """The same with float32's precision, for float32 inputs."""
+        return self.matmul_by_expert(x, stack, routes)
 
     def _chunks(self, blocks: Tensor) -> list[slice]:
         step = max(CHUNK_VALUES // row_length(blocks, self.kind), 1)

@@ -1,9 +1,12 @@
 """Kernels for CUDA, launched by Triton on torch's current stream.
 
-Nothing here waits for the device, and no grid depends on a tensor's values, so CUDA graphs can capture every call.
+No grid depends on a tensor's values, and only the first call for a class of shapes waits for the device, to time its
+tiles. So CUDA graphs can capture every call.
 """
 
 import contextlib
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,21 +14,30 @@ from torch import Tensor
 from triton import cdiv
 
 from packwise import _native
-from packwise._ops.devices import chunked, triton_formats, triton_kernels
+from packwise._ops.devices import autotune, chunked, tiles, triton_formats, triton_kernels
+from packwise._ops.devices.codebooks import codebook
+from packwise._ops.devices.tiles import Tile
 from packwise._ops.devices.triton_formats import RUN
 
-# With more rows than this for a matrix, the tiled kernel takes over.
-MAX_GEMV_ROWS = 4
 # The most programs that CUDA allows along a grid's second or third axis.
 _MAX_GRID = 65535
-
-# Each kernel's tile: rows of weights, runs of their values, and rows of activations.
-GEMV_TILE = {"OUTPUTS": 8, "RUNS": 32}
-GEMM_TILE = {"OUTPUTS": 64, "RUNS": 4, "ROWS": 32}
+# Prefills of more rows than this for a matrix are timed apart from shorter ones.
+_SHORT_PREFILL_ROWS = 128
 
 
 def kernels(kind: str) -> chunked.TorchKernels | None:
     return TritonKernels(kind) if kind in triton_formats.KINDS.split() else None
+
+
+def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current device, and its interpreter takes tensors on the CPU."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: object, **constants: object) -> None:
+    if all(grid):
+        with on_device_of(first):
+            kernel[grid](first, *arguments, **constants, enable_fp_fusion=True)
 
 
 class TritonKernels(chunked.TorchKernels):
@@ -37,50 +49,107 @@ class TritonKernels(chunked.TorchKernels):
     def dequantize(self, blocks: Tensor, dtype: torch.dtype) -> Tensor:
         if not self._can_read(blocks):
             return super().dequantize(blocks, dtype)
-        out = blocks.new_empty((len(blocks), chunked.row_length(blocks, self.kind)), dtype=dtype)
-        grid = (cdiv(len(blocks), GEMV_TILE["OUTPUTS"]), cdiv(out.shape[1], RUN * GEMV_TILE["RUNS"]))
-        self._launch(triton_kernels.dequantize, grid, blocks, out, len(blocks), **GEMV_TILE)
+        out, tile = (
+            blocks.new_empty((len(blocks), chunked.row_length(blocks, self.kind)), dtype=dtype),
+            tiles.DEQUANTIZE,
+        )
+        grid = (cdiv(len(blocks), tile.outputs), cdiv(out.shape[1], RUN * tile.runs))
+        self._launch(triton_kernels.dequantize, grid, tile, blocks, out, len(blocks))
         return out
 
     def matmul(self, x: Tensor, blocks: Tensor) -> Tensor:
-        return self._product(x, blocks[None], None) if self._can_read(blocks) else super().matmul(x, blocks)
+        if not self._can_read(blocks):
+            return super().matmul(x, blocks)
+        return self._product(x, blocks[None], None, exact=False)
+
+    def exact_matmul(self, x: Tensor, blocks: Tensor) -> Tensor:
+        if not self._can_read(blocks):
+            return super().matmul(x, blocks)
+        return self._product(x, blocks[None], None, exact=True)
 
     def matmul_by_expert(self, x: Tensor, stack: Tensor, routes: Tensor) -> Tensor:
-        return self._product(x, stack, routes) if self._can_read(stack) else super().matmul_by_expert(x, stack, routes)
+        if not self._can_read(stack):
+            return super().matmul_by_expert(x, stack, routes)
+        return self._product(x, stack, routes, exact=False)
+
+    def exact_matmul_by_expert(self, x: Tensor, stack: Tensor, routes: Tensor) -> Tensor:
+        if not self._can_read(stack):
+            return super().matmul_by_expert(x, stack, routes)
+        return self._product(x, stack, routes, exact=True)
 
     def matmul_backward(self, y: Tensor, blocks: Tensor) -> Tensor:
         if not self._can_read(blocks):
             return super().matmul_backward(y, blocks)
-        out = y.new_empty((len(y), chunked.row_length(blocks, self.kind)))
-        grid = (cdiv(len(y), GEMM_TILE["ROWS"]), cdiv(out.shape[1], RUN * GEMM_TILE["RUNS"]))
-        self._launch(triton_kernels.matmul_backward, grid, blocks, y, out, len(y), HEIGHT=len(blocks), **GEMM_TILE)
+        out, tile = y.new_empty((len(y), chunked.row_length(blocks, self.kind))), tiles.BACKWARD
+        grid = (cdiv(len(y), tile.rows), cdiv(out.shape[1], RUN * tile.runs))
+        self._launch(triton_kernels.matmul_backward, grid, tile, blocks, y, out, len(blocks), len(y), ROWS=tile.rows)
         return out
 
-    def _product(self, x: Tensor, stack: Tensor, routes: Tensor | None) -> Tensor:
-        count, (experts, height, _) = len(x if routes is None else routes), stack.shape
-        shape = {"HEIGHT": height, "SHARE": count // max(len(x), 1)}
+    def _product(self, x: Tensor, stack: Tensor, routes: Tensor | None, exact: bool) -> Tensor:
+        experts, height, _ = stack.shape
+        tokens, count = (len(x), len(x)) if routes is None else (len(routes), routes.numel())
         # A route to an expert that does not exist gives zeros.
         out = x.new_empty((count, height)) if routes is None else x.new_zeros((count, height))
-        if count <= MAX_GEMV_ROWS * experts:
-            grid = (cdiv(height, GEMV_TILE["OUTPUTS"]), count)
-            self._launch(triton_kernels.gemv, grid, stack, x, routes, out, EXPERTS=experts, **shape, **GEMV_TILE)
+        if not out.numel():
             return out
-        order = bounds = None
-        if routes is not None:
-            ascending, order = routes.sort()
-            bounds = torch.searchsorted(ascending, torch.arange(experts + 1, dtype=routes.dtype, device=x.device))
-        # An expert with more than the average share of tiles takes several turns.
-        tiles = min(cdiv(count, experts * GEMM_TILE["ROWS"]), _MAX_GRID)
-        tiled = (cdiv(height, GEMM_TILE["OUTPUTS"]), tiles, experts)
-        self._launch(triton_kernels.gemm, tiled, stack, x, order, bounds, out, count, **shape, **GEMM_TILE)
+
+        candidates: Sequence[Tile | None]
+        rows_each = cdiv(count, experts)
+        if tokens == 1:
+            regime, candidates = "decode", tiles.GEMV
+            run = functools.partial(self._gemv, x, stack, routes, out)
+        else:
+            if rows_each <= tiles.SMALL_BATCH_ROWS:
+                regime, candidates = "small batch", tiles.SMALL_BATCH
+            elif exact:
+                regime, candidates = "exact prefill", tiles.EXACT_GEMM
+            else:
+                regime = "short prefill" if rows_each <= _SHORT_PREFILL_ROWS else "long prefill"
+                # For float32, cuBLAS would use no tensor cores.
+                candidates = (*tiles.GEMM, None) if routes is None and x.dtype != torch.float32 else tiles.GEMM
+            run = functools.partial(self._gemm, x, stack, _sorted_by_expert(routes, experts), out, exact)
+
+        with on_device_of(x):
+            key = (regime, self.kind, x.dtype, *stack.shape)
+            # Exact results must not depend on timings.
+            run(candidates[0] if exact else autotune.fastest(x.device, key, candidates, run))
         return out
+
+    def _gemv(self, x: Tensor, stack: Tensor, routes: Tensor | None, out: Tensor, tile: Any) -> None:
+        count, height = out.shape
+        grid, constants = (cdiv(height, tile.outputs), count), {"EXPERTS": len(stack), "SHARE": count // len(x)}
+        self._launch(triton_kernels.gemv, grid, tile, stack, x, routes, out, height, **constants)
+
+    def _gemm(
+        self, x: Tensor, stack: Tensor, groups: tuple[Any, Any], out: Tensor, exact: bool, tile: Tile | None
+    ) -> None:
+        """Without a tile, cuBLAS multiplies chunks of unpacked rows. With enough tokens that can repay the unpacking."""
+        if tile is None:
+            for rows in self._chunks(stack[0]):
+                torch.mm(x, self.dequantize(stack[0, rows], x.dtype).T, out=out[:, rows])
+            return
+        count, height = out.shape
+        # An expert with more than the average share of tiles takes several turns.
+        grid = (cdiv(height, tile.outputs), min(cdiv(count, len(stack) * tile.rows), _MAX_GRID), len(stack))
+        # torch calls AMD's cards CUDA too, and most of them have no TF32.
+        constants = {"SHARE": count // len(x), "TF32": not (exact or torch.version.hip), "ROWS": tile.rows}
+        self._launch(triton_kernels.gemm, grid, tile, stack, x, *groups, out, height, count, **constants)
 
     def _can_read(self, blocks: Tensor) -> bool:
         """Only a float type's rows can end within a run."""
         return chunked.row_length(blocks, self.kind) % RUN == 0
 
-    def _launch(self, kernel: Any, grid: tuple[int, ...], blocks: Tensor, *arguments: object, **tile: int) -> None:
-        if all(grid):
-            # Triton launches on the current device, and its interpreter takes tensors on the CPU.
-            with torch.cuda.device(blocks.device) if blocks.is_cuda else contextlib.nullcontext():
-                kernel[grid](blocks, *arguments, **self.constants(blocks), **tile, enable_fp_fusion=True)
+    def _launch(
+        self, kernel: Any, grid: tuple[int, ...], tile: Tile, blocks: Tensor, *arguments: object, **constants: int
+    ) -> None:
+        sizes = {"OUTPUTS": tile.outputs, "RUNS": tile.runs, "num_warps": tile.warps, "num_stages": tile.stages}
+        table = codebook(self.kind, blocks.device)
+        launch(kernel, grid, blocks, table, *arguments, **self.constants(blocks), **sizes, **constants)
+
+
+def _sorted_by_expert(routes: Tensor | None, experts: int) -> tuple[Tensor | None, Tensor | None]:
+    """The routes' places in the order of their experts, and where in that order each expert starts."""
+    if routes is None:
+        return None, None
+    ascending, order = routes.view(-1).sort()
+    return order, torch.searchsorted(ascending, torch.arange(experts + 1, dtype=routes.dtype, device=routes.device))

@@ -49,4 +49,4 @@ class MetalKernels(chunked.TorchKernels):
         if not len(x):
             return super().matmul_by_expert(x, stack, routes)
         y = self.library.mul_mat_id(stack, x, routes.view(len(x), -1).int(), self.type_id, stack.shape[1])
-        return y.reshape(len(routes), -1).to(x.dtype)
+        return y.reshape(routes.numel(), -1).to(x.dtype)

@@ -11,7 +11,10 @@ import triton
 import triton.language as tl
 
 RUN = 16
-KINDS = "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 Q1_0 Q2_0 F8_E4M3"
+KINDS = (
+    "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 Q1_0 Q2_0 F8_E4M3"
+    " IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 NVFP4"
+)
 
 
 @triton.jit
@@ -22,6 +25,11 @@ def _byte(at):
 @triton.jit
 def _signed_byte(at):
     return tl.load(at).to(tl.int8, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _short(at):
+    return tl.load(at.to(tl.pointer_type(tl.uint16))).to(tl.int32)
 
 
 @triton.jit
@@ -100,14 +108,133 @@ def _iq4_xs(block, run, lane):
 
 
 @triton.jit
+def _e2m1_doubled(codes):
+    """Twice the values of a four-bit float: 0, 1, 2, 3, 4, 6, 8, 12 and their negatives."""
+    size = codes & 7
+    size = tl.where(size < 4, size, (4 + 2 * (size & 1)) * ((size >> 1) - 1))
+    return tl.where(codes < 8, size, -size)
+
+
+@triton.jit
 def _mxfp4(block, run, lane):
     exponent = _byte(block)
     step = tl.where(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23).to(tl.float32, bitcast=True)
-    codes = _bits(block + 1 + lane, run % 2 * 4, 4)
-    # Twice the values of a four-bit float: 0, 1, 2, 3, 4, 6, 8 and 12.
-    size = codes & 7
-    size = tl.where(size < 4, size, (4 + 2 * (size & 1)) * ((size >> 1) - 1))
-    return step * tl.where(codes < 8, size, -size)
+    return step * _e2m1_doubled(_bits(block + 1 + lane, run % 2 * 4, 4))
+
+
+@triton.jit
+def _nvfp4(block, group, lane):
+    step = _byte(block + group)
+    exponent, mantissa = (step >> 3) & 15, step & 7
+    units = tl.where(step == 0x7F, 0, tl.where(exponent == 0, mantissa, (8 + mantissa) << exponent >> 1))
+    codes = _bits(block + 4 + 8 * group + lane % 8, lane // 8 * 4, 4)
+    return units.to(tl.float32) * 0.0009765625 * _e2m1_doubled(codes)
+
+
+@triton.jit
+def _tq1_0(block, group, lane):
+    """A byte is a fraction whose digits in base 3 are codes: five each in 32 and in 16 bytes, then four each in 4."""
+    place = tl.where(group < 10, group % 2 * 16 + lane, tl.where(group < 15, 32 + lane, 48 + lane % 4))
+    digit = tl.where(group < 10, group // 2, tl.where(group < 15, group - 10, lane // 4))
+    power_of_three = (1 + 2 * (digit & 1)) * (1 + 4 * (digit & 2)) * (1 + 20 * (digit & 4))
+    fraction = (_byte(block + place) * power_of_three) & 255
+    return _half(block + 52) * ((fraction * 3 >> 8) - 1)
+
+
+@triton.jit
+def _tq2_0(block, group, lane):
+    return _half(block + 64) * (_bits(block + group // 8 * 32 + group % 2 * 16 + lane, group // 2 % 4 * 2, 2) - 1)
+
+
+# In the codebook formats, `octet` counts a block's sets of eight values. A point of the codebook is eight levels, or in
+# the IQ3 formats four.
+
+
+@triton.jit
+def _signed(levels, signs, lane):
+    return tl.where(((signs >> (lane % 8)) & 1) == 0, levels, -levels)
+
+
+@triton.jit
+def _even_signs(bits):
+    """The low seven bits, and an eighth that makes the number of ones even."""
+    seven = bits & 127
+    parity = seven ^ (seven >> 4)
+    parity ^= parity >> 2
+    return seven | (((parity ^ (parity >> 1)) & 1) << 7)
+
+
+@triton.jit
+def _odd_scale(scales, index):
+    return 2 * _bits(scales + index // 2, index % 2 * 4, 4) + 1
+
+
+@triton.jit
+def _xxs_values(levels, step, word, octet, lane):
+    """`word` points at four times seven signs and a scale."""
+    low, high = _short(word), _short(word + 2)
+    signs = _even_signs((low | ((high & 0xFFF) << 16)) >> (octet % 4 * 7))
+    return step * (2 * (high >> 12) + 1) * _signed(levels, signs, lane)
+
+
+@triton.jit
+def _iq2_xxs(block, codebook, group, lane):
+    octet, part = 2 * group + lane // 8, block + 2 + group // 2 * 8
+    levels = _signed_byte(codebook + _byte(part + octet % 4) * 8 + lane % 8)
+    return _xxs_values(levels, _half(block) * 0.125, part + 4, octet, lane)
+
+
+@triton.jit
+def _iq2_xs(block, codebook, group, lane):
+    fields = _short(block + 2 + 2 * (2 * group + lane // 8))
+    levels = _signed_byte(codebook + (fields & 511) * 8 + lane % 8)
+    return _half(block) * 0.125 * _odd_scale(block + 66, group) * _signed(levels, _even_signs(fields >> 9), lane)
+
+
+@triton.jit
+def _iq2_s(block, codebook, group, lane):
+    octet = 2 * group + lane // 8
+    point = _byte(block + 2 + octet) | (_bits(block + 66 + group // 2, octet % 4 * 2, 2) << 8)
+    levels = _signed_byte(codebook + point * 8 + lane % 8)
+    return _half(block) * 0.125 * _odd_scale(block + 74, group) * _signed(levels, _byte(block + 34 + octet), lane)
+
+
+@triton.jit
+def _iq3_xxs(block, codebook, group, lane):
+    levels = _signed_byte(codebook + _byte(block + 2 + 4 * group + lane // 4) * 4 + lane % 4)
+    return _xxs_values(levels, _half(block) * 0.25, block + 66 + group // 2 * 4, 2 * group + lane // 8, lane)
+
+
+@triton.jit
+def _iq3_s(block, codebook, group, lane):
+    quartet = 4 * group + lane // 4
+    point = _byte(block + 2 + quartet) | (_bits(block + 66 + group // 2, quartet % 8, 1) << 8)
+    levels, signs = _signed_byte(codebook + point * 4 + lane % 4), _byte(block + 74 + 2 * group + lane // 8)
+    return _half(block) * _odd_scale(block + 106, group // 2) * _signed(levels, signs, lane)
+
+
+@triton.jit
+def _iq1_values(codebook, point, is_lowered, step, scale, lane):
+    """The codebook's levels are -8, 0 and 8, each raised by one. A point may have them lowered by one instead."""
+    return step * 0.125 * (2 * (scale & 7) + 1) * (_signed_byte(codebook + point * 8 + lane % 8) - 2 * is_lowered)
+
+
+@triton.jit
+def _iq1_s(block, codebook, group, lane):
+    octet, fields = 2 * group + lane // 8, _short(block + 34 + group // 2 * 2)
+    point = _byte(block + 2 + octet) | (((fields >> (octet % 4 * 3)) & 7) << 8)
+    return _iq1_values(codebook, point, fields >> 15, _half(block), fields >> 12, lane)
+
+
+@triton.jit
+def _iq1_m(block, codebook, group, lane):
+    """The block's float16 step is spread over the top nibbles of its four words of scales."""
+    low = (_byte(block + 49) >> 4) | (_byte(block + 51) & 0xF0)
+    high = (_byte(block + 53) >> 4) | (_byte(block + 55) & 0xF0)
+    step = (low | (high << 8)).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    fields = _bits(block + 32 + group, lane // 8 * 4, 4)
+    point = _byte(block + 2 * group + lane // 8) | ((fields & 7) << 8)
+    return _iq1_values(codebook, point, fields >> 3, step, _short(block + 48 + group // 4 * 2) >> (group % 4 * 3), lane)
 
 
 @triton.jit
@@ -131,7 +258,7 @@ def _f8_e4m3(at):
 
 
 @triton.jit
-def unpack(starts, runs, KIND: tl.constexpr, BLOCK_BYTES: tl.constexpr):
+def unpack(starts, codebook, runs, KIND: tl.constexpr, BLOCK_BYTES: tl.constexpr):
     """The float32 `[rows, runs, 16]` of some runs of the rows that start at these pointers."""
     row, run, lane = starts[:, None, None], runs[None, :, None], tl.arange(0, 16)[None, None, :]
     # The block, if blocks have 32 values and if they have 256.
@@ -173,6 +300,26 @@ def unpack(starts, runs, KIND: tl.constexpr, BLOCK_BYTES: tl.constexpr):
         values = _q2_0(row + run // 4 * BLOCK_BYTES, run, lane)
     elif KIND == "F8_E4M3":
         values = _f8_e4m3(row + run * 16 + lane)
+    elif KIND == "IQ1_S":
+        values = _iq1_s(large, codebook, run % 16, lane)
+    elif KIND == "IQ1_M":
+        values = _iq1_m(large, codebook, run % 16, lane)
+    elif KIND == "IQ2_XXS":
+        values = _iq2_xxs(large, codebook, run % 16, lane)
+    elif KIND == "IQ2_XS":
+        values = _iq2_xs(large, codebook, run % 16, lane)
+    elif KIND == "IQ2_S":
+        values = _iq2_s(large, codebook, run % 16, lane)
+    elif KIND == "IQ3_XXS":
+        values = _iq3_xxs(large, codebook, run % 16, lane)
+    elif KIND == "IQ3_S":
+        values = _iq3_s(large, codebook, run % 16, lane)
+    elif KIND == "TQ1_0":
+        values = _tq1_0(large, run % 16, lane)
+    elif KIND == "TQ2_0":
+        values = _tq2_0(large, run % 16, lane)
+    elif KIND == "NVFP4":
+        values = _nvfp4(row + run // 4 * BLOCK_BYTES, run % 4, lane)
     else:
         tl.static_assert(KIND == "MXFP4")
         values = _mxfp4(small, run, lane)
