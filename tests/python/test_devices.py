@@ -325,7 +325,7 @@ def test_a_whole_model_gives_the_same_logits(mixture, path, monkeypatch):
         monkeypatch.setattr(tiles, "SMALL_BATCH", [tiles.Tile(128, 4, 16, 4, 1)])
     with running_as(path), launches() if path == "cuda" else contextlib.nullcontext() as launched:
         assert mean_kl(mixture[1], logits(door.load(mixture[0], device_map=DEVICE, exact=path == "cuda"))) < 1e-8
-    assert path != "cuda" or {name for name, _ in launched} == {"dequantize", "gemv", "gemm"}
+    assert path != "cuda" or {name for name, _ in launched} == {"dequantize", "gemv", "gemm", "rms_norm", "rope"}
 
 
 def test_float_weights_multiply_read_and_unpack_on_the_device(mixture):

@@ -3,7 +3,8 @@
 The extension finds, from a family's description, which modules are a layer, a block or a norm (`sites`). Each of those
 gets a `forward` of its own (`forwards`), which checks at every call that the module is still what the description says
 (`plan`, `binding`). While any submodule is hooked or replaced, or a gradient is needed, the class's own `forward` runs
-instead, and the submodules that it calls make the same choice for themselves.
+instead, and the submodules that it calls make the same choice for themselves. On CUDA, the same `forward`s
+lead to kernels for norms, RoPE and the delta net (`cuda`).
 """
 
 from typing import Any

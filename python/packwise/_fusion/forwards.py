@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from packwise import _ops
-from packwise._fusion import binding, calls, kv_cache
+from packwise._fusion import binding, calls, cuda, kv_cache
 from packwise._fusion.calls import Call, LayerInputs
 from packwise._fusion.plan import GLOBAL_HOOKS, CallSpec, Forward, by_handle, hooks_of
 from packwise._fusion.sites import find_sites
@@ -62,7 +62,14 @@ class RowsForward(Forward):
                     return calls.fused_rows(args[0], self.handle)
             elif plan := self.plan_for(args[0]):
                 return calls.run(args[0], [Call(plan, LayerInputs(), [])])
-        return self.stock(*args, **kwargs)
+        return cuda.call(self.module, args[0] if args else None, args, kwargs)
+
+
+class CudaForward(Forward):
+    """For a module that has a kernel on CUDA, and on the CPU is fused only as a part of a larger one."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return cuda.call(self.module, args[0] if args else kwargs.get("hidden_states"), args, kwargs)
 
 
 class LayerQueue:
@@ -135,6 +142,9 @@ class BaseModelForward(Forward):
                 forward.set_site(site)
             if site.native.is_layer:
                 self.layers_path = site.native.path.rpartition(".")[0]
+        for module in self.module.modules():
+            if cuda.has_kernel(module):
+                install(CudaForward, module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layers, last_layers = _queueable_layers(self.handle)
@@ -175,7 +185,7 @@ class MixingForward(Forward):
             args = (queue.run_before_unfused_layer(x), *args[1:])
         elif queue is not None:
             kwargs[self.argument_names[0]] = queue.run_before_unfused_layer(x)
-        return self.stock(*args, **kwargs)
+        return cuda.call(self.module, x, args, kwargs)
 
     def _supports(self, arguments: dict[str, Any]) -> bool:
         for name in self.unknown_arguments:
