@@ -76,6 +76,7 @@ def main() -> None:
             "binary": [*pytest, "tests/binary/test_gpu.py", "tests/parity/test_architectures.py", "-k", "gpu"],
             "torch-formats": [*pytest, "tests/python/test_devices.py", "-k", formats],
             "torch-models": [*pytest, "tests/python/test_devices.py", "-k", f"not {formats}"],
+            "torch-layers": [*pytest, "tests/python/test_cuda_layers.py"],
             "torch-families": [*pytest, "tests/parity/test_architectures.py", "-k", "torch_device"],
             "model": [python, "tools/shaped_model.py", "tiny-llama" if args.no_card else "llama-3.2-3b", model],
         }
@@ -86,7 +87,8 @@ def main() -> None:
         bench: Command = [ROOT / "target/release/packwise", "bench", model, "--device", "gpu", *sizes]
         steps.run("matvec", [ROOT / "bin/matvec"], TEST_SECONDS + 40, 12)
         steps.run("bench", bench + ["-p", "8"] * args.no_card, TEST_SECONDS + 80, 0 if args.no_card else 8)
-        steps.run("generate", [python, "tools/gpu_benchmark.py", model, *sizes], ALL_SECONDS, 2)
+        generate: Command = [python, "tools/gpu_benchmark.py", model, *sizes]
+        steps.run("generate", generate + ["-p", "8"] * args.no_card, ALL_SECONDS, 3)
     sys.exit(f"failed: {', '.join(steps.failed)}; see {args.out}" if steps.failed else 0)
 
 
