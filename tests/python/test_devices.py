@@ -424,7 +424,7 @@ def test_the_triton_kernels_compile_for_a_real_card(tmp_path):
     built = [json.loads(line) for line in done.stdout.splitlines()]
     candidates = len(tiles.SMALL_BATCH) + len(tiles.GEMM)
     assert [(name, *mma) for name, _, mma in built] == [
-        *[(kind,) for kind in KINDS],
+        *[(" ".join(KINDS),), ("dequantize",)],
         *[("gemv",)] * len(tiles.GEMV),
         *[("gemm float32", "tf32")] * candidates,
         *[("gemm bfloat16", "bf16"), ("gemm float16", "f16"), ("gemm exact",), ("backward", "bf16")],

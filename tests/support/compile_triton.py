@@ -9,6 +9,7 @@ import re
 import sys
 
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 from support.newer_types import SIZES, Type
@@ -49,9 +50,20 @@ def build_gemm(name, kind, dtype, tile, *, experts=False, tf32=True):
     build_tiled(name, kernels.gemm, kind, types, tile, SHARE=1 + experts, TF32=tf32)
 
 
+@triton.jit
+def unpack_each(blocks, codebook, out, KINDS: tl.constexpr, SIZES: tl.constexpr):
+    """One kernel for all the formats compiles sooner than one for each."""
+    runs = tl.program_id(0) * 4 + tl.arange(0, 4)
+    places = tl.reshape(tl.arange(0, 128), (2, 4, 16))
+    for index in tl.static_range(len(KINDS)):
+        values = formats.unpack(blocks + tl.arange(0, 2) * 4096, codebook, runs, KINDS[index], SIZES[index])
+        tl.store(out + index * 128 + places, values)
+
+
 def main():
-    for kind in formats.KINDS.split():
-        build_tiled(kind, kernels.dequantize, kind, "*fp32 i32", tiles.Tile(2, 4, 1, 4, 1))
+    kinds = tuple(formats.KINDS.split())
+    build(formats.KINDS, unpack_each, "*u8 *i8 *fp32", {}, KINDS=kinds, SIZES=tuple(SIZES[Type[k]][1] for k in kinds))
+    build_tiled("dequantize", kernels.dequantize, "IQ3_S", "*bf16 i32", tiles.DEQUANTIZE)
     for tile in tiles.GEMV:
         build_tiled("gemv", kernels.gemv, "Q4_K", "*bf16 *i64 *bf16 i32", tile, EXPERTS=4, SHARE=2)
     # Float32 weights and activations take the most shared memory.

@@ -57,6 +57,19 @@ def _one_thread():
         torch.set_num_threads(threads)
 
 
+def _hasten_the_interpreter(patch):
+    """It patches `triton.language` at a launch, and then again at each call of a function, which takes most of its time."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    stock = InterpretedFunction.__call__
+
+    def call(function, *args, **kwargs):
+        is_ours = function.fn.__module__.startswith("packwise.")
+        return function.rewrite()(*args, **kwargs) if is_ours else stock(function, *args, **kwargs)
+
+    patch.setattr(InterpretedFunction, "__call__", call)
+
+
 @contextlib.contextmanager
 def launches(*, run=True):
     """A list that gains the name and the constants of each Triton kernel that is launched."""
@@ -94,6 +107,8 @@ def running_as(device, *, timed=False):
         patch.setattr(devices, "layer_kernels_for", lambda its_device: layer_kernels if its_device == DEVICE else None)
         if device == "cuda" and not timed:
             patch.setattr("packwise._ops.devices.autotune._can_time", lambda _: False)
+        if (device, DEVICE) == ("cuda", "cpu"):
+            _hasten_the_interpreter(patch)
         if DEVICE == "cpu":
             for name in ("matmul", "dequantize", "gather", "_matmul_backward", "_experts"):
                 library.impl(name, getattr(devices, name.lstrip("_")), "CPU", allow_override=True)
