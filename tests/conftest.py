@@ -7,6 +7,8 @@ pytest.register_assert_rewrite("support")
 
 from support import families, gpu, models, packwise, vision, wide_model
 
+# Most tests expect the CPU's bits, on a machine with a GPU too.
+os.environ["PACKWISE_DEVICE"] = "cpu"
 # Triton reads this once, and torch may import it for any test.
 if not gpu.ON_CARD:
     os.environ["TRITON_INTERPRET"] = "1"

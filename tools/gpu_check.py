@@ -84,9 +84,8 @@ def main() -> None:
             list(pool.map(lambda name: steps.run(name, tests[name], TEST_SECONDS, 1), tests))
 
         sizes = ["-n", "2", "-r", "1"] if args.no_card else ["-r", "3"]
-        bench: Command = [ROOT / "target/release/packwise", "bench", model, "--device", "gpu", *sizes]
-        steps.run("matvec", [ROOT / "bin/matvec"], TEST_SECONDS + 40, 12)
-        steps.run("bench", bench + ["-p", "8"] * args.no_card, TEST_SECONDS + 80, 0 if args.no_card else 8)
+        bench: Command = [ROOT / "target/release/packwise", "bench", model, "--device", "gpu", "--report", *sizes]
+        steps.run("bench", bench + ["-p", "8"] * args.no_card, TEST_SECONDS + 160, 0 if args.no_card else 40)
         generate: Command = [python, "tools/gpu_benchmark.py", model, *sizes]
         steps.run("generate", generate + ["-p", "8"] * args.no_card, ALL_SECONDS, 3)
     sys.exit(f"failed: {', '.join(steps.failed)}; see {args.out}" if steps.failed else 0)

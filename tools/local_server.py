@@ -25,6 +25,8 @@ class Response:
 class LocalServer:
     process: subprocess.Popen[str]
     port: int
+    greeting: str
+    """What it wrote on stderr up to its address."""
     log: list[str]
     """The lines on stderr since the server announced its address."""
 
@@ -65,7 +67,7 @@ def start(binary: object, arguments: Sequence[object], address_space: int | None
                 line = process.stderr.readline()
                 assert line, greeting
                 greeting += line
-            server = LocalServer(process, int(address[1]), [])
+            server = LocalServer(process, int(address[1]), greeting, [])
             reader = threading.Thread(target=server.log.extend, args=[process.stderr], daemon=True)
             reader.start()
             yield server

@@ -1,5 +1,6 @@
-"""`--device`: the choice of a device, packed files on it, and its limits. test_architectures.py has every family."""
+"""`--device gpu`: packed files on a GPU, and its limits. test_architectures.py has every family."""
 
+import dataclasses
 import json
 import re
 import sys
@@ -8,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 
-from support import awkward_files, door, families, gpu, logits, mean_kl, packwise, tools, tuned
+from support import door, families, gpu, logits, mean_kl, packwise, tools, tuned
 
 IDS = list(range(3, 1000, 27))
 NO_DRIVER = {"VK_DRIVER_FILES": "/nonexistent.json", "LD_LIBRARY_PATH": "", "WGPU_BACKEND": "vulkan"}
@@ -39,8 +40,10 @@ def test_no_kernel_depends_on_the_size_of_a_subgroup(shaped):
 
 
 def test_generation_writes_the_same_text_as_the_cpu(shaped):
-    arguments = ("run", shaped("tiny-qwen35moe"), "Once upon a time", "--raw", "--exact", "--temp", 0, "-n", 5)
-    assert gpu.run(*arguments).stdout == packwise(*arguments).stdout != ""
+    arguments = ("run", shaped("tiny-qwen35moe"), "Once upon a time", "--raw", "--exact", "-n", 5, "--seed", 1)
+    # The device sends only the largest logits, and a penalty needs more of them.
+    for sampling in [("--temp", 0), ("--temp", 2, "--top-k", 3, "--repeat-penalty", 3)]:
+        assert gpu.run(*arguments, *sampling).stdout == packwise(*arguments, *sampling).stdout != ""
 
 
 def test_an_encoder_embeds_as_on_the_cpu(tmp_path):
@@ -96,10 +99,31 @@ def test_exhausted_memory_is_an_error(shaped, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_auto_takes_the_cpu_and_says_so(shaped):
+@pytest.mark.skipif(gpu.ON_CARD or sys.platform != "linux", reason="this needs lavapipe")
+def test_auto_never_takes_a_software_adapter(shaped):
     ours, log = gpu.logits_and_log(shaped("tiny-llama"), IDS, device="auto")
-    assert "running on the CPU" in log
+    assert log == "running on the CPU: the only GPU is a software adapter\n"
     assert np.array_equal(ours, logits(shaped("tiny-llama"), IDS, "--device", "cpu"))
+
+
+def test_a_decode_step_takes_few_dispatches_and_reads_the_weights_once(shaped):
+    path = shaped("tiny-llama")
+    one, four = (
+        json.loads(gpu.run("bench", path, "-p", 0, "-n", width, "--width", width, "-r", 1, "--json").stdout)
+        for width in [1, 4]
+    )
+    # Six for each of the four layers, and five for the embedding, the head and the count of passes.
+    assert one["gpu_dispatches"] == four["gpu_dispatches"] == 6 * 4 + 5
+    matrices = sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) == 2)
+    assert one["gpu_weight_bytes"] == four["gpu_weight_bytes"] == matrices
+
+
+def test_variants_of_the_kernels_can_be_pinned(shaped, tmp_path):
+    path, tuning = shaped("tiny-llama"), "subgroups,int8,tiled-attention,f16"
+    exact, flags = logits(path, IDS[:13], "--exact"), ("--step", 12)
+    ours, _ = gpu.logits_and_log(path, IDS[:13], *flags, PACKWISE_GPU_TUNING=tuning)
+    assert 1e-8 < mean_kl(exact, ours) < mean_kl(exact, logits(path, IDS[:13]))
+    assert "any of mapped, subgroups" in refusal(path, tmp_path, PACKWISE_GPU_TUNING="fastest")
 
 
 def test_a_gpu_is_chosen_by_name(shaped, tmp_path):
@@ -119,11 +143,7 @@ def test_without_a_driver_only_the_gpu_is_refused(shaped, tmp_path):
     assert np.array_equal(ours, logits(shaped("tiny-llama"), IDS))
 
 
-def test_a_type_without_a_kernel_is_refused_by_name_and_runs_under_auto(shaped, tmp_path):
-    def ternary(tensors):
-        kind = gguf.GGMLQuantizationType.TQ2_0
-        tensors["blk.1.ffn_up.weight"] = (gguf.quantize(gguf.dequantize(*tensors["blk.1.ffn_up.weight"]), kind), kind)
-
-    awkward_files.rewrite(shaped("tiny-llama"), path := tmp_path / "ternary.gguf", edit=ternary)
-    assert re.search(r"blk\.1\.ffn_up\.weight.*no kernel for TQ2_0", refusal(path, tmp_path))
-    assert np.isfinite(gpu.logits_and_log(path, IDS, device="auto")[0]).all()
+def test_a_shape_without_a_kernel_is_refused_by_name(tmp_path):
+    case = families.CASES["llama"]
+    path = gpu.converted(dataclasses.replace(case, settings=case.settings | {"intermediate_size": 40}), tmp_path)
+    assert re.search(r"blk\.0\.ffn_down\.weight.*multiple of 16, not 40", refusal(path, tmp_path))

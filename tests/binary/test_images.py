@@ -209,8 +209,8 @@ def test_an_adapter_on_the_tower_changes_what_the_model_sees(seeing, name, tmp_p
     assert mean_kl(expected, logits(tiny.float32, tiny.ids, *tiny.image_flags, "--exact", "--lora", tmp_path)) < 1e-8
 
 
-def test_the_gpu_takes_an_images_embeddings_or_says_why_not(seeing, tmp_path):
-    tiny = seeing("qwen3_vl")
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+def test_the_gpu_takes_an_images_embeddings(name, seeing):
+    """In Gemma 3, an image's tokens see each other both ways."""
+    tiny = seeing(name)
     assert mean_kl(tiny.dense, gpu.logits(tiny.float32, tiny.ids, *tiny.image_flags, "--exact")) < 1e-8
-    both_ways = seeing("gemma3")
-    assert "--device cpu" in gpu.run("run", both_ways.float32, "What?", *both_ways.image_flags, code=1).stderr

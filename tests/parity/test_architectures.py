@@ -229,10 +229,6 @@ def test_a_multimodal_checkpoint_converts_to_its_text_model(name, model_type, vi
 
 def test_the_gpu_gives_the_dense_model(tiny):
     """One run takes the kernels for many tokens and then those for a few, because a software adapter is slow."""
-    if tiny.case.gpu_lacks:
-        output = tiny.float32.with_suffix(".npy")
-        assert tiny.case.gpu_lacks in gpu.run("logits", tiny.float32, "--ids", "1", "-o", output, code=1).stderr
-        return
     ours = gpu.logits(tiny.float32, tiny.ids, "--exact", "--step", len(tiny.ids) - 1)
     assert mean_kl(tiny.dense, ours) < 1e-8
     np.testing.assert_allclose(ours, tiny.dense, atol=2e-3)
@@ -241,6 +237,6 @@ def test_the_gpu_gives_the_dense_model(tiny):
 def test_a_torch_device_gives_the_float32_logits_of_the_packed_file(tiny):
     """Without a card, this is the code for MPS. It and CUDA's differ only in kernels, which test_devices.py has."""
     with devices.running_as("cuda" if devices.DEVICE == "cuda" else "mps"):
-        model = python_door.load(tiny.packed, device_map=devices.DEVICE)
+        model = python_door.load(tiny.packed, device_map=devices.DEVICE, exact=devices.DEVICE == "cuda")
         ours = python_door.run(model, tiny.ids, stepwise=True, first=len(tiny.ids) - 1)
     assert mean_kl(logits(tiny.packed, tiny.ids, "--exact"), ours) < 1e-8

@@ -47,8 +47,6 @@ class Case:
     """Changes to the saved config.json, for the spellings of older checkpoints. None removes a setting."""
     in_old_peer: bool = True
     """False if the llama.cpp that the tests use lacks the architecture; see `peer_logits`."""
-    gpu_lacks: str | None = None
-    """What the GPU refuses the model for."""
     fuses_layers: bool = True
     """False if only the smaller modules of a layer are fused in transformers."""
     base: dict = field(default_factory=lambda: DECODER)
@@ -220,7 +218,7 @@ QWEN4 = {
     "eos_token_id": 78,  # The letter o, so that the text has n-grams that it cuts short.
 }
 HALF_ROTATED = rope("default", partial_rotary_factor=0.5)
-HYPER_CONNECTED = {"in_old_peer": False, "gpu_lacks": "hyper-connections", "fuses_layers": False}
+HYPER_CONNECTED = {"in_old_peer": False, "fuses_layers": False}
 GPT2 = {"n_embd": 64, "n_layer": 2, "n_head": 2, "n_inner": 96, "n_positions": 160, "layer_norm_epsilon": 3e-4}
 BERT = {key: DECODER[key] for key in ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]}
 TOKENS = {key: DECODER[key] for key in ["vocab_size", "bos_token_id", "eos_token_id"]}
@@ -283,17 +281,16 @@ CASES = {
     "granite": Case("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
     "granitemoe": Case("granitemoe", GRANITE_EXPERTS),
     "granitehybrid": Case(
-        "granitemoehybrid", GRANITE_EXPERTS | GRANITE_MAMBA, on_disk=GRANITE_LEGACY, gpu_lacks="Mamba-2"
+        "granitemoehybrid", GRANITE_EXPERTS | GRANITE_MAMBA, on_disk=GRANITE_LEGACY
     ),
     "nemotron_h": Case(
         "nemotron_h",
         NEMOTRON | NEMOTRON_DENSE | {"mlp_bias": True},
         on_disk={"layers_block_type": None, "hybrid_override_pattern": "M*M-"},
-        gpu_lacks="Mamba-2",
     ),
-    "nemotron_h_moe": Case("nemotron_h", NEMOTRON | NEMOTRON_EXPERTS, gpu_lacks="Mamba-2"),
-    "deepseek-v2": Case("deepseek_v2", LATENT | SCALED | DEEPSEEK_YARN | {"q_lora_rank": None}, gpu_lacks="latent"),
-    "deepseek-v3": Case("deepseek_v3", LATENT | GROUPED | DEEPSEEK_YARN, gpu_lacks="latent"),
+    "nemotron_h_moe": Case("nemotron_h", NEMOTRON | NEMOTRON_EXPERTS),
+    "deepseek-v2": Case("deepseek_v2", LATENT | SCALED | DEEPSEEK_YARN | {"q_lora_rank": None}),
+    "deepseek-v3": Case("deepseek_v3", LATENT | GROUPED | DEEPSEEK_YARN),
     "deepseek4": Case("deepseek_v4", DEEPSEEK4, **HYPER_CONNECTED),
     "qwen4exp": Case("qwen4_exp_text", QWEN35 | SHARED | QWEN4, **HYPER_CONNECTED),
     "gpt2": Case("gpt2", GPT2, peer=GELU_TABLE, base=TOKENS),

@@ -3,7 +3,9 @@
 The stand-ins are Mesa's lavapipe for the binary, and Triton's interpreter on CPU tensors for torch.
 """
 
+import json
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -21,11 +23,25 @@ def environment(**settings):
     folder = TOOLS / "lavapipe"
     drivers = list(folder.glob("share/vulkan/icd.d/*.json"))
     if ON_CARD or sys.platform != "linux":
-        return settings
+        # A trial for each tiny model would take most of the time.
+        return {"PACKWISE_GPU_TUNING": "basic"} | settings
     tools.require(drivers, "lavapipe")
     paths = {"LD_LIBRARY_PATH": folder / "loader", "MESA_SHADER_CACHE_DIR": folder / "cache"}
     # lavapipe's time goes into compiling, and narrow vectors compile sooner.
     return {"VK_DRIVER_FILES": drivers[0], "LP_NATIVE_VECTOR_WIDTH": 128} | paths | settings
+
+
+def faulty_driver(folder):
+    """Builds faulty_driver.c, and returns the variables that put it in lavapipe's place."""
+    manifest = Path(environment()["VK_DRIVER_FILES"])
+    description, library = json.loads(manifest.read_text()), folder / "faulty.so"
+    source = Path(__file__).with_name("faulty_driver.c")
+    # It counts devices, and so must stay loaded between them.
+    subprocess.run([tools.program("cc"), "-shared", "-fPIC", "-Wl,-z,nodelete", "-o", library, source, "-ldl"], check=True)
+    real = manifest.parent / description["ICD"]["library_path"]
+    description["ICD"]["library_path"] = str(library)
+    (folder / "faulty.json").write_text(json.dumps(description))
+    return {"VK_DRIVER_FILES": folder / "faulty.json", "FAULTY_LIBRARY": real}
 
 
 def converted(case, folder, kind="F32"):

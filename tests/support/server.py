@@ -66,9 +66,10 @@ def wait_until(condition):
 
 
 @contextlib.contextmanager
-def serve(*arguments, key="unused", logs=False, address_space=None):
+def serve(*arguments, key="unused", logs=False, address_space=None, threads=1):
     """The server must end cleanly when the block does. Unless `logs` is set, it is quiet and must not log anything."""
-    with local_server.start(BINARY, ["--threads", 1, *arguments, *["--quiet"] * (not logs)], address_space) as started:
+    arguments = [*["--threads", threads] * bool(threads), *arguments, *["--quiet"] * (not logs)]
+    with local_server.start(BINARY, arguments, address_space) as started:
         direct = openai.DefaultHttpxClient(trust_env=False)
         options = {"api_key": key, "max_retries": 0, "timeout": PATIENCE, "_strict_response_validation": True}
         with openai.OpenAI(base_url=f"http://127.0.0.1:{started.port}/v1", http_client=direct, **options) as client:

@@ -7,6 +7,7 @@
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
 mod commands;
+mod device;
 mod exit;
 mod input;
 mod logging;
@@ -25,6 +26,8 @@ use std::ffi::OsString;
 
 use clap::Parser;
 use clap::error::{ContextKind, ErrorKind};
+
+pub use self::device::set_launcher;
 
 /// Run GGUF models with their weights left packed.
 #[derive(Parser)]

@@ -8,6 +8,8 @@ use packwise_arch::Adapter;
 use packwise_engine::{Device, KvType, Model, Options};
 use packwise_gguf::Gguf;
 
+use crate::device::{self, Choice};
+
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Running the model")]
 pub(crate) struct RuntimeArgs {
@@ -24,7 +26,7 @@ pub(crate) struct RuntimeArgs {
     kv_type: Option<KvTypeArg>,
 
     /// Where to compute [default: auto]
-    #[arg(long, ignore_case = true)]
+    #[arg(long, ignore_case = true, env = "PACKWISE_DEVICE")]
     device: Option<DeviceArg>,
 
     /// Apply a LoRA adapter: an adapter GGUF, or a folder that peft saved
@@ -34,10 +36,11 @@ pub(crate) struct RuntimeArgs {
 
 #[derive(clap::ValueEnum, Clone, Copy)]
 enum DeviceArg {
+    /// Gives the same logits, to the bit, on every machine
     Cpu,
     /// Through Metal, Vulkan or DX12. Never yet run on real hardware
     Gpu,
-    /// For now, always the CPU
+    /// The GPU if a short trial finds it right and faster, and otherwise the CPU
     Auto,
 }
 
@@ -89,7 +92,12 @@ impl RuntimeArgs {
         self.load_or_adapt(file, context, None)
     }
 
-    /// The same, with an adapter for when `--lora` gives none.
+    /// For work that reads every layer's activations. That is on the CPU, unless the GPU is asked for.
+    pub(crate) fn load_without_trial(&self, file: &Gguf, context: Option<usize>) -> anyhow::Result<Model> {
+        self.load_as_chosen(file, &self.options_for(file, context)?, &Choice::default())
+    }
+
+    /// Like [`load`](Self::load), with an adapter for when `--lora` gives none.
     pub(crate) fn load_or_adapt(
         &self,
         file: &Gguf,
@@ -98,16 +106,21 @@ impl RuntimeArgs {
     ) -> anyhow::Result<Model> {
         let mut options = self.options_for(file, context)?;
         options.adapter = options.adapter.or(adapter);
-        let model = Model::load(file, &options).with_context(|| format!("cannot run {}", file.path().display()))?;
-        match self.device {
-            Some(DeviceArg::Gpu) => tracing::info!("running on {}", model.device()),
-            Some(DeviceArg::Auto) => {
-                tracing::info!(
-                    "running on {}: the GPU code is untested on real hardware, so it needs --device gpu",
-                    model.device()
-                )
+        let choice = device::choose(file, &mut options, false)?;
+        self.load_as_chosen(file, &options, &choice)
+    }
+
+    /// Loads the model, and says where it runs unless that is the CPU for want of any GPU.
+    pub(crate) fn load_as_chosen(&self, file: &Gguf, options: &Options, choice: &Choice) -> anyhow::Result<Model> {
+        let mut model = Model::load(file, options).with_context(|| format!("cannot run {}", file.path().display()))?;
+        // If the GPU that was chosen could not be loaded, the engine has said so.
+        let is_as_chosen = options.gpu_tuning.is_none() || model.gpu().is_some();
+        match (&choice.reason, self.device) {
+            (Some(reason), asked) if is_as_chosen && (choice.is_notable || asked.is_some()) => {
+                tracing::info!("running on {}: {reason}", model.device());
             }
-            Some(DeviceArg::Cpu) | None => {}
+            (_, Some(DeviceArg::Gpu)) => tracing::info!("running on {}", model.device()),
+            _ => {}
         }
         let (requested, trained) = (model.context(), model.description().blueprint().context);
         if requested > trained {

@@ -53,7 +53,10 @@ const FLAGS: Table = &[
         "use `run --reasoning-effort LEVEL` (none, low, medium or high), or reasoning_effort in a request",
     ),
     ("--hidethinking", "reasoning goes to stderr, so add 2>/dev/null; --reasoning-effort none turns it off"),
-    ("-ngl --gpu-layers --n-gpu-layers -dev", "use --device gpu, which puts as many layers on the GPU as fit"),
+    (
+        "-ngl --gpu-layers --n-gpu-layers -dev",
+        "leave it out: as many layers as fit go on the GPU if that is faster, or with --device gpu",
+    ),
     ("-ctk -ctv --cache-type-k --cache-type-v", "use --kv-type TYPE, which sets both"),
     ("-tb --threads-batch", "use --threads N, for both prefill and decoding"),
     ("-md --model-draft --spec-draft-model -hfd --spec-type", "use --speculate with a draft model, ngram or mtp"),

@@ -84,6 +84,15 @@ impl Batch {
 }
 
 impl Span {
+    /// Whether its tokens also see the later ones, in a layer with or without a sliding window.
+    pub fn sees_ahead(&self, has_window: bool) -> bool {
+        match self.attention {
+            ImageAttention::Causal => false,
+            ImageAttention::AllLayers => true,
+            ImageAttention::SlidingLayers => has_window,
+        }
+    }
+
     /// The sequence's slots that these tokens fill. They are its last.
     pub fn slots(&self) -> Range<usize> {
         self.first_slot..self.first_slot + self.rows.len()

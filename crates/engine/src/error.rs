@@ -21,6 +21,11 @@ pub enum Error {
     GpuTensor { name: String, cause: packwise_gpu::Error },
     #[error("the GPU is out of memory at {:.1} MB, before it holds the last layer and all that it needs; use --device cpu", *.used as f64 / 1e6)]
     GpuTooSmall { used: usize },
+    #[error(
+        "{0} gave wrong results in a trial against the CPU; use --device cpu or another driver, and please report what \
+         `packwise bench --report` prints"
+    )]
+    WrongGpu(String),
     #[error("this build has no GPU support; turn on packwise-engine's `gpu` feature, or use the CPU")]
     BuiltWithoutGpu,
     #[error("the tensor {name} has the type {kind}, which packwise cannot compute with; use another quantization")]
@@ -70,8 +75,6 @@ pub enum Error {
     ImageNotReady,
     #[error("the projector gave values that are not numbers (NaN); its file may be damaged")]
     ImageNotFinite,
-    #[error("this model attends both ways within an image, which the GPU's kernels cannot; use --device cpu")]
-    ImagesOnGpu,
     #[error("this sequence belongs to another model")]
     ForeignSequence,
     #[error("a sequence of {length} tokens no longer holds what it needs to go back to {target}")]

@@ -30,6 +30,9 @@ mod options;
 mod runner;
 mod sampler;
 mod scheduler;
+#[cfg(feature = "gpu")]
+#[doc(hidden)]
+pub mod trial;
 mod vision;
 
 pub use cache::{PAGE_TOKENS, Sequence, Usage};

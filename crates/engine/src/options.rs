@@ -17,13 +17,17 @@ pub struct Options {
     pub device: Device,
     /// A LoRA adapter to apply, as `packwise_convert::read_adapter` gives it for this model's file.
     pub adapter: Option<Adapter>,
+    /// The kernels that a [trial](crate::trial) has chosen for this machine's GPU. With these, [`Device::Auto`] uses it.
+    #[cfg(feature = "gpu")]
+    #[doc(hidden)]
+    pub gpu_tuning: Option<packwise_gpu::Tuning>,
 }
 
 /// Where a model runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
-    /// The CPU, for as long as the GPU's kernels are untested on real hardware.
+    /// The CPU. The `packwise` command also tries the GPU, which takes a process of its own.
     #[default]
     Auto,
     Cpu,
@@ -42,6 +46,14 @@ pub enum KvType {
 }
 
 impl Options {
+    pub(crate) fn may_use_gpu(&self) -> bool {
+        #[cfg(feature = "gpu")]
+        if self.device == Device::Auto {
+            return self.gpu_tuning.is_some() && !self.exact;
+        }
+        self.device == Device::Gpu
+    }
+
     pub(crate) fn cache_type(&self) -> TensorType {
         match self.kv_type.unwrap_or(if self.exact { KvType::F32 } else { KvType::F16 }) {
             KvType::F32 => TensorType::F32,

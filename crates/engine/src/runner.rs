@@ -37,14 +37,19 @@ impl GraphRunner<'_, '_> {
         if first_step == 0 {
             self.backend.begin(batch);
         }
-        for (index, step) in graph.steps.iter().enumerate().skip(first_step) {
+        let mut next = first_step;
+        while let Some(step) = graph.steps.get(next) {
+            // An observer is shown the values between the steps.
+            let fused = self.observer.is_none().then(|| self.backend.run_fused(graph, &graph.steps[next..])).flatten();
             match step.op {
+                _ if fused.is_some() => {}
                 Op::Host(HostOp::Boundary(Boundary::RowsIndependent)) if needs_all_rows => {}
                 Op::Host(HostOp::Boundary(Boundary::RowsIndependent)) if batch.output_rows.is_empty() => return None,
                 _ => self.run_any_step(step),
             }
+            next += fused.unwrap_or(1);
             if should_pause() {
-                return Some(index + 1);
+                return Some(next);
             }
         }
         if let Some(states) = &mut self.hidden_states {

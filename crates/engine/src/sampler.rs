@@ -180,6 +180,20 @@ impl Sampler {
         Some(token)
     }
 
+    /// How many of the largest logits decide the next [`sample`](Self::sample), unless any of them might.
+    pub fn candidates(&self) -> Option<usize> {
+        let Sampling { temperature, top_k, repetition_penalty, frequency_penalty, presence_penalty, ref bias, .. } =
+            self.settings;
+        let raises = repetition_penalty < 1.0
+            || frequency_penalty.min(presence_penalty) < 0.0
+            || bias.iter().any(|&(_, bias)| bias > 0.0);
+        let top_k = if temperature == 0.0 { 1 } else { top_k };
+        let recent = if repetition_penalty == 1.0 { 0 } else { self.recent.len() };
+        let generated = if frequency_penalty.max(presence_penalty) > 0.0 { self.generated_counts.len() } else { 0 };
+        // Each token that is lowered may make way for another.
+        (top_k > 0 && !raises).then(|| top_k.saturating_add(recent + generated + bias.len()))
+    }
+
     fn apply_penalties<'a>(&self, logits: &'a [f32], penalized: &'a mut Vec<f32>) -> &'a [f32] {
         let Sampling { repetition_penalty, frequency_penalty, presence_penalty, ref bias, .. } = self.settings;
         if (repetition_penalty, frequency_penalty, presence_penalty) == (1.0, 0.0, 0.0) && bias.is_empty() {
@@ -298,6 +312,34 @@ mod tests {
         }
         let kept: f64 = weights.iter().sum();
         weights.iter().map(|weight| weight / kept).collect()
+    }
+
+    #[test]
+    fn the_candidates_alone_give_the_same_tokens() {
+        let mut rng = fastrand::Rng::with_seed(6);
+        for _ in 0..200 {
+            let mut penalty = |none: f32| rng.choice([none, none, none + 1.5, none - 0.5]).unwrap();
+            let (repetition_penalty, frequency_penalty, presence_penalty) = (penalty(1.0), penalty(0.0), penalty(0.0));
+            let settings = Sampling {
+                repetition_penalty,
+                frequency_penalty,
+                presence_penalty,
+                bias: vec![(rng.u32(..99), rng.choice([-6.0, 2.0]).unwrap()); rng.usize(..2)],
+                temperature: rng.choice([0.0, 3.0]).unwrap(),
+                top_k: rng.usize(..4),
+                repeat_last_n: 5,
+                ..unfiltered()
+            };
+            // With ties, and the same at each step so that the penalties matter.
+            let logits: Vec<f32> = (0..99).map(|_| f32::from(rng.i8(-20..20)) / 8.0).collect();
+            let [mut whole, mut cut] = [(); 2].map(|()| Sampler::new(settings.clone(), &[1, 2]));
+            for _ in 0..12 {
+                let (mut largest, mut few) = (Vec::new(), vec![f32::NEG_INFINITY; 99]);
+                likeliest(&logits, cut.candidates().unwrap_or(99), &mut largest);
+                largest.iter().for_each(|&(token, logit)| few[token as usize] = logit);
+                assert_eq!(cut.sample(&few), whole.sample(&logits), "{settings:?}");
+            }
+        }
     }
 
     #[test]

@@ -173,6 +173,10 @@ impl<S: Sink> Client for Generation<S> {
         self.result.is_some()
     }
 
+    fn candidates(&self) -> Option<usize> {
+        self.sampler.candidates().filter(|_| self.logprobs.is_none() && self.guide.is_free())
+    }
+
     fn prompt_token(&mut self, token: u32, logits: &[f32]) {
         if let Err(error) = check_logits(logits) {
             self.result = Some(Err(error));

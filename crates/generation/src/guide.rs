@@ -44,6 +44,11 @@ impl Guide {
         }
     }
 
+    /// Whether no token of the reply can be constrained.
+    pub fn is_free(&self) -> bool {
+        matches!(self.guidance, Guidance::Free)
+    }
+
     /// Whether the grammar for the whole reply allows no more tokens.
     pub fn is_complete(&self) -> bool {
         matches!(&self.guidance, Guidance::Grammar(constraint) if constraint.is_complete())

@@ -40,6 +40,10 @@ pub enum Function {
         alpha: f32,
         limit: f32,
     },
+    /// `silu(x) * y`, with the same limits.
+    LimitedSwiglu {
+        limit: f32,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -50,6 +54,48 @@ pub struct Norm<'a> {
     pub centered: bool,
     pub weight: Option<&'a Buffer>,
     pub bias: Option<&'a Buffer>,
+}
+
+/// What a norm is applied to. Where there is a sum, it is left in its first term.
+pub enum NormInput<'a> {
+    /// What the output holds, plus any residual.
+    InPlace(Option<&'a Activations>),
+    /// Other rows, plus any residual.
+    Apart(&'a mut Activations, Option<&'a Activations>),
+    /// Other rows, plus what the output holds.
+    WithOutput(&'a mut Activations),
+}
+
+#[derive(Clone, Copy)]
+pub struct Rope<'a> {
+    /// A row is one token's cosine and sine for each pair.
+    pub angles: &'a Activations,
+    /// Whether a pair is two neighbours, or one value from each half of the rotated part.
+    pub adjacent: bool,
+}
+
+/// Where stretches of `width` values are copied from and to, as in `copy_strided.wgsl`.
+struct Stretches {
+    count: usize,
+    width: usize,
+    first: usize,
+    period: usize,
+    repeat: usize,
+    to_first: usize,
+    to_period: usize,
+}
+
+impl Stretches {
+    /// One after the other, on both sides.
+    fn new(count: usize, width: usize) -> Self {
+        Self { count, width, first: 0, period: width, repeat: 1, to_first: 0, to_period: width }
+    }
+}
+
+impl Rope<'_> {
+    pub(crate) fn pairs(self) -> usize {
+        self.angles.width / 2
+    }
 }
 
 impl Activations {
@@ -67,7 +113,7 @@ impl Activations {
 }
 
 impl Function {
-    fn encode(self) -> (usize, f32, f32) {
+    pub(crate) fn encode(self) -> (usize, f32, f32) {
         match self {
             Self::Add => (0, 0.0, 0.0),
             Self::Multiply(factor) => (1, factor, 0.0),
@@ -79,7 +125,8 @@ impl Function {
             Self::Sigmoid => (7, 0.0, 0.0),
             Self::Relu => (8, 0.0, 0.0),
             Self::Softplus => (9, 0.0, 0.0),
-            Self::ClampedSwiglu { alpha, limit } => (10, alpha, limit),
+            Self::LimitedSwiglu { limit } => (10, 0.0, limit),
+            Self::ClampedSwiglu { alpha, limit } => (11, alpha, limit),
         }
     }
 }
@@ -93,33 +140,42 @@ impl Gpu {
     /// Changes each value in place. If `other` is narrower, each of its values meets a run of them.
     pub fn map(&mut self, function: Function, values: &mut Activations, other: Option<&Activations>) {
         let repeat = other.map_or(0, |other| values.width / other.width);
-        self.map_repeating(function, values, other.map(|other| &other.buffer), repeat);
+        self.map_repeating(function, values, other.map(|other| &other.buffer), [repeat, usize::MAX]);
     }
 
     /// Multiplies all values by the first float in `factor`.
     pub fn scale_by(&mut self, factor: &Buffer, values: &mut Activations) {
-        self.map_repeating(Function::Multiply(1.0), values, Some(factor), usize::MAX);
+        self.map_repeating(Function::Multiply(1.0), values, Some(factor), [1, 1]);
     }
 
-    /// Without an input, the output is normalized in place.
-    pub fn normalize(&mut self, norm: Norm, input: Option<&Activations>, output: &mut Activations) {
+    /// Multiplies each column by its float in `factors`.
+    pub fn scale_columns(&mut self, factors: &Buffer, values: &mut Activations) {
+        self.map_repeating(Function::Multiply(1.0), values, Some(factors), [1, values.width]);
+    }
+
+    pub fn normalize(&mut self, norm: Norm, input: NormInput, output: &mut Activations) {
+        let (input, addend, adds) = match input {
+            NormInput::InPlace(addend) => (None, addend, usize::from(addend.is_some())),
+            NormInput::Apart(input, addend) => (Some(&*input), addend, usize::from(addend.is_some())),
+            NormInput::WithOutput(input) => (Some(&*input), None, 2),
+        };
         if let Some(input) = input {
             self.shape(output, input.count, input.width);
         }
         let Norm { width, epsilon, centered, weight, bias } = norm;
         let count = output.len() / width;
-        let inputs = [input.map(|input| &input.buffer), weight, bias].map(or_placeholder);
+        let inputs = [addend.map(|addend| &addend.buffer), weight, bias].map(or_placeholder);
+        let outputs = [or_placeholder(input.map(|input| &input.buffer)), &output.buffer];
         let parameters =
-            parameters![count, width, epsilon, centered, weight.is_some(), bias.is_some(), input.is_none()];
-        self.dispatch(Kernel::Norm, &inputs, &[&output.buffer], parameters, [count, 1]);
+            parameters![count, width, epsilon, centered, weight.is_some(), bias.is_some(), input.is_none(), adds];
+        self.dispatch(Kernel::Norm, &inputs, &outputs, parameters, [count, 1]);
     }
 
-    /// Applies RoPE to each head. A row of `angles` is one token's cosine and sine for each pair.
-    pub fn rope(&mut self, angles: &Activations, adjacent: bool, head_dim: usize, values: &mut Activations) {
-        let (heads, pairs) = (values.width / head_dim, angles.width / 2);
-        let count = values.count * heads * pairs;
-        let parameters = parameters![count, heads, head_dim, pairs, adjacent];
-        self.dispatch(Kernel::Rope, &[&angles.buffer], &[&values.buffer], parameters, lanes(count));
+    /// Applies RoPE to each head.
+    pub fn rope(&mut self, rope: Rope, head_dim: usize, values: &mut Activations) {
+        let count = values.len() / head_dim * rope.pairs();
+        let parameters = parameters![count, values.width / head_dim, head_dim, rope.pairs(), rope.adjacent];
+        self.dispatch(Kernel::Rope, &[&rope.angles.buffer], &[&values.buffer], parameters, lanes(count));
     }
 
     /// Copies these columns from each run of `period` in every row.
@@ -131,14 +187,30 @@ impl Gpu {
         output: &mut Activations,
     ) {
         self.shape(output, input.count, input.width / period * columns.len());
-        let parameters = parameters![output.len(), columns.start, columns.len(), period];
-        self.dispatch(Kernel::CopyStrided, &[&input.buffer], &[&output.buffer], parameters, lanes(output.len()));
+        let plain = Stretches::new(input.len() / period, columns.len());
+        self.copy_stretches(input, Stretches { first: columns.start, period, ..plain }, output);
     }
 
     pub fn copy_rows(&mut self, input: &Activations, rows: Range<usize>, output: &mut Activations) {
         self.shape(output, rows.len(), input.width);
-        let parameters = parameters![output.len(), rows.start * input.width, input.width, input.width];
-        self.dispatch(Kernel::CopyStrided, &[&input.buffer], &[&output.buffer], parameters, lanes(output.len()));
+        let plain = Stretches::new(rows.len(), input.width);
+        self.copy_stretches(input, Stretches { first: rows.start * input.width, ..plain }, output);
+    }
+
+    /// Puts this many copies of each row side by side.
+    pub fn repeat(&mut self, input: &Activations, copies: usize, output: &mut Activations) {
+        self.shape(output, input.count, copies * input.width);
+        let plain = Stretches::new(copies * input.count, input.width);
+        self.copy_stretches(input, Stretches { repeat: copies, ..plain }, output);
+    }
+
+    /// Cuts both rows into this many equal runs, and puts each run of the second after that of the first.
+    pub fn join(&mut self, [first, second]: [&Activations; 2], runs: usize, output: &mut Activations) {
+        self.shape(output, first.count, first.width + second.width);
+        for (input, to_first) in [(first, 0), (second, first.width / runs)] {
+            let plain = Stretches::new(runs * input.count, input.width / runs);
+            self.copy_stretches(input, Stretches { to_first, to_period: output.width / runs, ..plain }, output);
+        }
     }
 
     /// Keeps the rows named by the first `count` of `indices`. The width must be a multiple of 16.
@@ -146,7 +218,7 @@ impl Gpu {
         assert!(values.width.is_multiple_of(RUN));
         let (mut kept, runs) = (std::mem::take(&mut self.scratch), values.width / RUN);
         self.shape(&mut kept, count, values.width);
-        let inputs = [&values.buffer, &values.buffer, indices];
+        let inputs = [&values.buffer, indices];
         let parameters = parameters![count, runs, 4 * values.width, 0_usize, values.count];
         self.dispatch(Kernel::GetRows(TensorType::F32), &inputs, &[&kept.buffer], parameters, lanes(count * runs));
         self.copy_rows(&kept, 0..count, values);
@@ -158,9 +230,22 @@ impl Gpu {
         self.reserve(&mut rows.buffer, size_of::<f32>() * count * width);
     }
 
-    fn map_repeating(&mut self, function: Function, values: &mut Activations, others: Option<&Buffer>, repeat: usize) {
+    fn copy_stretches(&mut self, input: &Activations, stretches: Stretches, output: &Activations) {
+        let Stretches { count, width, first, period, repeat, to_first, to_period } = stretches;
+        let parameters = parameters![count * width, width, first, period, repeat, to_first, to_period];
+        self.dispatch(Kernel::CopyStrided, &[&input.buffer], &[&output.buffer], parameters, lanes(count * width));
+    }
+
+    /// Each of `others` meets `repeat` consecutive values, and after `period` of them they start again.
+    fn map_repeating(
+        &mut self,
+        function: Function,
+        values: &mut Activations,
+        others: Option<&Buffer>,
+        [repeat, period]: [usize; 2],
+    ) {
         let (number, a, b) = function.encode();
-        let parameters = parameters![values.len(), number, repeat, a, b];
+        let parameters = parameters![values.len(), number, repeat, period, a, b];
         self.dispatch(
             Kernel::Elementwise,
             &[or_placeholder(others)],

@@ -1,48 +1,15 @@
-//! The paged KV cache, and attention over it.
-
-use std::ops::Range;
-
-use packwise_gguf::TensorType::{self, F16, F32, Q4_0, Q8_0};
+//! Attention over the paged KV cache: dense, or over what an indexer selects.
 
 use crate::kernel::{Kernel, RUN, lanes, parameters};
 use crate::memory::or_placeholder;
-use crate::{Activations, Buffer, Error, Gpu, Result, Slots};
+use crate::{Activations, Buffer, Gpu, KvShape, PageTable, Pages, Variant};
 
-/// The positions in a page, as in `pages.wgsl`.
-pub const PAGE_TOKENS: usize = 32;
-/// The attention kernel has 64 lanes, and needs one for each run of a head.
-const MAX_HEAD_DIM: usize = 64 * RUN;
 /// With few tokens, as in decoding, the KV positions are split until about this many workgroups have work.
 const TARGET_WORKGROUPS: usize = 1024;
 /// No split has fewer positions than this.
 const MIN_SPLIT_POSITIONS: usize = 128;
-
-/// One layer's KV cache. Each layer has its own buffer, because a single one would exceed the size limit.
-pub struct Pages {
-    slots: Slots,
-    kind: TensorType,
-    kv_heads: usize,
-    head_dim: usize,
-    /// Rows are padded, so that tokens never share a word and wide loads are aligned.
-    row_bytes: usize,
-}
-
-/// A sequence's part in a chunk.
-pub struct SequencePages<'a> {
-    /// The positions of its tokens, which are its last.
-    pub positions: Range<usize>,
-    /// How many leading pages have left the sliding window.
-    pub passed: usize,
-    /// The ids of the remaining pages.
-    pub pages: &'a [usize],
-}
-
-/// Tells the kernels each token's position and pages.
-#[derive(Default)]
-pub struct PageTable {
-    buffer: Buffer,
-    longest: usize,
-}
+/// The queries in a tile. The tiled kernel is used if a sequence fills half of one.
+const TILE_QUERIES: usize = 32;
 
 #[derive(Clone, Copy)]
 pub struct Attention<'a> {
@@ -53,96 +20,167 @@ pub struct Attention<'a> {
     pub soft_cap: Option<f32>,
     /// Attention sinks: for each head, the score of an extra position whose value is zero.
     pub sinks: Option<&'a Buffer>,
+    /// Whether a key is the cached key and value side by side, and a value is the cached key.
+    pub latent: bool,
 }
 
-impl Pages {
-    pub fn new(kind: TensorType, kv_heads: usize, head_dim: usize) -> Result<Self> {
-        if !matches!(kind, F32 | F16 | Q8_0 | Q4_0) {
-            return Err(Error::UnsupportedType(kind));
+/// Rows of one KV cache that each token attends to.
+#[derive(Clone, Copy)]
+pub struct Keys<'a> {
+    pub table: &'a PageTable,
+    pub pages: &'a Pages,
+    pub visible: Visible<'a>,
+}
+
+/// Here a selection is what [`Gpu::select`] gives.
+#[derive(Clone, Copy)]
+pub enum Visible<'a> {
+    Window,
+    /// The rows of a cache that has one for each group of tokens: those selected, or else all.
+    Entries(Option<&'a Activations>),
+    /// The tokens of the selected groups of this many, and those of the unfinished group.
+    Groups(usize, &'a Activations),
+}
+
+/// One dispatch of an attention kernel.
+struct Pass<'a> {
+    keys: Keys<'a>,
+    is_tiled: bool,
+    /// The most positions that a token sees.
+    positions: usize,
+    splits: usize,
+}
+
+impl Attention<'_> {
+    /// The sizes of a head's query and of its result.
+    fn head_dims(&self, shape: KvShape) -> (usize, usize) {
+        match shape.value_dim {
+            0 => (shape.key_dim, shape.key_dim),
+            rest if self.latent => (shape.key_dim + rest, shape.key_dim),
+            value_dim => (shape.key_dim, value_dim),
         }
-        let row_bytes = kind.row_bytes(head_dim).filter(|_| head_dim.is_multiple_of(RUN) && head_dim <= MAX_HEAD_DIM);
-        let wanted = || format!("heads whose size is a multiple of {RUN} up to {MAX_HEAD_DIM}, not {head_dim}");
-        let row_bytes = row_bytes.ok_or_else(|| Error::UnsupportedShape(wanted()))?.next_multiple_of(16);
-        Ok(Self { slots: Slots::new(2 * kv_heads * PAGE_TOKENS * row_bytes / 4), kind, kv_heads, head_dim, row_bytes })
+    }
+}
+
+impl<'a> Keys<'a> {
+    /// The kernel's number for what is visible, the size of a group, and any selection.
+    fn encode(&self) -> (usize, usize, Option<&'a Activations>) {
+        match self.visible {
+            Visible::Window => (0, 1, None),
+            Visible::Entries(selection) => (1, self.pages.shape.ratio, selection),
+            Visible::Groups(size, selection) => (2, size, Some(selection)),
+        }
+    }
+
+    fn most_positions(&self, window: Option<usize>) -> usize {
+        let longest = self.table.longest;
+        match self.visible {
+            Visible::Window => window.map_or(longest, |window| longest.min(window + self.table.most_tokens)),
+            Visible::Entries(None) => longest / self.pages.shape.ratio,
+            Visible::Entries(Some(selection)) => selection.width / 2,
+            Visible::Groups(size, selection) => longest.min(size * (selection.width / 2 + 1)),
+        }
     }
 }
 
 impl Gpu {
-    /// Makes a page ready for writing, as a copy of another or with any contents.
-    pub fn prepare_page(&mut self, pages: &mut Pages, page: usize, copy_of: Option<usize>) {
-        match copy_of {
-            Some(_) => self.prepare_slot(&mut pages.slots, page, copy_of),
-            None => self.grow(&mut pages.slots, page + 1),
+    /// One softmax over the rows of all of `keys`, whose heads have the same sizes.
+    pub fn attention(&mut self, options: Attention, keys: &[Keys], queries: &Activations, output: &mut Activations) {
+        let (query_dim, output_dim) = options.head_dims(keys[0].pages.shape);
+        let (count, heads) = (queries.len() / query_dim, queries.width / query_dim);
+        let passes = keys.iter().map(|&keys| {
+            let is_tiled = self.tuning.has(Variant::TiledAttention)
+                && matches!(keys.visible, Visible::Window)
+                && 2 * keys.table.most_tokens * heads / keys.pages.shape.heads >= TILE_QUERIES;
+            let workgroups = if is_tiled { count.div_ceil(TILE_QUERIES) } else { count };
+            let positions = keys.most_positions(options.window);
+            let splits = (positions / MIN_SPLIT_POSITIONS).min(TARGET_WORKGROUPS / workgroups.max(1)).max(1);
+            Pass { keys, is_tiled, positions, splits }
+        });
+        let passes: Vec<Pass> = passes.collect();
+        let all_splits: usize = passes.iter().map(|pass| pass.splits).sum();
+        self.shape(output, queries.count, heads * output_dim);
+        if all_splits == 1 {
+            return self.attention_pass(options, &passes[0], [0, 1], queries, output);
         }
-    }
 
-    /// The sequences are in the order of their tokens' rows.
-    pub fn write_page_table(&mut self, sequences: &[SequencePages], table: &mut PageTable) {
-        let mut words = Vec::new();
-        let mut list = 3 * sequences.iter().map(|sequence| sequence.positions.len()).sum::<usize>();
-        for SequencePages { positions, passed, pages } in sequences {
-            // Where the list would start if it began at position 0. The kernels' sums wrap around too.
-            let origin = (list as u32).wrapping_sub(*passed as u32);
-            words.extend(positions.clone().flat_map(|position| [position as u32, positions.end as u32, origin]));
-            list += pages.len();
+        let (mut partial, mut first_split) = (std::mem::take(&mut self.scratch), 0);
+        self.shape(&mut partial, count * all_splits, output_dim + 2);
+        for pass in &passes {
+            self.attention_pass(options, pass, [first_split, all_splits], queries, &partial);
+            first_split += pass.splits;
         }
-        words.extend(sequences.iter().flat_map(|sequence| sequence.pages).map(|&page| page as u32));
-        table.longest = sequences.iter().map(|sequence| sequence.positions.end).max().unwrap_or(0);
-        self.write(&mut table.buffer, &words);
-    }
-
-    /// If the KV cache is quantized, applies the Hadamard transform to each head, as the CPU does, so that no outlier
-    /// sets its block's scale. Attention is unchanged if this is done to the queries, the keys, the values and the
-    /// result.
-    pub fn hadamard(&mut self, pages: &Pages, heads: &mut Activations) {
-        if pages.kind.block_values() > 1 {
-            self.hadamard_blocks(1 << pages.head_dim.trailing_zeros(), heads);
-        }
-    }
-
-    /// Writes every token's keys and values to the KV cache, in one dispatch.
-    pub fn write_kv(&mut self, table: &PageTable, keys: &Activations, values: &Activations, pages: &mut Pages) {
-        let Pages { kind, kv_heads, head_dim, row_bytes, .. } = *pages;
-        let words = keys.count * kv_heads * row_bytes / 4;
-        let (inputs, parameters) =
-            ([&keys.buffer, &values.buffer, &table.buffer], parameters![words, kv_heads, head_dim, row_bytes]);
-        self.dispatch(Kernel::WriteKv(kind), &inputs, &[&pages.slots.buffer], parameters, [lanes(words)[0], 2]);
-    }
-
-    pub fn attention(
-        &mut self,
-        options: Attention,
-        table: &PageTable,
-        pages: &Pages,
-        queries: &Activations,
-        output: &mut Activations,
-    ) {
-        let Pages { kind, kv_heads, head_dim, row_bytes, .. } = *pages;
-        let (count, heads) = (queries.len() / head_dim, queries.width / head_dim);
-        let visible = table.longest.min(options.window.unwrap_or(usize::MAX));
-        let splits = (visible / MIN_SPLIT_POSITIONS).min(TARGET_WORKGROUPS / count.max(1)).max(1);
-        let mut partial = std::mem::take(&mut self.scratch);
-        self.shape(&mut partial, count * splits, head_dim + 2);
-        self.shape(output, queries.count, queries.width);
-
-        let inputs = [&pages.slots.buffer, &pages.slots.buffer, &queries.buffer, &table.buffer];
-        let (window, cap) = (options.window.unwrap_or(0), options.soft_cap.unwrap_or(0.0));
-        let parameters = parameters![
-            count,
-            heads,
-            kv_heads,
-            head_dim / RUN,
-            row_bytes,
-            splits,
-            options.causal,
-            window,
-            cap,
-            options.scale
-        ];
-        self.dispatch(Kernel::Attention(kind), &inputs, &[&partial.buffer], parameters, [count, splits]);
         let inputs = [&partial.buffer, or_placeholder(options.sinks)];
-        let parameters = parameters![output.len(), heads, head_dim, splits, options.sinks.is_some()];
+        let parameters = parameters![output.len(), heads, output_dim, all_splits, options.sinks.is_some()];
         self.dispatch(Kernel::AttentionMerge, &inputs, &[&output.buffer], parameters, lanes(output.len()));
         self.scratch = partial;
+    }
+
+    fn attention_pass(
+        &mut self,
+        options: Attention,
+        pass: &Pass,
+        [first_split, all_splits]: [usize; 2],
+        queries: &Activations,
+        output: &Activations,
+    ) {
+        let (Keys { table, pages, .. }, splits) = (pass.keys, pass.splits);
+        let ((query_dim, output_dim), kind) = (options.head_dims(pages.shape), pages.kind);
+        let (heads, (visible, group_size, selection)) = (queries.width / query_dim, pass.keys.encode());
+        let parameters = pages.parameters(parameters![
+            queries.count,
+            heads,
+            query_dim / RUN,
+            pages.shape.key_dim / RUN,
+            output_dim / RUN,
+            options.latent || pages.shape.value_dim == 0,
+            splits,
+            first_split,
+            all_splits,
+            options.causal,
+            options.window.unwrap_or(0),
+            options.soft_cap.unwrap_or(0.0),
+            options.scale,
+            options.sinks.is_some(),
+            visible,
+            group_size,
+            selection.map_or(0, |pairs| pairs.width / 2),
+        ]);
+        let mut inputs = vec![&pages.slots.buffer, &table.buffer, &queries.buffer, or_placeholder(options.sinks)];
+        let (kernel, grid) = if pass.is_tiled {
+            let tiles = (table.most_tokens * heads / pages.shape.heads).div_ceil(TILE_QUERIES);
+            let kernel = Kernel::TiledAttention { kind, chunks: output_dim.div_ceil(64) };
+            (kernel, [tiles * pages.shape.heads * splits, table.sequences])
+        } else {
+            inputs.push(or_placeholder(selection.map(|pairs| &pairs.buffer)));
+            (Kernel::Attention(kind), [queries.count * heads, splits])
+        };
+        // Without tiles, each product waits for its own load.
+        let cost =
+            queries.count * heads * pass.positions * (query_dim + output_dim) * if pass.is_tiled { 1 } else { 4 };
+        self.dispatch_sliced(kernel, &inputs, &[&output.buffer], &parameters, grid, cost);
+    }
+
+    /// An indexer's choice of each token's `count` best rows of a cache, as [`top_k`](Self::top_k) gives them. For a token
+    /// that has fewer before it, those come first.
+    pub fn select(
+        &mut self,
+        (table, pages): (&PageTable, &Pages),
+        queries: &Activations,
+        head_weights: Option<&Activations>,
+        count: usize,
+        selection: &mut Activations,
+    ) {
+        let KvShape { key_dim, ratio, .. } = pages.shape;
+        let (mut scores, groups) = (std::mem::take(&mut self.scratch), (table.longest / ratio).max(count));
+        self.shape(&mut scores, queries.count, groups);
+        let parameters =
+            pages.parameters(parameters![groups, queries.width / key_dim, key_dim / RUN, head_weights.is_some()]);
+        let head_weights = or_placeholder(head_weights.map(|weights| &weights.buffer));
+        let inputs = [&pages.slots.buffer, &table.buffer, &queries.buffer, head_weights];
+        let (grid, cost) = ([lanes(groups)[0], queries.count], 4 * groups * queries.len());
+        self.dispatch_sliced(Kernel::IndexScores(pages.kind), &inputs, &[&scores.buffer], &parameters, grid, cost);
+        self.top_k(&scores, count, selection);
+        self.scratch = scores;
     }
 }

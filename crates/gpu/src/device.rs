@@ -5,13 +5,19 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use packwise_gguf::{Tensor, TensorType};
+
 use crate::adapter::{self, wait_for};
 use crate::kernel::{Kernel, MAX_GRID_X};
-use crate::memory::create;
-use crate::{Activations, Buffer, Error, Result, Settings};
+use crate::memory::{Binding, create};
+use crate::pipeline::compile;
+use crate::tuning::Capabilities;
+use crate::{Activations, AdapterInfo, Buffer, Error, Result, Settings, Tuning, Variant};
 
 /// Kernels hold byte offsets in 32 bits, and some drivers treat them as signed.
 const LARGEST_BUFFER: u64 = (1 << 31) - 256;
+/// The most multiply-adds in one submission. Watchdogs allow about two seconds, in which this takes 9 G a second.
+const SUBMISSION_COST: usize = 1 << 34;
 
 pub struct Gpu {
     pub(crate) device: wgpu::Device,
@@ -29,20 +35,39 @@ pub struct Gpu {
     pub(crate) read_back: Option<wgpu::Buffer>,
     /// Intermediate results between the kernels of one operation.
     pub(crate) scratch: Activations,
-    pub(crate) bind_groups: HashMap<(Kernel, Vec<wgpu::Buffer>), wgpu::BindGroup>,
+    pub(crate) row_factors: Buffer,
+    pub(crate) candidates: Activations,
+    pub(crate) codebooks: HashMap<TensorType, Arc<Buffer>>,
+    pub(crate) capabilities: Capabilities,
+    pub(crate) tuning: Tuning,
+    pub(crate) work: Work,
+    pub(crate) bind_groups: HashMap<(Kernel, Vec<Binding>), wgpu::BindGroup>,
     pipelines: HashMap<Kernel, (wgpu::ComputePipeline, wgpu::BindGroupLayout)>,
-    /// Bound in the place of an absent input.
-    placeholder: wgpu::Buffer,
+    /// Bound in the place of an absent input, and of an absent output.
+    placeholders: [Binding; 2],
     recorded: Vec<Dispatch>,
+    recorded_cost: usize,
+    submission_cost: usize,
     parameters: Vec<u32>,
-    name: String,
-    software: bool,
+    adapter: AdapterInfo,
+    /// The tensors that the device reads in place. They are last, so that the device has finished when they are dropped.
+    pub(crate) mapped: Vec<Tensor>,
+}
+
+/// What a device has been given to do so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Work {
+    pub submissions: usize,
+    pub dispatches: usize,
+    /// The bytes of matrices that products have read, each as often as its kernel reads it.
+    pub weight_bytes: usize,
 }
 
 struct Dispatch {
     pipeline: wgpu::ComputePipeline,
     bind_group: wgpu::BindGroup,
-    buffers: Vec<wgpu::Buffer>,
+    buffers: Vec<Binding>,
     parameters: Range<usize>,
     grid: [usize; 2],
 }
@@ -50,20 +75,29 @@ struct Dispatch {
 impl Gpu {
     pub fn open(settings: &Settings) -> Result<Self> {
         let adapter = adapter::choose(settings)?;
-        let (name, limits) = (adapter::name(&adapter), adapter.limits());
+        let (info, limits, capabilities) = (AdapterInfo::of(&adapter), adapter.limits(), Capabilities::of(&adapter));
+        let tuning = settings.tuning.unwrap_or_default();
+        if let Some(variant) = tuning.variants().find(|&variant| !capabilities.has(variant)) {
+            return Err(Error::UnsupportedVariant { adapter: info.name, variant: variant.name() });
+        }
         let largest_buffer = limits.max_buffer_size.min(limits.max_storage_buffer_binding_size).min(LARGEST_BUFFER);
+        #[allow(unsafe_code)]
+        // SAFETY: this accepts that wgpu's cooperative matrices may have bugs. Only a tuning that names them uses them.
+        let experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
         let descriptor = wgpu::DeviceDescriptor {
-            required_features: wgpu::Features::IMMEDIATES,
+            // No more than is used, since some drivers offer a feature and then refuse it.
+            required_features: wgpu::Features::IMMEDIATES | tuning.features(),
+            experimental_features,
             required_limits: limits,
             ..Default::default()
         };
         let (device, queue) = wait_for(adapter.request_device(&descriptor))
-            .map_err(|cause| Error::Open { adapter: name.clone(), cause: cause.to_string() })?;
+            .map_err(|cause| Error::Open { adapter: info.name.clone(), cause: cause.to_string() })?;
 
         let (failure, used) = (Arc::new(OnceLock::new()), Arc::new(AtomicUsize::new(0)));
         keep_first_failure(&device, &failure, &used);
         Ok(Self {
-            placeholder: create(&device, 256, wgpu::BufferUsages::STORAGE),
+            placeholders: [(); 2].map(|()| create(&device, 256, wgpu::BufferUsages::STORAGE).into()),
             pass_counter: create(&device, 16, wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC),
             device,
             queue,
@@ -75,23 +109,50 @@ impl Gpu {
             failure,
             read_back: None,
             scratch: Activations::default(),
+            row_factors: Buffer::default(),
+            candidates: Activations::default(),
+            codebooks: HashMap::new(),
+            capabilities,
+            tuning,
+            work: Work::default(),
             bind_groups: HashMap::new(),
             pipelines: HashMap::new(),
             recorded: Vec::new(),
+            recorded_cost: 0,
+            submission_cost: settings.submission_cost.unwrap_or(SUBMISSION_COST),
             parameters: Vec::new(),
-            name,
-            software: adapter.get_info().device_type == wgpu::DeviceType::Cpu,
+            adapter: info,
+            mapped: Vec::new(),
         })
     }
 
-    /// The adapter and the interface through which it is driven.
-    pub fn name(&self) -> &str {
-        &self.name
+    pub fn adapter(&self) -> &AdapterInfo {
+        &self.adapter
     }
 
-    /// Whether the adapter is an emulation on the CPU.
-    pub fn is_software(&self) -> bool {
-        self.software
+    pub fn can_run(&self, variant: Variant) -> bool {
+        self.capabilities.has(variant)
+    }
+
+    pub fn tuning(&self) -> Tuning {
+        self.tuning
+    }
+
+    /// Changes the kernels of later operations, and returns true. It returns false if the device would have to be opened
+    /// again, for a feature or to load the weights in another way.
+    #[must_use]
+    pub fn switch_to(&mut self, tuning: Tuning) -> bool {
+        let can_switch = self.device.features().contains(tuning.features())
+            && tuning.variants().all(|variant| self.can_run(variant))
+            && tuning.has(Variant::Mapped) == self.tuning.has(Variant::Mapped);
+        if can_switch {
+            self.tuning = tuning;
+        }
+        can_switch
+    }
+
+    pub fn work(&self) -> Work {
+        self.work
     }
 
     /// Starts all that has been recorded, as one compute pass, and does not wait for it.
@@ -125,14 +186,15 @@ impl Gpu {
     }
 
     pub(crate) fn has_recorded_use_of(&self, buffer: &wgpu::Buffer) -> bool {
-        self.recorded.iter().any(|dispatch| dispatch.buffers.contains(buffer))
+        self.recorded.iter().any(|dispatch| dispatch.buffers.iter().any(|binding| binding.raw == *buffer))
     }
 
     /// Submits the recorded dispatches, followed by whatever `then` encodes.
     pub(crate) fn submit_with(&mut self, then: impl FnOnce(&mut wgpu::CommandEncoder)) {
         if !self.recorded.is_empty() {
-            self.record(Kernel::CountPasses, vec![self.pass_counter.clone()], 0, &[self.passes], [1, 1]);
+            self.record(Kernel::CountPasses, vec![self.pass_counter.clone().into()], 0, &[self.passes], [1, 1]);
             self.passes = self.passes.wrapping_add(1);
+            self.work.submissions += 1;
         }
         if self.failure.get().is_none() {
             let mut encoder = self.device.create_command_encoder(&Default::default());
@@ -153,6 +215,7 @@ impl Gpu {
             self.queue.submit([encoder.finish()]);
         }
         self.recorded.clear();
+        self.recorded_cost = 0;
         self.parameters.clear();
     }
 
@@ -165,30 +228,64 @@ impl Gpu {
         parameters: &[u32],
         grid: [usize; 2],
     ) {
-        let buffers = inputs.iter().chain(outputs).map(|buffer| buffer.raw().unwrap_or(&self.placeholder).clone());
-        self.record(kernel, buffers.collect(), inputs.len(), parameters, grid);
+        let [no_input, no_output] = &self.placeholders;
+        let read = inputs.iter().map(|buffer| buffer.binding().unwrap_or(no_input));
+        let written = outputs.iter().map(|buffer| buffer.binding().unwrap_or(no_output));
+        self.record(kernel, read.chain(written).cloned().collect(), inputs.len(), parameters, grid);
+    }
+
+    /// For a kernel that may run long, at a `cost` in multiply-adds. Its grid is cut along x into as many dispatches as
+    /// keep each submission short, and each has its first workgroup's index as one more parameter.
+    pub(crate) fn dispatch_sliced(
+        &mut self,
+        kernel: Kernel,
+        inputs: &[&Buffer],
+        outputs: &[&Buffer],
+        parameters: &[u32],
+        [groups, grid_rows]: [usize; 2],
+        cost: usize,
+    ) {
+        let group_cost = cost.div_ceil(groups.max(1)).max(1);
+        let slice = (self.submission_cost / group_cost).clamp(1, MAX_GRID_X);
+        for first in (0..groups).step_by(slice) {
+            let count = slice.min(groups - first);
+            self.charge(count * group_cost);
+            self.dispatch(kernel, inputs, outputs, &[parameters, &[first as u32]].concat(), [count, grid_rows]);
+        }
+    }
+
+    /// Announces a dispatch of this many multiply-adds. What has been recorded is submitted first, if the two together
+    /// would be too much.
+    pub(crate) fn charge(&mut self, cost: usize) {
+        if self.recorded_cost > 0 && self.recorded_cost + cost > self.submission_cost {
+            self.submit_with(|_| {});
+        }
+        self.recorded_cost += cost;
     }
 
     /// The first `inputs` of the buffers are only read.
-    fn record(&mut self, kernel: Kernel, buffers: Vec<wgpu::Buffer>, inputs: usize, words: &[u32], grid: [usize; 2]) {
+    fn record(&mut self, kernel: Kernel, buffers: Vec<Binding>, inputs: usize, words: &[u32], grid: [usize; 2]) {
         if self.failure.get().is_some() || grid.contains(&0) {
             return;
         }
+        // A struct with vectors is padded to a whole number of them.
+        let padded_words = words.len().next_multiple_of(4);
         let Self { device, pipelines, bind_groups, .. } = self;
         let (pipeline, layout) = pipelines
             .entry(kernel)
-            .or_insert_with(|| compile(device, kernel, inputs, buffers.len() - inputs, size_of_val(words)));
+            .or_insert_with(|| compile(device, kernel, inputs, buffers.len() - inputs, 4 * padded_words));
         let key = (kernel, buffers);
         let bind_group = bind_groups.get(&key).cloned().unwrap_or_else(|| {
-            let entry =
-                |(binding, buffer)| wgpu::BindGroupEntry { binding, resource: wgpu::Buffer::as_entire_binding(buffer) };
+            let entry = |(binding, buffer)| wgpu::BindGroupEntry { binding, resource: Binding::resource(buffer) };
             let entries: Vec<_> = (0..).zip(&key.1).map(entry).collect();
             let group = device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries: &entries });
             bind_groups.insert(key.clone(), group.clone());
             group
         });
-        let parameters = self.parameters.len()..self.parameters.len() + words.len();
+        let parameters = self.parameters.len()..self.parameters.len() + padded_words;
         self.parameters.extend(words);
+        self.parameters.resize(parameters.end, 0);
+        self.work.dispatches += 1;
         self.recorded.push(Dispatch { pipeline: pipeline.clone(), bind_group, buffers: key.1, parameters, grid });
     }
 }
@@ -212,51 +309,4 @@ fn keep_first_failure(device: &wgpu::Device, failure: &Arc<OnceLock<Error>>, use
             error => Error::Driver(error.to_string()),
         });
     }));
-}
-
-fn compile(
-    device: &wgpu::Device,
-    kernel: Kernel,
-    inputs: usize,
-    outputs: usize,
-    parameter_bytes: usize,
-) -> (wgpu::ComputePipeline, wgpu::BindGroupLayout) {
-    let name = format!("{kernel:?}");
-    let label = Some(name.as_str());
-    let entry = |binding: usize| wgpu::BindGroupLayoutEntry {
-        binding: binding as u32,
-        visibility: wgpu::ShaderStages::COMPUTE,
-        ty: wgpu::BindingType::Buffer {
-            ty: wgpu::BufferBindingType::Storage { read_only: binding < inputs },
-            has_dynamic_offset: false,
-            min_binding_size: None,
-        },
-        count: None,
-    };
-    let entries: Vec<_> = (0..inputs + outputs).map(entry).collect();
-    let bindings = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
-    let layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
-        label,
-        bind_group_layouts: &[Some(&bindings)],
-        immediate_size: parameter_bytes as u32,
-    });
-    let source = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(kernel.source().into()) };
-    // The counter that wgpu would add to each loop keeps drivers from unrolling it.
-    let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
-    #[allow(unsafe_code)]
-    // SAFETY: this asks only that every loop ends. Each of ours counts up to a bound, by a step that is not zero.
-    let module = unsafe { device.create_shader_module_trusted(source, checks) };
-    let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-        label,
-        layout: Some(&layout),
-        module: &module,
-        entry_point: None,
-        // Every kernel writes its shared memory before reading it.
-        compilation_options: wgpu::PipelineCompilationOptions {
-            constants: &[],
-            zero_initialize_workgroup_memory: false,
-        },
-        cache: None,
-    });
-    (pipeline, bindings)
 }

@@ -2,7 +2,7 @@
 
 use crate::kernel::{Kernel, lanes, parameters};
 use crate::memory::or_placeholder;
-use crate::{Activations, Buffer, Error, Gpu, Projection, Result, Routes};
+use crate::{Activations, Buffer, Error, Gpu, Projection, Result, Stack};
 
 /// The Hadamard kernel holds a block in workgroup memory.
 const MAX_BLOCK_SIZE: usize = 1024;
@@ -10,8 +10,8 @@ const MAX_BLOCK_SIZE: usize = 1024;
 /// What must be done around a product with a stored matrix. The default does nothing.
 #[derive(Default)]
 pub struct Encoding {
-    /// One factor, or one for each expert.
-    pub scale: Option<Buffer>,
+    /// One factor, or one for each expert or head, and their number.
+    pub scale: Option<(Buffer, usize)>,
     pub fold: Option<Fold>,
 }
 
@@ -20,6 +20,12 @@ pub struct Fold {
     pub order: Option<Buffer>,
     pub signs: Buffer,
     pub block_size: usize,
+}
+
+impl Encoding {
+    pub fn is_plain(&self) -> bool {
+        self.scale.is_none() && self.fold.is_none()
+    }
 }
 
 impl Fold {
@@ -38,42 +44,56 @@ impl Gpu {
         &mut self,
         (projection, encoding): (Projection, &Encoding),
         input: &Activations,
-        routes: Option<&Routes>,
+        stack: Stack,
         output: &mut Activations,
     ) {
         let mut folded = std::mem::take(&mut self.scratch);
         if let Some(fold) = &encoding.fold {
             self.signed_columns(fold, input, &mut folded);
-            self.hadamard_blocks(fold.block_size, &mut folded);
+            self.hadamard(fold.block_size, &mut folded);
         }
         let input = if encoding.fold.is_some() { &folded } else { input };
         let bias = projection.bias.filter(|_| encoding.scale.is_none());
-        self.project(Projection { bias, ..projection }, input, routes, output);
+        self.project(Projection { bias, ..projection }, input, stack, output);
         self.scratch = folded;
 
-        let Some(scale) = &encoding.scale else { return };
-        let Projection { matrix, bias, first_row, outputs } = projection;
-        let expert_rows = routes.map_or(0, |routes| matrix.rows / routes.experts);
-        let inputs = [scale, or_placeholder(bias), or_placeholder(routes.map(|routes| &routes.chosen))];
-        let parameters = parameters![output.len(), outputs, first_row, bias.is_some(), expert_rows];
+        self.scale_products((projection, encoding), stack, output);
+    }
+
+    /// Applies any scale to products that were made without their bias, and then adds the bias.
+    pub fn scale_products(
+        &mut self,
+        (projection, encoding): (Projection, &Encoding),
+        stack: Stack,
+        output: &mut Activations,
+    ) {
+        let Some((scale, scales)) = &encoding.scale else { return };
+        let Projection { matrix, bias, first_row, .. } = projection;
+        let (width, routes, expert_rows, scales) = match stack {
+            Stack::Experts(routes) => (output.width, Some(&routes.chosen), matrix.rows / routes.experts, 1),
+            _ => (output.width / stack.matrices(), None, 0, *scales),
+        };
+        let inputs = [scale, or_placeholder(bias), or_placeholder(routes)];
+        let parameters = parameters![output.len(), width, first_row, bias.is_some(), expert_rows, scales];
         self.dispatch(Kernel::ScaleProducts, &inputs, &[&output.buffer], parameters, lanes(output.len()));
     }
 
     /// Turns rows of a stored table, whose columns are in order, into weights.
     pub fn decode_rows(&mut self, encoding: &Encoding, rows: &mut Activations) {
-        if let Some(scale) = &encoding.scale {
+        if let Some((scale, _)) = &encoding.scale {
             self.scale_by(scale, rows);
         }
         if let Some(fold) = &encoding.fold {
             let mut unfolded = std::mem::take(&mut self.scratch);
-            self.hadamard_blocks(fold.block_size, rows);
+            self.hadamard(fold.block_size, rows);
             self.signed_columns(fold, rows, &mut unfolded);
             self.copy_rows(&unfolded, 0..unfolded.count, rows);
             self.scratch = unfolded;
         }
     }
 
-    pub(crate) fn hadamard_blocks(&mut self, length: usize, values: &mut Activations) {
+    /// The Walsh-Hadamard transform of each run of `length` values.
+    pub fn hadamard(&mut self, length: usize, values: &mut Activations) {
         let count = values.len() / length;
         self.dispatch(Kernel::Hadamard, &[], &[&values.buffer], parameters![count, length], [count, 1]);
     }

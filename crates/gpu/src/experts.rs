@@ -1,18 +1,29 @@
 //! Mixture-of-experts (MoE) routing. The router's scores never leave the device.
 
 use crate::kernel::{Kernel, lanes, parameters};
-use crate::matrix::MAX_GEMV_ROWS;
 use crate::memory::or_placeholder;
 use crate::{Activations, Buffer, Error, Gpu, Result};
 
 /// The routing kernel has a lane for each of a token's experts, and for each group.
 const MAX_EXPERTS_PER_TOKEN: usize = 64;
+/// With more routes than this for an average expert, the GEMM is used.
+const MAX_GEMV_ROUTES: usize = 4;
+
+/// What a router's scores are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scoring {
+    /// Logits for a softmax.
+    Logits,
+    Weights,
+    SquaredWeights,
+}
 
 #[derive(Clone, Copy)]
 pub struct Router<'a> {
     pub used: usize,
-    /// Whether the scores are sigmoids, which serve as weights, and not logits for a softmax.
-    pub sigmoid: bool,
+    pub scoring: Scoring,
+    /// A table of the experts for each token id, and the tokens' ids. With these, the scores give only the weights.
+    pub by_token: Option<[&'a Buffer; 2]>,
     /// Added to the scores for the choice, but not for the weights.
     pub bias: Option<&'a Buffer>,
     /// The number of groups of experts, and among how many of the best a token chooses.
@@ -51,26 +62,29 @@ impl Router<'_> {
 impl Routes {
     /// Whether experts have enough tokens each for the GEMM, which takes routes sorted by expert.
     pub(crate) fn are_grouped(&self) -> bool {
-        self.tokens * self.used > MAX_GEMV_ROWS * self.experts
+        self.tokens * self.used > MAX_GEMV_ROUTES * self.experts
     }
 }
 
 impl Gpu {
     pub fn route(&mut self, router: Router, scores: &Activations, routes: &mut Routes) {
-        let Router { used, sigmoid, bias, groups, renormalize, scale, scales } = router;
+        let Router { used, scoring, by_token, bias, groups, renormalize, scale, scales } = router;
         let (tokens, experts, [groups, groups_used]) = (scores.count, scores.width, groups.unwrap_or([1, 1]));
         (routes.tokens, routes.used, routes.experts) = (tokens, used, experts);
         self.reserve(&mut routes.chosen, 4 * tokens * used);
         self.reserve(&mut routes.weights, 4 * tokens * used);
-        let (inputs, outputs) =
-            ([&scores.buffer, or_placeholder(scales), or_placeholder(bias)], [&routes.chosen, &routes.weights]);
+        let [table, token_ids] = by_token.unwrap_or([or_placeholder(None); 2]);
+        let inputs = [&scores.buffer, or_placeholder(scales), or_placeholder(bias), table, token_ids];
+        let outputs = [&routes.chosen, &routes.weights];
         let parameters = parameters![
             tokens,
             experts,
             used,
             renormalize,
             scales.is_some(),
-            sigmoid,
+            scoring != Scoring::Logits,
+            scoring == Scoring::SquaredWeights,
+            by_token.is_some(),
             bias.is_some(),
             groups,
             groups_used,

@@ -1,22 +1,31 @@
-//! The shaders, and how each is put together from its parts.
-//!
-//! A kernel that reads packed rows is a format's unpacker joined to a body, so a new format is one small function.
+//! The kernels, each with what is fixed when it is compiled, and their parameters.
 
-use packwise_gguf::TensorType::{self, *};
+use packwise_gguf::TensorType;
 
 /// A grid's x axis overflows into z at this many workgroups, as `common.wgsl` expects.
 pub(crate) const MAX_GRID_X: usize = 32768;
 /// Formats are dequantized in *runs* of this many values.
 pub(crate) const RUN: usize = 16;
+/// The most matrices in one GEMV.
+pub(crate) const MAX_MATRICES: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kernel {
     GetRows(TensorType),
-    Gemv(TensorType),
-    Gemm(TensorType),
+    Gemv(Gemv),
+    GemvTransposed(TensorType),
+    Gemm(Gemm),
+    RowFactors,
     WriteKv(TensorType),
     Attention(TensorType),
+    /// `chunks` is the size of a head's result, in units of 64.
+    TiledAttention {
+        kind: TensorType,
+        chunks: usize,
+    },
     AttentionMerge,
+    IndexScores(TensorType),
+    TopK,
     Hadamard,
     SignedColumns,
     ScaleProducts,
@@ -29,74 +38,65 @@ pub(crate) enum Kernel {
     Norm,
     Rope,
     CausalConv,
+    Compress,
+    CombineStreams,
+    MatchStreams,
+    StreamWeights,
     CountPasses,
-    DeltaNet { key_dim: usize },
+    DeltaNet {
+        key_dim: usize,
+    },
+    Scan {
+        state_size: usize,
+    },
 }
 
-macro_rules! wgsl {
-    ($($name:literal),+) => { concat!($(include_str!(concat!("shaders/", $name, ".wgsl"))),+) };
+/// The constants of `gemv.wgsl`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Gemv {
+    pub kinds: [Option<TensorType>; MAX_MATRICES],
+    pub gated: bool,
+    pub normed: bool,
+    pub tokens: usize,
+    pub rows: usize,
+    pub lanes: usize,
+    pub int8: bool,
+    pub subgroups: bool,
 }
 
-impl Kernel {
-    pub fn source(self) -> String {
-        let (preamble, body) = match self {
-            Self::GetRows(kind) => (dequantize_source(kind), wgsl!("get_rows")),
-            Self::Gemv(kind) => (dequantize_source(kind), wgsl!("matmul_common", "gemv")),
-            Self::Gemm(kind) => (dequantize_source(kind), wgsl!("matmul_common", "gemm")),
-            Self::Attention(kind) => (dequantize_source(kind), wgsl!("pages", "attention")),
-            Self::WriteKv(kind) => {
-                let bits = 8 * kind.block_bytes() / kind.block_values();
-                (format!("const BITS = {bits}u;\n"), wgsl!("pages", "write_kv"))
-            }
-            Self::DeltaNet { key_dim } => (format!("const KEY_DIM = {key_dim}u;\n"), wgsl!("delta_net")),
-            Self::AttentionMerge => (String::new(), wgsl!("attention_merge")),
-            Self::Hadamard => (String::new(), wgsl!("hadamard")),
-            Self::SignedColumns => (String::new(), wgsl!("signed_columns")),
-            Self::ScaleProducts => (String::new(), wgsl!("scale_products")),
-            Self::MoeRoute => (String::new(), wgsl!("moe_route")),
-            Self::MoeGroup => (String::new(), wgsl!("moe_group")),
-            Self::MoeCombine => (String::new(), wgsl!("moe_combine")),
-            Self::Elementwise => (String::new(), wgsl!("elementwise")),
-            Self::CopyStrided => (String::new(), wgsl!("copy_strided")),
-            Self::InitSlot => (String::new(), wgsl!("init_slot")),
-            Self::Norm => (String::new(), wgsl!("norm")),
-            Self::Rope => (String::new(), wgsl!("rope")),
-            Self::CausalConv => (String::new(), wgsl!("causal_conv")),
-            Self::CountPasses => (String::new(), wgsl!("count_passes")),
-        };
-        [wgsl!("common"), &preamble, body].concat()
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Gemm {
+    pub kind: TensorType,
+    /// The rows of input in a tile.
+    pub rows: usize,
+    pub is_half: bool,
+    /// Only with half precision.
+    pub cooperative: Option<Cooperative>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Cooperative {
+    /// The side of a matrix.
+    pub size: usize,
+    pub lanes: usize,
+}
+
+impl Gemv {
+    /// The bytes of workgroup memory, at most.
+    pub fn shared_bytes(&self) -> usize {
+        let sums = self.tokens * self.rows / 4 * (1 + usize::from(self.gated)) + self.tokens.div_ceil(4);
+        16 * sums * self.lanes
     }
 }
 
-fn dequantize_source(kind: TensorType) -> String {
-    let unpacker = unpacker(kind).expect("the type was checked when its buffer was made");
-    let switches = [
-        ("IS_BF16", kind == BF16),
-        ("HAS_HIGH_BIT", matches!(kind, Q5_0 | Q5_1 | Q5_K)),
-        ("HAS_MIN", matches!(kind, Q4_1 | Q5_1)),
-    ];
-    let switches = switches.map(|(name, value)| format!("const {name} = {value};\n")).concat();
-    format!("const BLOCK_BYTES = {}u;\n{switches}{}{unpacker}", kind.block_bytes(), wgsl!("formats/common"))
-}
+impl Gemm {
+    pub const OUTPUTS: usize = 64;
 
-pub(crate) fn unpacker(kind: TensorType) -> Option<&'static str> {
-    Some(match kind {
-        F32 => wgsl!("formats/f32"),
-        F16 | BF16 => wgsl!("formats/f16"),
-        F8_E4M3 => wgsl!("formats/f8_e4m3"),
-        Q1_0 => wgsl!("formats/q1_0"),
-        Q2_0 => wgsl!("formats/q2_0"),
-        Q4_0 | Q4_1 | Q5_0 | Q5_1 => wgsl!("formats/q4_0"),
-        Q8_0 => wgsl!("formats/q8_0"),
-        Q2_K => wgsl!("formats/q2_k"),
-        Q3_K => wgsl!("formats/q3_k"),
-        Q4_K | Q5_K => wgsl!("formats/q4_k"),
-        Q6_K => wgsl!("formats/q6_k"),
-        IQ4_NL => wgsl!("formats/lookup_tables", "formats/iq4_nl"),
-        IQ4_XS => wgsl!("formats/lookup_tables", "formats/iq4_xs"),
-        MXFP4 => wgsl!("formats/lookup_tables", "formats/mxfp4"),
-        _ => return None,
-    })
+    /// The bytes of workgroup memory.
+    pub fn shared_bytes(&self) -> usize {
+        let tiles = (Self::OUTPUTS + self.rows) * if self.is_half { 2 } else { 4 };
+        if self.cooperative.is_some() { 40 * tiles + 4 * self.rows * Self::OUTPUTS + 16 } else { 32 * tiles }
+    }
 }
 
 /// A field of a kernel's `Parameters`.

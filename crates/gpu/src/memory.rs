@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
 
+use packwise_gguf::Tensor;
 use wgpu::BufferUsages;
 
 use crate::adapter::wait_for;
 use crate::kernel::{Kernel, lanes, parameters};
-use crate::{Activations, Error, Gpu, Result};
+use crate::{Activations, Error, Gpu, Result, Variant, mapping};
 
 /// Unaligned loads read a word past the bytes they want.
 pub(crate) const PADDING_BYTES: usize = 16;
@@ -17,13 +19,38 @@ const UPLOAD_BYTES: usize = 32 << 20;
 /// twice.
 const MAX_RETIRED_BYTES: usize = 64 << 20;
 
+/// Bandwidth is measured on buffers that no cache can hold, with enough copies to hide the wait for the last.
+const COPY_BYTES: usize = 256 << 20;
+const COPIES: usize = 16;
+
 /// Bytes on the device. The default is no buffer at all.
 #[derive(Default)]
 pub struct Buffer(Option<Allocation>);
 
 struct Allocation {
-    raw: wgpu::Buffer,
+    binding: Binding,
     used: Arc<AtomicUsize>,
+    /// The tensor whose own memory this is, if it is no copy.
+    mapped: Option<Tensor>,
+}
+
+/// A buffer from an offset on.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Binding {
+    pub raw: wgpu::Buffer,
+    offset: u64,
+}
+
+impl Binding {
+    pub fn resource(&self) -> wgpu::BindingResource<'_> {
+        wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer: &self.raw, offset: self.offset, size: None })
+    }
+}
+
+impl From<wgpu::Buffer> for Binding {
+    fn from(raw: wgpu::Buffer) -> Self {
+        Self { raw, offset: 0 }
+    }
 }
 
 /// Numbered slots of one size, such as one layer's pages. The buffer grows with the highest number in use.
@@ -33,8 +60,16 @@ pub struct Slots {
 }
 
 impl Buffer {
-    pub(crate) fn raw(&self) -> Option<&wgpu::Buffer> {
-        self.0.as_ref().map(|allocation| &allocation.raw)
+    pub(crate) fn binding(&self) -> Option<&Binding> {
+        self.0.as_ref().map(|allocation| &allocation.binding)
+    }
+
+    pub(crate) fn is_mapped(&self) -> bool {
+        self.0.as_ref().is_some_and(|allocation| allocation.mapped.is_some())
+    }
+
+    fn raw(&self) -> Option<&wgpu::Buffer> {
+        self.binding().map(|binding| &binding.raw)
     }
 
     fn holds(&self, bytes: usize) -> bool {
@@ -48,7 +83,7 @@ impl Buffer {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        self.used.fetch_sub(self.raw.size() as usize, Ordering::Relaxed);
+        self.used.fetch_sub(self.binding.raw.size() as usize, Ordering::Relaxed);
     }
 }
 
@@ -59,7 +94,7 @@ impl Slots {
     }
 }
 
-/// Stands for an input that a kernel is told not to read.
+/// Stands for a buffer that a kernel is told not to use.
 pub(crate) fn or_placeholder(buffer: Option<&Buffer>) -> &Buffer {
     static NONE: Buffer = Buffer(None);
     buffer.unwrap_or(&NONE)
@@ -128,10 +163,24 @@ impl Gpu {
     }
 
     /// The driver's own copy of as much as both buffers hold.
-    pub fn copy(&mut self, from: &Buffer, to: &Buffer) {
+    fn copy(&mut self, from: &Buffer, to: &Buffer) {
         if let (Some(from), Some(to)) = (from.raw(), to.raw()) {
             self.submit_with(|encoder| encoder.copy_buffer_to_buffer(from, 0, to, 0, from.size().min(to.size())));
         }
+    }
+
+    /// The bytes that the device's own copy reads and writes in a second.
+    pub fn copy_bandwidth(&mut self) -> Result<f64> {
+        let bytes = if self.adapter().is_software { 1 << 20 } else { COPY_BYTES };
+        let (from, to) = (self.set_aside(bytes)?, self.set_aside(bytes)?);
+        let mut best = f64::INFINITY;
+        for _ in 0..4 {
+            let start = Instant::now();
+            (0..COPIES).for_each(|_| self.copy(&from, &to));
+            self.finish()?;
+            best = best.min(start.elapsed().as_secs_f64());
+        }
+        Ok((2 * COPIES * from.size()) as f64 / best)
     }
 
     /// Grows the buffer to `count` slots, keeping its contents.
@@ -211,6 +260,18 @@ impl Gpu {
             return Err(Error::OutOfMemory { used });
         }
         self.used.fetch_add(size, Ordering::Relaxed);
-        Ok(Buffer(Some(Allocation { raw, used: self.used.clone() })))
+        Ok(Buffer(Some(Allocation { binding: raw.into(), used: self.used.clone(), mapped: None })))
+    }
+
+    /// A buffer for a tensor: its own memory if the tuning and the tensor allow that, and otherwise one to fill.
+    pub(crate) fn allocate_for(&mut self, tensor: &Tensor) -> Result<Buffer> {
+        let can_map = self.tuning.has(Variant::Mapped) && self.memory_used() + tensor.byte_len() <= self.memory_limit;
+        let Some((raw, offset)) = can_map.then(|| mapping::wrap(&self.device, tensor)).flatten() else {
+            return self.allocate(tensor.byte_len());
+        };
+        self.mapped.push(tensor.clone());
+        self.used.fetch_add(raw.size() as usize, Ordering::Relaxed);
+        let (binding, used) = (Binding { raw, offset }, self.used.clone());
+        Ok(Buffer(Some(Allocation { binding, used, mapped: Some(tensor.clone()) })))
     }
 }

@@ -180,6 +180,11 @@ impl Hub {
         Ok(if kind == DEFAULT_TYPE { default } else { default.in_type(kind) })
     }
 
+    /// The folder in the cache for the results of trials of GPUs. It may not exist yet.
+    pub fn gpu_trials_folder(&self) -> Result<PathBuf> {
+        Ok(self.settings.assets()?.join("packwise/gpu-trials"))
+    }
+
     /// A folder in the cache for large files that are needed only for a while.
     pub fn scratch_folder(&self) -> Result<PathBuf> {
         let folder = self.settings.assets()?.join("packwise/scratch");

@@ -55,7 +55,10 @@ mod native {
 
     /// Runs the `packwise` command and returns its exit code.
     #[pyfunction]
-    fn main(py: Python, arguments: Vec<OsString>) -> u8 {
-        py.detach(|| packwise_cli::main(arguments))
+    fn main(py: Python, arguments: Vec<OsString>) -> PyResult<u8> {
+        let python: Option<OsString> = py.import("sys")?.getattr("executable")?.extract()?;
+        // `-P` keeps a folder named packwise in the working directory from being imported.
+        packwise_cli::set_launcher(vec![python.unwrap_or_default(), "-P".into(), "-m".into(), "packwise".into()]);
+        Ok(py.detach(|| packwise_cli::main(arguments)))
     }
 }

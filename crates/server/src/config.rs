@@ -69,10 +69,17 @@ impl ModelSettings {
     }
 }
 
+/// Decides where each model runs, as it is loaded.
+pub trait DeviceChooser: std::fmt::Debug + Send + Sync {
+    /// Completes the options, and returns the reason if there was a choice to make.
+    fn choose(&self, file: &Gguf, options: &mut Options) -> packwise_engine::Result<Option<String>>;
+}
+
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
     pub options: Options,
+    pub device_chooser: Option<Arc<dyn DeviceChooser>>,
     /// For each model.
     pub limits: Limits,
     /// The most bytes for the weights and KV caches of all models together.
@@ -108,6 +115,7 @@ impl Default for Config {
         let (options, limits, speculation) = Default::default();
         Self {
             options,
+            device_chooser: None,
             limits,
             memory: None,
             idle_unload: None,

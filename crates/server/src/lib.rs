@@ -51,7 +51,7 @@ use futures_util::future::{Either, select};
 use tokio::sync::oneshot;
 
 use catalog::Catalog;
-pub use config::{Config, ModelSettings, ModelSpec};
+pub use config::{Config, DeviceChooser, ModelSettings, ModelSpec};
 pub use error::{Error, LoadError};
 pub use library::{Library, LibraryModel};
 use log::Log;

@@ -37,8 +37,6 @@ pub(crate) struct LoadedModel {
     pub retrieval: Retrieval,
     /// False for an encoder or a classifier.
     can_generate: bool,
-    /// Where it runs, in words for the user.
-    pub device: String,
     vision: LazyVision,
     /// An error here fails only the requests that need the template.
     template: Result<Option<ChatTemplate>, Arc<packwise_text::Error>>,
@@ -75,9 +73,13 @@ impl LoadedModel {
         options.adapter = settings.adapter.clone().or(options.adapter);
         let wanted = settings.context.or(options.context).unwrap_or(blueprint.context);
         options.context = Some(wanted.min(most));
+        let reason = config.device_chooser.as_ref().map_or(Ok(None), |chooser| chooser.choose(file, &mut options))?;
         let model = Model::load(file, &options)?;
+        if let Some(reason) = reason {
+            tracing::info!("{}", printable(&format!("{name} runs on {}: {reason}", model.device())));
+        }
         let (vocab_size, can_generate) = (model.vocabulary(), model.has_logits());
-        let (requested_context, device) = (model.context(), model.device());
+        let requested_context = model.context();
         let mut limits = config.limits;
         limits.memory = limits.memory.min(worker.memory_budget);
         let (unbounded_limit, mut draft_limit) = (limits.memory, limits.memory);
@@ -125,7 +127,6 @@ impl LoadedModel {
             kind,
             retrieval: retrieval.limited_to(context),
             can_generate,
-            device,
             vision: LazyVision::new(entry, projector_failure, description, options),
             grammar_compilers: Mutex::default(),
         })

@@ -12,7 +12,8 @@ pub(crate) fn log_start(server: &Server, names: &[String], first: Option<&Loaded
     }
     warn_of_oversized_models(server);
     match first {
-        Some(first @ LoadedModel { context, device, .. }) => {
+        Some(first @ LoadedModel { context, runner, .. }) => {
+            let device = printable(&runner.device());
             warn_of_lowered_context(server, first);
             let whose = if names.len() > 1 { " for the first" } else { "" };
             tracing::info!("Serving {list}, with a context of {context} tokens{whose}, on {device}");

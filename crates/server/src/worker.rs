@@ -4,7 +4,7 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock, Weak, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use packwise_engine::{EmbeddingClient, Job, Scheduler, Statistics};
@@ -42,6 +42,8 @@ struct ModelRunner {
     allocated: usize,
     /// `allocated`, for other threads.
     reported_bytes: Arc<AtomicUsize>,
+    /// Where the model runs, for other threads. It changes if a GPU fails.
+    device: Arc<Mutex<String>>,
     footprint: Footprint,
     /// The files that stay mapped after the model is unloaded.
     files: Vec<Gguf>,
@@ -72,6 +74,7 @@ impl ModelRunner {
         self.metrics.set_cache(self.scheduler.model().usage());
         self.metrics.set_scheduler(statistics);
         self.reported_bytes.store(self.allocated, Ordering::Relaxed);
+        *self.device.lock().unwrap_or_else(PoisonError::into_inner) = self.scheduler.model().device();
     }
 
     fn cache_bytes(&mut self) -> usize {
@@ -259,7 +262,7 @@ impl Worker {
     pub fn add(
         &self,
         name: &str,
-        scheduler: ModelScheduler,
+        mut scheduler: ModelScheduler,
         memory_limit: usize,
         footprint: Footprint,
         files: Vec<Gguf>,
@@ -272,6 +275,7 @@ impl Worker {
             commands: self.commands.clone(),
             failure: failure.clone(),
             cache_bytes: Arc::default(),
+            device: Arc::new(Mutex::new(scheduler.model().device())),
         };
         let time_used = Duration::ZERO;
         let runner = ModelRunner {
@@ -282,6 +286,7 @@ impl Worker {
             memory_limit,
             allocated: 0,
             reported_bytes: handle.cache_bytes.clone(),
+            device: handle.device.clone(),
             footprint,
             files,
             statistics: Statistics::default(),
@@ -305,6 +310,7 @@ pub(crate) struct RunnerHandle {
     commands: mpsc::Sender<Command>,
     failure: Failure,
     cache_bytes: Arc<AtomicUsize>,
+    device: Arc<Mutex<String>>,
 }
 
 impl RunnerHandle {
@@ -315,6 +321,11 @@ impl RunnerHandle {
     /// The memory that the KV cache has allocated.
     pub fn cache_bytes(&self) -> usize {
         self.cache_bytes.load(Ordering::Relaxed)
+    }
+
+    /// Where the model runs, in words for the user.
+    pub fn device(&self) -> String {
+        self.device.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     pub fn submit(&self, jobs: Vec<Job<Generation<ChoiceSink>>>) {

@@ -45,7 +45,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let corpus = text.map(|text| Corpus::whole_chunks(&original.file, &text, length)).transpose()?;
     let Calibration { corpus, imatrix } = match corpus.map(|corpus| args.chunks.limit(corpus)) {
         Some(corpus) => {
-            let mut model = args.runtime.load(&original.file, Some(length))?;
+            let mut model = args.runtime.load_without_trial(&original.file, Some(length))?;
             let imatrix = with_progress("measuring importance", |progress| calibrate(&mut model, &corpus, progress))?;
             warn_of_unreached_experts(&imatrix);
             Calibration { corpus, imatrix }

@@ -49,6 +49,8 @@ pub(crate) enum Command {
     Compare(compare::Args),
     /// Print a shell's completion script
     Completions(completions::Args),
+    #[command(hide = true)]
+    GpuTrial(crate::device::child::Args),
 }
 
 impl Command {
@@ -68,6 +70,7 @@ impl Command {
             Self::Convert(args) => convert::run(args),
             Self::Imatrix(args) => imatrix::run(args),
             Self::Perplexity(args) => perplexity::run(args),
+            Self::GpuTrial(args) => crate::device::child::run(args),
             Self::Compare(args) => compare::run(args),
         }
     }

@@ -18,6 +18,8 @@ use packwise_kernels::Cpu;
 
 use self::cpu::CpuBackend;
 pub(crate) use self::cpu::MappedWeights;
+#[cfg(feature = "gpu")]
+pub(crate) use self::gpu::check as check_for_gpu;
 pub(crate) use self::rope::RopeTable;
 use crate::batch::Batch;
 use crate::cache::CacheLayout;
@@ -35,7 +37,7 @@ pub(crate) struct Program<'a> {
 
 impl Program<'_> {
     /// The model's steps, and then its head's.
-    fn steps(&self) -> impl Iterator<Item = &Step> {
+    pub fn steps(&self) -> impl Iterator<Item = &Step> {
         self.graph.steps.iter().chain(self.head.iter().flat_map(|head| &head.steps))
     }
 
@@ -50,6 +52,11 @@ pub(crate) fn open(program: &Program, options: &Options) -> Result<Box<dyn Backe
         Device::Gpu => gpu::open(program, options),
         #[cfg(not(feature = "gpu"))]
         Device::Gpu => Err(crate::Error::BuiltWithoutGpu),
+        #[cfg(feature = "gpu")]
+        Device::Auto if options.may_use_gpu() => gpu::open(program, options).or_else(|error| {
+            tracing::warn!("the model runs on the CPU after all: {error}");
+            Ok(Box::new(CpuBackend::new(program, options)?))
+        }),
         Device::Auto | Device::Cpu => Ok(Box::new(CpuBackend::new(program, options)?)),
     }
 }
@@ -60,6 +67,10 @@ pub(crate) trait Backend: Send {
     fn device(&self) -> String;
     /// The threads, scratch memory and tuning, if any step runs on the CPU.
     fn cpu(&mut self) -> Option<&mut Cpu>;
+    #[cfg(feature = "gpu")]
+    fn gpu(&mut self) -> Option<&mut packwise_gpu::Gpu> {
+        None
+    }
     /// Whether steps are only queued, so that the host is free until it reads their result.
     fn is_async(&self) -> bool;
 
@@ -80,6 +91,11 @@ pub(crate) trait Backend: Send {
     fn begin_layer(&mut self, _layer: usize, _live: &[BufferId]) {}
     /// Runs any step but a host step.
     fn run(&mut self, graph: &Graph, step: &Step, batch: &Batch, observer: Option<ExpertObserver>);
+    /// Runs some of the first of these steps together, if it can, and returns how many. They are the rest of the graph.
+    /// The values that pass between them may never be in their buffers.
+    fn run_fused(&mut self, _graph: &Graph, _steps: &[Step]) -> Option<usize> {
+        None
+    }
     /// Starts the queued steps, without waiting for them.
     fn submit(&mut self) {}
     /// Ends a batch, and reports a failure of the device. After one, [`read`](Self::read) gives no rows.
@@ -90,6 +106,9 @@ pub(crate) trait Backend: Send {
     fn copy_rows(&mut self, from: BufferId, rows: Range<usize>, to: BufferId);
     /// Drops all but the batch's output rows.
     fn keep_output_rows(&mut self, batch: &Batch, buffer: BufferId);
+    /// Lets the next [`read`](Self::read) of a buffer give minus infinity for all but the `count` largest values of each
+    /// row. NaN counts as the largest.
+    fn keep_largest(&mut self, _buffer: BufferId, _count: usize) {}
     /// Fills a buffer from the host.
     fn write(&mut self, values: &[f32], width: usize, buffer: BufferId);
     /// Waits for a buffer and brings it to the host.

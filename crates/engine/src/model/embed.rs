@@ -35,6 +35,13 @@ pub(crate) struct Slice {
     pub time: Duration,
 }
 
+impl PendingEmbedding {
+    pub fn restart(&mut self, model: &Model) {
+        self.sequence = model.sequence();
+        self.mean.fill(0.0);
+    }
+}
+
 impl EmbeddingBatch {
     /// Takes as many of the first texts as fit in one batch. A longer first text goes alone.
     pub fn take_from(texts: &mut Vec<PendingEmbedding>) -> Self {
@@ -45,6 +52,12 @@ impl EmbeddingBatch {
         });
         let count = fitting.count().max(1);
         Self { texts: texts.drain(..count).collect(), next_step: None }
+    }
+
+    /// Forgets what has been computed.
+    pub fn restart(&mut self, model: &Model) {
+        self.texts.iter_mut().for_each(|text| text.restart(model));
+        self.next_step = None;
     }
 
     pub fn has_begun(&self) -> bool {

@@ -23,7 +23,7 @@ pub(crate) enum Progress<'a> {
 }
 
 /// Takes a batch's output rows from the graph's output. Each row comes with its feed's and its token's index.
-type ReadOutputs<'a> = dyn FnMut(&mut GraphRunner, &[(usize, usize)]) + 'a;
+pub(crate) type ReadOutputs<'a> = dyn FnMut(&mut GraphRunner, &[(usize, usize)]) + 'a;
 
 impl Model {
     /// Appends each feed's tokens to its sequence, and returns the wanted rows of logits, in the feeds' order.
@@ -47,7 +47,7 @@ impl Model {
         mut receive: impl FnMut(usize, usize, &[f32]),
     ) -> Result<()> {
         let vocabulary = self.vocabulary();
-        self.forward_reporting(feeds, observer, &mut |progress| {
+        self.forward_reporting(feeds, observer, None, &mut |progress| {
             if let Progress::Rows(tokens, logits) = progress {
                 for (&(feed, index), row) in tokens.iter().zip(logits.chunks_exact(vocabulary)) {
                     receive(feed, index, row);
@@ -56,10 +56,12 @@ impl Model {
         })
     }
 
+    /// With `candidates`, all but that many of a row's largest logits may be reported as minus infinity.
     pub(crate) fn forward_reporting(
         &mut self,
         feeds: &mut [Feed],
         observer: Option<&mut (dyn Observer + '_)>,
+        candidates: Option<usize>,
         report: &mut dyn FnMut(Progress),
     ) -> Result<()> {
         let head = self.head.clone().ok_or(Error::NoLogits)?;
@@ -68,6 +70,9 @@ impl Model {
             for (group, tokens) in tokens.chunks(LOGIT_ROWS).enumerate() {
                 let first_row = group * LOGIT_ROWS;
                 runner.run_head(&head, first_row..first_row + tokens.len());
+                if let Some(count) = candidates {
+                    runner.backend.keep_largest(head.output, count);
+                }
                 runner.backend.submit();
                 report(Progress::Queued);
                 if file.check_unchanged().is_ok() {
@@ -116,7 +121,7 @@ impl Model {
     }
 
     /// Runs the model, up to its final norm, over one batch of the feeds' tokens after another.
-    pub(super) fn run(
+    pub(crate) fn run(
         &mut self,
         feeds: &mut [Feed],
         mut observer: Option<&mut (dyn Observer + '_)>,

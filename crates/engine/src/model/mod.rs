@@ -3,6 +3,7 @@
 mod embed;
 mod feed;
 mod forward;
+mod recovery;
 mod stages;
 
 use std::sync::Arc;
@@ -25,6 +26,9 @@ use crate::{Device, Error, Options, Result, Sequence, Usage};
 pub struct Model {
     file: Gguf,
     description: Description,
+    /// Without the adapter, which is in the description. On the CPU, the device is [`Device::Cpu`].
+    pub(crate) options: Options,
+    has_lost_device: bool,
     context: usize,
     is_causal: bool,
     graph: Graph,
@@ -44,23 +48,36 @@ pub struct Model {
 impl Model {
     /// Checks the file against its architecture. For the CPU, no weights are read or copied.
     pub fn load(file: &Gguf, options: &Options) -> Result<Self> {
-        let mut description = Description::from_gguf(file)?;
-        if let Some(adapter) = &options.adapter {
-            // The GPU's kernels read rows 16 values at a time.
-            let rank_multiple = if options.device == Device::Gpu { 16 } else { 1 };
-            description = description.adapted(adapter, rank_multiple)?;
-        }
-        Self::load_as(file, description, options)
+        Self::load_as(file, Self::describe(file, options)?, options)
+    }
+
+    /// The file's description, with any adapter.
+    pub(crate) fn describe(file: &Gguf, options: &Options) -> Result<Description> {
+        let description = Description::from_gguf(file)?;
+        let Some(adapter) = &options.adapter else { return Ok(description) };
+        // The GPU's kernels read rows 16 values at a time.
+        Ok(description.adapted(adapter, if options.may_use_gpu() { 16 } else { 1 })?)
     }
 
     pub(crate) fn load_as(file: &Gguf, description: Description, options: &Options) -> Result<Self> {
+        let layers: Vec<usize> = (0..description.blueprint().layers.len()).collect();
+        Self::load_layers(file, description, &layers, options)
+    }
+
+    /// A model that skips all other layers.
+    pub(crate) fn load_layers(
+        file: &Gguf,
+        description: Description,
+        layers: &[usize],
+        options: &Options,
+    ) -> Result<Self> {
         let blueprint = description.blueprint();
         let context = options.context.unwrap_or(blueprint.context);
         if blueprint.embedding.positions.is_some() && context > blueprint.context {
             return Err(Error::Positions { asked: context, learned: blueprint.context });
         }
         let kv_type = options.cache_type();
-        let graph = lower::model(&description, kv_type.block_values() > 1);
+        let graph = lower::model_with_layers(&description, layers, kv_type.block_values() > 1);
         let head = lower::head(&description, &graph);
         let pooled_head = lower::pooled_head(&description, &graph);
         let either_head = head.as_ref().or(pooled_head.as_ref());
@@ -68,7 +85,10 @@ impl Model {
         let program =
             Program { file, description: &description, graph: &graph, head: either_head, layout: &layout, context };
         let backend = backend::open(&program, options)?;
+        let device = if backend.is_async() { options.device } else { Device::Cpu };
         Ok(Self {
+            options: Options { device, adapter: None, ..options.clone() },
+            has_lost_device: false,
             is_causal: description.blueprint().is_causal(),
             file: file.clone(),
             description,
@@ -83,6 +103,12 @@ impl Model {
             logits: Vec::new(),
             hidden_states: None,
         })
+    }
+
+    pub(crate) fn program(&self) -> Program<'_> {
+        let Self { file, description, graph, .. } = self;
+        let head = self.head.as_deref().or(self.pooled_head.as_ref());
+        Program { file, description, graph, head, layout: &self.cache.layout, context: self.context }
     }
 
     pub fn description(&self) -> &Description {
@@ -106,6 +132,13 @@ impl Model {
     /// Where the model runs, in words for the user.
     pub fn device(&self) -> String {
         self.backend.device()
+    }
+
+    /// The GPU, if any of the model runs on one.
+    #[cfg(feature = "gpu")]
+    #[doc(hidden)]
+    pub fn gpu(&mut self) -> Option<&mut packwise_gpu::Gpu> {
+        self.backend.gpu()
     }
 
     /// The kernels that have proved fastest on the CPU so far, as entries of `PACKWISE_TUNING`.

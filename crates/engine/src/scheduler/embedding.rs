@@ -45,6 +45,14 @@ impl EmbeddingQueue {
         self.next_batch().map_or(0, |batch| batch.bytes() + batch.bytes_to_finish())
     }
 
+    /// Starts every unfinished text again, on a model that has been reloaded.
+    pub fn restart(&mut self, model: &Model) {
+        for request in &mut self.0 {
+            request.batch.restart(model);
+            request.later_texts.iter_mut().for_each(|text| text.restart(model));
+        }
+    }
+
     pub fn drop_cancelled(&mut self) {
         self.0.retain(|request| !request.client.is_cancelled());
     }

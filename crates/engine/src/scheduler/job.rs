@@ -13,6 +13,13 @@ pub trait Client {
         false
     }
 
+    /// How many of the largest logits decide the next token, if that is known. [`next_token`](Self::next_token) may then
+    /// be given minus infinity for the others, which spares a GPU sending them. It is called before each step, and the
+    /// number may grow by one with each token.
+    fn candidates(&self) -> Option<usize> {
+        None
+    }
+
     /// With [`Job::scores_prompt`], receives each prompt token after the first, and the logits that predict it.
     fn prompt_token(&mut self, _token: u32, _logits: &[f32]) {}
 

@@ -58,7 +58,7 @@ impl<C: Client> Scheduler<C> {
         }
     }
 
-    fn preempt(&mut self, mut running: Running<C>) {
+    pub(super) fn preempt(&mut self, mut running: Running<C>) {
         running.check_stop();
         if running.has_ended() {
             self.finished.push((running.job, Ok(())));

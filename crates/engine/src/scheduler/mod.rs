@@ -12,6 +12,7 @@ mod images;
 mod job;
 mod memory;
 mod prefix_cache;
+mod recovery;
 mod running;
 mod speculation;
 
@@ -202,7 +203,7 @@ impl<C: Client> Scheduler<C> {
     /// Runs one forward pass, and returns the jobs that have ended, were cancelled or were refused.
     ///
     /// It fails if a client has chosen a token that is not in the vocabulary, or if the model [can run no
-    /// more](Model::forward).
+    /// more](Model::forward). If a GPU is lost, the model is loaded again, on the CPU if need be, and the jobs go on.
     pub fn step(&mut self) -> Result<Vec<Outcome<C>>> {
         self.step_with(&|readers, work| readers.iter_mut().for_each(work))
     }
@@ -220,6 +221,11 @@ impl<C: Client> Scheduler<C> {
     }
 
     fn step_with(&mut self, for_each: ForEach<C>) -> Result<Vec<Outcome<C>>> {
+        self.try_step(for_each).or_else(|error| self.recover_from(error))?;
+        Ok(std::mem::take(&mut self.finished))
+    }
+
+    fn try_step(&mut self, for_each: ForEach<C>) -> Result<()> {
         self.pause_and_resume();
         self.retire(|running| running.job.client.is_cancelled());
         let (cancelled, waiting): (VecDeque<_>, _) = self.waiting.drain(..).partition(|job| job.client.is_cancelled());
@@ -232,8 +238,7 @@ impl<C: Client> Scheduler<C> {
         self.forward(for_each)?;
         let context = self.context;
         self.retire(|running| running.has_ended() || running.job.tokens.len() > context);
-        self.step_embeddings()?;
-        Ok(std::mem::take(&mut self.finished))
+        self.step_embeddings()
     }
 
     fn pause_and_resume(&mut self) {

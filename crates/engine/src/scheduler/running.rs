@@ -93,6 +93,12 @@ impl<C> Running<C> {
 }
 
 impl<C: Client> Running<C> {
+    /// How many of the largest logits it needs from each of this step's rows.
+    fn candidates(&self) -> Option<usize> {
+        let candidates = self.job.client.candidates().filter(|_| !self.job.wants_prompt_logits())?;
+        Some(candidates.saturating_add(self.draft.num_verified))
+    }
+
     /// Calls [`Client::has_ended`] for the last token, unless that has been done.
     pub fn check_stop(&mut self) {
         self.state.check_stop(&mut self.job.client);
@@ -154,7 +160,7 @@ pub(super) fn forward<C: Client>(model: &mut Model, jobs: &mut [&mut Running<C>]
     let inputs: Vec<_> = jobs.iter().map(|job| input(job)).collect();
     // The feeds read the images while the readers hold the jobs.
     let images: Vec<_> = jobs.iter_mut().map(|running| std::mem::take(&mut running.job.images)).collect();
-    let (mut feeds, mut readers) = (Vec::new(), Vec::new());
+    let (mut feeds, mut readers, mut candidates) = (Vec::new(), Vec::new(), Some(0));
     for ((running, (_, input_ids)), images) in jobs.iter_mut().zip(&inputs).zip(&images) {
         let want = if running.job.wants_prompt_logits() || running.draft.num_verified > 0 {
             Want::All
@@ -163,6 +169,9 @@ pub(super) fn forward<C: Client>(model: &mut Model, jobs: &mut [&mut Running<C>]
         } else {
             Want::Nothing
         };
+        if want != Want::Nothing {
+            candidates = candidates.zip(running.candidates()).map(|(others, own)| own.max(others));
+        }
         let Running { job, sequence, num_scheduled, state, .. } = running;
         feeds.push(Feed::new(sequence, input_ids, want).with_images(images));
         readers.push(LogitsReader {
@@ -175,7 +184,7 @@ pub(super) fn forward<C: Client>(model: &mut Model, jobs: &mut [&mut Running<C>]
     }
     let check_stop = |reader: &mut LogitsReader<C>| reader.state.check_stop(&mut reader.job.client);
     let (vocabulary, queues) = (model.vocabulary(), model.is_async());
-    let outcome = model.forward_reporting(&mut feeds, None, &mut |progress| match progress {
+    let outcome = model.forward_reporting(&mut feeds, None, candidates, &mut |progress| match progress {
         Progress::Queued if queues => for_each(&mut readers, &check_stop),
         Progress::Queued => {}
         Progress::Rows(owners, logits) => for_each(&mut readers[owners[0].0..=owners[owners.len() - 1].0], &|reader| {
@@ -193,7 +202,11 @@ pub(super) fn forward<C: Client>(model: &mut Model, jobs: &mut [&mut Running<C>]
 
     let sampled: Vec<Vec<u32>> = readers.into_iter().map(|reader| reader.sampled).collect();
     jobs.iter_mut().zip(images).for_each(|(running, images)| running.job.images = images);
-    outcome?;
+    if let Err(error) = outcome {
+        // The clients have seen these tokens, so a job that goes on must have them.
+        jobs.iter_mut().zip(&sampled).for_each(|(running, sampled)| running.job.extend(sampled));
+        return Err(error);
+    }
     let (hidden, mut row) = (model.description().blueprint().hidden, 0);
     for ((running, sampled), (start, input_ids)) in jobs.iter_mut().zip(sampled).zip(&inputs) {
         if let Some(states) = &model.hidden_states {

@@ -109,9 +109,6 @@ impl PromptImages {
             if tower.output != hidden {
                 return Err(Error::EmbeddingsLength { values: tower.output, tokens: 1, hidden });
             }
-            if tower.image_attention != ImageAttention::Causal && model.is_async() {
-                return Err(Error::ImagesOnGpu);
-            }
         }
         Ok(())
     }

@@ -1,65 +1,75 @@
 // Flash attention for one head of one token, over one split of the KV positions. For each 64 positions, a lane first
-// scores one key, and then accumulates 16 dimensions of some of the values. `attention_merge.wgsl` joins the splits.
+// scores one key, and then accumulates 16 dimensions of some of the values.
 
-struct Parameters {
-    count: u32,
-    heads: u32,
-    kv_heads: u32,
-    runs: u32,
-    row_bytes: u32,
-    splits: u32,
-    causal: u32,
-    // These two are 0 if there is none.
-    window: u32,
-    cap: f32,
-    scale: f32,
-}
-
-var<immediate> p: Parameters;
-@group(0) @binding(2) var<storage> queries: array<mat4x4f>;
-@group(0) @binding(3) var<storage> table: array<u32>;
-// For each split, its weighted sum of values, its maximum score and its sum of weights.
-@group(0) @binding(4) var<storage, read_write> splits: array<f32>;
+// For each token, the scores and indices of its selected groups.
+@bind var<storage> selection: array<vec2u>;
 
 const LANES = 64u;
-const LOWEST = -1e30;
+// The values of `p.visible`: a window; the last position of each group; or whole groups, and the unfinished one.
+const WINDOW = 0u;
+const ENTRIES = 1u;
 
 var<workgroup> scores: array<f32, LANES>;
 var<workgroup> sums: array<mat4x4f, LANES>;
 var<workgroup> totals: array<f32, LANES>;
 
+fn seen_groups(token: u32) -> u32 {
+    let whole = (position_of(token) + 1u) / p.group_size;
+    return select(min(whole, p.selected), whole, p.selected == 0u);
+}
+
+fn seen_group(token: u32, index: u32) -> u32 {
+    if p.selected == 0u {
+        return index;
+    }
+    return selection[token * p.selected + index].y;
+}
+
+// The range of the indices that `seen_position` takes.
+fn seen_range(token: u32) -> vec2u {
+    if p.visible == WINDOW {
+        return window_of(token);
+    }
+    let in_groups = seen_groups(token) * p.group_size + (position_of(token) + 1u) % p.group_size;
+    return vec2u(0u, select(in_groups, seen_groups(token), p.visible == ENTRIES));
+}
+
+fn seen_position(token: u32, index: u32) -> u32 {
+    if p.visible == WINDOW {
+        return index;
+    }
+    if p.visible == ENTRIES {
+        return (seen_group(token, index) + 1u) * p.group_size - 1u;
+    }
+    var group = (position_of(token) + 1u) / p.group_size;
+    if index / p.group_size < seen_groups(token) {
+        group = seen_group(token, index / p.group_size);
+    }
+    return group * p.group_size + index % p.group_size;
+}
+
 @compute @workgroup_size(LANES)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
-    let query = workgroup_index(group);
-    if query >= p.count {
-        return;
-    }
+    let query = p.first_group + group.x;
     let token = query / p.heads;
     let kv_head = query % p.heads / (p.heads / p.kv_heads);
-    let next = position_of(token) + 1u;
-    let window = select(p.window, sequence_length(token), p.window == 0u);
-    let start = next - min(next, window);
-    let end = next + select(min(sequence_length(token) - next, window - 1u), 0u, p.causal != 0u);
+    let range = seen_range(token);
     // Lanes with the same `slice` add the same positions. The last few lanes may have no slice.
-    let slices = LANES / p.runs;
-    let slice = lane / p.runs;
+    let slices = LANES / p.output_runs;
+    let slice = lane / p.output_runs;
 
     var max_score = LOWEST;
     var total = 0.0;
     var sum = mat4x4f();
-    for (var first = start + group.y * LANES; first < end; first += p.splits * LANES) {
-        let count = min(end - first, LANES);
+    for (var first = range.x + group.y * LANES; first < range.y; first += p.splits * LANES) {
+        let count = min(range.y - first, LANES);
         if lane < count {
-            let key = row_at(token, first + lane, kv_head, 0u);
-            var score = 0.0;
-            for (var run = 0u; run < p.runs; run++) {
-                score += dot16(values_of(unpack(key, run)), queries[query * p.runs + run]);
+            let position = seen_position(token, first + lane);
+            var product = 0.0;
+            for (var run = 0u; run < p.query_runs; run++) {
+                product += dot16(key_run(token, position, kv_head, run), queries[query * p.query_runs + run]);
             }
-            score *= p.scale;
-            if p.cap != 0.0 {
-                score = soft_cap(score, p.cap);
-            }
-            scores[lane] = score;
+            scores[lane] = score_of(product);
         }
         workgroupBarrier();
         let previous_max = max_score;
@@ -72,7 +82,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
         for (var i = slice; i < count && slice < slices; i += slices) {
             let weight = exp(scores[i] - max_score);
             total += weight;
-            sum += values_of(unpack(row_at(token, first + i, kv_head, 1u), lane % p.runs)) * weight;
+            sum += value_run(token, seen_position(token, first + i), kv_head, lane % p.output_runs) * weight;
         }
         workgroupBarrier();
     }
@@ -80,20 +90,11 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     sums[lane] = sum;
     totals[lane] = total;
     workgroupBarrier();
-    let width = 16u * p.runs;
-    let split = (query * p.splits + group.y) * (width + 2u);
-    for (var i = lane; i < width; i += LANES) {
-        var value = 0.0;
+    for (var i = lane; i < 16u * p.output_runs; i += LANES) {
+        var merged = vec2f();
         for (var other = 0u; other < slices; other++) {
-            value += sums[other * p.runs + i / 16u][i / 4u % 4u][i % 4u];
+            merged += vec2f(sums[other * p.output_runs + i / 16u][i / 4u % 4u][i % 4u], totals[other * p.output_runs]);
         }
-        splits[split + i] = value;
-    }
-    if lane == 0u {
-        for (var other = 1u; other < slices; other++) {
-            total += totals[other * p.runs];
-        }
-        splits[split + width] = max_score;
-        splits[split + width + 1u] = total;
+        store(query, group.y, i, merged.x, max_score, merged.y);
     }
 }

@@ -3,7 +3,7 @@
 struct Parameters { before: u32 }
 
 var<immediate> p: Parameters;
-@group(0) @binding(0) var<storage, read_write> passes: u32;
+@bind var<storage, read_write> passes: u32;
 
 @compute @workgroup_size(1)
 fn main() {

@@ -6,15 +6,14 @@
 struct Parameters { key_heads: u32, value_heads: u32, value_dim: u32, tiled: u32, state_size: u32 }
 
 var<immediate> p: Parameters;
-@group(0) @binding(0) var<storage> qkv: array<f32>;
-@group(0) @binding(1) var<storage> decays: array<f32>;
-@group(0) @binding(2) var<storage> betas: array<f32>;
-@group(0) @binding(3) var<storage> decay_rates: array<f32>;
-@group(0) @binding(4) var<storage> decay_biases: array<f32>;
-// Each sequence's first row, number of rows and state.
-@group(0) @binding(5) var<storage> spans: array<vec4u>;
-@group(0) @binding(6) var<storage, read_write> states: array<f32>;
-@group(0) @binding(7) var<storage, read_write> output: array<f32>;
+@bind var<storage> qkv: array<f32>;
+@bind var<storage> decays: array<f32>;
+@bind var<storage> betas: array<f32>;
+@bind var<storage> decay_rates: array<f32>;
+@bind var<storage> decay_biases: array<f32>;
+@bind var<storage> spans: array<Span>;
+@bind var<storage, read_write> states: array<f32>;
+@bind var<storage, read_write> output: array<f32>;
 
 const COLUMNS = 16u;
 const SLICES = 8u;
@@ -30,7 +29,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     let output_column = workgroup_index(group) * COLUMNS + lane % COLUMNS;
     let head = output_column / p.value_dim;
     let first_key = lane / COLUMNS * KEYS_PER_LANE;
-    let first_cell = span.z * p.state_size + (head * KEY_DIM + first_key) * p.value_dim + output_column % p.value_dim;
+    let first_cell = span.state * p.state_size + (head * KEY_DIM + first_key) * p.value_dim + output_column % p.value_dim;
     let key_head = select(head / (p.value_heads / p.key_heads), head % p.key_heads, p.tiled != 0u);
     let keys = p.key_heads * KEY_DIM;
     let width = p.value_heads * p.value_dim;
@@ -39,7 +38,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     for (var i = 0u; i < KEYS_PER_LANE; i++) {
         cells[i] = states[first_cell + i * p.value_dim];
     }
-    for (var token = span.x; token < span.x + span.y; token++) {
+    for (var token = span.first_row; token < span.first_row + span.rows; token++) {
         let row = token * (2u * keys + width);
         let query = row + key_head * KEY_DIM + first_key;
         var reads = vec2f();

@@ -1,65 +1,47 @@
-// GEMM, for many tokens. A workgroup computes 64 outputs for 32 rows, 32 inputs at a time: each lane unpacks one
-// run into shared memory, and then sums a block of four outputs by four rows. `routing` is from `moe_group.wgsl`.
+// GEMM, for many tokens. Each lane unpacks one run into workgroup memory, and then sums blocks of four outputs by four
+// rows.
 
-const OUTPUTS = 64u;
-const ROWS = 32u;
+const BLOCKS = ROWS / 32u;
 
 // Both are [four inputs][output or row], so that neighbouring lanes read neighbouring entries.
-var<workgroup> weights: array<vec4f, 8u * OUTPUTS>;
-var<workgroup> inputs: array<vec4f, 8u * ROWS>;
-
-fn row_of(expert: u32, place: u32) -> u32 {
-    if p.expert_rows == 0u {
-        return place;
-    }
-    return routing[expert * (p.tokens + 1u) + 1u + place];
-}
+var<workgroup> weights: array<vec4<Stored>, 8u * OUTPUTS>;
+var<workgroup> inputs: array<vec4<Stored>, 8u * ROWS>;
 
 @compute @workgroup_size(128)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
-    let tiles = (p.tokens + ROWS - 1u) / ROWS;
-    let expert = group.y / tiles;
-    let first_place = group.y % tiles * ROWS;
-    let first = workgroup_index(group) * OUTPUTS;
-    var places = p.count;
-    if p.expert_rows != 0u {
-        places = routing[expert * (p.tokens + 1u)];
-    }
-    let start = row_in_stack(expert, first);
-    if first_place >= places || start + OUTPUTS <= p.part_start || start >= p.part_start + p.part_rows {
+    let tile = tile_of(group);
+    if !has_work(tile) {
         return;
     }
-
-    let my_weights = weights_offset(expert, first + lane % OUTPUTS);
-    let my_input = row_of(expert, min(first_place + lane % ROWS, places - 1u)) / p.rows_per_input * p.runs * 4u;
     let column = lane % 16u;
     let place = lane / 16u;
-    var sums = mat4x4f();
+    var sums: array<mat4x4f, BLOCKS>;
     for (var run = 0u; run < p.runs; run += 2u) {
-        let side = lane / OUTPUTS;
-        let values = values_of(unpack(my_weights, min(run + side, p.runs - 1u)));
-        let to = side * 4u * OUTPUTS + lane % OUTPUTS;
-        weights[to] = values[0];
-        weights[to + OUTPUTS] = values[1];
-        weights[to + 2u * OUTPUTS] = values[2];
-        weights[to + 3u * OUTPUTS] = values[3];
-        let fours = min(p.runs - run, 2u) * 4u;
-        for (var four = lane / ROWS; four < fours; four += 4u) {
-            inputs[four * ROWS + lane % ROWS] = input[my_input + run * 4u + four];
+        let unpacked = tile_weights(tile, lane % OUTPUTS, run + lane / OUTPUTS);
+        for (var i = 0u; i < 4u; i++) {
+            weights[(lane / OUTPUTS * 4u + i) * OUTPUTS + lane % OUTPUTS] = vec4<Stored>(unpacked[i]);
+        }
+        if lane < 2u * ROWS {
+            let loaded = tile_inputs(tile, lane % ROWS, run + lane / ROWS);
+            for (var i = 0u; i < 4u; i++) {
+                inputs[(lane / ROWS * 4u + i) * ROWS + lane % ROWS] = vec4<Stored>(loaded[i]);
+            }
         }
         workgroupBarrier();
-        for (var four = 0u; four < fours; four++) {
+        for (var four = 0u; four < min(p.runs - run, 2u) * 4u; four++) {
             let w = four * OUTPUTS + column;
-            let x = four * ROWS + place;
-            sums += transpose(mat4x4f(weights[w], weights[w + 16u], weights[w + 32u], weights[w + 48u]))
-                * mat4x4f(inputs[x], inputs[x + 8u], inputs[x + 16u], inputs[x + 24u]);
+            let left = mat4x4f(vec4f(weights[w]), vec4f(weights[w + 16u]), vec4f(weights[w + 32u]), vec4f(weights[w + 48u]));
+            for (var block = 0u; block < BLOCKS; block++) {
+                let x = four * ROWS + 32u * block + place;
+                let right = mat4x4f(vec4f(inputs[x]), vec4f(inputs[x + 8u]), vec4f(inputs[x + 16u]), vec4f(inputs[x + 24u]));
+                sums[block] += transpose(left) * right;
+            }
         }
         workgroupBarrier();
     }
-    for (var j = 0u; j < 4u; j++) {
-        let at = first_place + place + 8u * j;
-        for (var i = 0u; i < 4u && at < places; i++) {
-            store(expert, row_of(expert, at), first + column + 16u * i, sums[j][i]);
+    for (var j = 0u; j < 4u * BLOCKS; j++) {
+        for (var i = 0u; i < 4u; i++) {
+            store_in_tile(tile, place + 8u * j, column + 16u * i, sums[j / 4u][j % 4u][i]);
         }
     }
 }

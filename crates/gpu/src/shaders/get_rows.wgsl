@@ -3,8 +3,8 @@
 struct Parameters { count: u32, runs: u32, row_bytes: u32, part_start: u32, part_rows: u32 }
 
 var<immediate> p: Parameters;
-@group(0) @binding(2) var<storage> indices: array<u32>;
-@group(0) @binding(3) var<storage, read_write> output: array<mat4x4f>;
+@bind var<storage> indices: array<u32>;
+@bind var<storage, read_write> output: array<mat4x4f>;
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {

@@ -3,7 +3,7 @@
 struct Parameters { count: u32, length: u32 }
 
 var<immediate> p: Parameters;
-@group(0) @binding(0) var<storage, read_write> values: array<f32>;
+@bind var<storage, read_write> values: array<f32>;
 
 const LANES = 64u;
 

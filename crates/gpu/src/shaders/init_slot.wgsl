@@ -3,7 +3,7 @@
 struct Parameters { size: u32, slot: u32, copies: u32, source: u32 }
 
 var<immediate> p: Parameters;
-@group(0) @binding(0) var<storage, read_write> slots: array<u32>;
+@bind var<storage, read_write> slots: array<u32>;
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {

@@ -1,49 +1,36 @@
-// Shared by GEMV and GEMM. The buffer holds rows `part_start..part_start + part_rows` of a stack of
-// matrices, and outputs that need other rows are left for another dispatch.
+// Shared by GEMV and GEMM. Each vector has a value for each matrix of the dispatch.
 
 struct Parameters {
-    // Rows of output: one for each token, or for each route.
-    count: u32,
+    outputs: vec4u,
+    first_row: vec4u,
+    // The rows in each expert's or head's matrix.
+    expert_rows: vec4u,
+    biased: vec4u,
     runs: u32,
-    outputs: u32,
-    row_bytes: u32,
-    first_row: u32,
-    part_start: u32,
-    part_rows: u32,
-    biased: u32,
-    // The rows in each expert's matrix, or 0 if there is no routing.
-    expert_rows: u32,
+    tokens: u32,
+    // Without routing, a token has a row for each head, and each head has its own matrix.
+    heads: u32,
+    routed: u32,
     // This many consecutive rows of output have the same row of input.
     rows_per_input: u32,
-    // The most routes that can lead to one expert.
-    tokens: u32,
+    // The buffer holds these rows of a stack of matrices. Outputs that need others are left for another dispatch.
+    part_start: u32,
+    part_rows: u32,
+    // Whether the products are added to what the output holds.
+    adds: u32,
+    // The gate's function, as in `functions.wgsl`.
+    function: u32,
+    a: f32,
+    b: f32,
+    epsilon: f32,
+    first_group: u32,
 }
 
 var<immediate> p: Parameters;
-@group(0) @binding(2) var<storage> input: array<vec4f>;
-@group(0) @binding(3) var<storage> bias: array<f32>;
-@group(0) @binding(4) var<storage> routing: array<u32>;
-@group(0) @binding(5) var<storage, read_write> output: array<f32>;
+@bind var<storage> input: array<vec4f>;
+@bind var<storage> routing: array<u32>;
 
-fn row_in_stack(expert: u32, column: u32) -> u32 {
-    return expert * p.expert_rows + p.first_row + column;
-}
-
-fn is_in_part(expert: u32, column: u32) -> bool {
-    return column < p.outputs && row_in_stack(expert, column) - p.part_start < p.part_rows;
-}
-
-// Where the weights of an output start. An output outside this part is clamped to a row inside it.
-fn weights_offset(expert: u32, column: u32) -> u32 {
-    return min(row_in_stack(expert, column) - p.part_start, p.part_rows - 1u) * p.row_bytes;
-}
-
-fn store(expert: u32, row: u32, column: u32, value: f32) {
-    if is_in_part(expert, column) {
-        var sum = value;
-        if p.biased != 0u {
-            sum += bias[row_in_stack(expert, column)];
-        }
-        output[row * p.outputs + column] = sum;
-    }
+fn input_run(row: u32, run: u32) -> mat4x4f {
+    let at = (row / p.rows_per_input * p.runs + run) * 4u;
+    return mat4x4f(input[at], input[at + 1u], input[at + 2u], input[at + 3u]);
 }

@@ -3,9 +3,9 @@
 struct Parameters { values: u32, width: u32, used: u32 }
 
 var<immediate> p: Parameters;
-@group(0) @binding(0) var<storage> results: array<f32>;
-@group(0) @binding(1) var<storage> weights: array<f32>;
-@group(0) @binding(2) var<storage, read_write> output: array<f32>;
+@bind var<storage> results: array<f32>;
+@bind var<storage> weights: array<f32>;
+@bind var<storage, read_write> output: array<f32>;
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {

@@ -3,8 +3,8 @@
 struct Parameters { tokens: u32, experts: u32, used: u32 }
 
 var<immediate> p: Parameters;
-@group(0) @binding(0) var<storage> experts: array<u32>;
-@group(0) @binding(1) var<storage, read_write> queues: array<u32>;
+@bind var<storage> experts: array<u32>;
+@bind var<storage, read_write> queues: array<u32>;
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {

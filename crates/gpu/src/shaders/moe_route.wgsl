@@ -6,7 +6,11 @@ struct Parameters {
     used: u32,
     renormalize: u32,
     scaled: u32,
-    sigmoid: u32,
+    // Whether the scores are weights as they are, or after a square root. Otherwise they are logits.
+    direct: u32,
+    square_root: u32,
+    // Whether `table` lists the experts for each token id.
+    listed: u32,
     biased: u32,
     groups: u32,
     groups_used: u32,
@@ -14,11 +18,13 @@ struct Parameters {
 }
 
 var<immediate> p: Parameters;
-@group(0) @binding(0) var<storage> scores: array<f32>;
-@group(0) @binding(1) var<storage> scales: array<f32>;
-@group(0) @binding(2) var<storage> biases: array<f32>;
-@group(0) @binding(3) var<storage, read_write> experts: array<u32>;
-@group(0) @binding(4) var<storage, read_write> weights: array<f32>;
+@bind var<storage> scores: array<f32>;
+@bind var<storage> scales: array<f32>;
+@bind var<storage> biases: array<f32>;
+@bind var<storage> table: array<u32>;
+@bind var<storage> token_ids: array<u32>;
+@bind var<storage, read_write> experts: array<u32>;
+@bind var<storage, read_write> weights: array<f32>;
 
 const LANES = 64u;
 const LOWEST = -3e38;
@@ -33,11 +39,18 @@ fn order(score: f32) -> i32 {
     return select(size, -size, bitcast<i32>(score) < 0);
 }
 
-fn biased_score(first: u32, expert: u32) -> f32 {
-    if p.biased != 0u {
-        return scores[first + expert] + biases[expert];
+fn score_of(first: u32, expert: u32) -> f32 {
+    if p.square_root != 0u {
+        return sqrt(scores[first + expert]);
     }
     return scores[first + expert];
+}
+
+fn biased_score(first: u32, expert: u32) -> f32 {
+    if p.biased != 0u {
+        return score_of(first, expert) + biases[expert];
+    }
+    return score_of(first, expert);
 }
 
 // A group is as good as the sum of its two best sigmoid scores, or as its best logit.
@@ -48,7 +61,7 @@ fn merit(first: u32, group: u32) -> i32 {
         let score = biased_score(first, expert);
         best = vec2f(max(best.x, score), max(best.y, min(best.x, score)));
     }
-    return order(select(best.x, best.x + best.y, p.sigmoid != 0u));
+    return order(select(best.x, best.x + best.y, p.direct != 0u));
 }
 
 fn choice_order(first: u32, expert: u32) -> i32 {
@@ -58,8 +71,8 @@ fn choice_order(first: u32, expert: u32) -> i32 {
 
 // Before it is divided by the total.
 fn weight_of(first: u32, expert: u32) -> f32 {
-    let score = scores[first + expert];
-    return select(exp(score - scores[first + chosen[0]]), score, p.sigmoid != 0u);
+    let score = score_of(first, expert);
+    return select(exp(score - scores[first + chosen[0]]), score, p.direct != 0u);
 }
 
 @compute @workgroup_size(LANES)
@@ -81,7 +94,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     group_ranks[lane] = group_rank;
     workgroupBarrier();
 
-    for (var expert = lane; expert < p.experts; expert += LANES) {
+    if p.listed != 0u && lane < p.used {
+        chosen[lane] = table[token_ids[token] * p.used + lane];
+    }
+    for (var expert = lane; p.listed == 0u && expert < p.experts; expert += LANES) {
         let mine = choice_order(first, expert);
         var rank = 0u;
         for (var other = 0u; other < p.experts; other++) {
@@ -101,7 +117,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
         for (var rank = 0u; rank < p.used; rank++) {
             total += weight_of(first, chosen[rank]);
         }
-    } else if p.sigmoid == 0u {
+    } else if p.direct == 0u {
         for (var expert = 0u; expert < p.experts; expert++) {
             total += weight_of(first, expert);
         }

@@ -1,12 +1,24 @@
 // An RMS norm or, if `centered`, a layer norm of each `width` values. A workgroup normalizes one such row.
+// A residual may first be added to the input, which keeps the sum.
 
-struct Parameters { count: u32, width: u32, epsilon: f32, centered: u32, weighted: u32, biased: u32, in_place: u32 }
+struct Parameters {
+    count: u32,
+    width: u32,
+    epsilon: f32,
+    centered: u32,
+    weighted: u32,
+    biased: u32,
+    in_place: u32,
+    // 1 if the residual is in `addend`, and 2 if it is in `output`.
+    adds: u32,
+}
 
 var<immediate> p: Parameters;
-@group(0) @binding(0) var<storage> input: array<f32>;
-@group(0) @binding(1) var<storage> weight: array<f32>;
-@group(0) @binding(2) var<storage> bias: array<f32>;
-@group(0) @binding(3) var<storage, read_write> output: array<f32>;
+@bind var<storage> addend: array<f32>;
+@bind var<storage> weight: array<f32>;
+@bind var<storage> bias: array<f32>;
+@bind var<storage, read_write> input: array<f32>;
+@bind var<storage, read_write> output: array<f32>;
 
 const LANES = 128u;
 
@@ -45,6 +57,16 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
         return;
     }
     let first = workgroup_index(group) * p.width;
+    // A lane reads only the values that it has written.
+    for (var i = first + lane; p.adds != 0u && i < first + p.width; i += LANES) {
+        if p.in_place != 0u {
+            output[i] += addend[i];
+        } else if p.adds == 1u {
+            input[i] += addend[i];
+        } else {
+            input[i] += output[i];
+        }
+    }
     var mean = 0.0;
     if p.centered != 0u {
         for (var i = lane; i < p.width; i += LANES) {

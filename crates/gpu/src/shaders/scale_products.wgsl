@@ -1,4 +1,4 @@
-// Multiplies products by their matrix's scale, or by their expert's, and then adds the bias.
+// Multiplies products by their matrix's scale, or by their expert's or head's, and then adds the bias.
 
 struct Parameters {
     values: u32,
@@ -7,13 +7,15 @@ struct Parameters {
     biased: u32,
     // The rows in each expert's matrix, or 0 if there is no routing.
     expert_rows: u32,
+    // Without routing, consecutive rows take this many scales in turn.
+    scales: u32,
 }
 
 var<immediate> p: Parameters;
-@group(0) @binding(0) var<storage> scales: array<f32>;
-@group(0) @binding(1) var<storage> bias: array<f32>;
-@group(0) @binding(2) var<storage> routing: array<u32>;
-@group(0) @binding(3) var<storage, read_write> products: array<f32>;
+@bind var<storage> scales: array<f32>;
+@bind var<storage> bias: array<f32>;
+@bind var<storage> routing: array<u32>;
+@bind var<storage, read_write> products: array<f32>;
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
@@ -25,7 +27,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     if p.expert_rows != 0u {
         expert = routing[at / p.width];
     }
-    var value = products[at] * scales[expert];
+    var value = products[at] * scales[expert + at / p.width % p.scales];
     if p.biased != 0u {
         value += bias[expert * p.expert_rows + p.first_row + at % p.width];
     }

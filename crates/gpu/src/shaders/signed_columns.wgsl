@@ -3,10 +3,10 @@
 struct Parameters { values: u32, width: u32, reordered: u32 }
 
 var<immediate> p: Parameters;
-@group(0) @binding(0) var<storage> input: array<f32>;
-@group(0) @binding(1) var<storage> order: array<u32>;
-@group(0) @binding(2) var<storage> signs: array<f32>;
-@group(0) @binding(3) var<storage, read_write> output: array<f32>;
+@bind var<storage> input: array<f32>;
+@bind var<storage> order: array<u32>;
+@bind var<storage> signs: array<f32>;
+@bind var<storage, read_write> output: array<f32>;
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {

@@ -1,19 +1,39 @@
 // Writes all tokens' keys and values to the KV cache, in a type of BITS bits a value. Each lane makes one whole
 // word, so that no two write to the same one.
+//
+// With `pairs`, the keys go through RoPE on their way, and so do the queries if they have `heads`. The grid has a row
+// for the keys, one for the values and one for the queries.
 
-struct Parameters { count: u32, kv_heads: u32, head_dim: u32, row_bytes: u32 }
+struct Parameters {
+    kv_heads: u32,
+    key_bytes: u32,
+    value_bytes: u32,
+    ratio: u32,
+    tokens: u32,
+    head_dim: u32,
+    value_dim: u32,
+    heads: u32,
+    pairs: u32,
+    adjacent: u32,
+}
 
 var<immediate> p: Parameters;
-@group(0) @binding(0) var<storage> keys: array<f32>;
-@group(0) @binding(1) var<storage> values: array<f32>;
-@group(0) @binding(2) var<storage> table: array<u32>;
-@group(0) @binding(3) var<storage, read_write> pages: array<u32>;
+@bind var<storage> keys: array<f32>;
+@bind var<storage> values: array<f32>;
+@bind var<storage, read_write> pages: array<u32>;
 
-fn source(is_value: u32, at: u32) -> f32 {
-    if is_value == 0u {
-        return keys[at];
+// Value `at` of a row, which is one head of one token.
+fn source(is_value: bool, row: u32, at: u32) -> f32 {
+    if is_value {
+        return values[row * p.value_dim + at];
     }
-    return values[at];
+    if at >= 2u * p.pairs {
+        return keys[row * p.head_dim + at];
+    }
+    let pair = select(at % p.pairs, at / 2u, p.adjacent != 0u);
+    let places = places_of(pair);
+    let both = rotate(vec2f(keys[row * p.head_dim + places.x], keys[row * p.head_dim + places.y]), row / p.kv_heads, pair);
+    return select(both.y, both.x, at == places.x);
 }
 
 fn to_half(x: f32) -> u32 {
@@ -28,20 +48,21 @@ fn nibble_code(x: f32) -> u32 {
     return min(u32(x + 8.5), 15u);
 }
 
-// Two bytes of the row whose values start at `first`.
-fn encode_u16(is_value: u32, first: u32, index: u32) -> u32 {
+// Two bytes of a row.
+fn encode_u16(is_value: bool, row: u32, index: u32) -> u32 {
     if BITS == 16u {
-        return to_half(source(is_value, first + index));
+        return to_half(source(is_value, row, index));
     }
     // Q8_0 and Q4_0: a scale `d`, and then 32 codes.
     let block_u16s = 1u + 2u * BITS;
-    if index / block_u16s * 32u >= p.head_dim {
+    let block = index / block_u16s * 32u;
+    let end = min(block + 32u, select(p.head_dim, p.value_dim, is_value));
+    if block >= end {
         return 0u;
     }
-    let block = first + index / block_u16s * 32u;
     var extreme = 0.0;
-    for (var i = 0u; i < 32u; i++) {
-        let x = source(is_value, block + i);
+    for (var at = block; at < end; at++) {
+        let x = source(is_value, row, at);
         extreme = select(extreme, x, abs(x) > abs(extreme));
     }
     let d = select(extreme / -8.0, abs(extreme) / 127.0, BITS == 8u);
@@ -52,11 +73,11 @@ fn encode_u16(is_value: u32, first: u32, index: u32) -> u32 {
     var bytes = 0u;
     for (var i = 0u; i < 2u; i++) {
         let at = block + 2u * (index % block_u16s - 1u) + i;
-        let x = source(is_value, at) * inverse;
+        let x = source(is_value, row, at) * inverse;
         if BITS == 8u {
             bytes |= byte_code(x) << (8u * i);
         } else {
-            bytes |= (nibble_code(x) | (nibble_code(source(is_value, at + 16u) * inverse) << 4u)) << (8u * i);
+            bytes |= (nibble_code(x) | (nibble_code(source(is_value, row, at + 16u) * inverse) << 4u)) << (8u * i);
         }
     }
     return bytes;
@@ -65,18 +86,27 @@ fn encode_u16(is_value: u32, first: u32, index: u32) -> u32 {
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
     let at = workgroup_index(group) * 64u + lane;
-    if at >= p.count {
+    if group.y == 2u {
+        if at < p.tokens * p.heads * p.pairs {
+            rotate_in_place(at);
+        }
         return;
     }
-    let is_value = group.y;
-    let row = at / (p.row_bytes / 4u);
-    let word = at % (p.row_bytes / 4u);
+    let is_value = group.y == 1u;
+    let row_words = select(p.key_bytes, p.value_bytes, is_value) / 4u;
+    if at >= p.tokens * p.kv_heads * row_words {
+        return;
+    }
+    let row = at / row_words;
+    let word = at % row_words;
     let token = row / p.kv_heads;
-    let first = row * p.head_dim;
+    if (position_of(token) + 1u) % p.ratio != 0u {
+        return;
+    }
     let to = row_at(token, position_of(token), row % p.kv_heads, is_value) / 4u + word;
     if BITS == 32u {
-        pages[to] = bitcast<u32>(source(is_value, first + word));
+        pages[to] = bitcast<u32>(source(is_value, row, word));
     } else {
-        pages[to] = encode_u16(is_value, first, 2u * word) | (encode_u16(is_value, first, 2u * word + 1u) << 16u);
+        pages[to] = encode_u16(is_value, row, 2u * word) | (encode_u16(is_value, row, 2u * word + 1u) << 16u);
     }
 }

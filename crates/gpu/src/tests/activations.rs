@@ -3,7 +3,7 @@ use packwise_kernels::{Activation, Cpu, Pairing, ThreadPool};
 
 use super::{gpu, noise, sigmoid};
 use crate::kernel::MAX_GRID_X;
-use crate::{Activations, Buffer, Function, Norm};
+use crate::{Activations, Buffer, Function, Norm, NormInput, Rope};
 
 fn cpu() -> Cpu {
     Cpu::new(ThreadPool::new(1).unwrap()).unwrap()
@@ -23,6 +23,7 @@ fn activations_agree_with_the_cpu_alone_and_as_gates() {
         (Function::GeluTanh, Activation::GeluTanh),
         (Function::GeluErf, Activation::Gelu),
         (Function::ClampedSwiglu { alpha, limit }, Activation::ClampedSilu { alpha, limit }),
+        (Function::LimitedSwiglu { limit }, Activation::LimitedSilu { limit }),
     ] {
         let [mut x, y] = [(); 2].map(|()| noise(&mut rng, 210).iter().map(|value| 6.0 * value).collect::<Vec<_>>());
         x[0] = -3000.0;
@@ -76,9 +77,20 @@ fn norms_agree_with_the_cpu() {
             true => cpu.layer_norm(None, &weight, Some(&bias), 0.01, &mut expected),
             false => cpu.rms_norm(None, &weight, 0.01, &mut expected),
         }
-        gpu.normalize(norm, Some(&input), &mut output);
-        gpu.normalize(norm, None, &mut input);
-        [input, output].iter().for_each(|rows| gpu.assert_close(rows, &doubles(&expected), 2e-6, (width, centered)));
+        gpu.normalize(norm, NormInput::Apart(&mut input, None), &mut output);
+        gpu.normalize(norm, NormInput::InPlace(None), &mut input);
+
+        // Each way to add a residual, here of two halves.
+        let half: Vec<f32> = x.iter().map(|value| 0.5 * value).collect();
+        let [residual, mut first, mut second, mut in_place, mut apart, mut reused] =
+            [(); 6].map(|()| gpu.rows(&half, 2 * width));
+        gpu.normalize(norm, NormInput::InPlace(Some(&residual)), &mut in_place);
+        gpu.normalize(norm, NormInput::Apart(&mut first, Some(&residual)), &mut apart);
+        gpu.normalize(norm, NormInput::WithOutput(&mut second), &mut reused);
+        assert!(gpu.values(&first) == x && gpu.values(&second) == x);
+        for rows in [input, output, in_place, apart, reused] {
+            gpu.assert_close(&rows, &doubles(&expected), 2e-6, (width, centered));
+        }
     }
 }
 
@@ -89,7 +101,7 @@ fn rope_agrees_with_the_cpu() {
         let [mut x, cos, sin] = [5 * 3 * 32, 5 * 12, 5 * 12].map(|len| noise(&mut rng, len));
         let turns: Vec<f32> = cos.iter().zip(&sin).flat_map(|(&cos, &sin)| [cos, sin]).collect();
         let (mut values, angles) = (gpu.rows(&x, 3 * 32), gpu.rows(&turns, 24));
-        gpu.rope(&angles, pairing == Pairing::Adjacent, 32, &mut values);
+        gpu.rope(Rope { angles: &angles, adjacent: pairing == Pairing::Adjacent }, 32, &mut values);
         cpu.rope(&mut x, 3, 32, pairing, &cos, &sin);
         gpu.assert_close(&values, &doubles(&x), 1e-6, pairing);
     }
@@ -103,6 +115,12 @@ fn columns_and_rows_are_picked() {
     assert!(gpu.values(&output).iter().eq(x.chunks(16).flat_map(|run| &run[3..5])));
     gpu.copy_rows(&input, 1..4, &mut output);
     assert_eq!(gpu.values(&output), x[32..128]);
+    let mut repeated = Activations::default();
+    gpu.repeat(&input, 2, &mut repeated);
+    assert!(gpu.values(&repeated).iter().eq(x.chunks(32).flat_map(|row| row.iter().chain(row))));
+    gpu.join([&input, &repeated], 2, &mut output);
+    let joined = x.chunks(32).flat_map(|row| [&row[..16], row, &row[16..], row].concat());
+    assert!(gpu.values(&output).into_iter().eq(joined));
     gpu.write(&mut indices, &[1, 4]);
     gpu.keep_rows(&indices, 2, &mut input);
     assert_eq!(gpu.values(&input), [&x[32..64], &x[128..]].concat());

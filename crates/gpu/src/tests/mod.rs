@@ -7,30 +7,42 @@ mod attention;
 mod device;
 mod matmul;
 mod recurrent;
+mod top_k;
+mod translation;
+mod variants;
 
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use fastrand::Rng;
-use packwise_gguf::TensorType;
+use packwise_gguf::{Tensor, TensorInfo, TensorType};
 
-use crate::{Activations, Buffer, Gpu, Settings};
+use crate::{Activations, Buffer, Gpu, Matrix, Settings, Tuning, Variant};
 
 /// Small enough that a test's matrix can need several buffers.
 const LARGEST_BUFFER: usize = 12 << 20;
 
-fn open(memory: Option<usize>) -> Gpu {
-    let settings = Settings { memory, largest_buffer: Some(LARGEST_BUFFER), ..Settings::from_env().unwrap() };
-    Gpu::open(&settings).expect("these tests need a GPU, or lavapipe as scripts/test sets it up")
+fn open(settings: Settings) -> Gpu {
+    let settings =
+        Settings { adapter: Settings::from_env().unwrap().adapter, largest_buffer: Some(LARGEST_BUFFER), ..settings };
+    let gpu = Gpu::open(&settings).expect("these tests need a GPU, or lavapipe as scripts/test sets it up");
+    // Again, with the features of every variant.
+    let with_features = [Variant::Subgroups, Variant::F16, Variant::Cooperative].into_iter();
+    let tuning = with_features.filter(|&variant| gpu.can_run(variant)).fold(Tuning::default(), Tuning::with);
+    let mut gpu = Gpu::open(&Settings { tuning: Some(tuning), ..settings }).unwrap();
+    gpu.tune(Tuning::default());
+    gpu
 }
 
-/// One device for all, so that each pipeline is compiled once.
+/// One device for all, so that each pipeline is compiled once. It starts with the basic kernels.
 fn gpu() -> MutexGuard<'static, Gpu> {
-    static GPU: LazyLock<Mutex<Gpu>> = LazyLock::new(|| Mutex::new(open(None)));
-    GPU.lock().unwrap_or_else(PoisonError::into_inner)
+    static GPU: LazyLock<Mutex<Gpu>> = LazyLock::new(|| Mutex::new(open(Settings::default())));
+    let mut gpu = GPU.lock().unwrap_or_else(PoisonError::into_inner);
+    gpu.tune(Tuning::default());
+    gpu
 }
 
 fn kinds() -> impl Iterator<Item = TensorType> {
-    TensorType::ALL.iter().copied().filter(|&kind| crate::kernel::unpacker(kind).is_some())
+    TensorType::ALL.iter().copied().filter(|&kind| crate::source::unpacker(kind).is_some())
 }
 
 fn noise(rng: &mut Rng, len: usize) -> Vec<f32> {
@@ -58,10 +70,20 @@ fn sigmoid(x: f64) -> f64 {
 }
 
 impl Gpu {
+    #[track_caller]
+    fn tune(&mut self, tuning: Tuning) {
+        assert!(self.switch_to(tuning), "{} cannot run {tuning}", self.adapter().name);
+    }
+
     fn rows(&mut self, values: &[f32], width: usize) -> Activations {
         let mut rows = Activations::default();
         self.write_rows(values, width, &mut rows);
         rows
+    }
+
+    fn matrix(&mut self, kind: TensorType, columns: usize, blocks: &[u8]) -> Matrix {
+        let info = TensorInfo::new("matrix", kind, &[columns, blocks.len() / kind.row_bytes(columns).unwrap()]);
+        self.upload_matrix(&Tensor::from_bytes(info.unwrap(), blocks.to_vec()).unwrap()).unwrap()
     }
 
     fn vector(&mut self, values: &[f32]) -> Buffer {

@@ -1,7 +1,7 @@
 use fastrand::Rng;
 
 use super::{dot, gpu, noise, sigmoid};
-use crate::{Activations, DeltaNet, Gpu, Slots, Spans};
+use crate::{Activations, Conv, DeltaNet, Gpu, Slots, Span, Spans};
 
 /// Each step's sequences, as their numbers of tokens and their states. State 4 is forked from 0 before the last.
 const STEPS: [[(usize, usize); 2]; 3] = [[(5, 2), (1, 0)], [(1, 0), (2, 2)], [(3, 4), (1, 0)]];
@@ -16,7 +16,8 @@ fn in_steps(size: usize, mut step: impl FnMut(&mut Gpu, &Spans, &mut Slots, &mut
             gpu.prepare_slot(&mut slots, 4, Some(0));
             states[4] = states[0].clone();
         }
-        gpu.write_spans([(0..first, first_state), (first..first + second, second_state)].into_iter(), &mut spans);
+        let sequences = [(0..first, first_state), (first..first + second, second_state)];
+        gpu.write_spans(sequences.into_iter().map(|(rows, state)| Span { rows, state, first_slot: 0 }), &mut spans);
         step(
             &mut gpu,
             &spans,
@@ -30,20 +31,23 @@ fn in_steps(size: usize, mut step: impl FnMut(&mut Gpu, &Spans, &mut Slots, &mut
 #[test]
 fn a_convolution_carries_its_history() {
     let (mut rng, channels, taps) = (Rng::with_seed(5), 70, 4);
-    let filters = noise(&mut rng, channels * taps);
-    for silu in [false, true] {
-        in_steps((taps - 1) * channels, |gpu, spans, slots, states, owners| {
+    let (filters, bias) = (noise(&mut rng, channels * taps), noise(&mut rng, channels));
+    for (silu, dilation, is_biased) in [(false, 1, false), (true, 2, true)] {
+        in_steps((taps - 1) * dilation * channels, |gpu, spans, slots, states, owners| {
             let x = noise(&mut rng, owners.len() * channels);
             let (input, gpu_filters, mut output) =
                 (gpu.rows(&x, channels), gpu.vector(&filters), Activations::default());
-            gpu.causal_conv(&gpu_filters, silu, spans, &input, slots, &mut output);
+            let gpu_bias = gpu.vector(&bias);
+            let conv = Conv { filters: &gpu_filters, bias: is_biased.then_some(&gpu_bias), taps, dilation, silu };
+            gpu.causal_conv(conv, spans, &input, slots, &mut output);
             let mut expected = Vec::new();
             for (x, owner) in x.chunks(channels).zip(owners) {
                 let history = &mut states[owner];
                 history.extend(x.iter().copied().map(f64::from));
                 for (channel, filter) in filters.chunks(taps).enumerate() {
-                    let sum: f64 =
-                        (0..taps).map(|tap| f64::from(filter[tap]) * history[tap * channels + channel]).sum();
+                    let terms =
+                        (0..taps).map(|tap| f64::from(filter[tap]) * history[tap * dilation * channels + channel]);
+                    let sum = terms.sum::<f64>() + if is_biased { f64::from(bias[channel]) } else { 0.0 };
                     expected.push(if silu { sum * sigmoid(sum) } else { sum });
                 }
                 history.drain(..channels);

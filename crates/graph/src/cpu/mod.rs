@@ -23,6 +23,7 @@ use packwise_kernels::{self as kernels, Cpu, Matrix, Queries, Route};
 pub use self::buffers::{Activations, Buffers};
 pub use self::encoding::{Encoding, Hadamard, InputTransform};
 pub use self::linear::{CHUNK_ROWS, matmul_in_chunks};
+pub use self::ngrams::push_ngram_rows;
 use crate::{AttentionOp, BufferId, DeltaRule, Graph, KvId, KvSpec, Op, Scan, StateId, Step};
 
 pub trait Weights {

@@ -6,20 +6,12 @@ use super::{Executor, paged};
 use crate::{BufferId, StateId};
 
 impl Executor<'_> {
-    /// The state holds the earlier tokens, latest first. Each is its id plus one, and zero stands for the separator.
     pub(super) fn ngram_rows(&mut self, table: &NgramTable, state: StateId, output: BufferId) {
         let tokens = paged(self.sequences).tokens().to_vec();
         let (mut rows, mut rest) = (Vec::with_capacity(tokens.len() * table.sizes.len()), tokens.iter());
         self.sequences.with_state(state, &mut |states| {
             for (count, earlier) in states {
-                for &token in rest.by_ref().take(*count) {
-                    add_rows(table, token, earlier, &mut rows);
-                    earlier.rotate_right(1);
-                    earlier[0] = f32::from_bits(token + 1);
-                    if token == table.separator {
-                        earlier.fill(0.0);
-                    }
-                }
+                rest.by_ref().take(*count).for_each(|&token| push_ngram_rows(table, token, earlier, &mut rows));
             }
         });
 
@@ -35,13 +27,20 @@ impl Executor<'_> {
     }
 }
 
-/// Adds the row of each head.
-fn add_rows(table: &NgramTable, token: u32, earlier: &[f32], rows: &mut Vec<usize>) {
+/// Adds the index of each head's row for a token, and then adds the token to `earlier`.
+///
+/// That holds the earlier tokens, latest first. Each is its id plus one, and zero stands for the separator.
+pub fn push_ngram_rows(table: &NgramTable, token: u32, earlier: &mut [f32], rows: &mut Vec<usize>) {
     let mut heads = table.offsets.iter().zip(&table.sizes);
     let mut hash = u64::from(token) * table.multipliers[0];
     for (bits, multiplier) in earlier.iter().zip(&table.multipliers[1..]) {
         hash ^= u64::from(bits.to_bits().checked_sub(1).unwrap_or(table.separator)) * multiplier;
         let of_this_length = heads.by_ref().take(table.sizes.len() / earlier.len());
         rows.extend(of_this_length.map(|(offset, size)| (offset + hash % size) as usize));
+    }
+    earlier.rotate_right(1);
+    earlier[0] = f32::from_bits(token + 1);
+    if token == table.separator {
+        earlier.fill(0.0);
     }
 }

@@ -22,14 +22,19 @@ use crate::{Boundary, Graph, HostOp, Input, KvSpec, Op, StateSpec};
 ///
 /// With `quantized_kv`, heads go through a Hadamard transform on their way into and out of the KV cache.
 pub fn model(description: &Description, quantized_kv: bool) -> Graph {
+    model_with_layers(description, &(0..description.blueprint().layers.len()).collect::<Vec<_>>(), quantized_kv)
+}
+
+/// Like [`model`], but it skips all other layers.
+pub fn model_with_layers(description: &Description, layers: &[usize], quantized_kv: bool) -> Graph {
     let blueprint = description.blueprint();
     let mut lowering = Lowering { quantized_kv, ..Lowering::new(description) };
     let mut hidden = lowering.embedding(&blueprint.embedding);
     hidden = lowering.spread(hidden);
     lowering.boundary(Boundary::AfterLayers(0), hidden);
-    for (index, layer) in blueprint.layers.iter().enumerate() {
+    for &index in layers {
         lowering.layer = index;
-        let is_last = index + 1 == blueprint.layers.len();
+        let (layer, is_last) = (&blueprint.layers[index], Some(&index) == layers.last());
         // The blocks up to here are the layer's only ones that can mix tokens.
         let mixing = layer.blocks.iter().rposition(|block| mixes_tokens(&block.body)).map_or(0, |last| last + 1);
         for block in &layer.blocks[..mixing] {

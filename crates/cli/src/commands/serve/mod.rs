@@ -167,6 +167,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     config.timeout = Duration::from_secs(args.timeout.get().into());
     config.logs_requests = !args.quiet;
     config.disk_cache = args.disk_cache.map(|folder| DiskCache::open(folder, args.disk_cache_size)).transpose()?;
+    config.device_chooser = Some(Arc::new(crate::device::ForServer { has_disk_cache: config.disk_cache.is_some() }));
     config.api_key = args.api_key;
     Ok(packwise_server::serve(listener, specs, config)?)
 }

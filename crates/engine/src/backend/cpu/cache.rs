@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use packwise_arch::blueprint::ImageAttention;
 use packwise_gguf::TensorType;
 use packwise_graph::cpu::{Activations, PagedSequences, SequenceState, StateSlices};
 use packwise_graph::{KvId, StateId};
@@ -168,11 +167,7 @@ impl SequenceState for BatchState<'_> {
 
     fn attend(&mut self, cpu: &mut Cpu, cache: KvId, shape: Attention, queries: &[f32], out: &mut [f32]) {
         let kv = self.cache.layout.kv[cache.0];
-        let sees_ahead = |span: &Span| match span.attention {
-            ImageAttention::Causal => false,
-            ImageAttention::AllLayers => true,
-            ImageAttention::SlidingLayers => kv.spec.window.is_some(),
-        };
+        let sees_ahead = |span: &Span| span.sees_ahead(kv.spec.window.is_some());
         let (sees_ahead, mut shape) = (self.batch.spans.iter().map(sees_ahead).collect::<Vec<_>>(), shape);
         shape.sees_ahead = &sees_ahead;
         shape.kv_type = self.cache.layout.kv_type;

@@ -1,11 +1,11 @@
 //! Routed experts, as products whose matrix the device chooses for each row.
 
 use packwise_arch::blueprint::{Experts, Linear, Routing, Scoring};
-use packwise_gpu::{self as gpu, Activations, Function, Gpu, Router, Routes};
+use packwise_gpu::{self as gpu, Activations, Function, Fusion, Gpu, Router, Routes, Stack};
 use packwise_graph::Moe;
 use packwise_graph::cpu::ExpertObserver;
 
-use super::function;
+use super::steps::function;
 use super::weights::GpuWeights;
 
 /// Each has a row for every route: `used` rows for each token.
@@ -20,29 +20,54 @@ pub(super) struct MoeBuffers {
 }
 
 impl MoeBuffers {
-    pub fn run(&mut self, gpu: &mut Gpu, weights: &GpuWeights, moe: &Moe, [x, logits, y]: [&mut Activations; 3]) {
+    pub fn run(
+        &mut self,
+        gpu: &mut Gpu,
+        weights: &GpuWeights,
+        moe: &Moe,
+        token_ids: &gpu::Buffer,
+        [x, logits, y]: [&mut Activations; 3],
+    ) {
         let Self { routes, gate, projected, low_rank, lora_update } = self;
         let Moe { experts, lora: [gate_lora, up_lora, down_lora] } = moe;
-        let Routing { scoring, renormalize, scale, bias, groups, .. } = experts.routing;
-        let sigmoid = scoring == Scoring::Sigmoid;
+        let Routing { scoring, renormalize, scale, bias, groups, by_token, .. } = experts.routing;
+        let scoring = match scoring {
+            Scoring::Softmax => gpu::Scoring::Logits,
+            Scoring::Sigmoid => gpu::Scoring::Weights,
+            Scoring::SqrtSoftplus => gpu::Scoring::SquaredWeights,
+        };
+        let by_token = by_token.map(|table| [weights.vector(table), token_ids]);
         let [scales, bias] = [experts.scales, bias].map(|id| id.map(|id| weights.vector(id)));
         let groups = groups.map(|groups| [groups.count, groups.used]);
-        gpu.route(Router { used: experts.used, sigmoid, bias, groups, renormalize, scale, scales }, logits, routes);
+        gpu.route(
+            Router { used: experts.used, scoring, by_token, bias, groups, renormalize, scale, scales },
+            logits,
+            routes,
+        );
+        let stack = Stack::Experts(routes);
         let mut project = |gpu: &mut Gpu, linear, lora: &Option<[Linear; 2]>, x: &Activations, y: &mut Activations| {
-            gpu.project_encoded(weights.projection(linear), x, Some(routes), y);
+            gpu.project_encoded(weights.projection(linear), x, stack, y);
             if let Some([a, b]) = lora {
-                gpu.project_encoded(weights.projection(a), x, Some(routes), low_rank);
-                gpu.project_encoded(weights.projection(b), low_rank, Some(routes), lora_update);
+                gpu.project_encoded(weights.projection(a), x, stack, low_rank);
+                gpu.project_encoded(weights.projection(b), low_rank, stack, lora_update);
                 gpu.map(Function::Add, y, Some(lora_update));
             }
         };
-        project(gpu, &experts.gate, gate_lora, x, gate);
+        let (activation, both) =
+            (function(experts.activation), [&experts.gate, &experts.up].map(|linear| weights.projection(linear)));
+        let is_plain = gate_lora.is_none() && up_lora.is_none() && both.iter().all(|(_, encoding)| encoding.is_plain());
+        let both = both.map(|(projection, _)| projection);
         if experts.up.is(&experts.gate) {
+            project(gpu, &experts.gate, gate_lora, x, gate);
             gpu.copy_rows(gate, 0..gate.count(), projected);
+            gpu.map(activation, gate, Some(projected));
+        } else if is_plain && gpu.can_fuse(&both, x, stack) {
+            gpu.project_fused(&both, x, stack, Fusion { gate: Some(activation), ..Fusion::default() }, &mut [gate]);
         } else {
+            project(gpu, &experts.gate, gate_lora, x, gate);
             project(gpu, &experts.up, up_lora, x, projected);
+            gpu.map(activation, gate, Some(projected));
         }
-        gpu.map(function(experts.activation), gate, Some(projected));
         project(gpu, &experts.down, down_lora, gate, projected);
         gpu.combine_experts(routes, projected, y);
     }

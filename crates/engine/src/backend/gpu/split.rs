@@ -44,6 +44,10 @@ impl Backend for SplitBackend {
         self.cpu.cpu()
     }
 
+    fn gpu(&mut self) -> Option<&mut packwise_gpu::Gpu> {
+        self.gpu.gpu()
+    }
+
     fn is_async(&self) -> bool {
         true
     }
@@ -69,7 +73,7 @@ impl Backend for SplitBackend {
     }
 
     fn begin_layer(&mut self, layer: usize, live: &[BufferId]) {
-        if layer == self.first_gpu_layer {
+        if layer >= self.first_gpu_layer && !self.is_on_gpu {
             self.is_on_gpu = true;
             for &buffer in live {
                 let width = self.cpu.width(buffer);
@@ -80,6 +84,10 @@ impl Backend for SplitBackend {
 
     fn run(&mut self, graph: &Graph, step: &Step, batch: &Batch, observer: Option<ExpertObserver>) {
         self.current().run(graph, step, batch, observer);
+    }
+
+    fn run_fused(&mut self, graph: &Graph, steps: &[Step]) -> Option<usize> {
+        self.current().run_fused(graph, steps)
     }
 
     fn submit(&mut self) {
@@ -96,6 +104,10 @@ impl Backend for SplitBackend {
 
     fn keep_output_rows(&mut self, batch: &Batch, buffer: BufferId) {
         self.current().keep_output_rows(batch, buffer);
+    }
+
+    fn keep_largest(&mut self, buffer: BufferId, count: usize) {
+        self.current().keep_largest(buffer, count);
     }
 
     fn write(&mut self, values: &[f32], width: usize, buffer: BufferId) {

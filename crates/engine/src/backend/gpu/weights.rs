@@ -37,7 +37,9 @@ enum Stage {
 pub(super) fn check(program: &Program) -> Result<()> {
     let mut folds = program.description.links().iter().flat_map(|link| &link.storage.fold);
     folds.try_for_each(|fold| gpu::Fold::check(fold.block_size))?;
-    tensors(program).filter(|(_, role)| *role != Role::Vector).try_for_each(|(tensor, _)| {
+    let stages = last_stages(program);
+    let used = tensors(program).zip(stages).filter_map(|(tensor, stage)| stage.map(|_| tensor));
+    used.filter(|(_, role)| !matches!(role, Role::Vector | Role::Indices)).try_for_each(|(tensor, _)| {
         Matrix::check(tensor.kind(), tensor.row_len())
             .map_err(|cause| Error::GpuTensor { name: tensor.name().to_owned(), cause })
     })
@@ -55,8 +57,8 @@ impl GpuWeights {
     pub fn upload(gpu: &mut Gpu, program: &Program) -> Result<Self> {
         let tensors: Vec<_> = tensors(program).collect();
         let names: Vec<String> = tensors.iter().map(|(tensor, _)| tensor.name().to_owned()).collect();
-        let stages = last_stages(program, tensors.len());
-        let mut order: Vec<usize> = (0..tensors.len()).collect();
+        let stages = last_stages(program);
+        let mut order: Vec<usize> = (0..tensors.len()).filter(|&id| stages[id].is_some()).collect();
         order.sort_by_key(|&id| std::cmp::Reverse(stages[id]));
 
         let headroom = gpu.set_aside(HEADROOM)?;
@@ -67,10 +69,10 @@ impl GpuWeights {
                 Ok(weight) => weights[id] = Some(weight),
                 Err(gpu::Error::OutOfMemory { used }) => {
                     let layers = 0..program.description.blueprint().layers.len();
-                    let mut complete = layers.filter(|&layer| Stage::Layer(layer) > stages[id]);
+                    let mut complete = layers.filter(|&layer| Some(Stage::Layer(layer)) > stages[id]);
                     first_layer = complete.find(|&layer| can_start_at(program.graph, layer));
                     let first = Stage::Layer(first_layer.ok_or(Error::GpuTooSmall { used })?);
-                    let earlier = weights.iter_mut().zip(&stages).filter(|(_, stage)| **stage < first);
+                    let earlier = weights.iter_mut().zip(&stages).filter(|(_, stage)| **stage < Some(first));
                     earlier.for_each(|(weight, _)| *weight = None);
                     break;
                 }
@@ -78,8 +80,8 @@ impl GpuWeights {
             }
         }
         drop(headroom);
-        for (weight, (tensor, _)) in weights.iter().zip(tensors) {
-            weight.iter().try_for_each(|weight| fill(gpu, &tensor, weight))?;
+        for (weight, (tensor, role)) in weights.iter().zip(tensors) {
+            weight.iter().try_for_each(|weight| fill(gpu, &tensor, role, weight))?;
         }
         let mut encodings: Vec<Encoding> = weights.iter().map(|_| Encoding::default()).collect();
         for (id, link) in program.description.links().iter().enumerate().filter(|(id, _)| weights[*id].is_some()) {
@@ -118,22 +120,20 @@ impl GpuWeights {
 
 fn allocate(gpu: &mut Gpu, tensor: &Tensor, role: Role) -> gpu::Result<Weight> {
     match role {
-        Role::Vector => gpu.allocate(size_of::<f32>() * tensor.values()).map(Weight::Vector),
-        _ => gpu.allocate_matrix(tensor.kind(), tensor.row_len(), tensor.data().len()).map(Weight::Matrix),
+        Role::Vector | Role::Indices => gpu.allocate(size_of::<f32>() * tensor.values()).map(Weight::Vector),
+        _ => gpu.allocate_matrix(tensor).map(Weight::Matrix),
     }
 }
 
-fn fill(gpu: &mut Gpu, tensor: &Tensor, weight: &Weight) -> Result<()> {
+fn fill(gpu: &mut Gpu, tensor: &Tensor, role: Role, weight: &Weight) -> Result<()> {
     match weight {
+        Weight::Vector(indices) if role == Role::Indices => gpu.fill(indices, tensor.data())?,
         Weight::Vector(vector) => {
             let mut floats = vec![0.0_f32; tensor.values()];
             dequantize(tensor.kind(), tensor.data(), &mut floats)?;
             gpu.fill(vector, bytemuck::cast_slice(&floats))?;
         }
-        Weight::Matrix(matrix) => {
-            gpu.fill_matrix(matrix, tensor.data())?;
-            tensor.release();
-        }
+        Weight::Matrix(matrix) => gpu.fill_matrix(matrix, tensor)?,
     }
     Ok(())
 }
@@ -141,7 +141,7 @@ fn fill(gpu: &mut Gpu, tensor: &Tensor, weight: &Weight) -> Result<()> {
 fn upload_encoding(gpu: &mut Gpu, storage: &Storage) -> gpu::Result<Encoding> {
     let mut encoding = Encoding::default();
     if let Some(scale) = &storage.scale {
-        encoding.scale = Some(gpu.upload(bytemuck::cast_slice(scale))?);
+        encoding.scale = Some((gpu.upload(bytemuck::cast_slice(scale))?, scale.len()));
     }
     if let Some(fold) = &storage.fold {
         let order: Option<Vec<u32>> = fold.order.map(|order| order.indices().iter().map(|&at| at as u32).collect());
@@ -152,14 +152,15 @@ fn upload_encoding(gpu: &mut Gpu, storage: &Storage) -> gpu::Result<Encoding> {
     Ok(encoding)
 }
 
-/// For each tensor, the last stage that reads it.
-fn last_stages(program: &Program, tensors: usize) -> Vec<Stage> {
-    let (mut stages, mut stage) = (vec![Stage::Embedding; tensors], Stage::Embedding);
-    for step in program.steps() {
+/// For each tensor, the last stage that reads it on the device, if any does.
+fn last_stages(program: &Program) -> Vec<Option<Stage>> {
+    let tensors = program.description.links().len() + program.description.factors().len();
+    let (mut stages, mut stage) = (vec![None; tensors], Stage::Embedding);
+    for step in program.steps().filter(|step| !matches!(step.op, Op::NgramRows { .. })) {
         if let Op::Host(HostOp::Boundary(Boundary::AfterLayers(layers))) = step.op {
             stage = Stage::Layer(layers);
         }
-        step.op.tensors().into_iter().for_each(|tensor| stages[tensor.0] = stage);
+        step.op.tensors().into_iter().for_each(|tensor| stages[tensor.0] = Some(stage));
     }
     stages
 }

@@ -11,7 +11,7 @@ use super::costs::weights_per_token;
 use crate::model::CHUNK_TOKENS;
 use crate::runner::HiddenStates;
 use crate::scheduler::prefix_cache::PrefixCache;
-use crate::{Error, Feed, Limits, Model, Options, Result, Sequence, Want};
+use crate::{Device, Error, Feed, Limits, Model, Options, Result, Sequence, Want};
 
 /// A draft sequence that lags by more tokens than this is prefilled in every step, even if no drafts are wanted.
 const MAX_LAG: usize = 64;
@@ -82,14 +82,19 @@ impl Drafter {
     fn new(main: &Model, file: &Gguf, description: Description, options: &Options, limits: Limits) -> Result<Self> {
         let weights = |description| weights_per_token(description).iter().sum::<f32>();
         let estimated_cost = weights(&description) / weights(main.description());
-        let Options { threads, exact, device, .. } = *options;
         // On the CPU it borrows the main model's threads.
-        let threads = if main.is_async() { threads } else { Some(1) };
-        let options = Options { threads, exact, device, ..Options::default() };
+        let threads = if main.is_async() { options.threads } else { Some(1) };
+        // It goes on the main model's device, with the same kernels.
+        let options = Options { threads, exact: options.exact, kv_type: None, context: None, ..main.options.clone() };
         let model = Model::load_as(file, description, &options)?;
         let prefix_cache = PrefixCache::new(limits.prefixes, model.can_always_truncate());
         let shared_vocab_size = model.vocabulary().min(main.vocabulary());
         Ok(Self { model, prefix_cache, memory: limits.memory, shared_vocab_size, estimated_cost })
+    }
+
+    pub fn reload(&mut self, device: Device) -> Result<()> {
+        while self.prefix_cache.evict() {}
+        self.model.reload(device).or_else(|_| self.model.reload(Device::Cpu))
     }
 
     /// Starts from the longest cached prefix of `tokens`.

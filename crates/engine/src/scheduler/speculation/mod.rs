@@ -154,6 +154,12 @@ impl Speculator {
         Ok(Some(Self { costs: CostModel::new(model.description(), model.is_recurrent()), is_timed, drafter }))
     }
 
+    /// Loads any drafter again, on the device that the model has been reloaded on.
+    pub fn follow(&mut self, model: &Model) -> Result<()> {
+        self.costs = CostModel::new(model.description(), model.is_recurrent());
+        self.drafter.as_mut().map_or(Ok(()), |drafter| drafter.reload(model.options.device))
+    }
+
     /// Records the time of a step in which every job was decoding.
     pub fn record_step(&mut self, rows: usize, time: Duration) {
         self.costs.record_step(rows, time);

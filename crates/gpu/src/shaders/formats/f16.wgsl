@@ -14,5 +14,5 @@ fn four_values(pairs: vec2u) -> vec4f {
 fn unpack(row: u32, run: u32) -> Run {
     let a = quads[row / 16u + 2u * run];
     let b = quads[row / 16u + 2u * run + 1u];
-    return Run(mat4x4f(four_values(a.xy), four_values(a.zw), four_values(b.xy), four_values(b.zw)), 1.0, 0.0);
+    return mat4x4f(four_values(a.xy), four_values(a.zw), four_values(b.xy), four_values(b.zw));
 }

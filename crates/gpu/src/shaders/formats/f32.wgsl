@@ -1,10 +1,11 @@
+// Floats as they are.
+
 fn unpack(row: u32, run: u32) -> Run {
     let at = row / 16u + 4u * run;
-    let values = mat4x4f(
+    return mat4x4f(
         bitcast<vec4f>(quads[at]),
         bitcast<vec4f>(quads[at + 1u]),
         bitcast<vec4f>(quads[at + 2u]),
         bitcast<vec4f>(quads[at + 3u]),
     );
-    return Run(values, 1.0, 0.0);
 }

@@ -10,5 +10,5 @@ fn four_values(word: u32) -> vec4f {
 
 fn unpack(row: u32, run: u32) -> Run {
     let bytes = quads[row / 16u + run];
-    return Run(mat4x4f(four_values(bytes.x), four_values(bytes.y), four_values(bytes.z), four_values(bytes.w)), 1.0, 0.0);
+    return mat4x4f(four_values(bytes.x), four_values(bytes.y), four_values(bytes.z), four_values(bytes.w));
 }

@@ -6,12 +6,10 @@ fn unpack(row: u32, run: u32) -> Run {
     let side = run % 2u;
     var codes = bits(bytes_at(block + BLOCK_BYTES - 16u), 4u * side, 4u, 0u);
     if HAS_HIGH_BIT {
-        let fifth = (vec4u(u16_at(block + BLOCK_BYTES - 20u + 2u * side)) >> vec4u(0u, 4u, 8u, 12u)) & vec4u(15u);
-        // The product puts bit i of each four at the start of byte i.
-        codes |= bits(fifth * 0x00204081u, 0u, 1u, 4u);
+        codes |= spread_bits(u16_at(block + BLOCK_BYTES - 20u + 2u * side)) << vec4u(4u);
     }
     if HAS_MIN {
-        return Run(floats(codes), f16_at(block), f16_at(block + 2u));
+        return Run(codes, f16_at(block), f16_at(block + 2u));
     }
     return centered(codes, f16_at(block), select(8.0, 16.0, HAS_HIGH_BIT));
 }

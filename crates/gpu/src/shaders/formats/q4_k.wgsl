@@ -14,5 +14,5 @@ fn unpack(row: u32, run: u32) -> Run {
     let early = bytes.xy & vec2u(63u);
     let late = (vec2u(bytes.z, bytes.z >> 4u) & vec2u(15u)) | ((bytes.xy >> vec2u(2u)) & vec2u(48u));
     let scales = unpack2x16float(head.x) * vec2f(select(late, early, group < 4u));
-    return Run(floats(codes), scales.x, -scales.y);
+    return Run(codes, scales.x, -scales.y);
 }

@@ -40,7 +40,7 @@ pub(super) async fn ps(State(server): State<Arc<Server>>) -> Response {
         json["context_length"] = model.context.into();
         json["expires_at"] = timestamp(SystemTime::now() + time_left.unwrap_or(FOR_EVER).min(FOR_EVER)).into();
         json["expires_in"] = time_left.map(|time| time.as_secs_f64()).into();
-        json["device"] = model.device.as_str().into();
+        json["device"] = model.runner.device().into();
         json["requests"] = requests.into();
         Some(json)
     };

@@ -1,9 +1,11 @@
 //! `packwise bench`: measures speed as llama-bench does, with random tokens and no sampling.
 
+mod report;
+
 use std::io::{self, Write};
 use std::time::Instant;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use packwise_arch::blueprint::Layer;
 use packwise_arch::{Description, Role};
 use packwise_engine::{Feed, Model, Sequence, Want};
@@ -11,8 +13,10 @@ use packwise_gguf::Gguf;
 use packwise_kernels::{Cpu, ThreadPool};
 use serde_json::{Map, Value};
 
+use crate::device;
 use crate::runtime::RuntimeArgs;
 use crate::source;
+use crate::terminal::printable;
 
 /// The length of the prompt whose first token is timed.
 const SHORT_PROMPT: usize = 12;
@@ -50,6 +54,10 @@ pub(crate) struct Args {
     #[arg(long)]
     json: bool,
 
+    /// Try the GPU afresh, and print the machine, the trial and the rates as one block for a bug report
+    #[arg(long, conflicts_with = "json")]
+    report: bool,
+
     /// Print a line when ready, wait for a line before each run, and print each run's rate
     #[arg(long, hide = true)]
     paced: bool,
@@ -68,13 +76,22 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let [prompt, tokens, depth, runs, batch, width] =
         [args.prompt, args.tokens, args.depth, args.runs, args.batch, args.width].map(|n| n as usize);
     let steps = tokens.div_ceil(width);
-    let path = source::open(&args.model, source::Needs::Weights)?.path().to_owned();
+    let file = source::open(&args.model, source::Needs::Weights)?;
+    let mut options = args.runtime.options_for(&file, None)?;
+    let choice = device::choose(&file, &mut options, args.report)?;
+    let path = file.path().to_owned();
+    drop(file);
 
-    // The time to the first token counts opening the file, but not downloading or converting it.
+    // The time to the first token counts opening the file, but not downloading or converting it, or choosing a device.
     let start = Instant::now();
     let file = Gguf::open(path)?;
-    let mut bench =
-        Bench { model: args.runtime.load(&file, None)?, random: fastrand::Rng::with_seed(0), paced: args.paced };
+    let model = args.runtime.load_as_chosen(&file, &options, &choice)?;
+    let mut bench = Bench { model, random: fastrand::Rng::with_seed(0), paced: args.paced };
+    if args.report {
+        // This comes first, so that it is there if the runs fail.
+        let lines = report::lines(&file, &mut bench.model, &choice)?;
+        writeln!(io::stdout(), "{}\n", printable(&lines.join("\n")))?;
+    }
     let (needed, context) = (depth + prompt.max(steps * width), bench.model.context());
     ensure!(
         needed <= context,
@@ -90,6 +107,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     }
     bench.announce("ready")?;
     let prefill = (prompt > 0).then(|| bench.rate(&starts, runs, 1, prompt, Want::Last)).transpose()?;
+    let work_before = bench.model.gpu().map(|gpu| gpu.work());
     let decode = (tokens > 0).then(|| bench.rate(&starts, runs, steps, width, Want::All)).transpose()?;
 
     if args.paced {
@@ -107,8 +125,15 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     if let Some((rate, last_bytes)) = decode {
         let cache_bytes = (starts.iter().map(Sequence::bytes).sum::<usize>() + last_bytes) / 2;
         let (weight_bytes, always_read) = weights_per_step(&file, bench.model.description(), batch * width);
-        let cpu = Cpu::new(ThreadPool::shared(bench.model.threads())?)?;
-        let bandwidth = (0..5).map(|_| cpu.read_bandwidth(&always_read)).fold(0.0, f64::max);
+        let bandwidth = if let Some((gpu, before)) = bench.model.gpu().zip(work_before) {
+            let (work, all_steps) = (gpu.work(), runs * steps);
+            report.insert("gpu_dispatches".into(), ((work.dispatches - before.dispatches) / all_steps).into());
+            report.insert("gpu_weight_bytes".into(), ((work.weight_bytes - before.weight_bytes) / all_steps).into());
+            gpu.copy_bandwidth().context("cannot measure the GPU's bandwidth")?
+        } else {
+            let cpu = Cpu::new(ThreadPool::shared(bench.model.threads())?)?;
+            (0..5).map(|_| cpu.read_bandwidth(&always_read)).fold(0.0, f64::max)
+        };
         let in_use = (weight_bytes + cache_bytes as f64) * rate / (batch * width) as f64;
         report.insert("bandwidth_bytes_s".into(), bandwidth.into());
         report.insert("bandwidth_share".into(), (in_use / bandwidth).into());
@@ -197,6 +222,8 @@ fn print_table(report: &Map<String, Value>) -> io::Result<()> {
         ("first token", "first_token_s", 1e3, 0, "ms from opening the file, for a short prompt"),
         ("memory bandwidth", "bandwidth_bytes_s", 1e-9, 1, "GB/s"),
         ("  used by decode", "bandwidth_share", 100.0, 0, "%"),
+        ("GPU dispatches", "gpu_dispatches", 1.0, 0, "in a decode step"),
+        ("  weights read", "gpu_weight_bytes", 1e-6, 1, "MB"),
         ("peak memory", "peak_rss_bytes", 1e-6, 0, "MB, the mapped file included"),
         ("  of it KV cache", "kv_bytes", 1e-6, 0, "MB"),
         ("threads", "threads", 1.0, 0, ""),
