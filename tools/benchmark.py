@@ -118,6 +118,7 @@ def start_packwise(path: str, args: argparse.Namespace, isa: str | None = None) 
         path,
         "--json",
         "--paced",
+        "--device=cpu",
         "--width",
         args.width,
         *flags,

@@ -109,7 +109,8 @@ if __name__ == "__main__":
         file = Path(folder) / "model.gguf"
         convert = [arguments.binary, "convert", arguments.checkpoint, "-o", file, "--type", arguments.type]
         subprocess.run(convert, check=True, stdout=subprocess.DEVNULL)
-        with local_server.start(arguments.binary, [file, "--threads", arguments.threads, "--quiet"]) as server:
+        flags = [file, "--threads", arguments.threads, "--quiet", "--device=cpu"]
+        with local_server.start(arguments.binary, flags) as server:
             packwise = functools.partial(request_embeddings, server)
             result = measure(packwise, PEERS[arguments.against](file, arguments), arguments)
     results.report(case | {"against": arguments.against} | result, arguments.record)

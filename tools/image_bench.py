@@ -58,7 +58,7 @@ def seconds(see: Callable[[bytes], object], image: bytes) -> float:
 
 
 def cache_bytes(tokens: int, args: argparse.Namespace) -> int:
-    command = [args.binary, "bench", args.model, "--json", "-p", str(tokens), "-n", "0", "-r", "1"]
+    command = [args.binary, "bench", args.model, "--json", "-p", str(tokens), "-n", "0", "-r", "1", "--device=cpu"]
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["kv_bytes"]
 
 
@@ -95,7 +95,7 @@ if __name__ == "__main__":
     parser.add_argument("--record", metavar="PROCESSOR")
     arguments = parser.parse_args()
     flags = [arguments.model, "--mmproj", arguments.projector, "--threads", arguments.threads, "--quiet"]
-    with local_server.start(arguments.binary, flags) as local:
+    with local_server.start(arguments.binary, [*flags, "--device=cpu"]) as local:
         result = measure(local, arguments)
     case = {"model": Path(arguments.projector).stem, "flags": "--size {}x{}".format(*arguments.size)}
     results.report(case | {"measure": "image", "against": "llama.cpp"} | result, arguments.record)

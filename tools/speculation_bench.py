@@ -49,7 +49,7 @@ TASKS = {
 
 def run(prompt: str, how: str, seed: int, args: argparse.Namespace) -> tuple[str, float, str]:
     """The answer, its rate, and the counts of tokens."""
-    flags = ["--speculate", how, "-n", args.n, "--temp", args.temp, "--seed", seed, "-v"]
+    flags = ["--speculate", how, "-n", args.n, "--temp", args.temp, "--seed", seed, "-v", "--device=cpu"]
     command = [str(part) for part in [args.binary, "run", args.model, prompt, *flags]]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True)
     report = re.search(r"wrote (\d+) at ([\d.]+) tokens/s(.*)\]", done.stderr)

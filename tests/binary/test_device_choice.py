@@ -89,7 +89,9 @@ def test_a_card_that_is_right_and_faster_is_used_without_any_flag(model, fast_ca
     command = [sys.executable, "-m", "packwise", "run", model, "Once", "--raw", "-n", "2"]
     for name, value in (gpu.environment(**fast_card) | {"PYTHONPATH": ROOT / "python"}).items():
         monkeypatch.setenv(name, str(value))
-    assert "running on llvmpipe" in subprocess.run(command, capture_output=True, check=True).stderr.decode(errors="replace")
+    assert "running on llvmpipe" in subprocess.run(command, capture_output=True, check=True).stderr.decode(
+        errors="replace"
+    )
 
 
 def test_exact_stays_on_the_cpu_and_so_does_a_model_that_no_longer_fits(model, fast_card):

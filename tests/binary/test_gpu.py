@@ -143,7 +143,17 @@ def test_without_a_driver_only_the_gpu_is_refused(shaped, tmp_path):
     assert np.array_equal(ours, logits(shaped("tiny-llama"), IDS))
 
 
-def test_a_shape_without_a_kernel_is_refused_by_name(tmp_path):
-    case = families.CASES["llama"]
-    path = gpu.converted(dataclasses.replace(case, settings=case.settings | {"intermediate_size": 40}), tmp_path)
-    assert re.search(r"blk\.0\.ffn_down\.weight.*multiple of 16, not 40", refusal(path, tmp_path))
+def test_rows_and_heads_need_not_be_multiples_of_sixteen(tmp_path):
+    case, sizes = families.CASES["llama"], {"hidden_size": 60, "intermediate_size": 41, "head_dim": 24}
+    arguments = (
+        gpu.converted(dataclasses.replace(case, settings=case.settings | sizes), tmp_path),
+        range(12),
+        "--exact",
+    )
+    assert mean_kl(logits(*arguments), gpu.logits(*arguments, "--step", 11)) < 1e-8
+
+
+def test_a_shape_without_a_kernel_is_refused(tmp_path):
+    case = families.CASES["qwen35"]
+    path = gpu.converted(dataclasses.replace(case, settings=case.settings | {"linear_value_head_dim": 8}), tmp_path)
+    assert re.search(r"a delta net whose keys and values are multiples .* and 8; use", refusal(path, tmp_path))

@@ -1,4 +1,4 @@
-"""Images in the commands: finding the projector, `run` and its chat, `convert`, `compare`, adapters and the GPU."""
+"""Images in the commands: finding the projector, `run` and its chat, `convert`, `compare` and adapters."""
 
 import json
 import re
@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support import awkward_files, gpu, logits, mean_kl, packwise, projector_layouts, refusal, tuned, vision
+from support import awkward_files, logits, mean_kl, packwise, projector_layouts, refusal, tuned, vision
 from support.binary import terminal
 from support.hub import files_in, pull
 
@@ -207,10 +207,3 @@ def test_an_adapter_on_the_tower_changes_what_the_model_sees(seeing, name, tmp_p
     with torch.no_grad():
         expected = adapted(**tiny.inputs).logits[0].numpy()
     assert mean_kl(expected, logits(tiny.float32, tiny.ids, *tiny.image_flags, "--exact", "--lora", tmp_path)) < 1e-8
-
-
-@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
-def test_the_gpu_takes_an_images_embeddings(name, seeing):
-    """In Gemma 3, an image's tokens see each other both ways."""
-    tiny = seeing(name)
-    assert mean_kl(tiny.dense, gpu.logits(tiny.float32, tiny.ids, *tiny.image_flags, "--exact")) < 1e-8

@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from support import door, llama_cpp, logits, mean_kl, packwise, projector_layouts, vision
+from support import door, gpu, llama_cpp, logits, mean_kl, packwise, projector_layouts, vision
 from support.server import serve
 
 SEEING = "AutoModelForImageTextToText"
@@ -26,6 +26,10 @@ def tiny(request, seeing):
 @pytest.mark.parametrize("flags", [[], ["--step", 1]], ids=["prefill", "stepwise"])
 def test_exact_logits_equal_the_dense_model(tiny, flags):
     assert mean_kl(tiny.dense, logits(tiny.float32, tiny.ids, *tiny.image_flags, "--exact", *flags)) < 1e-8
+
+
+def test_the_gpu_runs_the_tower_and_the_model(tiny):
+    assert mean_kl(tiny.dense, gpu.logits(tiny.float32, tiny.ids, *tiny.image_flags, "--exact")) < 1e-8
 
 
 def test_packed_logits_are_close_and_the_same_whatever_the_steps(tiny):

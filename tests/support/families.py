@@ -280,9 +280,7 @@ CASES = {
     "laguna": Case("laguna", LAGUNA, in_old_peer=False),
     "granite": Case("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
     "granitemoe": Case("granitemoe", GRANITE_EXPERTS),
-    "granitehybrid": Case(
-        "granitemoehybrid", GRANITE_EXPERTS | GRANITE_MAMBA, on_disk=GRANITE_LEGACY
-    ),
+    "granitehybrid": Case("granitemoehybrid", GRANITE_EXPERTS | GRANITE_MAMBA, on_disk=GRANITE_LEGACY),
     "nemotron_h": Case(
         "nemotron_h",
         NEMOTRON | NEMOTRON_DENSE | {"mlp_bias": True},

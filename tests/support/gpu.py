@@ -37,7 +37,9 @@ def faulty_driver(folder):
     description, library = json.loads(manifest.read_text()), folder / "faulty.so"
     source = Path(__file__).with_name("faulty_driver.c")
     # It counts devices, and so must stay loaded between them.
-    subprocess.run([tools.program("cc"), "-shared", "-fPIC", "-Wl,-z,nodelete", "-o", library, source, "-ldl"], check=True)
+    subprocess.run(
+        [tools.program("cc"), "-shared", "-fPIC", "-Wl,-z,nodelete", "-o", library, source, "-ldl"], check=True
+    )
     real = manifest.parent / description["ICD"]["library_path"]
     description["ICD"]["library_path"] = str(library)
     (folder / "faulty.json").write_text(json.dumps(description))

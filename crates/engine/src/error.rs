@@ -73,6 +73,10 @@ pub enum Error {
     ImageTokens { filler: u32, found: usize, needed: usize },
     #[error("a feed has an image that is not encoded yet, or only a part of one whose tokens see each other")]
     ImageNotReady,
+    #[error("the projector does not fit in the GPU's memory beside the model")]
+    TowerTooLarge,
+    #[error("the GPU's results for a small image differ from the CPU's by {:.0}%", 100.0 * .0)]
+    WrongTower(f32),
     #[error("the projector gave values that are not numbers (NaN); its file may be damaged")]
     ImageNotFinite,
     #[error("this sequence belongs to another model")]

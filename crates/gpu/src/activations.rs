@@ -1,10 +1,6 @@
 //! Activations, and the operations that treat each of their rows alone.
 
-use std::ops::Range;
-
-use packwise_gguf::TensorType;
-
-use crate::kernel::{Kernel, RUN, lanes, parameters};
+use crate::kernel::{Kernel, lanes, parameters};
 use crate::memory::or_placeholder;
 use crate::{Buffer, Gpu};
 
@@ -22,6 +18,11 @@ pub struct Activations {
 pub enum Function {
     /// `x + y`
     Add,
+    /// `x - y`
+    Subtract,
+    /// The greater of `x` and `y`, and the lesser. Both keep an `x` that is NaN.
+    AtLeast,
+    AtMost,
     /// `x * factor * y`
     Multiply(f32),
     /// `x * sigmoid(y)`
@@ -74,24 +75,6 @@ pub struct Rope<'a> {
     pub adjacent: bool,
 }
 
-/// Where stretches of `width` values are copied from and to, as in `copy_strided.wgsl`.
-struct Stretches {
-    count: usize,
-    width: usize,
-    first: usize,
-    period: usize,
-    repeat: usize,
-    to_first: usize,
-    to_period: usize,
-}
-
-impl Stretches {
-    /// One after the other, on both sides.
-    fn new(count: usize, width: usize) -> Self {
-        Self { count, width, first: 0, period: width, repeat: 1, to_first: 0, to_period: width }
-    }
-}
-
 impl Rope<'_> {
     pub(crate) fn pairs(self) -> usize {
         self.angles.width / 2
@@ -126,7 +109,10 @@ impl Function {
             Self::Relu => (8, 0.0, 0.0),
             Self::Softplus => (9, 0.0, 0.0),
             Self::LimitedSwiglu { limit } => (10, 0.0, limit),
-            Self::ClampedSwiglu { alpha, limit } => (11, alpha, limit),
+            Self::Subtract => (11, 0.0, 0.0),
+            Self::AtLeast => (12, 0.0, 0.0),
+            Self::AtMost => (13, 0.0, 0.0),
+            Self::ClampedSwiglu { alpha, limit } => (14, alpha, limit),
         }
     }
 }
@@ -143,14 +129,14 @@ impl Gpu {
         self.map_repeating(function, values, other.map(|other| &other.buffer), [repeat, usize::MAX]);
     }
 
-    /// Multiplies all values by the first float in `factor`.
-    pub fn scale_by(&mut self, factor: &Buffer, values: &mut Activations) {
-        self.map_repeating(Function::Multiply(1.0), values, Some(factor), [1, 1]);
+    /// Like [`map`](Self::map), where all values meet the first float in `other`.
+    pub fn map_all(&mut self, function: Function, values: &mut Activations, other: &Buffer) {
+        self.map_repeating(function, values, Some(other), [1, 1]);
     }
 
-    /// Multiplies each column by its float in `factors`.
-    pub fn scale_columns(&mut self, factors: &Buffer, values: &mut Activations) {
-        self.map_repeating(Function::Multiply(1.0), values, Some(factors), [1, values.width]);
+    /// Like [`map`](Self::map), where each column meets its own float in `others`.
+    pub fn map_columns(&mut self, function: Function, values: &mut Activations, others: &Buffer) {
+        self.map_repeating(function, values, Some(others), [1, values.width]);
     }
 
     pub fn normalize(&mut self, norm: Norm, input: NormInput, output: &mut Activations) {
@@ -178,62 +164,9 @@ impl Gpu {
         self.dispatch(Kernel::Rope, &[&rope.angles.buffer], &[&values.buffer], parameters, lanes(count));
     }
 
-    /// Copies these columns from each run of `period` in every row.
-    pub fn pick_columns(
-        &mut self,
-        input: &Activations,
-        columns: Range<usize>,
-        period: usize,
-        output: &mut Activations,
-    ) {
-        self.shape(output, input.count, input.width / period * columns.len());
-        let plain = Stretches::new(input.len() / period, columns.len());
-        self.copy_stretches(input, Stretches { first: columns.start, period, ..plain }, output);
-    }
-
-    pub fn copy_rows(&mut self, input: &Activations, rows: Range<usize>, output: &mut Activations) {
-        self.shape(output, rows.len(), input.width);
-        let plain = Stretches::new(rows.len(), input.width);
-        self.copy_stretches(input, Stretches { first: rows.start * input.width, ..plain }, output);
-    }
-
-    /// Puts this many copies of each row side by side.
-    pub fn repeat(&mut self, input: &Activations, copies: usize, output: &mut Activations) {
-        self.shape(output, input.count, copies * input.width);
-        let plain = Stretches::new(copies * input.count, input.width);
-        self.copy_stretches(input, Stretches { repeat: copies, ..plain }, output);
-    }
-
-    /// Cuts both rows into this many equal runs, and puts each run of the second after that of the first.
-    pub fn join(&mut self, [first, second]: [&Activations; 2], runs: usize, output: &mut Activations) {
-        self.shape(output, first.count, first.width + second.width);
-        for (input, to_first) in [(first, 0), (second, first.width / runs)] {
-            let plain = Stretches::new(runs * input.count, input.width / runs);
-            self.copy_stretches(input, Stretches { to_first, to_period: output.width / runs, ..plain }, output);
-        }
-    }
-
-    /// Keeps the rows named by the first `count` of `indices`. The width must be a multiple of 16.
-    pub fn keep_rows(&mut self, indices: &Buffer, count: usize, values: &mut Activations) {
-        assert!(values.width.is_multiple_of(RUN));
-        let (mut kept, runs) = (std::mem::take(&mut self.scratch), values.width / RUN);
-        self.shape(&mut kept, count, values.width);
-        let inputs = [&values.buffer, indices];
-        let parameters = parameters![count, runs, 4 * values.width, 0_usize, values.count];
-        self.dispatch(Kernel::GetRows(TensorType::F32), &inputs, &[&kept.buffer], parameters, lanes(count * runs));
-        self.copy_rows(&kept, 0..count, values);
-        self.scratch = kept;
-    }
-
     pub(crate) fn shape(&mut self, rows: &mut Activations, count: usize, width: usize) {
         (rows.count, rows.width) = (count, width);
         self.reserve(&mut rows.buffer, size_of::<f32>() * count * width);
-    }
-
-    fn copy_stretches(&mut self, input: &Activations, stretches: Stretches, output: &Activations) {
-        let Stretches { count, width, first, period, repeat, to_first, to_period } = stretches;
-        let parameters = parameters![count * width, width, first, period, repeat, to_first, to_period];
-        self.dispatch(Kernel::CopyStrided, &[&input.buffer], &[&output.buffer], parameters, lanes(count * width));
     }
 
     /// Each of `others` meets `repeat` consecutive values, and after `period` of them they start again.

@@ -2,7 +2,7 @@
 
 use crate::kernel::{Kernel, RUN, lanes, parameters};
 use crate::memory::or_placeholder;
-use crate::{Activations, Buffer, Gpu, KvShape, PageTable, Pages, Variant};
+use crate::{Activations, Buffer, Error, Gpu, KvShape, PageTable, Pages, Result, Variant};
 
 /// With few tokens, as in decoding, the KV positions are split until about this many workgroups have work.
 const TARGET_WORKGROUPS: usize = 1024;
@@ -52,6 +52,12 @@ struct Pass<'a> {
 }
 
 impl Attention<'_> {
+    /// Only the end of a query can be padded, so a latent must be whole runs.
+    pub fn check_latent(size: usize) -> Result<()> {
+        let wanted = || Error::UnsupportedShape(format!("latents whose size is a multiple of {RUN}, not {size}"));
+        size.is_multiple_of(RUN).then_some(()).ok_or_else(wanted)
+    }
+
     /// The sizes of a head's query and of its result.
     fn head_dims(&self, shape: KvShape) -> (usize, usize) {
         match shape.value_dim {
@@ -59,6 +65,11 @@ impl Attention<'_> {
             rest if self.latent => (shape.key_dim + rest, shape.key_dim),
             value_dim => (shape.key_dim, value_dim),
         }
+    }
+
+    fn padded_head_dims(&self, shape: KvShape) -> (usize, usize) {
+        let (query_dim, output_dim) = self.head_dims(shape);
+        (query_dim.next_multiple_of(RUN), output_dim.next_multiple_of(RUN))
     }
 }
 
@@ -87,6 +98,13 @@ impl Gpu {
     /// One softmax over the rows of all of `keys`, whose heads have the same sizes.
     pub fn attention(&mut self, options: Attention, keys: &[Keys], queries: &Activations, output: &mut Activations) {
         let (query_dim, output_dim) = options.head_dims(keys[0].pages.shape);
+        self.with_padded(queries, query_dim, |gpu, queries| {
+            gpu.unpadding(output, output_dim, |gpu, output| gpu.padded_attention(options, keys, queries, output));
+        });
+    }
+
+    fn padded_attention(&mut self, options: Attention, keys: &[Keys], queries: &Activations, output: &mut Activations) {
+        let (query_dim, output_dim) = options.padded_head_dims(keys[0].pages.shape);
         let (count, heads) = (queries.len() / query_dim, queries.width / query_dim);
         let passes = keys.iter().map(|&keys| {
             let is_tiled = self.tuning.has(Variant::TiledAttention)
@@ -125,13 +143,13 @@ impl Gpu {
         output: &Activations,
     ) {
         let (Keys { table, pages, .. }, splits) = (pass.keys, pass.splits);
-        let ((query_dim, output_dim), kind) = (options.head_dims(pages.shape), pages.kind);
+        let ((query_dim, output_dim), kind) = (options.padded_head_dims(pages.shape), pages.kind);
         let (heads, (visible, group_size, selection)) = (queries.width / query_dim, pass.keys.encode());
         let parameters = pages.parameters(parameters![
             queries.count,
             heads,
             query_dim / RUN,
-            pages.shape.key_dim / RUN,
+            pages.shape.key_dim.div_ceil(RUN),
             output_dim / RUN,
             options.latent || pages.shape.value_dim == 0,
             splits,
@@ -174,12 +192,14 @@ impl Gpu {
         let KvShape { key_dim, ratio, .. } = pages.shape;
         let (mut scores, groups) = (std::mem::take(&mut self.scratch), (table.longest / ratio).max(count));
         self.shape(&mut scores, queries.count, groups);
-        let parameters =
-            pages.parameters(parameters![groups, queries.width / key_dim, key_dim / RUN, head_weights.is_some()]);
+        let (heads, runs) = (queries.width / key_dim, key_dim.div_ceil(RUN));
+        let parameters = pages.parameters(parameters![groups, heads, runs, head_weights.is_some()]);
         let head_weights = or_placeholder(head_weights.map(|weights| &weights.buffer));
-        let inputs = [&pages.slots.buffer, &table.buffer, &queries.buffer, head_weights];
         let (grid, cost) = ([lanes(groups)[0], queries.count], 4 * groups * queries.len());
-        self.dispatch_sliced(Kernel::IndexScores(pages.kind), &inputs, &[&scores.buffer], &parameters, grid, cost);
+        self.with_padded(queries, key_dim, |gpu, queries| {
+            let inputs = [&pages.slots.buffer, &table.buffer, &queries.buffer, head_weights];
+            gpu.dispatch_sliced(Kernel::IndexScores(pages.kind), &inputs, &[&scores.buffer], &parameters, grid, cost);
+        });
         self.top_k(&scores, count, selection);
         self.scratch = scores;
     }

@@ -18,6 +18,8 @@ use crate::{Activations, AdapterInfo, Buffer, Error, Result, Settings, Tuning, V
 const LARGEST_BUFFER: u64 = (1 << 31) - 256;
 /// The most multiply-adds in one submission. Watchdogs allow about two seconds, in which this takes 9 G a second.
 const SUBMISSION_COST: usize = 1 << 34;
+/// An idle device is given this much, and then twice as much each time, so that it works while the host records.
+const FIRST_SUBMISSION_COST: usize = 1 << 29;
 
 pub struct Gpu {
     pub(crate) device: wgpu::Device,
@@ -35,6 +37,8 @@ pub struct Gpu {
     pub(crate) read_back: Option<wgpu::Buffer>,
     /// Intermediate results between the kernels of one operation.
     pub(crate) scratch: Activations,
+    pub(crate) padded_input: Activations,
+    pub(crate) padded_output: Activations,
     pub(crate) row_factors: Buffer,
     pub(crate) candidates: Activations,
     pub(crate) codebooks: HashMap<TensorType, Arc<Buffer>>,
@@ -48,6 +52,7 @@ pub struct Gpu {
     recorded: Vec<Dispatch>,
     recorded_cost: usize,
     submission_cost: usize,
+    next_submission_cost: usize,
     parameters: Vec<u32>,
     adapter: AdapterInfo,
     /// The tensors that the device reads in place. They are last, so that the device has finished when they are dropped.
@@ -109,6 +114,8 @@ impl Gpu {
             failure,
             read_back: None,
             scratch: Activations::default(),
+            padded_input: Activations::default(),
+            padded_output: Activations::default(),
             row_factors: Buffer::default(),
             candidates: Activations::default(),
             codebooks: HashMap::new(),
@@ -120,6 +127,7 @@ impl Gpu {
             recorded: Vec::new(),
             recorded_cost: 0,
             submission_cost: settings.submission_cost.unwrap_or(SUBMISSION_COST),
+            next_submission_cost: FIRST_SUBMISSION_COST,
             parameters: Vec::new(),
             adapter: info,
             mapped: Vec::new(),
@@ -174,6 +182,7 @@ impl Gpu {
             self.fail(Error::Lost(error.to_string()));
         }
         self.retired_bytes = 0;
+        self.next_submission_cost = FIRST_SUBMISSION_COST;
         self.status()
     }
 
@@ -257,8 +266,10 @@ impl Gpu {
     /// Announces a dispatch of this many multiply-adds. What has been recorded is submitted first, if the two together
     /// would be too much.
     pub(crate) fn charge(&mut self, cost: usize) {
-        if self.recorded_cost > 0 && self.recorded_cost + cost > self.submission_cost {
+        let limit = self.next_submission_cost.min(self.submission_cost);
+        if self.recorded_cost > 0 && self.recorded_cost + cost > limit {
             self.submit_with(|_| {});
+            self.next_submission_cost = limit.saturating_mul(2);
         }
         self.recorded_cost += cost;
     }

@@ -2,7 +2,7 @@
 
 use crate::kernel::{Kernel, lanes, parameters};
 use crate::memory::or_placeholder;
-use crate::{Activations, Buffer, Error, Gpu, Projection, Result, Stack};
+use crate::{Activations, Buffer, Error, Function, Gpu, Projection, Result, Stack};
 
 /// The Hadamard kernel holds a block in workgroup memory.
 const MAX_BLOCK_SIZE: usize = 1024;
@@ -81,7 +81,7 @@ impl Gpu {
     /// Turns rows of a stored table, whose columns are in order, into weights.
     pub fn decode_rows(&mut self, encoding: &Encoding, rows: &mut Activations) {
         if let Some((scale, _)) = &encoding.scale {
-            self.scale_by(scale, rows);
+            self.map_all(Function::Multiply(1.0), rows, scale);
         }
         if let Some(fold) = &encoding.fold {
             let mut unfolded = std::mem::take(&mut self.scratch);

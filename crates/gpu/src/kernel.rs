@@ -34,6 +34,7 @@ pub(crate) enum Kernel {
     MoeCombine,
     Elementwise,
     CopyStrided,
+    Transpose,
     InitSlot,
     Norm,
     Rope,

@@ -13,6 +13,7 @@ mod activations;
 mod adapter;
 mod attention;
 mod codebook;
+mod copies;
 mod device;
 mod encoding;
 mod experts;

@@ -97,7 +97,7 @@ impl Products<'_> {
         };
         let (function, a, b) = self.fusion.gate.map_or((0, 0.0, 0.0), Function::encode);
         words.extend(parameters![
-            self.projections[0].matrix.columns / RUN,
+            self.projections[0].matrix.runs(),
             self.tokens(),
             self.stack.matrices(),
             is_routed,
@@ -124,7 +124,7 @@ impl Gpu {
         let bindings = |Projection { matrix, .. }: &Projection| matrix.bindings(&matrix.parts[0]).len() + 2;
         stack.takes_gemv(input)
             && projections.len() <= MAX_MATRICES
-            && projections.iter().all(|projection| projection.matrix.parts.len() == 1)
+            && projections.iter().all(|projection| projection.matrix.parts.len() == 1 && !projection.matrix.is_padded())
             && 3 + projections.iter().map(bindings).sum::<usize>() <= self.capabilities.bindings
     }
 
@@ -149,11 +149,15 @@ impl Gpu {
             return self.gemv(products, None, &outputs);
         }
         assert!(projections.len() == 1 && fusion.norm.is_none(), "these products cannot be fused");
-        if stack.takes_gemv(input) {
-            projections[0].matrix.parts.iter().for_each(|part| self.gemv(products, Some(part), &outputs));
-        } else {
-            self.gemm(products, &outputs);
-        }
+        let matrix = projections[0].matrix;
+        self.with_padded(input, matrix.columns, |gpu, input| {
+            let products = Products { input, ..products };
+            if stack.takes_gemv(input) {
+                matrix.parts.iter().for_each(|part| gpu.gemv(products, Some(part), &outputs));
+            } else {
+                gpu.gemm(products, &outputs);
+            }
+        });
     }
 
     /// Multiplies each head by `outputs` rows of its own matrix, which has a row for each input.
@@ -168,13 +172,16 @@ impl Gpu {
         let [part] = &matrix.parts[..] else {
             return self.fail(Error::BufferSize { bytes: matrix.rows * matrix.row_bytes, limit: self.largest_buffer });
         };
-        self.shape(output, input.count, heads * matrix.columns);
-        let (runs, inputs) = (output.len() / RUN, [matrix.bindings(part), vec![&input.buffer]].concat());
+        let (runs, inputs) =
+            (input.count * heads * matrix.runs(), [matrix.bindings(part), vec![&input.buffer]].concat());
         let parameters =
-            parameters![runs, heads, matrix.columns / RUN, rows, first_row, matrix.rows / heads, matrix.row_bytes];
+            parameters![runs, heads, matrix.runs(), rows, first_row, matrix.rows / heads, matrix.row_bytes];
         self.work.weight_bytes += input.len() * matrix.row_bytes;
-        self.charge(output.len() * rows);
-        self.dispatch(Kernel::GemvTransposed(matrix.kind), &inputs, &[&output.buffer], parameters, lanes(runs));
+        self.charge(runs * RUN * rows);
+        self.unpadding(output, matrix.columns, |gpu, output| {
+            gpu.shape(output, input.count, heads * matrix.runs() * RUN);
+            gpu.dispatch(Kernel::GemvTransposed(matrix.kind), &inputs, &[&output.buffer], parameters, lanes(runs));
+        });
     }
 
     /// Without a `part`, every matrix has only one.
@@ -231,9 +238,9 @@ impl Gpu {
         let kernel = self.gemm_kernel(matrix.kind);
         let mut factors = std::mem::take(&mut self.row_factors);
         if kernel.is_half {
-            let rows = input.len() / matrix.columns;
+            let rows = input.len() / (matrix.runs() * RUN);
             self.reserve(&mut factors, 4 * rows);
-            let parameters = parameters![rows, matrix.columns / 4];
+            let parameters = parameters![rows, matrix.runs() * RUN / 4];
             self.dispatch(Kernel::RowFactors, &[&input.buffer], &[&factors], parameters, [rows, 1]);
         }
 

@@ -1,5 +1,6 @@
 //! Packed matrices on the device.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use packwise_gguf::{Tensor, TensorType};
@@ -10,10 +11,13 @@ use crate::source::unpacker;
 use crate::{Activations, Buffer, Error, Gpu, Result, codebook};
 
 /// A matrix, or a stack of them, in the file's own blocks. One too large for a buffer is split between rows.
+///
+/// The rows of a float type may have any length. On the device, zeros fill them up to whole runs.
 pub struct Matrix {
     pub(crate) kind: TensorType,
     pub(crate) rows: usize,
     pub(crate) columns: usize,
+    /// With any zeros.
     pub(crate) row_bytes: usize,
     pub(crate) parts: Vec<Part>,
     codebook: Option<Arc<Buffer>>,
@@ -26,13 +30,17 @@ pub(crate) struct Part {
 }
 
 impl Matrix {
-    /// Whether the kernels can read rows of this type and length.
-    pub fn check(kind: TensorType, columns: usize) -> Result<()> {
-        unpacker(kind).ok_or(Error::UnsupportedType(kind))?;
-        match kind.row_bytes(columns) {
-            Some(1..) if columns.is_multiple_of(RUN) => Ok(()),
-            _ => Err(Error::UnsupportedShape(format!("rows of whole blocks and a multiple of {RUN}, not {columns}"))),
-        }
+    /// Whether the kernels can read this type.
+    pub fn check(kind: TensorType) -> Result<()> {
+        unpacker(kind).map(drop).ok_or(Error::UnsupportedType(kind))
+    }
+
+    pub(crate) fn runs(&self) -> usize {
+        self.columns.div_ceil(RUN)
+    }
+
+    pub(crate) fn is_padded(&self) -> bool {
+        !self.columns.is_multiple_of(RUN)
     }
 
     /// The buffers that its format's source binds, for one of its parts.
@@ -49,13 +57,18 @@ impl Gpu {
 
     /// Makes the buffers for a tensor. If memory runs out, the device can still be used.
     pub fn allocate_matrix(&mut self, tensor: &Tensor) -> Result<Matrix> {
-        let (kind, columns, rows, row_bytes) = (tensor.kind(), tensor.row_len(), tensor.rows(), tensor.row_bytes());
-        Matrix::check(kind, columns)?;
+        let (kind, columns, rows) = (tensor.kind(), tensor.row_len(), tensor.rows());
+        Matrix::check(kind)?;
+        let row_bytes = kind.row_bytes(columns.next_multiple_of(RUN)).expect("a block is whole runs, or one value");
         let codebook = self.codebook(kind)?;
         let max_part_rows = ((self.largest_buffer - PADDING_BYTES) / row_bytes).max(1);
         let parts = (0..rows).step_by(max_part_rows).map(|start| {
             let rows = max_part_rows.min(rows - start);
-            Ok(Part { buffer: self.allocate_for(&tensor.slice_rows(start..start + rows))?, start, rows })
+            let buffer = match row_bytes == tensor.row_bytes() {
+                true => self.allocate_for(&tensor.slice_rows(start..start + rows)),
+                false => self.allocate(rows * row_bytes),
+            };
+            Ok(Part { buffer: buffer?, start, rows })
         });
         Ok(Matrix { kind, rows, columns, row_bytes, parts: parts.collect::<Result<_>>()?, codebook })
     }
@@ -64,7 +77,17 @@ impl Gpu {
     pub fn fill_matrix(&mut self, matrix: &Matrix, tensor: &Tensor) -> Result<()> {
         for part in matrix.parts.iter().filter(|part| !part.buffer.is_mapped()) {
             let rows = tensor.slice_rows(part.start..part.start + part.rows);
-            self.fill(&part.buffer, rows.data())?;
+            let mut bytes = Cow::from(rows.data());
+            if matrix.is_padded() {
+                let zeros = vec![0; matrix.row_bytes - rows.row_bytes()];
+                bytes = bytes
+                    .chunks_exact(rows.row_bytes())
+                    .flat_map(|row| [row, &zeros])
+                    .collect::<Vec<_>>()
+                    .concat()
+                    .into();
+            }
+            self.fill(&part.buffer, &bytes)?;
             rows.release();
         }
         Ok(())
@@ -72,13 +95,15 @@ impl Gpu {
 
     /// Dequantizes the rows named by the first `count` of `indices`.
     pub fn get_rows(&mut self, table: &Matrix, indices: &Buffer, count: usize, output: &mut Activations) {
-        self.shape(output, count, table.columns);
-        let (kernel, runs) = (Kernel::GetRows(table.kind), table.columns / RUN);
-        for part in &table.parts {
-            let inputs = [table.bindings(part), vec![indices]].concat();
-            let parameters = parameters![count, runs, table.row_bytes, part.start, part.rows];
-            self.dispatch(kernel, &inputs, &[&output.buffer], parameters, lanes(count * runs));
-        }
+        let (kernel, runs) = (Kernel::GetRows(table.kind), table.runs());
+        self.unpadding(output, table.columns, |gpu, output| {
+            gpu.shape(output, count, runs * RUN);
+            for part in &table.parts {
+                let inputs = [table.bindings(part), vec![indices]].concat();
+                let parameters = parameters![count, runs, table.row_bytes, part.start, part.rows];
+                gpu.dispatch(kernel, &inputs, &[&output.buffer], parameters, lanes(count * runs));
+            }
+        });
     }
 
     fn codebook(&mut self, kind: TensorType) -> Result<Option<Arc<Buffer>>> {

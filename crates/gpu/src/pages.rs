@@ -29,7 +29,7 @@ pub struct Pages {
     pub(crate) slots: Slots,
     pub(crate) kind: TensorType,
     pub(crate) shape: KvShape,
-    /// Of a key and of a value. Rows are padded, so that tokens never share a word and wide loads are aligned.
+    /// Of a key and of a value. Zeros fill each row up to whole runs, and further so that wide loads are aligned.
     row_bytes: [usize; 2],
 }
 
@@ -60,10 +60,10 @@ impl Pages {
         if !matches!(kind, F32 | F16 | Q8_0 | Q4_0) {
             return Err(Error::UnsupportedType(kind));
         }
-        let bytes_of = |dim: usize| match kind.row_bytes(dim) {
-            Some(bytes) if dim.is_multiple_of(RUN) && dim <= MAX_HEAD_DIM => Ok(bytes.next_multiple_of(16)),
+        let bytes_of = |dim: usize| match kind.row_bytes(dim.next_multiple_of(RUN)) {
+            Some(bytes) if dim <= MAX_HEAD_DIM => Ok(bytes.next_multiple_of(16)),
             _ => Err(Error::UnsupportedShape(format!(
-                "heads whose size is a multiple of {RUN} up to {MAX_HEAD_DIM}, not {dim}"
+                "heads of whole blocks and at most {MAX_HEAD_DIM} values, not {dim}"
             ))),
         };
         let row_bytes = [bytes_of(shape.key_dim)?, bytes_of(shape.value_dim)?];

@@ -43,6 +43,7 @@ impl Kernel {
             Self::MoeCombine => wgsl!("moe_combine").into(),
             Self::Elementwise => wgsl!("functions", "elementwise").into(),
             Self::CopyStrided => wgsl!("copy_strided").into(),
+            Self::Transpose => wgsl!("transpose").into(),
             Self::InitSlot => wgsl!("init_slot").into(),
             Self::Norm => wgsl!("norm").into(),
             Self::Rope => wgsl!("rope_pairs", "rope").into(),

@@ -116,3 +116,13 @@ pub(crate) trait Backend: Send {
     /// The number of values in each of a buffer's rows.
     fn width(&mut self, buffer: BufferId) -> usize;
 }
+
+/// The size of the difference between two devices' results, over the size of the first. If that is not finite, it is the
+/// largest float.
+pub(crate) fn relative_error(expected: &[f32], found: &[f32]) -> f32 {
+    let square = |value: f32| f64::from(value) * f64::from(value);
+    let difference: f64 = expected.iter().zip(found).map(|(expected, found)| square(expected - found)).sum();
+    let size: f64 = expected.iter().map(|&value| square(value)).sum();
+    let error = (difference / size.max(f64::MIN_POSITIVE)).sqrt() as f32;
+    if error.is_finite() { error } else { f32::MAX }
+}

@@ -28,7 +28,6 @@ pub struct Model {
     description: Description,
     /// Without the adapter, which is in the description. On the CPU, the device is [`Device::Cpu`].
     pub(crate) options: Options,
-    has_lost_device: bool,
     context: usize,
     is_causal: bool,
     graph: Graph,
@@ -88,7 +87,6 @@ impl Model {
         let device = if backend.is_async() { options.device } else { Device::Cpu };
         Ok(Self {
             options: Options { device, adapter: None, ..options.clone() },
-            has_lost_device: false,
             is_causal: description.blueprint().is_causal(),
             file: file.clone(),
             description,

@@ -20,7 +20,7 @@ impl<C: Client> Scheduler<C> {
         }
         let encoder = match &mut self.image_encoder {
             Some(encoder) => encoder,
-            None => self.image_encoder.insert(ImageEncoder::new(self.model.threads())?),
+            None => self.image_encoder.insert(ImageEncoder::new(&self.model)?),
         };
         for running in &mut self.running {
             if let Some(embeddings) = running.awaited_image().and_then(|image| encoder.cached(image)) {

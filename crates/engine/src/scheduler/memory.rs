@@ -14,7 +14,8 @@ impl<C: Client> Scheduler<C> {
     /// Lowers or raises [`Limits::memory`](super::Limits::memory) from the next step on. The context stays as it is,
     /// so a job that runs alone may exceed a lowered limit.
     pub fn set_memory_limit(&mut self, bytes: usize) {
-        self.limits.memory = bytes;
+        self.memory_allowed = bytes;
+        self.limits.memory = bytes.min(self.gpu_history.memory);
     }
 
     /// Frees cache memory that no running job needs: the least recently used cached prefix, or else a paused job's.

@@ -26,6 +26,7 @@ pub use self::embedding::EmbeddingClient;
 use self::embedding::EmbeddingQueue;
 pub use self::job::{Client, DraftStats, Job};
 use self::prefix_cache::PrefixCache;
+use self::recovery::GpuHistory;
 use self::running::{ForEach, Running};
 pub use self::speculation::Speculation;
 use self::speculation::Speculator;
@@ -74,6 +75,9 @@ pub struct Statistics {
 pub struct Scheduler<C> {
     model: Model,
     limits: Limits,
+    /// The memory limit that was last given. The one in `limits` is lower if the GPU cannot hold that much.
+    memory_allowed: usize,
+    gpu_history: GpuHistory,
     context: usize,
     /// This and `waiting` are in order of arrival.
     running: Vec<Running<C>>,
@@ -100,6 +104,8 @@ impl<C: Client> Scheduler<C> {
         Self {
             model,
             limits,
+            memory_allowed: limits.memory,
+            gpu_history: GpuHistory::default(),
             context,
             running: Vec::new(),
             waiting: VecDeque::new(),

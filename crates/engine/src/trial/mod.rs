@@ -11,13 +11,38 @@ use packwise_gpu::{Tuning, Variant};
 
 use self::sample::Sample;
 use self::workload::Results;
-use crate::backend::check_for_gpu;
+use crate::backend::{check_for_gpu, relative_error};
 use crate::{Device, KvType, Model, Options, Result};
 
-/// A GPU may be this many times as far from float32 as the CPU is with its eight-bit activations.
-const ERROR_RATIO: f32 = 2.0;
-/// It may be further by this much, which allows for half precision where the CPU rounds nothing.
-const ERROR_MARGIN: f32 = 3e-3;
+/// How far from float32 a GPU may be, as a multiple of the CPU's error with its eight-bit activations, plus a margin for
+/// models in which the CPU rounds nothing.
+#[derive(Clone, Copy)]
+struct Tolerance {
+    ratio: f32,
+    margin: f32,
+}
+
+impl Tolerance {
+    const FLOAT32: Self = Self { ratio: 0.25, margin: 3e-3 };
+    const HALF: Self = Self { ratio: 0.25, margin: 1e-2 };
+    const INT8: Self = Self { ratio: 2.0, margin: 1e-2 };
+    /// Any rounding can change a token's experts, so a single row is allowed more.
+    const WORST_ROW: Self = Self::INT8;
+
+    fn of(tuning: Tuning) -> Self {
+        if tuning.has(Variant::Int8) {
+            Self::INT8
+        } else if tuning.exact() == tuning {
+            Self::FLOAT32
+        } else {
+            Self::HALF
+        }
+    }
+
+    fn allows(self, error: f32, error_of_cpu: f32) -> bool {
+        error <= self.ratio * error_of_cpu + self.margin
+    }
+}
 
 /// The seconds of a step of the sample.
 #[derive(Clone, Copy, Debug)]
@@ -91,17 +116,16 @@ impl Trial {
         workload::times(&mut self.on_gpu)
     }
 
-    /// The GPU is right if no row is much worse than the CPU's worst, no kind of step is much worse than the CPU's
-    /// median, and its top-k is exact. Panics before [`run_on_cpu`](Self::run_on_cpu).
+    /// The GPU is right if each row and the median of each kind of step are within their tolerances, and its top-k is
+    /// exact. Panics before [`run_on_cpu`](Self::run_on_cpu).
     pub fn check(&mut self, tuning: Tuning) -> Result<Accuracy> {
         self.tune(tuning)?;
         let reference = self.reference.as_ref().expect("the CPU has run");
         let errors = errors(&reference.exact, &workload::results(&mut self.on_gpu)?);
-        let is_within = |error: f32, of_cpu: f32| error <= ERROR_RATIO * of_cpu + ERROR_MARGIN;
         // Where the CPU's own results are not finite, nothing can be shown.
         let is_right = reference.worst < f32::MAX
-            && errors.iter().flatten().all(|&error| is_within(error, reference.worst))
-            && errors.iter().all(|group| is_within(median(group), reference.median))
+            && errors.iter().flatten().all(|&error| Tolerance::WORST_ROW.allows(error, reference.worst))
+            && errors.iter().all(|group| Tolerance::of(tuning).allows(median(group), reference.median))
             && workload::has_right_top_k(&mut self.on_gpu)?;
         Ok(Accuracy { error: median(&errors.concat()), is_right })
     }
@@ -128,15 +152,9 @@ fn on(device: Device, options: &Options) -> Options {
     Options { device, ..options.clone() }
 }
 
-/// For each row, the size of its error relative to its own size. An error that is not finite is the largest float.
+/// The relative error of each row.
 fn errors(expected: &Results, found: &Results) -> Vec<Vec<f32>> {
-    let error = |(expected, found): (&Vec<f32>, &Vec<f32>)| {
-        let square = |value: f32| f64::from(value) * f64::from(value);
-        let difference: f64 = expected.iter().zip(found).map(|(expected, found)| square(expected - found)).sum();
-        let size: f64 = expected.iter().map(|&value| square(value)).sum();
-        let error = (difference / size.max(f64::MIN_POSITIVE)).sqrt() as f32;
-        if error.is_finite() { error } else { f32::MAX }
-    };
+    let error = |(expected, found): (&Vec<f32>, &Vec<f32>)| relative_error(expected, found);
     expected.iter().zip(found).map(|(expected, found)| expected.iter().zip(found).map(error).collect()).collect()
 }
 

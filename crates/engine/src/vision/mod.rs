@@ -1,6 +1,8 @@
 //! Images in prompts: the projector that turns them into embeddings, and their place among a prompt's tokens.
 
 mod encoder;
+mod encoding;
+mod gpu_tower;
 mod patches;
 mod prompt;
 mod tile_state;
@@ -20,7 +22,7 @@ use crate::backend::MappedWeights;
 use crate::disk_cache::identify;
 use crate::{Error, Options, Result};
 
-/// A vision tower, ready to run on the CPU. Its weights stay in the mapped file.
+/// A vision tower, ready to run. Its weights stay in the mapped file.
 pub struct Projector {
     file: Gguf,
     description: Description,

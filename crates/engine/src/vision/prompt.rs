@@ -73,7 +73,7 @@ impl PromptImages {
 
     /// Runs the projector on every image, as a [`Feed`](crate::Feed::with_images) requires. A scheduler does this itself.
     pub fn encode(&mut self, model: &Model) -> Result<()> {
-        let mut encoder = ImageEncoder::new(model.threads())?;
+        let mut encoder = ImageEncoder::new(model)?;
         for placed in &mut self.0 {
             while placed.embeddings.is_none() {
                 placed.embeddings = encoder.advance(&placed.image, Instant::now() + Duration::from_secs(60))?;

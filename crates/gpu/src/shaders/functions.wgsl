@@ -24,6 +24,9 @@ fn apply(x: f32, other: f32, has_other: bool) -> f32 {
             let gate = min(x, p.b);
             return gate * sigmoid(gate) * select(1.0, clamp(other, -p.b, p.b), has_other);
         }
+        case 11u { return x - other; }
+        case 12u { return select(x, other, x < other); }
+        case 13u { return select(x, other, x > other); }
         default {
             let gate = min(x, p.b);
             return gate * sigmoid(p.a * gate) * select(1.0, clamp(other, -p.b, p.b) + 1.0, has_other);

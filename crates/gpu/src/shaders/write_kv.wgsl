@@ -24,6 +24,9 @@ var<immediate> p: Parameters;
 
 // Value `at` of a row, which is one head of one token.
 fn source(is_value: bool, row: u32, at: u32) -> f32 {
+    if at >= select(p.head_dim, p.value_dim, is_value) {
+        return 0.0;
+    }
     if is_value {
         return values[row * p.value_dim + at];
     }
@@ -36,8 +39,11 @@ fn source(is_value: bool, row: u32, at: u32) -> f32 {
     return select(both.y, both.x, at == places.x);
 }
 
+// Some devices convert by truncating, so the value is first rounded to the nearest with eleven significant bits.
 fn to_half(x: f32) -> u32 {
-    return pack2x16float(vec2f(clamp(x, -65504.0, 65504.0), 0.0));
+    let exact = bitcast<u32>(clamp(x, -65504.0, 65504.0));
+    let rounded = (exact + 0xFFFu + ((exact >> 13u) & 1u)) & 0xFFFFE000u;
+    return pack2x16float(vec2f(select(bitcast<f32>(rounded), x, abs(x) < 6.1035156e-5), 0.0));
 }
 
 fn byte_code(x: f32) -> u32 {

@@ -49,6 +49,9 @@ fn arithmetic_with_whole_rows_and_with_one_value_a_row() {
         gpu.assert_close(&values, &expected, 2e-6, (function, repeat));
     };
     check(Function::Add, 1, |x, y| x + y);
+    check(Function::Subtract, 1, |x, y| x - y);
+    check(Function::AtLeast, 1, f64::max);
+    check(Function::AtMost, 1, f64::min);
     check(Function::Multiply(0.5), 1, |x, y| 0.5 * x * y);
     check(Function::SigmoidGate, 1, |x, y| x * sigmoid(y));
     check(Function::SigmoidGate, 70, |x, y| x * sigmoid(y));
@@ -60,7 +63,7 @@ fn arithmetic_with_whole_rows_and_with_one_value_a_row() {
 fn a_grid_too_long_for_one_axis_is_folded() {
     let (mut gpu, count) = (gpu(), 64 * MAX_GRID_X + 100);
     let (mut values, factor) = (gpu.rows(&vec![2.0; count], count), gpu.vector(&[3.0]));
-    gpu.scale_by(&factor, &mut values);
+    gpu.map_all(Function::Multiply(1.0), &mut values, &factor);
     assert!(gpu.values(&values) == vec![6.0; count]);
 }
 
@@ -121,6 +124,10 @@ fn columns_and_rows_are_picked() {
     gpu.join([&input, &repeated], 2, &mut output);
     let joined = x.chunks(32).flat_map(|row| [&row[..16], row, &row[16..], row].concat());
     assert!(gpu.values(&output).into_iter().eq(joined));
+    gpu.merge_rows(&input, 5, false, &mut output);
+    assert_eq!((output.count(), gpu.values(&output)), (1, x.clone()));
+    gpu.merge_rows(&input, 5, true, &mut output);
+    assert!(gpu.values(&output).into_iter().eq((0..160).map(|at| x[at % 5 * 32 + at / 5])));
     gpu.write(&mut indices, &[1, 4]);
     gpu.keep_rows(&indices, 2, &mut input);
     assert_eq!(gpu.values(&input), [&x[32..64], &x[128..]].concat());

@@ -123,10 +123,11 @@ fn windows_caps_sinks_encoders_and_images() {
 }
 
 #[test]
-fn values_may_be_narrower_than_keys_or_be_the_keys() {
+fn heads_may_have_any_size_and_keys_may_be_the_values() {
     check(&mut gpu(), Case { key_dim: 96, value_dim: 48, ..CASE });
+    check(&mut gpu(), Case { kind: F16, key_dim: 72, value_dim: 9, ..CASE });
     check(&mut gpu(), Case { value_dim: 0, ..CASE });
-    check(&mut gpu(), Case { key_dim: 64, value_dim: 16, how: Attention { latent: true, ..PLAIN }, ..CASE });
+    check(&mut gpu(), Case { key_dim: 64, value_dim: 12, how: Attention { latent: true, ..PLAIN }, ..CASE });
 }
 
 #[test]

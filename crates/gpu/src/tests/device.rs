@@ -1,7 +1,7 @@
 use packwise_gguf::TensorType::*;
 
 use super::{LARGEST_BUFFER, gpu, open};
-use crate::{Error, Function, KvShape, Matrix, Pages, Settings};
+use crate::{Attention, Error, Function, KvShape, Matrix, Pages, Settings};
 
 fn one_head(dim: usize) -> KvShape {
     KvShape { heads: 1, key_dim: dim, value_dim: dim, ratio: 1 }
@@ -9,9 +9,9 @@ fn one_head(dim: usize) -> KvShape {
 
 #[test]
 fn other_types_and_shapes_are_refused() {
-    assert!(Matrix::check(Q8_K, 256).unwrap_err().to_string().contains("no kernel for Q8_K"));
-    assert!(Matrix::check(F16, 100).unwrap_err().to_string().contains("not 100"));
-    assert!(matches!(Pages::new(F16, one_head(100)), Err(Error::UnsupportedShape(_))));
+    assert!(Matrix::check(Q8_K).unwrap_err().to_string().contains("no kernel for Q8_K"));
+    assert!(Attention::check_latent(100).unwrap_err().to_string().contains("not 100"));
+    assert!(matches!(Pages::new(F16, one_head(1040)), Err(Error::UnsupportedShape(_))));
 }
 
 #[test]

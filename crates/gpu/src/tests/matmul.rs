@@ -125,6 +125,17 @@ fn each_head_is_multiplied_by_its_own_matrix_or_by_its_transpose() {
 }
 
 #[test]
+fn rows_of_floats_may_have_any_length() {
+    let (mut gpu, values) = (gpu(), noise(&mut Rng::with_seed(18), 3 * 21));
+    check_products(&mut gpu, F16, 21, 70, &[1, 37]);
+    let (table, mut indices, mut output) =
+        (gpu.matrix(F32, 21, &pack(F32, &values)), Buffer::default(), Activations::default());
+    gpu.write(&mut indices, &[2, 0]);
+    gpu.get_rows(&table, &indices, 2, &mut output);
+    assert_eq!(gpu.values(&output), [&values[42..], &values[..21]].concat());
+}
+
+#[test]
 fn a_matrix_larger_than_a_buffer_is_split() {
     let (mut gpu, columns) = (gpu(), 4112);
     let rows = LARGEST_BUFFER / (4 * columns) + 90;

@@ -39,6 +39,7 @@ fn kernels() -> Vec<Kernel> {
         MoeCombine,
         Elementwise,
         CopyStrided,
+        Transpose,
         InitSlot,
         Norm,
         Rope,

@@ -103,6 +103,7 @@ pub(crate) fn check(program: &Program) -> Result<()> {
             gpu::Router::check(moe.experts.used, moe.experts.routing.groups.map_or(1, |groups| groups.count))
         }
         Op::DeltaRule(rule) => gpu::DeltaNet::check(rule.shape.key_dim, rule.shape.value_dim),
+        Op::Attention(op) if op.latent => gpu::Attention::check_latent(program.graph.kv_caches[op.cache.0].key_dim),
         Op::Scan(scan) => gpu::Scan::check(scan.shape.state_size, scan.shape.heads * scan.shape.head_dim),
         _ => Ok(()),
     })?;

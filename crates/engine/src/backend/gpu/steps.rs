@@ -43,6 +43,10 @@ impl GpuBackend {
                 let [x, y] = buffers.disjoint([x, y]);
                 gpu.repeat(x, copies, y);
             }
+            (&Op::MergeRows { count, interleaved }, &[x], &[y]) => {
+                let [x, y] = buffers.disjoint([x, y]);
+                gpu.merge_rows(x, count, interleaved, y);
+            }
             (&(Op::CombineStreams(streams) | Op::MeanOfStreams(streams)), inputs, &[y]) => {
                 buffers.writing(&[y], |buffers, y| {
                     gpu.combine_streams(streams, &buffers[inputs[0]], inputs.get(1).map(|&id| &buffers[id]), y[0]);
@@ -63,8 +67,19 @@ impl GpuBackend {
             (Op::Add, &[x, y], _) => self.map_with(Function::Add, x, y),
             (Op::Mul, &[x, y], _) => self.map_with(Function::Multiply(1.0), x, y),
             (&Op::Scale(factor), &[x], _) => self.map(Function::Multiply(factor), x),
-            (&Op::ScaleBy(tensor), &[x], _) => gpu.scale_by(weights.vector(tensor), buffers.get(x)),
-            (&Op::ScaleColumns(tensor), &[x], _) => gpu.scale_columns(weights.vector(tensor), buffers.get(x)),
+            (&Op::ScaleBy(tensor), &[x], _) => {
+                gpu.map_all(Function::Multiply(1.0), buffers.get(x), weights.vector(tensor))
+            }
+            (&Op::ScaleColumns(tensor), &[x], _) => {
+                gpu.map_columns(Function::Multiply(1.0), buffers.get(x), weights.vector(tensor))
+            }
+            (&Op::SubtractColumns(tensor), &[x], _) => {
+                gpu.map_columns(Function::Subtract, buffers.get(x), weights.vector(tensor))
+            }
+            (&Op::Clamp([least, most]), &[x], _) => {
+                gpu.map_all(Function::AtMost, buffers.get(x), weights.vector(most));
+                gpu.map_all(Function::AtLeast, buffers.get(x), weights.vector(least));
+            }
             (Op::Temperature(_), &[x], _) => {
                 let factors = self.temperature.as_ref().map(|(_, factors)| factors);
                 gpu.map(Function::Multiply(1.0), buffers.get(x), factors);
@@ -96,7 +111,7 @@ impl GpuBackend {
                     let _reported_by_end = self.moe.observe(gpu, &moe.experts, buffers.get(x), observer);
                 }
             }
-            _ => unreachable!("{step:?} is a host step, or one of a vision tower"),
+            _ => unreachable!("{step:?} is a host step"),
         }
     }
 

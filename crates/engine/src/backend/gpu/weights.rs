@@ -2,7 +2,7 @@
 
 use packwise_arch::blueprint::{Linear, TensorId};
 use packwise_arch::{Link, Role, Storage};
-use packwise_gguf::Tensor;
+use packwise_gguf::{Tensor, TensorInfo};
 use packwise_gpu::{self as gpu, Encoding, Gpu, Matrix, Projection};
 use packwise_graph::{Boundary, Graph, HostOp, Op};
 use packwise_kernels::dequantize;
@@ -40,16 +40,25 @@ pub(super) fn check(program: &Program) -> Result<()> {
     let stages = last_stages(program);
     let used = tensors(program).zip(stages).filter_map(|(tensor, stage)| stage.map(|_| tensor));
     used.filter(|(_, role)| !matches!(role, Role::Vector | Role::Indices)).try_for_each(|(tensor, _)| {
-        Matrix::check(tensor.kind(), tensor.row_len())
-            .map_err(|cause| Error::GpuTensor { name: tensor.name().to_owned(), cause })
+        Matrix::check(tensor.kind()).map_err(|cause| Error::GpuTensor { name: tensor.name().to_owned(), cause })
     })
 }
 
 /// The model's tensors and then its adapter's, in the order of their ids.
 fn tensors<'a>(program: &Program<'a>) -> impl Iterator<Item = (Tensor, Role)> + 'a {
     let Program { file, description, .. } = *program;
-    let own = move |link: &Link| (link.stored(file), link.role);
+    let own = move |link: &Link| (with_rows_of(link, link.stored(file)), link.role);
     description.links().iter().map(own).chain(description.factors().iter().map(|factor| (factor.clone(), Role::Matrix)))
+}
+
+/// A patch embedding is stored as a convolution, whose rows are shorter than those of the matrix.
+fn with_rows_of(link: &Link, tensor: Tensor) -> Tensor {
+    let Some(&columns) = link.shape.last().filter(|&&columns| link.role != Role::Vector && columns != tensor.row_len())
+    else {
+        return tensor;
+    };
+    let info = TensorInfo::new(tensor.name(), tensor.kind(), &[columns, tensor.values() / columns]);
+    info.and_then(|info| Tensor::from_bytes(info, tensor.data().to_vec())).expect("the description checked the shape")
 }
 
 impl GpuWeights {

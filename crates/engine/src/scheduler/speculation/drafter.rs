@@ -94,7 +94,7 @@ impl Drafter {
 
     pub fn reload(&mut self, device: Device) -> Result<()> {
         while self.prefix_cache.evict() {}
-        self.model.reload(device).or_else(|_| self.model.reload(Device::Cpu))
+        self.model.reload_or_fall_back(device)
     }
 
     /// Starts from the longest cached prefix of `tokens`.
