@@ -38,10 +38,11 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", default=["same", "Q4_1"])
     parser.add_argument("--modules", nargs="+", default="all-linear")
     parser.add_argument("--rate", type=float, default=1e-3)
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
     packwise.enable(weights="float", exact=True)
-    torch.manual_seed(0)
+    torch.manual_seed(args.seed)
     tokenizer, config = AutoTokenizer.from_pretrained(args.base), LoraConfig(r=8, target_modules=args.modules)
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(args.base), config)
     optimizer, ids = torch.optim.AdamW(model.parameters(), lr=args.rate), torch.tensor([tokenizer.encode(LESSON)])

@@ -15,7 +15,7 @@ import transformers
 
 import packwise as library
 from packwise import save_gguf
-from support import ROOT, door, families, llama_cpp, logits, mean_kl, packwise, tuned, wide_model
+from support import ROOT, awkward_files, door, families, llama_cpp, logits, mean_kl, packwise, tuned, wide_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 IDS = list(range(3, 250, 7))
@@ -89,6 +89,7 @@ def test_a_model_without_a_file_is_converted_or_keeps_its_blocks(bases, name, ou
     assert distance(model, out) < 1e-8
 
 
+@pytest.mark.filterwarnings("error:.*could not run the base")
 @pytest.mark.parametrize("name", AWKWARD)
 def test_kind_same_keeps_the_types_and_the_change(bases, name, out):
     base = bases(name)
@@ -116,6 +117,26 @@ def test_a_change_of_any_size_survives_in_any_type(wide, tmp_path, out, kind):
         assert (moved * change).sum() / (change**2).sum() == pytest.approx(saved.retained, abs=1e-3)
         assert saved.retained == pytest.approx(1, abs=0.12)
         assert np.linalg.norm(moved - change) < (0.75 if size < 1 else 1.25) * step
+
+
+def test_kind_same_is_closer_if_its_base_can_read_text_and_warns_if_not(llama, tmp_path, out):
+    tokenless = {"tokenizer.ggml.model": ("none", gguf.GGUFValueType.STRING, None)}
+    awkward_files.rewrite(llama.packed, tmp_path / "tokenless.gguf", tokenless)
+    model = tuned.with_lora(door.load(tmp_path / "tokenless.gguf", exact=True), size=0.01)
+    with pytest.warns(UserWarning, match="could not run the base on text"):
+        assert save_gguf(model, None, out, kind="same").retained == pytest.approx(1, abs=0.15)
+    without_text = mean_kl(door.run(model, IDS), door.run(door.load(out, exact=True), IDS))
+    save_gguf(tuned.with_lora(door.load(llama.packed, exact=True), size=0.01), None, out, kind="same")
+    assert distance(model, out) < without_text
+
+
+def test_kind_same_writes_the_same_bytes_on_any_threads(bases, out, monkeypatch):
+    model, files = tuned.nudged(door.load(bases("qwen35moe").packed, dense=True), 0.001), []
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        assert "blk.0.ffn_up_exps.weight" in save_gguf(model, None, out, kind="same").written
+        files.append(out.read_bytes())
+    assert files[0] == files[1]
 
 
 def test_a_save_that_loses_the_change_says_so(llama, out):
@@ -364,6 +385,9 @@ def test_smollm2_learns_a_task_that_the_binary_and_llama_cpp_then_perform(exampl
     same = save_gguf(run["model"], tokenizer, tmp_path / "same.gguf", kind="same")
     assert (tmp_path / "same.gguf").stat().st_size == smollm2_q4_1.stat().st_size
     assert same.retained == pytest.approx(1, abs=0.05)
+    other = tokenizer.encode(families.TEXT)
+    # This is about 0.03, and 0.10 if the scales are not refitted.
+    assert mean_kl(door.run(run["model"], other), logits(tmp_path / "same.gguf", other, "--exact")) < 0.07
     assert packwise("run", tmp_path / "merged.gguf", *ours).stdout == "Japan has Tokyo!\n"
     for model in [(tmp_path / "same.gguf",), (smollm2_q4_1, "--lora", tmp_path / "adapter.gguf")]:
         assert packwise("run", *model, *ours).stdout == "Japan has Tokyo!\n"

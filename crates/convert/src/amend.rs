@@ -3,7 +3,8 @@
 //! Training moves a weight by much less than a quantized type's step, so rounding takes it back to where it was. Here a
 //! block either keeps its old bytes, or takes its change magnified to the size of the type's rounding error, which
 //! survives. The chance of the second is such that the expected result is the change itself. The noise that this adds
-//! is about that of one quantization for a large change, and less for a small one.
+//! is about that of one quantization for a large change, and less for a small one. Where the activations are known, the
+//! blocks' scales are then [refitted](crate::refit) to make that noise harmless.
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -12,7 +13,8 @@ use packwise_gguf::{Tensor, TensorInfo, TensorType};
 use packwise_kernels::{dequantize, quantize_weights};
 
 use crate::encode::check_values;
-use crate::{Error, Result, Weight, floats, pipeline};
+use crate::refit::refit_scales;
+use crate::{DirectionsByMatrix, Error, Result, Weight, floats, pipeline};
 
 const SLAB_VALUES: usize = 1 << 17;
 /// The fewest values that are kept or changed together.
@@ -33,7 +35,12 @@ struct Amender {
 
 impl Weight {
     /// The same weight in the type of `old`, whose rows it has changed. It may have gained or lost rows at its end.
-    pub(crate) fn amending(self, old: Tensor, threads: NonZeroUsize) -> Result<Self> {
+    pub(crate) fn amending(
+        self,
+        old: Tensor,
+        directions: Arc<DirectionsByMatrix>,
+        threads: NonZeroUsize,
+    ) -> Result<Self> {
         let (name, kind) = (self.info.name().to_owned(), old.kind());
         let info = TensorInfo::new(&name, kind, self.info.dims())?;
         if matches!(kind, TensorType::F32 | TensorType::I32) {
@@ -53,11 +60,17 @@ impl Weight {
                 return Ok(new);
             }
             let old_bytes = old.data().get(index * amender.bytes(new.values())..).unwrap_or_default();
+            let directions = directions.get(&(old.name().to_owned(), index));
+            let directions = directions.filter(|directions| directions.columns() == new.row_len());
             let step = SLAB_VALUES.div_ceil(new.row_len());
             let slab = |first: usize| {
                 let values = floats(&new.slice_rows(first..new.rows().min(first + step)))?;
                 let old_bytes = old_bytes.get(amender.bytes(first * new.row_len())..).unwrap_or_default();
-                amender.amend(&values, old_bytes, (index * new.rows() + first) as u64)
+                let mut blocks = amender.amend(&values, old_bytes, (index * new.rows() + first) as u64)?;
+                if let Some(directions) = directions {
+                    refit_scales(kind, directions, &values, &mut blocks)?;
+                }
+                Ok(blocks)
             };
             let mut bytes = Vec::with_capacity(amender.bytes(new.values()));
             pipeline::in_order(threads, (0..new.rows()).step_by(step), slab, |blocks| {
@@ -88,8 +101,9 @@ impl Amender {
         let mut is_magnified = Vec::new();
         for ((values, old), change) in magnified.chunks_mut(unit).zip(old.chunks(unit)).zip(change.chunks(unit)) {
             let factor = AMPLITUDE * self.relative_error * (dot(old, old) / dot(change, change)).sqrt();
-            is_magnified.push(factor.is_finite() && factor > 1.0);
-            if factor.is_finite() && factor > 1.0 {
+            let is_small = factor.is_finite() && factor > 1.0;
+            is_magnified.push(is_small);
+            if is_small {
                 values.iter_mut().zip(change).for_each(|(value, change)| *value += (factor - 1.0) * change);
             }
         }

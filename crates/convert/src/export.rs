@@ -12,8 +12,9 @@ use serde_json::Value as Json;
 
 use crate::checkpoint::from_floats;
 use crate::checkpoint::projector::line_break_embedding;
+use crate::refit::scale_offsets;
 use crate::source::matrix_rows;
-use crate::{ConversionPlan, Encoder, Error, Mix, Result, Source, Weight};
+use crate::{ConversionPlan, DirectionsByMatrix, Encoder, Error, Mix, Result, Source, Weight};
 
 /// Gives a matrix of the tensor of this name, in any type: that type and the bytes. It is called from other threads.
 pub type Supplier = dyn Fn(&str, usize) -> Result<(TensorType, Vec<u8>)> + Send + Sync;
@@ -28,6 +29,9 @@ pub struct Export {
     generated: Vec<(String, Vec<f32>)>,
     /// Whether changed tensors keep the types that they have in the base.
     pub keeps_types: bool,
+    /// The activations of the base's matrices, which the scales of those that keep their types are refitted to.
+    #[doc(hidden)]
+    pub directions: Arc<DirectionsByMatrix>,
 }
 
 impl Export {
@@ -46,7 +50,15 @@ impl Export {
         let description = Description::projector_from_config(config)?;
         let mut metadata = description.metadata().clone();
         metadata.set("general.name", name);
-        Ok(Self { base: None, description, metadata, stale: HashSet::new(), generated: Vec::new(), keeps_types: false })
+        Ok(Self {
+            base: None,
+            description,
+            metadata,
+            stale: HashSet::new(),
+            generated: Vec::new(),
+            keeps_types: false,
+            directions: Arc::default(),
+        })
     }
 
     fn amending(base: &Gguf, description: Description) -> Self {
@@ -58,6 +70,7 @@ impl Export {
             stale,
             generated: vec![],
             keeps_types: false,
+            directions: Arc::default(),
         }
     }
 
@@ -79,7 +92,15 @@ impl Export {
         let (mut metadata, generated) = (description.metadata().clone(), description.generated().to_vec());
         metadata.set("general.type", "model");
         metadata.set("general.name", name);
-        Ok(Self { base: None, description, metadata, stale: HashSet::new(), generated, keeps_types: false })
+        Ok(Self {
+            base: None,
+            description,
+            metadata,
+            stale: HashSet::new(),
+            generated,
+            keeps_types: false,
+            directions: Arc::default(),
+        })
     }
 
     pub fn description(&self) -> &Description {
@@ -168,12 +189,27 @@ impl Export {
         Ok(plan.tensors().to_vec())
     }
 
-    /// The base's tensor that training has turned into this weight. For a head that was tied, that is the embedding.
+    /// The base, and those of its tensors that need [`directions`](Self::directions) if these have changed. `None` if
+    /// none has scales, and for a tower, which text does not reach.
+    #[doc(hidden)]
+    pub fn refittable(&self, changed: &[String]) -> Option<(&Gguf, Vec<&str>)> {
+        let base = self.base.as_ref().filter(|_| self.description.tower().is_none())?;
+        let olds = changed.iter().filter_map(|name| self.base_tensor(name));
+        let names: Vec<&str> = olds.filter(|old| !scale_offsets(old.kind()).is_empty()).map(|old| old.name()).collect();
+        (!names.is_empty()).then_some((base, names))
+    }
+
+    /// For a head that was tied, this is the embedding.
+    fn base_tensor(&self, name: &str) -> Option<&Tensor> {
+        let base = self.base.as_ref()?;
+        base.tensor(name).or_else(|| base.tensor("token_embd.weight").filter(|_| name == "output.weight"))
+    }
+
+    /// The base's tensor that training has turned into this weight.
     fn predecessor(&self, weight: &Weight) -> Option<&Tensor> {
-        let (base, new) = (self.base.as_ref()?, &weight.info);
-        let table = || base.tensor("token_embd.weight").filter(|_| new.name() == "output.weight");
+        let new = &weight.info;
         let is_resized = |old: &Tensor| new.dims().len() == 2 && old.row_len() == new.row_len();
-        base.tensor(new.name()).or_else(table).filter(|old| old.dims() == new.dims() || is_resized(old))
+        self.base_tensor(new.name()).filter(|old| old.dims() == new.dims() || is_resized(old))
     }
 
     fn source(
@@ -203,7 +239,7 @@ impl Export {
             };
             let old = self.predecessor(&weight).filter(|_| self.keeps_types && supplied.contains_key(&link.tensor));
             weights.push(match old {
-                Some(old) => weight.amending(old.clone(), threads)?,
+                Some(old) => weight.amending(old.clone(), self.directions.clone(), threads)?,
                 None => weight,
             });
         }

@@ -10,6 +10,7 @@
 mod adapter;
 mod amend;
 mod checkpoint;
+mod directions;
 mod encode;
 mod error;
 mod export;
@@ -17,11 +18,13 @@ mod imatrix;
 mod mix;
 mod pipeline;
 mod plan;
+mod refit;
 mod source;
 
 pub use adapter::{PeftLayer, adapter_from_peft, read_adapter, read_tower_adapter, write_adapter};
 pub use checkpoint::check_config;
 pub use checkpoint::projector::{has_vision_tower, token_id};
+pub use directions::{Directions, DirectionsByMatrix};
 pub use encode::{Encoder, QuantizationError, floats};
 pub use error::Error;
 pub use export::{Export, Supplier};

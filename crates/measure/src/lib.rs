@@ -23,7 +23,7 @@ pub use corpus::{Corpus, Text};
 pub use perplexity::{Perplexity, perplexity};
 
 #[doc(hidden)]
-pub use {calibration::Calibration, gptq::gptq, journal::Journal};
+pub use {calibration::Calibration, calibration::directions, gptq::gptq, journal::Journal};
 
 pub type Result<T> = std::result::Result<T, Error>;
 

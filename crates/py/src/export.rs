@@ -66,6 +66,28 @@ impl Export {
         self.0.keeps_types = true;
     }
 
+    /// Runs the base, so that these tensors' scales can be refitted to its activations. If it cannot be run, returns why.
+    fn measure_directions(
+        &mut self,
+        py: Python,
+        changed: Vec<String>,
+        threads: NonZeroUsize,
+    ) -> PyResult<Option<String>> {
+        let Some((base, tensors)) = self.0.refittable(&changed) else { return Ok(None) };
+        let mut signals = Ok(());
+        let mut is_interrupted = || {
+            signals = Python::attach(|py| py.check_signals());
+            signals.is_err()
+        };
+        let measured = py.detach(|| packwise_measure::directions(base, &tensors, threads, &mut is_interrupted));
+        signals?;
+        match measured {
+            Ok(directions) => self.0.directions = Arc::new(directions),
+            Err(error) => return Ok(Some(error.to_string())),
+        }
+        Ok(None)
+    }
+
     fn untie(&mut self) {
         self.0.untie();
     }

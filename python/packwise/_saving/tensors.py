@@ -1,6 +1,7 @@
 """Which of a model's tensors differ from its file's, the type that each of those needs, and their bytes."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -241,6 +242,11 @@ class ChangedTensors:
         """Writes the file, and returns each tensor's type."""
         if kind == "same":
             export.keep_types()
+            if problem := export.measure_directions(list(self.kinds), torch.get_num_threads()):
+                warnings.warn(
+                    f'kind="same" could not run the base on text, so the saved model has more rounding noise: {problem}',
+                    stacklevel=5,
+                )
         mix = None if kind == "same" else kind
         return dict(export.write(path, self.kinds, self.matrix, mix, torch.get_num_threads()))
 

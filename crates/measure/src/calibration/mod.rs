@@ -2,6 +2,7 @@
 //!
 //! Both are made in rounds of a few chunks. Each round goes into the journal, so that none is done twice.
 
+mod directions;
 mod imatrix;
 mod sampling;
 
@@ -9,6 +10,7 @@ use packwise_convert::Imatrix;
 use packwise_engine::Model;
 use packwise_gguf::{Gguf, Metadata};
 
+pub use self::directions::directions;
 pub use self::imatrix::calibrate;
 use self::sampling::TextSampler;
 use crate::{Corpus, Journal, Progress, Result};
