@@ -16,7 +16,7 @@ from support.server import serve
 
 pytestmark = tools.on_linux
 IDS = list(range(3, 100, 9))
-VARIANTS = "subgroups int8 rows8 lanes32 lanes128 tiled-attention f16 cooperative tile64".split()
+VARIANTS = ["subgroups", "int8", "rows8", "lanes32", "lanes128", "tiled-attention", "f16", "cooperative", "tile64"]
 
 
 @pytest.fixture(scope="module")
@@ -137,6 +137,12 @@ def test_a_driver_that_hangs_or_crashes_leaves_the_command_on_the_cpu(fault, fir
         is_cpu, log = auto(model, FAULTY_FAULT=fault, PACKWISE_GPU_TIMEOUT=2, **card)
         assert is_cpu
         assert expected in log
+    assert later in gpu.run("run", model, "Once", code=1, FAULTY_FAULT=fault, **card).stderr
+
+
+def test_the_report_survives_the_driver(model, card):
+    done = gpu.run("bench", model, "--report", "-p", 0, "-n", 1, "-r", 1, FAULTY_FAULT="crash", **card)
+    assert re.search(r"running on +the CPU\n.*FAILED +basic: the driver crashed.*\ndecode", done.stdout, re.DOTALL)
 
 
 def test_the_server_says_why_it_chose_and_keeps_a_disk_cache_on_the_cpu(model, fast_card, tmp_path, monkeypatch):
@@ -162,3 +168,14 @@ def test_requests_go_on_after_the_device_is_lost(losses, device, model, card, mo
         assert [text.strip() for text in texts] == [text.strip() for text in expected]
         assert json.loads(server.fetch("/api/ps").text)["models"][0]["device"].startswith(device)
     assert sum("loaded again" in line for line in server.log) == losses
+
+
+def test_a_kv_cache_that_outgrows_the_gpu_is_made_smaller(model, monkeypatch):
+    """Each prompt's pages stay in the prefix cache, which by its own limit could take far more."""
+    for name, value in gpu.environment(PACKWISE_GPU_MEMORY="400KB").items():
+        monkeypatch.setenv(name, str(value))
+    with serve(model, "--device", "gpu", logs=True) as server:
+        for letter in "abcdefghijklmnopqrst":
+            assert server.fetch("/v1/completions", {"prompt": letter * 8, "max_tokens": 1}).status == 200
+        assert json.loads(server.fetch("/api/ps").text)["models"][0]["device"] != "the CPU"
+    assert any(re.search(r"loaded again on llvmpipe.*out of memory", line) for line in server.log)

@@ -41,7 +41,12 @@ struct Cli {
 /// 0 for success, 1 for an error, 2 for a usage error and 3 when `compare` finds a fault.
 pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
     logging::init();
-    exit::report(parse(args.into_iter().map(Into::into).collect()).and_then(|cli| cli.command.run()))
+    let args: Vec<OsString> = args.into_iter().map(Into::into).collect();
+    exit::report(match &args[..] {
+        // clap would put even a hidden command in the shells' completions.
+        [_, command, model] if command == device::child::COMMAND => device::child::run(model.as_ref()),
+        _ => parse(args).and_then(|cli| cli.command.run()),
+    })
 }
 
 fn parse(args: Vec<OsString>) -> anyhow::Result<Cli> {

@@ -41,6 +41,8 @@ enum DeviceArg {
     /// Through Metal, Vulkan or DX12. Never yet run on real hardware
     Gpu,
     /// The GPU if a short trial finds it right and faster, and otherwise the CPU
+    // An empty PACKWISE_DEVICE is as good as none.
+    #[value(alias = "")]
     Auto,
 }
 

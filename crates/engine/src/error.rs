@@ -22,10 +22,9 @@ pub enum Error {
     #[error("the GPU is out of memory at {:.1} MB, before it holds the last layer and all that it needs; use --device cpu", *.used as f64 / 1e6)]
     GpuTooSmall { used: usize },
     #[error(
-        "{0} gave wrong results in a trial against the CPU; use --device cpu or another driver, and please report what \
-         `packwise bench --report` prints"
+        "{0}; use --device cpu, or skip the trial with PACKWISE_GPU_TUNING=basic; `packwise bench --report` tries again"
     )]
-    WrongGpu(String),
+    GpuTrial(String),
     #[error("this build has no GPU support; turn on packwise-engine's `gpu` feature, or use the CPU")]
     BuiltWithoutGpu,
     #[error("the tensor {name} has the type {kind}, which packwise cannot compute with; use another quantization")]

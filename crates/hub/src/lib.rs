@@ -46,8 +46,8 @@ pub use ollama::OllamaModel;
 use packwise_gguf::{Gguf, MappedFile, PartName};
 pub use projector::projector_file;
 pub use removal::Removal;
-pub use resolve::Resolved;
 use resolve::Target;
+pub use resolve::{Resolved, file_stem};
 use settings::Settings;
 
 type Result<T> = std::result::Result<T, Error>;

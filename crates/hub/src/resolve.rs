@@ -176,7 +176,7 @@ pub(crate) fn with_tag(name: &str, tag: Option<&str>) -> String {
 }
 
 /// A GGUF file's name without its folder, shard number and suffix.
-fn file_stem(file: &Path) -> String {
+pub fn file_stem(file: &Path) -> String {
     let name = file.file_name().unwrap_or_default().to_string_lossy();
     ShardName::parse(&name).map_or(name.strip_suffix(".gguf").unwrap_or(&name), |shard| shard.stem()).to_owned()
 }

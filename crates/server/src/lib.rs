@@ -55,6 +55,7 @@ pub use config::{Config, DeviceChooser, ModelSettings, ModelSpec};
 pub use error::{Error, LoadError};
 pub use library::{Library, LibraryModel};
 use log::Log;
+pub use prepare::{MAX_STOP_BYTES, MAX_STOP_STRINGS};
 use server::Server;
 use signals::Signals;
 pub use vision::{ProjectorOpener, VisionLoader};

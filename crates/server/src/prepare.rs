@@ -11,8 +11,9 @@ use crate::log::RequestLog;
 use crate::model::LoadedModel;
 use crate::request::{ChatRequest, Format, GenerationRequest, RequestInput, ToolChoice};
 
-const MAX_STOP_STRINGS: usize = 64;
-const MAX_STOP_BYTES: usize = 1024;
+/// The most stop strings in a request, and the longest.
+pub const MAX_STOP_STRINGS: usize = 64;
+pub const MAX_STOP_BYTES: usize = 1024;
 const MAX_MESSAGES: usize = 10_000;
 const MAX_TOOLS: usize = 1024;
 /// The schemas of all the tools in one grammar may take this many times the limits for one schema.

@@ -49,8 +49,6 @@ pub(crate) enum Command {
     Compare(compare::Args),
     /// Print a shell's completion script
     Completions(completions::Args),
-    #[command(hide = true)]
-    GpuTrial(crate::device::child::Args),
 }
 
 impl Command {
@@ -70,7 +68,6 @@ impl Command {
             Self::Convert(args) => convert::run(args),
             Self::Imatrix(args) => imatrix::run(args),
             Self::Perplexity(args) => perplexity::run(args),
-            Self::GpuTrial(args) => crate::device::child::run(args),
             Self::Compare(args) => compare::run(args),
         }
     }

@@ -1,8 +1,8 @@
-//! `packwise gpu-trial`, the hidden command that another one starts to try the GPU. It answers requests until its input
+//! `packwise gpu-trial MODEL`, the hidden command that another one starts to try the GPU. It answers requests until its input
 //! ends.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::Path;
 
 use packwise_arch::{Description, LowRank};
 use packwise_engine::trial::{self, Trial};
@@ -13,15 +13,12 @@ use serde_json::{Value, json};
 
 use super::protocol::{ANSWER_PREFIX, Accuracy, Adapter, Baseline, Failure, Request, Setup, Times};
 
-#[derive(clap::Args)]
-pub(crate) struct Args {
-    model: PathBuf,
-}
+pub(crate) const COMMAND: &str = "gpu-trial";
 
-pub(crate) fn run(args: Args) -> anyhow::Result<()> {
+pub(crate) fn run(model: &Path) -> anyhow::Result<()> {
     let mut trial = None;
     for line in io::stdin().lines() {
-        let answer = answer(serde_json::from_str(&line?)?, &args, &mut trial).map_err(|error| match error {
+        let answer = answer(serde_json::from_str(&line?)?, model, &mut trial).map_err(|error| match error {
             Error::Gpu(gpu::Error::Lost(cause) | gpu::Error::Driver(cause) | gpu::Error::Open { cause, .. }) => {
                 Failure::lasting(cause)
             }
@@ -33,7 +30,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn answer(request: Request, args: &Args, trial: &mut Option<Trial>) -> Result<Value, Error> {
+fn answer(request: Request, model: &Path, trial: &mut Option<Trial>) -> Result<Value, Error> {
     let times = |trial::Times { prefill, decode }| Times { prefill, decode };
     Ok(match (request, trial.as_mut()) {
         (Request::Adapter, _) => match AdapterInfo::find(&Settings::from_env()?) {
@@ -42,7 +39,7 @@ fn answer(request: Request, args: &Args, trial: &mut Option<Trial>) -> Result<Va
             Err(error) => return Err(error.into()),
         },
         (Request::Open(setup), _) => {
-            let file = Gguf::open(&args.model)?;
+            let file = Gguf::open(model)?;
             let variants = trial.insert(Trial::new(&file, &options(setup, &file)?)?).variants();
             variants.into_iter().map(gpu::Variant::name).collect()
         }

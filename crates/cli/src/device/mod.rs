@@ -23,7 +23,7 @@ pub(crate) use self::verdict::Verdict;
 /// What was found, and what was made of it.
 #[derive(Default)]
 pub(crate) struct Choice {
-    /// Why [`Device::Auto`] takes its device.
+    /// Why the model runs where it does, unless that is where it was asked to.
     pub reason: Option<String>,
     /// Whether the machine has a GPU, or may have one.
     pub is_notable: bool,
@@ -55,10 +55,7 @@ fn choose_device(file: &Gguf, options: &mut Options, report: bool) -> Choice {
         Ok(Some(adapter)) => adapter,
         Ok(None) => return Choice::because("no GPU was found"),
         Err(failure) => {
-            return Choice {
-                is_notable: true,
-                ..Choice::because(format!("looking for a GPU failed: {}", failure.cause))
-            };
+            return Choice { is_notable: true, ..Choice::because(failure.cause) };
         }
     };
     if adapter.is_software {
@@ -74,35 +71,43 @@ fn choose_device(file: &Gguf, options: &mut Options, report: bool) -> Choice {
     Choice { reason: Some(reason), is_notable: true, adapter: Some(adapter), verdict }
 }
 
-/// For a GPU that was asked for, and so is refused only if it is wrong. Loading reports any other fault.
+/// For a GPU that was asked for. It may be slower, but is refused if it is wrong, or its driver crashes or hangs. Loading
+/// reports any other fault.
 fn choose_kernels(file: &Gguf, options: &mut Options, report: bool) -> Result<Choice, Error> {
     let is_pinned = Settings::from_env()?.tuning.is_some();
     if is_pinned && !report {
         return Ok(Choice::default());
     }
-    let mut process = TrialProcess::new(file, options);
-    let adapter = find_adapter(&mut process, report).unwrap_or(None);
-    let tried = adapter.as_ref().filter(|adapter| report || !adapter.is_software);
-    let verdict = tried.and_then(|adapter| find_verdict(&mut process, adapter, report).ok());
-    if let Some((adapter, verdict)) = tried.zip(verdict.as_ref()) {
-        if verdict.is_wrong() && !report {
-            return Err(Error::WrongGpu(adapter.name.clone()));
-        }
-        if verdict.tuning().is_none() {
-            tracing::warn!("{}", verdict.reason(&adapter.name));
-        }
-        options.gpu_tuning = verdict.tuning().filter(|_| !is_pinned);
+    let (mut process, mut choice) = (TrialProcess::new(file, options), Choice::default());
+    match find_adapter(&mut process, report) {
+        Ok(adapter) => choice.adapter = adapter,
+        Err(failure) => choice.reason = failure.is_lasting.then_some(failure.cause),
     }
-    Ok(Choice { adapter, verdict, ..Choice::default() })
+    if let Some(adapter) = choice.adapter.as_ref().filter(|adapter| report || !adapter.is_software)
+        && let Ok(verdict) = find_verdict(&mut process, adapter, report)
+    {
+        match verdict.tuning() {
+            Some(tuning) => options.gpu_tuning = (!is_pinned).then_some(tuning),
+            None => choice.reason = Some(verdict.reason(&adapter.name)),
+        }
+        choice.verdict = Some(verdict);
+    }
+    match &choice.reason {
+        // The report must still be printed.
+        Some(_) if report => options.device = Device::Cpu,
+        Some(fault) => return Err(Error::GpuTrial(fault.clone())),
+        None => {}
+    }
+    Ok(choice)
 }
 
 fn find_adapter(process: &mut TrialProcess, report: bool) -> Result<Option<Adapter>, Failure> {
     if !report && store::has_hung_lately() {
-        return Err(Failure::passing("a driver hung when it was last loaded, and is left alone for a day"));
+        return Err(Failure::lasting("a GPU's driver hung when it was last loaded, and is left alone for a day"));
     }
     let adapter = process.adapter();
     store::set_has_hung(process.has_hung);
-    adapter
+    adapter.map_err(|failure| Failure { cause: format!("looking for a GPU failed: {}", failure.cause), ..failure })
 }
 
 fn find_verdict(process: &mut TrialProcess, adapter: &Adapter, report: bool) -> Result<Verdict, Failure> {

@@ -48,7 +48,7 @@ impl Child {
     fn start(file: &Gguf) -> io::Result<Self> {
         let words = LAUNCHER.get().cloned().map_or_else(|| env::current_exe().map(|path| vec![path.into()]), Ok)?;
         let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).args(["gpu-trial", "--"]).arg(file.path());
+        command.args(&words[1..]).arg(super::child::COMMAND).arg(file.path());
         // Otherwise Ctrl-C would end it, and that would be remembered as the driver's crash.
         #[cfg(unix)]
         std::os::unix::process::CommandExt::process_group(&mut command, 0);

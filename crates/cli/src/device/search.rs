@@ -164,7 +164,8 @@ mod tests {
             "int8"
         );
         let verdict = verdict(&mut Fake { is_wrong: Some(|tuning| !tuning.has(Int8)), ..fake(0.1, 0.1, &factors) });
-        assert!(verdict.is_wrong() && verdict.tuning().is_none() && !verdict.is_faster());
+        assert!(verdict.tuning().is_none() && !verdict.is_faster());
+        assert_eq!(verdict.reason("X"), "X gave wrong results in its trial");
     }
 
     #[test]

@@ -54,11 +54,6 @@ impl Verdict {
         self.best()?.times
     }
 
-    /// Whether the basic kernels ran, and gave wrong results.
-    pub(super) fn is_wrong(&self) -> bool {
-        self.attempts.first().is_some_and(Attempt::is_wrong)
-    }
-
     /// The best kernels' times over the CPU's.
     fn time_ratios(&self) -> Option<Times> {
         let (gpu, cpu) = (self.times()?, self.cpu?.times);

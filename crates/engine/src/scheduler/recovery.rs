@@ -47,16 +47,20 @@ impl<C: Client> Scheduler<C> {
     /// If `error` is a failure of the GPU, loads the model again and preempts every job, since the KV cache is gone. Any
     /// other error is returned.
     pub(super) fn recover_from(&mut self, error: Error) -> Result<()> {
-        let Some(device) = GpuFailure::of(&error).and_then(|failure| self.device_after(failure)) else {
-            return Err(error);
+        let Some(failure) = GpuFailure::of(&error) else { return Err(error) };
+        let cause = match failure {
+            GpuFailure::Lost => "the GPU was lost".to_owned(),
+            GpuFailure::OutOfMemory => "the GPU ran out of memory".to_owned(),
+            GpuFailure::Driver => error.to_string(),
         };
+        let device = self.device_after(failure).ok_or(error)?;
         self.image_encoder.iter_mut().for_each(ImageEncoder::leave_gpu);
         self.model.reload_or_fall_back(device)?;
         if !self.model.is_async() {
             self.gpu_history.memory = usize::MAX;
         }
         self.set_memory_limit(self.memory_allowed);
-        tracing::warn!("the model has been loaded again on {}, and goes on, after this: {error}", self.model.device());
+        tracing::warn!("the model has been loaded again on {}, because {cause}", self.model.device());
 
         if let Some(speculator) = &mut self.speculator {
             speculator.follow(&self.model)?;

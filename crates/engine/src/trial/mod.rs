@@ -8,6 +8,7 @@ mod workload;
 
 use packwise_gguf::Gguf;
 use packwise_gpu::{Tuning, Variant};
+use packwise_graph::Op;
 
 use self::sample::Sample;
 use self::workload::Results;
@@ -64,7 +65,8 @@ pub struct Trial {
     options: Options,
     layers: Vec<usize>,
     on_gpu: Model,
-    reference: Option<Reference>,
+    /// By the seed of their tokens.
+    references: Vec<Reference>,
 }
 
 struct Reference {
@@ -92,7 +94,7 @@ impl Trial {
         let whole = whole_model(file, &options)?;
         let layers = Sample::of(&whole.program()).layers;
         let on_gpu = Model::load_layers(file, whole.description().clone(), &layers, &options)?;
-        Ok(Self { file: file.clone(), options, layers, on_gpu, reference: None })
+        Ok(Self { file: file.clone(), options, layers, on_gpu, references: Vec::new() })
     }
 
     /// The variants of the kernels that the adapter can run.
@@ -103,12 +105,8 @@ impl Trial {
 
     /// Computes the reference, and returns the CPU's own median error and its times. This does not use the driver.
     pub fn run_on_cpu(&mut self) -> Result<(f32, Times)> {
-        let exact = workload::results(&mut self.load(&Options { exact: true, ..on(Device::Cpu, &self.options) })?)?;
-        let mut on_cpu = self.load(&on(Device::Cpu, &self.options))?;
-        let errors = errors(&exact, &workload::results(&mut on_cpu)?).concat();
-        let (median, worst) = (median(&errors), errors.iter().copied().fold(0.0, f32::max));
-        self.reference = Some(Reference { exact, median, worst });
-        Ok((median, workload::times(&mut on_cpu)?))
+        let times = workload::times(&mut self.load(&on(Device::Cpu, &self.options))?)?;
+        Ok((self.reference(0)?.median, times))
     }
 
     pub fn time(&mut self, tuning: Tuning) -> Result<Times> {
@@ -116,18 +114,45 @@ impl Trial {
         workload::times(&mut self.on_gpu)
     }
 
-    /// The GPU is right if each row and the median of each kind of step are within their tolerances, and its top-k is
-    /// exact. Panics before [`run_on_cpu`](Self::run_on_cpu).
+    /// The GPU is right if its top-k is exact, and each kind of step is within its tolerances. Where rounding may by
+    /// chance have changed a token's experts, a kind of step that fails is right if it passes on two other texts.
     pub fn check(&mut self, tuning: Tuning) -> Result<Accuracy> {
         self.tune(tuning)?;
-        let reference = self.reference.as_ref().expect("the CPU has run");
-        let errors = errors(&reference.exact, &workload::results(&mut self.on_gpu)?);
+        let (error, mut passes) = self.compare(tuning, 0)?;
+        let has_experts = self.on_gpu.program().steps().any(|step| matches!(step.op, Op::Moe(_)));
+        if has_experts && passes.contains(&false) {
+            let (second, third) = (self.compare(tuning, 1)?.1, self.compare(tuning, 2)?.1);
+            for (passes, others) in passes.iter_mut().zip(second.into_iter().zip(third)) {
+                *passes |= others == (true, true);
+            }
+        }
+        Ok(Accuracy { error, is_right: !passes.contains(&false) && workload::has_right_top_k(&mut self.on_gpu)? })
+    }
+
+    /// The median error on one text, and for each kind of step whether its rows and their median are close enough.
+    fn compare(&mut self, tuning: Tuning, seed: usize) -> Result<(f32, Vec<bool>)> {
+        let found = workload::results(&mut self.on_gpu, seed)?;
+        let reference = self.reference(seed)?;
+        let errors = errors(&reference.exact, &found);
         // Where the CPU's own results are not finite, nothing can be shown.
-        let is_right = reference.worst < f32::MAX
-            && errors.iter().flatten().all(|&error| Tolerance::WORST_ROW.allows(error, reference.worst))
-            && errors.iter().all(|group| Tolerance::of(tuning).allows(median(group), reference.median))
-            && workload::has_right_top_k(&mut self.on_gpu)?;
-        Ok(Accuracy { error: median(&errors.concat()), is_right })
+        let passes = |group: &Vec<f32>| {
+            reference.worst < f32::MAX
+                && group.iter().all(|&error| Tolerance::WORST_ROW.allows(error, reference.worst))
+                && Tolerance::of(tuning).allows(median(group), reference.median)
+        };
+        Ok((median(&errors.concat()), errors.iter().map(passes).collect()))
+    }
+
+    fn reference(&mut self, seed: usize) -> Result<&Reference> {
+        for seed in self.references.len()..=seed {
+            let results =
+                |exact| workload::results(&mut self.load(&Options { exact, ..on(Device::Cpu, &self.options) })?, seed);
+            let exact = results(true)?;
+            let errors = errors(&exact, &results(false)?).concat();
+            let (median, worst) = (median(&errors), errors.iter().copied().fold(0.0, f32::max));
+            self.references.push(Reference { exact, median, worst });
+        }
+        Ok(&self.references[seed])
     }
 
     fn load(&self, options: &Options) -> Result<Model> {

@@ -31,11 +31,11 @@ fn hidden_states(model: &mut Model, feeds: &mut [Feed]) -> Result<Vec<Vec<f32>>>
     Ok(rows)
 }
 
-pub(super) fn results(model: &mut Model) -> Result<Results> {
+pub(super) fn results(model: &mut Model, seed: usize) -> Result<Results> {
     let (mut groups, mut sequence, mut fork) = (Results::new(), model.sequence(), model.sequence());
     let mut decoded = Vec::new();
     for (index, count) in STEPS.into_iter().enumerate() {
-        let tokens = tokens(model, count, index);
+        let tokens = tokens(model, count, seed * STEPS.len() + index);
         if !model.has_logits() || sequence.len() + tokens.len() >= model.context() {
             sequence = model.sequence();
         }
@@ -52,7 +52,7 @@ pub(super) fn results(model: &mut Model) -> Result<Results> {
     }
     groups.push(decoded);
 
-    let (first, second) = (tokens(model, 1, 0), tokens(model, 20, 1));
+    let (first, second) = (tokens(model, 1, seed), tokens(model, 20, seed));
     if model.has_logits() {
         let mut other = model.sequence();
         let batch = &mut [Feed::last(&mut fork, &first), Feed::new(&mut other, &second, Want::All)];

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use packwise_engine::Sampling;
 use packwise_generation::ModelKind;
 use packwise_gguf::Gguf;
-use packwise_server::{ModelSettings, ModelSpec};
+use packwise_server::{MAX_STOP_BYTES, MAX_STOP_STRINGS, ModelSettings, ModelSpec};
 use packwise_text::{ChatInput, Message, Role, Tokenizer};
 use serde::Deserialize;
 use toml::Spanned;
@@ -16,10 +16,6 @@ use toml::Spanned;
 use super::models::{ModelOpener, OpenFiles, runnable};
 use crate::input;
 use crate::terminal::one_line;
-
-/// What the server allows a request.
-const MAX_STOP_STRINGS: usize = 64;
-const MAX_STOP_BYTES: usize = 1024;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

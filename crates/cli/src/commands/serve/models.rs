@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use packwise_arch::Description;
-use packwise_gguf::{Gguf, ShardName};
+use packwise_gguf::Gguf;
 use packwise_server::ModelSpec;
 use packwise_text::Tokenizer;
 
@@ -69,7 +69,7 @@ impl ModelOpener {
     pub fn spec(&self, model: &str, opened: Opened) -> Result<ModelSpec> {
         let mut spec = ModelSpec::new(opened.name, model, opened.file);
         spec.more_aliases = shorter_names(&spec.name);
-        spec.more_aliases.push(file_stem(model).to_owned());
+        spec.more_aliases.push(file_stem(model));
         spec.mtp_file = self.speculation.mtp_file(model, &spec.file)?;
         if let Some(layers) = &opened.ollama {
             spec.settings = modelfile::settings(&spec.name, layers, &spec.file)?;
@@ -126,7 +126,7 @@ impl ModelOpener {
             let is_default = default.as_ref().is_some_and(|default| default.located.path() == Path::new(model));
             match self.open_argument(model, files).and_then(runnable) {
                 Ok(mut spec) if is_default => {
-                    spec.more_aliases.extend([folder, file_stem(folder)].map(str::to_owned));
+                    spec.more_aliases.extend([folder.to_owned(), file_stem(folder)]);
                     specs.insert(0, spec);
                 }
                 Ok(spec) => specs.push(spec),
@@ -152,8 +152,7 @@ pub(super) fn shorter_names(name: &str) -> Vec<String> {
 }
 
 /// A file's or folder's name without directory or suffix. For a conversion or a snapshot it is a hash.
-fn file_stem(model: &str) -> &str {
+fn file_stem(model: &str) -> String {
     let path = Path::new(model);
-    let Some(name) = path.file_name().and_then(|name| name.to_str()).filter(|_| path.exists()) else { return model };
-    ShardName::parse(name).map_or(name.strip_suffix(".gguf").unwrap_or(name), |shard| shard.stem())
+    if path.file_name().is_some() && path.exists() { packwise_hub::file_stem(path) } else { model.to_owned() }
 }
