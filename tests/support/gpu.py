@@ -25,6 +25,9 @@ def environment(**settings):
     if ON_CARD or sys.platform != "linux":
         # A trial for each tiny model would take most of the time.
         return {"PACKWISE_GPU_TUNING": "basic"} | settings
+    if not drivers and "VK_DRIVER_FILES" in os.environ:
+        # The bundle brings no lavapipe.
+        return settings
     tools.require(drivers, "lavapipe")
     paths = {"LD_LIBRARY_PATH": folder / "loader", "MESA_SHADER_CACHE_DIR": folder / "cache"}
     # lavapipe's time goes into compiling, and narrow vectors compile sooner.
