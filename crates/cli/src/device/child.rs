@@ -58,7 +58,7 @@ fn answer(request: Request, model: &Path, trial: &mut Option<Trial>) -> Result<V
 
 fn options(setup: Setup, file: &Gguf) -> Result<Options, Error> {
     let mut options = Options::default();
-    (options.threads, options.exact, options.context) = (setup.threads, setup.exact, setup.context);
+    (options.threads, options.exact) = (setup.threads, setup.exact);
     let kv_types = [KvType::F32, KvType::F16, KvType::Q8_0, KvType::Q4_0];
     options.kv_type = kv_types.into_iter().find(|kind| Some(format!("{kind:?}")) == setup.kv_type);
     if !setup.lora.is_empty() {

@@ -138,10 +138,10 @@ impl TrialProcess {
 
 impl Examiner for TrialProcess {
     fn open(&mut self) -> Result<(Vec<Variant>, Baseline), Failure> {
-        let Options { threads, exact, kv_type, context, .. } = self.options;
+        let Options { threads, exact, kv_type, .. } = self.options;
         let updates = self.options.adapter.iter().flat_map(|adapter| adapter.updates());
         let lora = updates.map(|(name, update)| (name.clone(), update.rank)).collect();
-        let setup = Setup { threads, exact, kv_type: kv_type.map(|kind| format!("{kind:?}")), context, lora };
+        let setup = Setup { threads, exact, kv_type: kv_type.map(|kind| format!("{kind:?}")), lora };
         let names: Vec<String> = self.ask_gpu(&Request::Open(setup))?;
         let variants = Variant::ALL.into_iter().filter(|variant| names.iter().any(|name| name == variant.name()));
 

@@ -28,7 +28,6 @@ pub(super) struct Setup {
     pub threads: Option<usize>,
     pub exact: bool,
     pub kv_type: Option<String>,
-    pub context: Option<usize>,
     /// The tensors that a LoRA adapter adds to, with its ranks.
     pub lora: Vec<(String, usize)>,
 }

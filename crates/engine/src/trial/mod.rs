@@ -82,15 +82,17 @@ impl Trial {
     pub fn key(file: &Gguf, options: &Options) -> Result<String> {
         let model = whole_model(file, options)?;
         check_for_gpu(&model.program())?;
-        Ok(format!("{:?} on {} threads", Sample::of(&model.program()).kinds, model.threads()))
+        let (family, kinds) = (model.description().model_type(), Sample::of(&model.program()).kinds);
+        Ok(format!("{family} {kinds:?} on {} threads", model.threads()))
     }
 
     /// Puts the sample on the GPU.
     pub fn new(file: &Gguf, options: &Options) -> Result<Self> {
         // Every run has the same type of KV cache, and only the reference is exact.
         let kv_type = Some(options.kv_type.unwrap_or(if options.exact { KvType::F32 } else { KvType::F16 }));
-        let options =
-            Options { kv_type, exact: false, gpu_tuning: Some(Tuning::default()), ..on(Device::Gpu, options) };
+        // A short context would leave kernels unchecked, and the result is to hold for any.
+        let (context, gpu_tuning) = (None, Some(Tuning::default()));
+        let options = Options { kv_type, exact: false, context, gpu_tuning, ..on(Device::Gpu, options) };
         let whole = whole_model(file, &options)?;
         let layers = Sample::of(&whole.program()).layers;
         let on_gpu = Model::load_layers(file, whole.description().clone(), &layers, &options)?;
