@@ -111,6 +111,19 @@ def test_another_driver_or_other_kernels_need_another_trial_and_a_crash_in_it_is
             assert ("trying" in log) == is_first
 
 
+def test_trained_weights_pass_the_trial_even_if_some_layers_stay_on_the_cpu(smollm2_q8_0):
+    """This asks the trial's process itself, since trying every variant would take minutes."""
+    requests = [{"Open": {"exact": False, "lora": []}}, {"Check": "basic"}]
+    stdin, env = (
+        "".join(json.dumps(request) + "\n" for request in requests),
+        gpu.environment(PACKWISE_GPU_MEMORY="46MB"),
+    )
+    assert "29 of 30 layers" in gpu.logits_and_log(smollm2_q8_0, [1], PACKWISE_GPU_MEMORY="46MB")[1]
+    answer = json.loads(packwise("gpu-trial", smollm2_q8_0, stdin=stdin, env=env).stdout.split()[-1])["Ok"]
+    assert answer["is_right"]
+    assert answer["error"] < 1e-3
+
+
 def test_a_damaged_verdict_means_another_trial(model, fast_card):
     (path,) = fast_card["HF_ASSETS_CACHE"].rglob("*.json")
     path.write_text(path.read_text()[:100])

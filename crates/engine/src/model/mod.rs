@@ -139,6 +139,13 @@ impl Model {
         self.backend.gpu()
     }
 
+    #[cfg(feature = "gpu")]
+    pub(crate) fn set_exact_on_cpu(&mut self, exact: bool) {
+        if let Some(cpu) = self.backend.cpu() {
+            cpu.set_exact(exact);
+        }
+    }
+
     /// The kernels that have proved fastest on the CPU so far, as entries of `PACKWISE_TUNING`.
     pub fn tuning(&mut self) -> Vec<String> {
         self.backend.cpu().map(|cpu| cpu.tuning()).unwrap_or_default()

@@ -112,14 +112,14 @@ impl Trial {
     }
 
     pub fn time(&mut self, tuning: Tuning) -> Result<Times> {
-        self.tune(tuning)?;
+        self.prepare(tuning, false)?;
         workload::times(&mut self.on_gpu)
     }
 
     /// The GPU is right if its top-k is exact, and each kind of step is within its tolerances. Where rounding may by
     /// chance have changed a token's experts, a kind of step that fails is right if it passes on two other texts.
     pub fn check(&mut self, tuning: Tuning) -> Result<Accuracy> {
-        self.tune(tuning)?;
+        self.prepare(tuning, true)?;
         let (error, mut passes) = self.compare(tuning, 0)?;
         let has_experts = self.on_gpu.program().steps().any(|step| matches!(step.op, Op::Moe(_)));
         if has_experts && passes.contains(&false) {
@@ -161,12 +161,14 @@ impl Trial {
         Model::load_layers(&self.file, self.on_gpu.description().clone(), &self.layers, options)
     }
 
-    fn tune(&mut self, tuning: Tuning) -> Result<()> {
-        if self.on_gpu.gpu().is_some_and(|gpu| gpu.switch_to(tuning)) {
-            return Ok(());
+    /// Layers that do not fit run on the CPU. For a check they are exact, so that their error is not taken for the GPU's.
+    fn prepare(&mut self, tuning: Tuning, is_for_check: bool) -> Result<()> {
+        if !self.on_gpu.gpu().is_some_and(|gpu| gpu.switch_to(tuning)) {
+            self.on_gpu.options.gpu_tuning = Some(tuning);
+            self.on_gpu.reload(Device::Gpu)?;
         }
-        self.on_gpu.options.gpu_tuning = Some(tuning);
-        self.on_gpu.reload(Device::Gpu)
+        self.on_gpu.set_exact_on_cpu(is_for_check);
+        Ok(())
     }
 }
 
