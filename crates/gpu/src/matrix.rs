@@ -1,6 +1,5 @@
 //! Packed matrices on the device.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use packwise_gguf::{Tensor, TensorType};
@@ -50,11 +49,6 @@ impl Matrix {
 }
 
 impl Gpu {
-    pub fn upload_matrix(&mut self, tensor: &Tensor) -> Result<Matrix> {
-        let matrix = self.allocate_matrix(tensor)?;
-        self.fill_matrix(&matrix, tensor).map(|()| matrix)
-    }
-
     /// Makes the buffers for a tensor. If memory runs out, the device can still be used.
     pub fn allocate_matrix(&mut self, tensor: &Tensor) -> Result<Matrix> {
         let (kind, columns, rows) = (tensor.kind(), tensor.row_len(), tensor.rows());
@@ -77,17 +71,15 @@ impl Gpu {
     pub fn fill_matrix(&mut self, matrix: &Matrix, tensor: &Tensor) -> Result<()> {
         for part in matrix.parts.iter().filter(|part| !part.buffer.is_mapped()) {
             let rows = tensor.slice_rows(part.start..part.start + part.rows);
-            let mut bytes = Cow::from(rows.data());
             if matrix.is_padded() {
-                let zeros = vec![0; matrix.row_bytes - rows.row_bytes()];
-                bytes = bytes
-                    .chunks_exact(rows.row_bytes())
-                    .flat_map(|row| [row, &zeros])
-                    .collect::<Vec<_>>()
-                    .concat()
-                    .into();
+                let mut padded = vec![0; part.rows * matrix.row_bytes];
+                for (to, row) in padded.chunks_exact_mut(matrix.row_bytes).zip(rows.data().chunks(rows.row_bytes())) {
+                    to[..row.len()].copy_from_slice(row);
+                }
+                self.fill(&part.buffer, &padded)?;
+            } else {
+                self.fill(&part.buffer, rows.data())?;
             }
-            self.fill(&part.buffer, &bytes)?;
             rows.release();
         }
         Ok(())

@@ -54,7 +54,7 @@ impl Model {
     pub(crate) fn describe(file: &Gguf, options: &Options) -> Result<Description> {
         let description = Description::from_gguf(file)?;
         let Some(adapter) = &options.adapter else { return Ok(description) };
-        // The GPU's kernels read rows 16 values at a time.
+        // On the GPU, rows that are not a multiple of 16 long need padded activations, and are never fused.
         Ok(description.adapted(adapter, if options.may_use_gpu() { 16 } else { 1 })?)
     }
 

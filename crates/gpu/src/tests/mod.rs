@@ -83,7 +83,10 @@ impl Gpu {
 
     fn matrix(&mut self, kind: TensorType, columns: usize, blocks: &[u8]) -> Matrix {
         let info = TensorInfo::new("matrix", kind, &[columns, blocks.len() / kind.row_bytes(columns).unwrap()]);
-        self.upload_matrix(&Tensor::from_bytes(info.unwrap(), blocks.to_vec()).unwrap()).unwrap()
+        let tensor = Tensor::from_bytes(info.unwrap(), blocks.to_vec()).unwrap();
+        let matrix = self.allocate_matrix(&tensor).unwrap();
+        self.fill_matrix(&matrix, &tensor).unwrap();
+        matrix
     }
 
     fn vector(&mut self, values: &[f32]) -> Buffer {
